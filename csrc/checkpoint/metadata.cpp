@@ -1,0 +1,177 @@
+#include "checkpoint/metadata.hpp"
+
+#include <algorithm>
+#include <portackpt/error.hpp>
+
+#include "checkpoint/dtypes.hpp"
+#include "hdf5/datatype.hpp"
+#include "hdf5/object.hpp"
+
+namespace portackpt::checkpoint {
+namespace {
+
+using hdf5::require;
+using Integers = std::vector<std::int64_t>;
+
+// These attributes complete what HDF5 says of a dataset. They never show in a Node.
+constexpr std::string_view kDType = "dtype";
+constexpr std::string_view kShape = "shape";
+constexpr std::string_view kFirstBlock = "first_block";
+
+void describe(const Dataset& dataset, std::uint64_t metadata_address, hdf5::Object& object) {
+  const DTypeInfo& dtype = info(dataset.dtype);
+  if (dtype.annotated())
+    object.attributes.push_back({std::string(kDType), std::string(dtype.name)});
+  object.shape = dataset.shape;
+  if (dataset.shape.size() > hdf5::kMaxRank) {
+    object.shape = {dataset.size / dataset.item_size};
+    object.attributes.push_back(
+        {std::string(kShape), Integers(dataset.shape.begin(), dataset.shape.end())});
+  }
+  if (!dataset.is_inline) {
+    object.attributes.push_back(
+        {std::string(kFirstBlock), static_cast<std::int64_t>(dataset.first_block)});
+  }
+  object.data_size = dataset.size;
+  object.data_address = dataset.size == 0
+                            ? hdf5::kUndefinedAddress
+                            : dataset.offset + (dataset.is_inline ? metadata_address : 0);
+}
+
+DType dtype_of(const hdf5::Object& object) {
+  const auto* name = hdf5::find<std::string>(object.attributes, kDType);
+  if (name == nullptr) {
+    const auto dtype = dtype_stored_as(object.datatype);
+    if (dtype) return *dtype;
+    require(hdf5::string_size(object.datatype).has_value(), "a datatype outside the subset");
+    return DType::string;
+  }
+  const auto dtype = dtype_named(*name);
+  if (!dtype) {
+    throw Error(ErrorCode::unsupported,
+                "the file holds the unknown dtype \"" + *name + "\"; upgrade portackpt");
+  }
+  require(info(*dtype).datatype == object.datatype, "a dtype that contradicts its datatype");
+  return *dtype;
+}
+
+class HeaderReader {
+ public:
+  explicit HeaderReader(const Envelope& envelope)
+      : envelope_(envelope), inline_end_(envelope.metadata) {}
+
+  Tree read(std::string_view metadata) {
+    hdf5::Cursor cursor(metadata.substr(envelope_.headers - envelope_.metadata));
+    Tree tree;
+    while (!cursor.done()) {
+      require(tree.size() < envelope_.node_count, "more nodes than the seal counts");
+      const std::uint64_t address = envelope_.end - cursor.rest().size();
+      tree.add(node_of(hdf5::read_object(cursor)));
+      addresses_.push_back(address);
+    }
+    require(tree.size() == envelope_.node_count, "fewer nodes than the seal counts");
+    require(addresses_.back() == envelope_.root, "a root that is not the last node");
+    tree.finish();
+    return tree;
+  }
+
+ private:
+  Node node_of(hdf5::Object object) {
+    Node node;
+    for (const hdf5::Link& link : object.links) {
+      const auto found = std::lower_bound(addresses_.begin(), addresses_.end(), link.address);
+      require(found != addresses_.end() && *found == link.address,
+              "a link that does not lead to an earlier node, such as a cycle");
+      node.children.push_back(
+          {std::string(link.name), static_cast<NodeId>(found - addresses_.begin())});
+    }
+    if (!object.datatype.empty()) {
+      node.dataset = dataset_of(object);
+      const auto consumed = [](const hdf5::Attribute& attribute) {
+        return attribute.name == kDType || attribute.name == kShape ||
+               attribute.name == kFirstBlock;
+      };
+      auto& attributes = object.attributes;
+      attributes.erase(std::remove_if(attributes.begin(), attributes.end(), consumed),
+                       attributes.end());
+    }
+    node.attributes = std::move(object.attributes);
+    return node;
+  }
+
+  Dataset dataset_of(hdf5::Object& object) {
+    const DType dtype = dtype_of(object);
+    const std::uint32_t text_size = hdf5::string_size(object.datatype).value_or(0);
+    Dataset dataset = make_dataset(dtype, std::move(object.shape), text_size);
+    require(dataset.size == object.data_size, "a dataset whose size contradicts its shape");
+    if (const auto* shape = hdf5::find<Integers>(object.attributes, kShape)) {
+      dataset = make_dataset(dtype, hdf5::Shape(shape->begin(), shape->end()), text_size);
+      require(dataset.size == object.data_size, "a dataset whose size contradicts its shape");
+    }
+    const auto* first_block = hdf5::find<std::int64_t>(object.attributes, kFirstBlock);
+    dataset.is_inline = first_block == nullptr || dataset.size == 0;
+    if (dataset.size == 0) return dataset;
+
+    // No two datasets overlap, so together they are no larger than the file.
+    const std::uint64_t address = object.data_address;
+    std::uint64_t& used = dataset.is_inline ? inline_end_ : data_end_;
+    const std::uint64_t limit = dataset.is_inline ? envelope_.headers : envelope_.metadata;
+    require(used <= address && address <= limit && dataset.size <= limit - address,
+            "a dataset that overlaps another or exceeds its part of the file");
+    used = address + dataset.size;
+    if (dataset.is_inline) {
+      dataset.offset = address - envelope_.metadata;
+    } else {
+      require(address % 64 == 0, "a dataset that is not aligned");
+      dataset.offset = address;
+      dataset.first_block = static_cast<std::uint64_t>(*first_block);
+    }
+    return dataset;
+  }
+
+  Envelope envelope_;
+  std::vector<std::uint64_t> addresses_;
+  std::uint64_t data_end_ = kHeadSize;
+  std::uint64_t inline_end_;
+};
+
+}  // namespace
+
+Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata) {
+  Envelope envelope;
+  envelope.metadata = address;
+  envelope.headers = address + metadata.size();
+  envelope.node_count = tree.size();
+  metadata.reserve(metadata.size() + 256 * tree.size());
+  std::vector<std::uint64_t> addresses;
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    const Node& node = tree[id];
+    hdf5::Object object;
+    object.attributes.reserve(node.attributes.size() + 1);
+    object.attributes = node.attributes;
+    object.references = tree.links_to(id);
+    for (const Child& child : node.children) {
+      object.links.push_back({child.name, addresses[child.node]});
+    }
+    std::string text_type;
+    if (node.dataset) {
+      describe(*node.dataset, address, object);
+      object.datatype = info(node.dataset->dtype).datatype;
+      if (object.datatype.empty()) {
+        object.datatype = text_type = hdf5::string_type(node.dataset->item_size);
+      }
+    }
+    addresses.push_back(address + metadata.size());
+    hdf5::write_object(metadata, object);
+  }
+  check_limit(metadata.size(), kMaxMetadataSize, "bytes of metadata");
+  envelope.root = addresses.back();
+  envelope.end = address + metadata.size();
+  return envelope;
+}
+
+Tree read_headers(std::string_view metadata, const Envelope& envelope) {
+  return HeaderReader(envelope).read(metadata);
+}
+
+}  // namespace portackpt::checkpoint

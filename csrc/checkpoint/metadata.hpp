@@ -1,0 +1,23 @@
+// Turns a tree into HDF5 object headers and back.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/envelope.hpp"
+#include "checkpoint/tree.hpp"
+
+namespace portackpt::checkpoint {
+
+constexpr std::string_view kChecksumsName = ".checksums";
+constexpr std::string_view kOrderName = ".order";
+
+// Appends the headers to `metadata`, which holds the inline values and will be written at
+// `address`. The result lacks only the metadata's checksum.
+Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata);
+
+// Checks every address and size, so that the rest of the reader can trust the tree.
+Tree read_headers(std::string_view metadata, const Envelope& envelope);
+
+}  // namespace portackpt::checkpoint

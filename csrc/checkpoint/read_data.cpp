@@ -1,0 +1,171 @@
+#include "checkpoint/read_data.hpp"
+
+#include <cstring>
+
+#include "checkpoint/envelope.hpp"
+
+namespace portackpt::checkpoint {
+namespace {
+
+constexpr std::uint64_t kTaskSize = 4 << 20;
+constexpr std::uint64_t kLargestGap = 16 << 10;  // cheaper to read than to skip
+constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
+constexpr std::uint64_t kWorthDirectIo = 8 << 20;
+constexpr std::size_t kRequestsInFlight = 8;
+
+// Pieces that lie close together in the file, in order and without overlap.
+struct Task {
+  const ReadExtent* first;
+  const ReadExtent* last;
+  std::uint64_t begin() const { return first->begin; }
+  std::uint64_t end() const { return last->end; }
+};
+
+std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents) {
+  std::vector<ReadExtent> pieces;
+  pieces.reserve(extents.size());
+  for (const ReadExtent& extent : extents) {
+    for (std::uint64_t at = extent.begin; at < extent.end; at += kTaskSize) {
+      ReadExtent& piece = pieces.emplace_back(extent);
+      piece.begin = at;
+      piece.end = std::min(at + kTaskSize, extent.end);
+      if (piece.memory != nullptr) piece.memory += at - extent.begin;
+    }
+  }
+  std::sort(pieces.begin(), pieces.end(),
+            [](const ReadExtent& a, const ReadExtent& b) { return a.begin < b.begin; });
+  return pieces;
+}
+
+std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces) {
+  std::vector<Task> tasks;
+  for (const ReadExtent& piece : pieces) {
+    if (!tasks.empty() && piece.begin >= tasks.back().end() &&
+        piece.begin - tasks.back().end() <= kLargestGap &&
+        piece.end - tasks.back().begin() <= kTaskSize) {
+      tasks.back().last = &piece;
+    } else {
+      tasks.push_back({&piece, &piece});
+    }
+  }
+  return tasks;
+}
+
+class TaskReader {
+ public:
+  TaskReader(io::Source& source, const Task& task, std::uint64_t block_size, PartialSums* sums,
+             io::WorkerBuffers& buffers, std::size_t worker)
+      : source_(source),
+        task_(task),
+        next_(task.first),
+        block_size_(block_size),
+        sums_(sums),
+        buffers_(buffers),
+        worker_(worker) {}
+
+  // From memory, small reads are best: the checksum then finds its bytes in the processor's cache.
+  void read_cached() {
+    for (std::uint64_t begin = 0, end = 0; next_ <= task_.last; begin = end) {
+      begin = std::max(begin, next_->begin);
+      end = std::min(begin + kPieceSize, task_.end());
+      if (next_->end - begin >= kWorthItsOwnCall) end = std::min(end, next_->end);
+      char* window = window_for(begin, end, kPieceSize);
+      read_present(source_, begin, window, end - begin);
+      deliver(window, begin, end);
+    }
+  }
+
+  // From a disk or a network, one large request is best.
+  void read_uncached() {
+    char* window = window_for(task_.begin(), task_.end(), kTaskSize);
+    read_present(source_, task_.begin(), window, task_.end() - task_.begin());
+    deliver(window, task_.begin(), task_.end());
+  }
+
+  bool read_direct() {
+    constexpr std::uint64_t kBufferSize = kTaskSize + 2 * io::kPage;
+    const std::uint64_t begin = io::round_down(task_.begin(), io::kPage);
+    const std::uint64_t end = io::round_up(task_.end(), io::kPage);
+    char* window = window_for(begin, end, kBufferSize);
+    if (reinterpret_cast<std::uintptr_t>(window) % io::kPage != 0) {
+      window = buffers_.get(worker_, kBufferSize);
+    }
+    if (end > source_.size() || !source_.read_direct(begin, window, end - begin)) return false;
+    deliver(window, begin, end);
+    return true;
+  }
+
+ private:
+  // The destination itself if it takes the whole range, else a buffer.
+  char* window_for(std::uint64_t begin, std::uint64_t end, std::uint64_t buffer_size) {
+    if (next_->memory != nullptr && next_->begin <= begin && end <= next_->end) {
+      return next_->memory + (begin - next_->begin);
+    }
+    return buffers_.get(worker_, buffer_size);
+  }
+
+  void deliver(const char* window, std::uint64_t begin, std::uint64_t end) {
+    for (; next_ <= task_.last && next_->begin < end; ++next_) {
+      const std::uint64_t stop = std::min(end, next_->end);
+      for (std::uint64_t at = std::max(begin, next_->begin); at < stop; at += kPieceSize) {
+        const std::string_view bytes(window + (at - begin), std::min(kPieceSize, stop - at));
+        if (sums_ != nullptr) sums_->add(*next_, block_size_, at, bytes);
+        if (next_->memory == nullptr) continue;
+        char* destination = next_->memory + (at - next_->begin);
+        if (destination != bytes.data()) std::memcpy(destination, bytes.data(), bytes.size());
+      }
+      if (next_->end > end) return;
+    }
+  }
+
+  io::Source& source_;
+  const Task& task_;
+  const ReadExtent* next_;  // the first piece that is not complete
+  std::uint64_t block_size_;
+  PartialSums* sums_;
+  io::WorkerBuffers& buffers_;
+  std::size_t worker_;
+};
+
+}  // namespace
+
+void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
+                  std::uint64_t block_size, const ReadOptions& options,
+                  std::vector<std::uint32_t>& sums) {
+  const std::vector<ReadExtent> pieces = cut_into_pieces(extents);
+  const std::vector<Task> tasks = group_into_tasks(pieces);
+  std::vector<std::uint64_t> middles;
+  std::uint64_t total = 0;
+  for (const Task& task : tasks) {
+    middles.push_back(task.begin() + (task.end() - task.begin()) / 2);
+    total += task.end() - task.begin();
+  }
+  const std::vector<bool> cached = source.cached(middles);
+  const bool direct = !options.keep_cached && total >= kWorthDirectIo;
+  const std::size_t workers =
+      std::find(cached.begin(), cached.end(), false) != cached.end()
+          ? std::max(io::usable_cores(), kRequestsInFlight)
+          : std::min<std::size_t>(io::usable_cores(), 1 + total / (1 << 20));
+
+  std::vector<PartialSums> partial(tasks.size());
+  io::WorkerBuffers buffers(workers);
+  const auto run = [&](std::size_t index, std::size_t worker) {
+    const Task& task = tasks[index];
+    TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
+                      worker);
+    if (cached[index]) {
+      reader.read_cached();
+    } else if (!direct || !reader.read_direct()) {
+      reader.read_uncached();
+    }
+    std::uint64_t bytes = 0;
+    for (const ReadExtent* piece = task.first; piece <= task.last; ++piece) {
+      bytes += piece->end - piece->begin;
+    }
+    return bytes;
+  };
+  io::run_parallel(tasks.size(), workers, run, options.progress);
+  for (const PartialSums& part : partial) part.merge_into(sums);
+}
+
+}  // namespace portackpt::checkpoint

@@ -1,0 +1,148 @@
+#include "checkpoint/reader.hpp"
+
+#include <cstring>
+#include <portackpt/error.hpp>
+#include <stdexcept>
+
+#include "checkpoint/metadata.hpp"
+#include "hdf5/bytes.hpp"
+
+namespace portackpt::checkpoint {
+namespace {
+
+using hdf5::require;
+
+const Child* find_child(const Node& group, std::string_view name) {
+  for (const Child& child : group.children) {
+    if (child.name == name) return &child;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Reader::Reader(std::unique_ptr<io::Source> source) : source_(std::move(source)) {
+  try {
+    const Envelope envelope = read_envelope(*source_);
+    const std::uint64_t size = envelope.end - envelope.metadata;
+    metadata_ = io::allocate(size);
+    read_present(*source_, envelope.metadata, metadata_.get(), size);
+    const std::string_view metadata(metadata_.get(), size);
+    if (io::crc32c(metadata) != envelope.metadata_crc) {
+      throw_damaged("the metadata fails its checksum");
+    }
+    tree_ = read_headers(metadata, envelope);
+    check_features();
+    check_orders();
+    find_checksums();
+  } catch (const hdf5::Malformed& error) {
+    throw Error(ErrorCode::format, std::string("the file is sealed but breaks the format, with ") +
+                                       error.what() + "; report this to whatever wrote it");
+  }
+}
+
+void Reader::check_features() const {
+  const auto* features = hdf5::find<std::string>(tree_.root().attributes, "required_features");
+  if (features != nullptr && !features->empty()) {
+    throw Error(ErrorCode::unsupported, "the file needs features that this library lacks: " +
+                                            *features + "; upgrade portackpt");
+  }
+}
+
+// HDF5 libraries see the order in `.order` and we see it in the links, so the two must agree.
+void Reader::check_orders() const {
+  for (NodeId id = 0; id < tree_.size(); ++id) {
+    if (tree_[id].children.empty()) continue;
+    const auto expected = explicit_order(tree_[id].children);
+    const Child* order = find_child(tree_[id], kOrderName);
+    require(expected.has_value() == (order != nullptr), "a missing or needless .order");
+    if (!expected || order == nullptr) continue;
+    const auto& stored = tree_[order->node].dataset;
+    require(stored && stored->is_inline && inline_bytes(*stored) == *expected,
+            "an .order that contradicts its group");
+  }
+}
+
+void Reader::find_checksums() {
+  const Child* child = find_child(tree_.root(), kChecksumsName);
+  if (child == nullptr) throw hdf5::Malformed("no table of checksums");
+  const Node& table = tree_[child->node];
+  const auto* block_size = hdf5::find<std::int64_t>(table.attributes, "block_size");
+  if (!table.dataset || !table.dataset->is_inline || table.dataset->dtype != DType::uint32 ||
+      block_size == nullptr || !is_block_size(static_cast<std::uint64_t>(*block_size))) {
+    throw hdf5::Malformed("a table of checksums that is not valid");
+  }
+  checksums_ = inline_bytes(*table.dataset);
+  block_size_ = static_cast<std::uint64_t>(*block_size);
+  std::uint64_t blocks = 0;
+  for (NodeId id = 0; id < tree_.size(); ++id) {
+    const auto& dataset = tree_[id].dataset;
+    if (!dataset || dataset->is_inline) continue;
+    require(dataset->first_block == blocks, "checksums that are out of order");
+    blocks += block_count(dataset->size, block_size_);
+  }
+  require(4 * blocks == checksums_.size(), "the wrong number of checksums");
+}
+
+const Dataset& Reader::dataset(NodeId node) const {
+  const auto& dataset = tree_[node].dataset;
+  if (!dataset) throw std::invalid_argument("the node is a group, not a dataset");
+  return *dataset;
+}
+
+std::string_view Reader::inline_bytes(const Dataset& dataset) const {
+  return {metadata_.get() + dataset.offset, dataset.size};
+}
+
+std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
+                                 const ReadOptions& options) const {
+  struct Check {
+    NodeId node;
+    std::uint64_t first_sum;
+    std::string_view expected;
+  };
+  std::vector<ReadExtent> extents;
+  std::vector<Check> checks;
+  std::uint64_t sum_count = 0;
+  for (const ReadRequest& request : requests) {
+    const Dataset& data = dataset(request.node);
+    if (request.start > data.size || request.size > data.size - request.start) {
+      throw std::out_of_range("the read goes past the end of its dataset");
+    }
+    if (request.size == 0 || (request.memory == nullptr && (data.is_inline || !options.verify))) {
+      continue;
+    }
+    if (data.is_inline) {
+      std::memcpy(request.memory, inline_bytes(data).data() + request.start, request.size);
+      continue;
+    }
+    const std::uint64_t stop = request.start + request.size;
+    const std::uint64_t first_block = request.start / block_size_;
+    const auto add = [&](std::uint64_t from, std::uint64_t to, char* memory) {
+      if (from == to) return;
+      extents.push_back({data.offset + from, data.offset + to, memory, data.offset,
+                         data.offset + data.size, sum_count - first_block});
+    };
+    add(request.start, stop, request.memory);
+    if (!options.verify) continue;
+    // A block can only be checked whole.
+    add(first_block * block_size_, request.start, nullptr);
+    add(stop, std::min(io::round_up(stop, block_size_), data.size), nullptr);
+    const std::uint64_t blocks = block_count(stop, block_size_) - first_block;
+    checks.push_back({request.node, sum_count,
+                      checksums_.substr(4 * (data.first_block + first_block), 4 * blocks)});
+    sum_count += blocks;
+  }
+
+  std::vector<std::uint32_t> sums(sum_count);
+  if (!extents.empty()) read_extents(*source_, extents, block_size_, options, sums);
+  std::vector<NodeId> damaged;
+  for (const Check& check : checks) {
+    if (std::memcmp(&sums[check.first_sum], check.expected.data(), check.expected.size()) != 0) {
+      damaged.push_back(check.node);
+    }
+  }
+  return damaged;
+}
+
+}  // namespace portackpt::checkpoint

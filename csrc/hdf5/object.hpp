@@ -1,0 +1,38 @@
+// Version 2 object headers: a group with compact hard links, or a contiguous dataset.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "hdf5/attribute.hpp"
+#include "hdf5/bytes.hpp"
+#include "hdf5/dataspace.hpp"
+
+namespace portackpt::hdf5 {
+
+struct Link {
+  std::string_view name;
+  std::uint64_t address;
+};
+
+// The views point into bytes that the caller keeps.
+struct Object {
+  Attributes attributes;
+  std::uint32_t references = 1;  // hard links to it; the superblock counts as one
+
+  std::vector<Link> links;
+
+  std::string_view datatype;  // empty for a group
+  Shape shape;
+  std::uint64_t data_address = kUndefinedAddress;
+  std::uint64_t data_size = 0;
+};
+
+void write_object(std::string& out, const Object& object);
+
+// Consumes one header. Its lookup3 checksum is not compared; the caller has a stronger one.
+Object read_object(Cursor& cursor);
+
+}  // namespace portackpt::hdf5

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace portackpt {
+
+enum class ErrorCode {
+  format,       // not a checkpoint, or not laid out as the format requires
+  corrupt,      // damaged or cut short
+  unsupported,  // needs a version or a feature that this library lacks
+  limit,        // past one of the format's limits
+};
+
+// What the operating system reports is a std::system_error instead.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  ErrorCode code() const noexcept { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace portackpt

@@ -1,0 +1,27 @@
+// CRC32C (Castagnoli), with the fastest implementation that the processor has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace portackpt::io {
+
+std::uint32_t crc32c(std::string_view bytes);
+
+// crc32c(a + b) == crc32c_shift(crc32c(a), b.size()) ^ crc32c(b). So the pieces of a block can be
+// summed in any order, by any thread.
+std::uint32_t crc32c_shift(std::uint32_t crc, std::uint64_t following_bytes);
+
+struct Crc32cKernel {
+  const char* name;
+  // Advances the bare register, without the inversions at either end.
+  std::uint32_t (*update)(std::uint32_t state, const char* data, std::size_t size);
+};
+
+// Those that can run here, fastest first. crc32c() uses the first, or the portable one when
+// PORTACKPT_PORTABLE_CRC is set in the environment.
+const std::vector<Crc32cKernel>& crc32c_kernels();
+
+}  // namespace portackpt::io

@@ -1,0 +1,104 @@
+// All file I/O goes through these two interfaces, so that tests can make any call fail.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "io/memory.hpp"
+
+namespace portackpt::io {
+
+class SystemError : public std::system_error {
+ public:
+  SystemError(int number, std::string path)
+      : std::system_error(number, std::generic_category(), path), path_(std::move(path)) {}
+  const std::string& path() const noexcept { return path_; }
+
+ private:
+  std::string path_;
+};
+
+// Bytes to read. Every method may be called from many threads at once.
+class Source {
+ public:
+  virtual ~Source() = default;
+  virtual std::uint64_t size() = 0;
+  // May read less than asked; reads nothing only at the end.
+  virtual std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) = 0;
+  // For each offset, whether reading there is a copy from memory rather than a wait for a device.
+  virtual std::vector<bool> cached(const std::vector<std::uint64_t>& offsets) {
+    return std::vector<bool>(offsets.size(), false);
+  }
+  // Reads past the page cache; all three arguments are multiples of kPage. False means "use
+  // read_some instead".
+  virtual bool read_direct(std::uint64_t /*offset*/, char* /*into*/, std::size_t /*size*/) {
+    return false;
+  }
+  // A private, writable mapping of everything, or null where there can be none.
+  virtual Memory map() { return nullptr; }
+};
+
+// Somewhere to write.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+  // If not, writes come from one thread, and in order until the writer has to go back to the start.
+  virtual bool concurrent() const { return false; }
+  // Writes at least one byte.
+  virtual std::size_t write_some(std::uint64_t offset, std::string_view bytes) = 0;
+  // The counterpart of Source::read_direct.
+  virtual bool write_direct(std::uint64_t /*offset*/, std::string_view /*bytes*/) { return false; }
+  virtual void reserve(std::uint64_t /*size*/) {}
+  virtual void sync() {}
+  virtual void close() {}
+};
+
+class FileSystem {
+ public:
+  struct Status {
+    bool regular;
+    unsigned mode;
+  };
+
+  virtual ~FileSystem() = default;
+  virtual std::unique_ptr<Source> open(const std::string& path) = 0;
+  // Fails if the path exists. Without a mode, the file gets the one that new files usually get.
+  virtual std::unique_ptr<Sink> create(const std::string& path, std::optional<unsigned> mode) = 0;
+  // For a pipe or a device.
+  virtual std::unique_ptr<Sink> open_stream(const std::string& path) = 0;
+  // Of a destination, following links: nothing if it is absent, an error if it may not be written.
+  virtual std::optional<Status> status(const std::string& path) = 0;
+  // The absolute path that a write would reach, also through a link to a file that is not there.
+  virtual std::string resolve(const std::string& path) = 0;
+  virtual void rename(const std::string& from, const std::string& to) = 0;
+  virtual void remove(const std::string& path) = 0;
+  virtual void sync_directory(const std::string& path) = 0;
+  // Names this host and process, in characters that a file name can hold.
+  virtual std::string process_tag() = 0;
+};
+
+FileSystem& native_file_system();
+
+// False if the source ends first.
+inline bool read_exactly(Source& source, std::uint64_t offset, char* into, std::size_t size) {
+  for (std::size_t done = 0, got = 0; done < size; done += got) {
+    got = source.read_some(offset + done, into + done, size - done);
+    if (got == 0) return false;
+  }
+  return true;
+}
+
+inline void write_all(Sink& sink, std::uint64_t offset, std::string_view bytes) {
+  for (std::size_t done = 0; done < bytes.size();) {
+    done += sink.write_some(offset + done, bytes.substr(done));
+  }
+}
+
+}  // namespace portackpt::io

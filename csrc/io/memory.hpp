@@ -1,0 +1,45 @@
+// Memory for tensors and for I/O buffers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace portackpt::io {
+
+// What direct I/O needs of offsets, sizes and addresses.
+constexpr std::uint64_t kPage = 4096;
+
+constexpr std::uint64_t round_down(std::uint64_t value, std::uint64_t unit) {
+  return value / unit * unit;
+}
+constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
+  return round_down(value + unit - 1, unit);
+}
+
+using Memory = std::shared_ptr<char>;
+
+// Uninitialised, aligned to kPage, and on huge pages when large.
+Memory allocate(std::size_t size);
+
+// One block for each size, aligned to 64 bytes (large ones to kPage). They lie side by side, so
+// that huge pages cover all of them, yet dropping a large one returns its pages to the system.
+// Small neighbours return theirs together.
+std::vector<Memory> allocate_many(const std::vector<std::uint64_t>& sizes);
+
+// A buffer for each worker of a parallel job, made on first use.
+class WorkerBuffers {
+ public:
+  explicit WorkerBuffers(std::size_t workers) : buffers_(workers) {}
+  char* get(std::size_t worker, std::size_t size);
+
+ private:
+  struct Buffer {
+    Memory memory;
+    std::size_t size = 0;
+  };
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace portackpt::io

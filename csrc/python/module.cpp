@@ -1,0 +1,179 @@
+// portackpt._core; portackpt/_core.pyi documents it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <portackpt/error.hpp>
+#include <portackpt/version.hpp>
+
+#include "checkpoint/dtypes.hpp"
+#include "python/dlpack.hpp"
+#include "python/nodes.hpp"
+#include "python/streams.hpp"
+
+namespace py = pybind11;
+
+namespace portackpt::python {
+namespace {
+
+using checkpoint::Dataset;
+using checkpoint::NodeId;
+using checkpoint::Reader;
+using checkpoint::ReadRequest;
+using checkpoint::Writer;
+
+char* pointer_to(std::uintptr_t address) {
+  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr()
+}
+
+const char* class_name(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::format:
+      return "FormatError";
+    case ErrorCode::corrupt:
+      return "CorruptError";
+    case ErrorCode::unsupported:
+      return "UnsupportedError";
+    case ErrorCode::limit:
+      return "LimitError";
+  }
+  return "Error";
+}
+
+void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    const py::object type = py::module_::import("portackpt._errors").attr(class_name(error.code()));
+    py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+  } catch (const io::SystemError& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path().c_str());
+  }
+}
+
+// Lets close() remove the temporary file at once, whoever still refers to the Python object.
+struct OpenWriter {
+  std::optional<Writer> writer;
+  Writer& get() {
+    if (!writer) throw py::value_error("the writer is closed");
+    return *writer;
+  }
+};
+
+std::vector<NodeId> read_requests(const Reader& reader, const std::vector<ReadRequest>& requests,
+                                  bool verify, bool keep_cached, py::handle progress) {
+  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress)};
+  const py::gil_scoped_release released;
+  return reader.read(requests, options);
+}
+
+using RawRequest = std::tuple<NodeId, std::uint64_t, std::uint64_t, std::uintptr_t>;
+
+std::vector<NodeId> read_into(const Reader& reader, const std::vector<RawRequest>& raw, bool verify,
+                              bool keep_cached, py::handle progress) {
+  std::vector<ReadRequest> requests;
+  requests.reserve(raw.size());
+  for (const auto& [node, start, size, address] : raw) {
+    requests.push_back({node, start, size, pointer_to(address)});
+  }
+  return read_requests(reader, requests, verify, keep_cached, progress);
+}
+
+py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool verify, bool map,
+                   py::handle progress) {
+  const io::Memory mapping = map ? reader.map() : nullptr;
+  const auto is_mapped = [&](const Dataset& dataset) { return mapping && !dataset.is_inline; };
+  std::vector<std::uint64_t> sizes;
+  for (const NodeId node : nodes) {
+    if (!is_mapped(reader.dataset(node))) sizes.push_back(reader.dataset(node).size);
+  }
+  std::vector<io::Memory> blocks = io::allocate_many(sizes);
+  auto block = blocks.begin();
+  std::vector<ReadRequest> requests;
+  py::list capsules(nodes.size());
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    const Dataset& dataset = reader.dataset(nodes[i]);
+    const bool mapped = is_mapped(dataset);
+    requests.push_back({nodes[i], 0, dataset.size, mapped ? nullptr : block->get()});
+    capsules[i] = make_capsule(
+        mapped ? io::Memory(mapping, mapping.get() + dataset.offset) : std::move(*block++),
+        dataset);
+  }
+  return py::make_tuple(capsules, read_requests(reader, requests, verify, map, progress));
+}
+
+py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
+  std::vector<Dataset> datasets;
+  std::vector<std::uint64_t> sizes;
+  for (const auto& [dtype, shape] : tensors) {
+    sizes.push_back(datasets.emplace_back(dataset_from_python(dtype, shape)).size);
+  }
+  std::vector<io::Memory> blocks = io::allocate_many(sizes);
+  py::list capsules;
+  for (std::size_t i = 0; i < blocks.size(); ++i) {
+    capsules.append(make_capsule(std::move(blocks[i]), datasets[i]));
+  }
+  return capsules;
+}
+
+void write_pieces(OpenWriter& self, const std::vector<std::pair<std::uintptr_t, std::size_t>>& raw,
+                  py::handle progress) {
+  std::vector<std::string_view> pieces;
+  pieces.reserve(raw.size());
+  for (const auto& [address, size] : raw) pieces.emplace_back(pointer_to(address), size);
+  Writer& writer = self.get();
+  const io::Progress report = make_progress(progress);
+  const py::gil_scoped_release released;
+  writer.write(pieces, report);
+}
+
+py::dict dtype_table() {
+  py::dict table;
+  for (const checkpoint::DTypeInfo& row : checkpoint::dtypes()) {
+    if (row.dtype == DType::string) continue;
+    table[py::str(row.name)] = py::make_tuple(row.size, travels_as_integer(row.dtype));
+  }
+  return table;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception_translator(translate);
+  module.attr("VERSION") = PORTACKPT_VERSION;
+  module.attr("DTYPES") = dtype_table();
+  module.attr("MAX_DEPTH") = checkpoint::kMaxDepth;
+  module.attr("MAX_NAME_SIZE") = checkpoint::kMaxNameSize;
+  module.attr("MAX_RANK") = checkpoint::kMaxRank;
+  module.attr("BLOCK_SIZE") = checkpoint::kDefaultBlockSize;
+  module.def("allocate", allocate);
+
+  py::class_<Reader>(module, "Reader")
+      .def(py::init([](const py::object& source) {
+        std::unique_ptr<io::Source> opened = open_source(source);
+        const py::gil_scoped_release released;
+        return std::make_unique<Reader>(std::move(opened));
+      }))
+      .def("nodes", nodes_to_python)
+      .def("read_into", read_into)
+      .def("read_new", read_new);
+
+  py::class_<OpenWriter>(module, "Writer")
+      .def(py::init([](const py::object& sink, bool durable, std::uint64_t block_size) {
+        auto self = std::make_unique<OpenWriter>();
+        self->writer.emplace(open_sink(sink), checkpoint::WriteOptions{durable, block_size});
+        return self;
+      }))
+      .def("add", [](OpenWriter& self, py::handle node,
+                     bool is_root) { return add_from_python(self.get(), node, is_root); })
+      .def("write", write_pieces)
+      .def("commit",
+           [](OpenWriter& self) {
+             Writer& writer = self.get();
+             const py::gil_scoped_release released;
+             writer.commit();
+           })
+      .def("close", [](OpenWriter& self) { self.writer.reset(); });
+}
+
+}  // namespace portackpt::python

@@ -1,0 +1,193 @@
+#include "python/nodes.hpp"
+
+#include <pybind11/stl.h>
+
+#include "checkpoint/dtypes.hpp"
+#include "checkpoint/metadata.hpp"
+
+namespace py = pybind11;
+
+namespace portackpt::python {
+namespace {
+
+using checkpoint::Child;
+using checkpoint::Dataset;
+using checkpoint::NodeId;
+
+py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+struct Fields {
+  static py::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
+  py::object attrs = name("attrs");
+  py::object children = name("children");
+  py::object dtype = name("dtype");
+  py::object shape = name("shape");
+  py::object nbytes = name("nbytes");
+  py::object data = name("data");
+  py::object id = name("id");
+};
+
+template <typename Number>
+py::tuple to_tuple(const std::vector<Number>& numbers) {
+  py::tuple tuple(numbers.size());
+  for (std::size_t i = 0; i < numbers.size(); ++i) tuple[i] = py::int_(numbers[i]);
+  return tuple;
+}
+
+// A file has few distinct sets of attributes, so the latest ones are worth remembering.
+class AttributeDicts {
+ public:
+  py::object get(const hdf5::Attributes& attributes) {
+    for (const auto& [known, dict] : recent_) {
+      if (*known == attributes) return dict;
+    }
+    py::dict dict;
+    for (const hdf5::Attribute& attribute : attributes) {
+      const auto* list = std::get_if<std::vector<std::int64_t>>(&attribute.value);
+      dict[py::str(attribute.name)] = list != nullptr ? to_tuple(*list) : py::cast(attribute.value);
+    }
+    if (recent_.size() == 16) recent_.pop_back();
+    recent_.emplace_front(&attributes, dict);
+    return std::move(dict);
+  }
+
+ private:
+  std::deque<std::pair<const hdf5::Attributes*, py::object>> recent_;
+};
+
+class TreeImporter {
+ public:
+  explicit TreeImporter(checkpoint::Writer& writer) : writer_(writer) {}
+
+  NodeId add(py::handle node, std::size_t depth) {
+    const py::object known = node.attr(fields_.id);
+    if (!known.is_none()) return known.cast<NodeId>();
+    checkpoint::check_limit(depth, checkpoint::kMaxDepth, "levels of nesting");
+    const NodeId id = py::object(node.attr(fields_.children)).is_none()
+                          ? add_dataset(node)
+                          : writer_.add_group(children_of(node, depth), attributes_of(node));
+    py::setattr(node, fields_.id, py::int_(id));
+    return id;
+  }
+
+  void set_root(py::handle node) { writer_.set_root(children_of(node, 0), attributes_of(node)); }
+  const py::list& awaited() const { return awaited_; }
+
+ private:
+  std::vector<Child> children_of(py::handle node, std::size_t depth) {
+    std::vector<Child> children;
+    for (const auto& [name, child] : py::dict(node.attr(fields_.children))) {
+      children.push_back({name.cast<std::string>(), add(child, depth + 1)});
+    }
+    return children;
+  }
+
+  hdf5::Attributes attributes_of(py::handle node) const {
+    hdf5::Attributes attributes;
+    for (const auto& [name, value] : py::dict(node.attr(fields_.attrs))) {
+      attributes.push_back({name.cast<std::string>(), {}});
+      if (py::isinstance<py::str>(value)) {
+        attributes.back().value = value.cast<std::string>();
+      } else if (py::isinstance<py::int_>(value)) {
+        attributes.back().value = value.cast<std::int64_t>();
+      } else {
+        attributes.back().value = value.cast<std::vector<std::int64_t>>();
+      }
+    }
+    return attributes;
+  }
+
+  NodeId add_dataset(py::handle node) {
+    const py::object dtype = node.attr(fields_.dtype);
+    const py::object shape = node.attr(fields_.shape);
+    const py::object data = node.attr(fields_.data);
+    Dataset dataset = dataset_from_python(dtype, shape);
+    if (dataset.dtype == DType::string && dataset.size > 0) {
+      const auto width = node.attr(fields_.nbytes).cast<std::uint64_t>() / dataset.size;
+      checkpoint::check_limit(width, checkpoint::kMaxMetadataSize, "bytes in a string");
+      dataset =
+          checkpoint::make_dataset(dataset.dtype, dataset.shape, static_cast<std::uint32_t>(width));
+    }
+    if (py::isinstance<py::bytes>(data)) {
+      return writer_.add_inline(std::move(dataset), attributes_of(node),
+                                data.cast<std::string_view>());
+    }
+    if (dataset.size > 0) awaited_.append(node);
+    return writer_.add_dataset(std::move(dataset), attributes_of(node));
+  }
+
+  checkpoint::Writer& writer_;
+  Fields fields_;
+  py::list awaited_;
+};
+
+}  // namespace
+
+Dataset dataset_from_python(py::handle dtype, py::handle shape) {
+  const auto known = checkpoint::dtype_named(dtype.cast<std::string_view>());
+  if (!known) throw py::value_error("unknown dtype " + dtype.cast<std::string>());
+  hdf5::Shape extents;
+  for (const py::handle extent : py::reinterpret_borrow<py::object>(shape).cast<py::tuple>()) {
+    extents.push_back(extent.cast<std::uint64_t>());
+  }
+  return checkpoint::make_dataset(*known, std::move(extents), 1);
+}
+
+py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_class) {
+  const Fields fields;
+  AttributeDicts attribute_dicts;
+  std::vector<py::str> dtype_names;
+  for (const auto& row : checkpoint::dtypes()) dtype_names.emplace_back(row.name);
+  const Dataset group;
+  const hdf5::Shape* last_extents = &group.shape;
+  py::tuple last_shape;
+
+  const checkpoint::Tree& tree = reader.tree();
+  py::list nodes(tree.size());
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    const checkpoint::Node& source = tree[id];
+    const Dataset& dataset = source.dataset ? *source.dataset : group;
+    py::object children = py::none();
+    if (!source.dataset) {
+      children = py::dict();
+      for (const Child& child : source.children) {
+        if (child.name == checkpoint::kOrderName || child.name == checkpoint::kChecksumsName)
+          continue;
+        children[py::str(child.name)] = nodes[child.node];
+      }
+    }
+    if (dataset.shape != *last_extents) last_shape = to_tuple(dataset.shape);
+    last_extents = &dataset.shape;
+
+    // Filling the slots here is several times faster than calling __init__.
+    const py::object node =
+        checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(node_class.ptr()), 0));
+    py::setattr(node, fields.attrs, attribute_dicts.get(source.attributes));
+    py::setattr(node, fields.children, children);
+    py::setattr(node, fields.dtype,
+                source.dataset ? dtype_names[static_cast<std::size_t>(dataset.dtype)] : py::str());
+    py::setattr(node, fields.shape, last_shape);
+    py::setattr(node, fields.nbytes, py::int_(dataset.size));
+    py::setattr(
+        node, fields.data,
+        dataset.is_inline ? py::object(py::bytes(reader.inline_bytes(dataset))) : py::none());
+    py::setattr(node, fields.id, py::int_(id));
+    nodes[id] = node;
+  }
+  return nodes;
+}
+
+py::list add_from_python(checkpoint::Writer& writer, py::handle top, bool is_root) {
+  TreeImporter importer(writer);
+  if (is_root) {
+    importer.set_root(top);
+  } else {
+    importer.add(top, 0);
+  }
+  return importer.awaited();
+}
+
+}  // namespace portackpt::python

@@ -1,0 +1,95 @@
+#include "python/streams.hpp"
+
+#include <algorithm>
+
+#include "io/atomic_file.hpp"
+
+namespace py = pybind11;
+
+namespace portackpt::python {
+namespace {
+
+// The core calls its sources and sinks, and may drop them, without the GIL.
+class Method {
+ public:
+  Method(const py::object& owner, const char* name)
+      : method_(py::object(owner.attr(name)).release()) {}
+  Method(const Method&) = delete;
+  Method& operator=(const Method&) = delete;
+  ~Method() {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    method_.dec_ref();
+    PyGILState_Release(state);
+  }
+  std::size_t operator()(std::uint64_t offset, const py::object& bytes) const {
+    return method_(offset, bytes).cast<std::size_t>();
+  }
+
+ private:
+  py::handle method_;
+};
+
+class ObjectSource : public io::Source {
+ public:
+  explicit ObjectSource(const py::object& source)
+      : read_into_(source, "read_into"), size_(source.attr("size").cast<std::uint64_t>()) {}
+
+  std::uint64_t size() override { return size_; }
+
+  std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
+    const py::gil_scoped_acquire gil;
+    const auto view = py::memoryview::from_memory(into, static_cast<py::ssize_t>(size));
+    try {
+      const auto got = read_into_(offset, view);
+      view.attr("release")();
+      return std::min(got, size);
+    } catch (const py::error_already_set&) {
+      view.attr("release")();  // the traceback keeps the view, but the memory is about to go
+      throw;
+    }
+  }
+
+ private:
+  Method read_into_;
+  std::uint64_t size_;
+};
+
+class ObjectSink : public io::Sink {
+ public:
+  explicit ObjectSink(const py::object& sink) : write_at_(sink, "write_at") {}
+
+  std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
+    const py::gil_scoped_acquire gil;
+    // A copy, since some file objects keep what they are given.
+    return write_at_(offset, py::bytes(bytes.substr(0, 8 << 20)));
+  }
+
+ private:
+  Method write_at_;
+};
+
+}  // namespace
+
+std::unique_ptr<io::Source> open_source(const py::object& source) {
+  if (!py::isinstance<py::bytes>(source)) return std::make_unique<ObjectSource>(source);
+  const auto path = source.cast<std::string>();
+  const py::gil_scoped_release released;
+  return io::native_file_system().open(path);
+}
+
+std::unique_ptr<io::Sink> open_sink(const py::object& sink) {
+  if (!py::isinstance<py::bytes>(sink)) return std::make_unique<ObjectSink>(sink);
+  const auto path = sink.cast<std::string>();
+  const py::gil_scoped_release released;
+  return io::replace_atomically(io::native_file_system(), path);
+}
+
+io::Progress make_progress(py::handle callback) {
+  return [callback](std::uint64_t bytes) {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (!callback.is_none()) callback(bytes);
+  };
+}
+
+}  // namespace portackpt::python

@@ -1,0 +1,1 @@
+"""What portackpt knows about the insides of other libraries."""

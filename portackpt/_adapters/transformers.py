@@ -1,0 +1,72 @@
+"""Hugging Face Transformers. Nothing here imports it: without it, there are no such objects."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import sys
+from typing import Any
+
+import torch
+
+from .._errors import warn
+
+_CONFIG_BASES = frozenset({"PreTrainedConfig", "PretrainedConfig", "GenerationConfig"})
+
+# Any other value may name a repository on the hub, which Transformers would fetch and run.
+_LOCAL_ATTENTION = (None, "eager", "sdpa", "flex_attention")
+_LOCAL_KERNELS = {
+    "_attn_implementation": _LOCAL_ATTENTION,
+    "_attn_implementation_internal": _LOCAL_ATTENTION,
+    "_experts_implementation_internal": (None, "eager", "batched_mm", "grouped_mm"),
+}
+
+
+def _is_theirs(obj: Any) -> bool:
+    return str(getattr(obj, "__module__", "")).startswith("transformers.")
+
+
+def is_config(cls: type) -> bool:
+    return any(base.__name__ in _CONFIG_BASES and _is_theirs(base) for base in cls.__mro__)
+
+
+def installs_again(hook: Any) -> bool:
+    """Whether this is a closure that a model puts on its layers by itself, when it needs one."""
+    return _is_theirs(hook) and getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def without_transient(attributes: dict[str, Any]) -> dict[str, Any]:
+    attributes.pop("_output_capturing_hooks_installed", None)
+    return attributes
+
+
+def construct(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    """Run the base constructor, which enters a model in the tables that capture its outputs.
+
+    A model's own constructor is left out. Its layers are rebuilt from the file anyway, and some
+    constructors download backbones or kernels that the config names.
+    """
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None or not isinstance(module, base):
+        return
+    config = copy.copy(attributes["config"])
+    vars(config).update({name: "eager" for name in _LOCAL_KERNELS if name.endswith("_internal")})
+    with torch.device("meta"):
+        base.__init__(module, config)
+
+
+def vet(obj: Any) -> None:
+    """Replace any kernel that a file names, and that is not on this machine, by the plain one."""
+    attributes = vars(obj)
+    for name, local in _LOCAL_KERNELS.items():
+        value = attributes.get(name)
+        if (value is None or type(value) is str) and value in local:
+            continue
+        if type(value) is str and value == "flash_attention_2" and _has_flash_attention():
+            continue
+        warn(f"the kernel {value!r} is not loaded from a file's word; using 'eager' instead")
+        attributes[name] = "eager"
+
+
+def _has_flash_attention() -> bool:
+    return torch.cuda.is_available() and importlib.util.find_spec("flash_attn") is not None

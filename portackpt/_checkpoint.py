@@ -1,0 +1,189 @@
+"""`open` and `verify`: looking into a checkpoint without loading it. Listing needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ._errors import MismatchError, UnsupportedError, naming
+from ._format import dtypes, paths, streams
+from ._format.file import File
+from ._format.node import METADATA, Node
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from ._tensors.placement import DeviceLike
+    from ._tree.trust import Trusted
+
+
+@dataclass(frozen=True)
+class Info:
+    """What is at a path. `dtype`, `shape` and `device` are None where they mean nothing."""
+
+    path: str
+    type: str  # "tensor", "module", "dict", "int" ...
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    device: str | None  # where it was saved from
+    nbytes: int  # of everything from here down, counting tied tensors once
+    class_name: str | None
+
+
+class Checkpoint:
+    """An open checkpoint. Nothing is read until it is asked for, and then only that."""
+
+    def __init__(self, f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> None:
+        self._name = streams.name_of(f)
+        with naming(self._name):
+            self._opened: File | None = File(f, verify=verify, foreign=foreign)
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """What has been read stays valid."""
+        if self._opened is not None:
+            self._opened.close()
+        self._opened = None
+
+    @property
+    def _file(self) -> File:
+        if self._opened is None:
+            raise ValueError(f"{self._name} is closed")
+        return self._opened
+
+    def paths(self) -> list[str]:
+        """The path of every tensor and plain value, in the order of the tree."""
+        return [path for path, node in paths.walk(self._file.root) if node.is_leaf]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths())
+
+    def __len__(self) -> int:
+        return len(self.paths())
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and self._file.find(path) is not None
+
+    def _find(self, path: str) -> tuple[Node, Node | None]:
+        found = self._file.find(path)
+        if found is None:
+            raise MismatchError(
+                f"{self._name}: there is nothing at {path!r}{paths.near(path, self.paths())}; "
+                "paths() lists what there is"
+            )
+        return found
+
+    def info(self, path: str) -> Info:
+        node, _ = self._find(path)
+        has_shape = node.is_tensor or node.type in ("ndarray", "numpy_scalar")
+        return Info(
+            path.strip("/"),
+            node.type,
+            str(node.attrs.get("dtype", node.dtype)) if has_shape else None,
+            node.tensor_shape if has_shape else None,
+            str(node.attrs.get("device", "cpu")) if node.is_tensor else None,
+            sum(each.nbytes for each in paths.datasets(node)),
+            str(node.attrs["class"]) if "class" in node.attrs else None,
+        )
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was passed to `save` as `metadata`."""
+        node = self._file.root.get(METADATA)
+        return (
+            {} if node is None else dict(self._load(node, None, METADATA, "cpu", (), rebuild=False))
+        )
+
+    def __getitem__(self, path: str) -> Any:
+        return self.load(path)
+
+    def load(
+        self,
+        path: str,
+        *,
+        device: DeviceLike | None = None,
+        trusted: Trusted = (),
+        rebuild: bool = True,
+    ) -> Any:
+        """Whatever is at `path`, as `portackpt.load` would make it."""
+        return self._load(*self._find(path), path.strip("/"), device, trusted, rebuild=rebuild)
+
+    def _load(
+        self,
+        node: Node,
+        record: Node | None,
+        path: str,
+        device: Any,
+        trusted: Trusted,
+        *,
+        rebuild: bool,
+    ) -> Any:
+        from ._load.job import Job
+        from ._load.tensors import TensorLoader
+        from ._tensors.placement import Placement
+        from ._tree.trust import Trust
+
+        with naming(self._name):
+            loader = TensorLoader(self._file, Placement(device))
+            return Job(self._file, Trust(trusted), loader, rebuild=rebuild).load(node, path, record)
+
+    def _slice(self, path: str, index: Any) -> tuple[Node, np.ndarray[Any, Any]]:
+        from ._format.slices import read_slice
+
+        node, _ = self._find(path)
+        with naming(self._name):
+            if node.type not in ("tensor", "ndarray") or node.dtype in ("", "string"):
+                raise MismatchError(
+                    f"expected a dense tensor or an array at {paths.shown(path)} but found "
+                    f"{node.type!r}; read it with load({path!r})"
+                )
+            return node, read_slice(self._file, node, index)
+
+    def tensor(self, path: str, index: Any = ..., *, device: DeviceLike = "cpu") -> torch.Tensor:
+        """The values of a dense tensor, or of `tensor[index]`, reading only the blocks needed.
+
+        `index` holds integers, slices and `...`. The result is in C order, on `device`.
+        """
+        import torch
+
+        from ._tensors.placement import Placement
+
+        node, raw = self._slice(path, index)
+        with naming(self._name):
+            dtype, target = dtypes.to_torch(node.dtype), Placement(device).by_path([""])
+        if not raw.size:
+            return torch.empty(raw.shape[:-1], dtype=dtype, device=target)
+        return torch.from_numpy(raw).view(dtype).squeeze(-1).to(target)
+
+    def numpy(self, path: str, index: Any = ...) -> np.ndarray[Any, Any]:
+        """Like `tensor`, as a NumPy array. bfloat16 and float8 have ml_dtypes' types."""
+        node, raw = self._slice(path, index)
+        dtype = dtypes.to_numpy(node.dtype)
+        if dtype is None:
+            raise UnsupportedError(
+                f"{self._name}: {path} is {node.dtype}, which NumPy lacks; read it with tensor()"
+            )
+        return raw.view(dtype).reshape(raw.shape[:-1])
+
+    def __repr__(self) -> str:
+        if self._opened is None:
+            return f"<Checkpoint {self._name!r}, closed>"
+        return f"<Checkpoint {self._name!r}: {len(self)} paths, {self.info('').nbytes:,} bytes>"
+
+
+def open(f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> Checkpoint:
+    """Open a checkpoint to list it or to read single tensors and slices. Use it in a `with`."""
+    return Checkpoint(f, verify=verify, foreign=foreign)
+
+
+def verify(f: streams.FileLike, *, foreign: bool = False) -> None:
+    """Check every checksum. A CorruptError names what is damaged."""
+    with naming(streams.name_of(f)), File(f, foreign=foreign) as file:
+        file.check(node for node in file.nodes if node.children is None)

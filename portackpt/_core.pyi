@@ -1,0 +1,52 @@
+"""The C++ core. Reads and writes release the GIL. Addresses must stay valid during a call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from ._format.node import Node
+from ._format.streams import Sink, Source
+
+_Progress: TypeAlias = Callable[[int], object] | None
+
+VERSION: str
+# Name -> (bytes per element, whether its capsules say "signed integer" instead).
+DTYPES: dict[str, tuple[int, bool]]
+MAX_DEPTH: int
+MAX_NAME_SIZE: int
+MAX_RANK: int
+BLOCK_SIZE: int
+
+def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
+    """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
+
+class Reader:
+    def __init__(self, source: bytes | Source, /) -> None: ...
+    def nodes(self, node_class: type[Node], /) -> list[Node]:
+        """Every node, by id. The root is last."""
+
+    def read_into(
+        self,
+        requests: Sequence[tuple[int | None, int, int, int]],
+        verify: bool,
+        keep_cached: bool,
+        progress: _Progress,
+        /,
+    ) -> list[int]:
+        """Read each (id, start, size, address); address 0 only verifies. Returns damaged ids."""
+
+    def read_new(
+        self, ids: Sequence[int | None], verify: bool, mmap: bool, progress: _Progress, /
+    ) -> tuple[list[Any], list[int]]:
+        """A DLPack capsule for each dataset, and the ids of the damaged ones."""
+
+class Writer:
+    def __init__(self, sink: bytes | Sink, durable: bool, block_size: int, /) -> None: ...
+    def add(self, node: Node, is_root: bool, /) -> list[Node]:
+        """Add the nodes that have no id yet. Returns those whose bytes `write` now awaits."""
+
+    def write(self, pieces: Sequence[tuple[int, int]], progress: _Progress, /) -> None:
+        """Append each (address, size). A piece may end anywhere and span several datasets."""
+
+    def commit(self) -> None: ...
+    def close(self) -> None:
+        """Let go of the file. Without a commit, the destination stays as it was."""

@@ -1,0 +1,69 @@
+"""The errors and the warning. Messages read "file: what is wrong, and where; what to do"."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+
+class Error(Exception):
+    """The base of every error that portackpt raises. What the system reports stays an OSError."""
+
+
+class FormatError(Error):
+    """The file is not a sealed portackpt checkpoint, or breaks the format."""
+
+
+class CorruptError(Error):
+    """The file is damaged or cut short."""
+
+
+class MismatchError(Error):
+    """The file does not fit the target, or a path that was asked for is not there."""
+
+
+class UntrustedError(Error):
+    """The file names classes or functions that were not passed in `trusted`."""
+
+
+class UnsupportedError(Error):
+    """A value cannot be stored or rebuilt, or the file needs a newer portackpt."""
+
+
+class DeviceError(Error):
+    """A device that was asked for is not there, or tensors cannot be placed as asked."""
+
+
+class LimitError(Error):
+    """The tree or the file is past one of the format's limits."""
+
+
+class PortackptWarning(UserWarning):
+    """Something was done differently from how it was saved or asked for."""
+
+
+def warn(message: str) -> None:
+    """Warn, blaming the nearest caller outside this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("portackpt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PortackptWarning, stacklevel=level)
+
+
+class naming:
+    """Puts the file's name in front of the message of any Error that leaves the block."""
+
+    def __init__(self, file: str) -> None:
+        self._prefix = f"{file}: "
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RecursionError):
+            raise LimitError(
+                f"{self._prefix}the tree is nested too deeply for Python's recursion limit; "
+                "flatten it or raise sys.setrecursionlimit"
+            ) from None
+        if isinstance(error, Error) and not str(error).startswith(self._prefix):
+            error.args = (f"{self._prefix}{error}",)

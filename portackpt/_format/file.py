@@ -1,0 +1,142 @@
+"""An open checkpoint: its nodes, and verified reads of their bytes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import _core
+from .._errors import CorruptError, FormatError
+from . import atoms, paths, streams
+from .collector import collector_paused
+from .node import VALUE, Node, malformed
+from .progress import Advance
+
+Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
+
+
+class File:
+    def __init__(self, f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> None:
+        self.name = streams.name_of(f)
+        self.verifies = verify
+        self.advance: Advance = None
+        self._converted = False
+        source = streams.open_source(f)
+        try:
+            self._reader = _core.Reader(source)
+        except FormatError as error:
+            if not foreign or "foreign=True" not in str(error):
+                raise
+            from .foreign import read_foreign
+
+            self._reader, self._converted = read_foreign(source), True
+        with collector_paused():
+            self.nodes = self._reader.nodes(Node)
+        self.root = self.nodes[-1]
+
+    def __enter__(self) -> File:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        vars(self).pop("_reader", None)
+
+    def top(self) -> tuple[Node, Node | None]:
+        """The node of the saved object, and its tensor record."""
+        if self.root.type != "value":
+            return self.root, None
+        value = self.root.get(VALUE)
+        if value is None:
+            raise malformed("", f"it has no {VALUE}")
+        return value, self.root.record(VALUE)
+
+    def find(self, path: str) -> tuple[Node, Node | None] | None:
+        """The node at a path, and its tensor record."""
+        if not path.strip("/"):
+            return self.top()
+        parent, node, name = self.root, self.root, ""
+        for name in path.strip("/").split("/"):
+            # A state dict that is not a plain dict lies one reserved name further down.
+            parent = node if node.get(name) else node.get(VALUE) or node
+            if (child := parent.get(name)) is None:
+                return None
+            node = child
+        return node, parent.record(name)
+
+    def follow(self, reference: Node, path: str) -> tuple[Node, Node | None, str]:
+        """The node that a reference names, its tensor record and its path."""
+        target = self.text(reference, path)
+        found = self.find(target)
+        if found is None or found[0].type == "reference":
+            raise malformed(path, f"it refers to {target!r}, which is not there")
+        return (*found, target)
+
+    def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
+        self._refuse(self._reader.read_into(requests, self.verifies, keep_cached, self.advance))
+
+    def read_new(self, nodes: Iterable[Node], mmap: bool) -> list[Any]:
+        """A DLPack capsule for each node."""
+        ids = [node.id for node in nodes]
+        capsules, damaged = self._reader.read_new(ids, self.verifies, mmap, self.advance)
+        self._refuse(damaged)
+        return capsules
+
+    def check(self, nodes: Iterable[Node], *, keep_cached: bool = False) -> None:
+        self.read_into([(node.id, 0, node.nbytes, 0) for node in nodes], keep_cached=keep_cached)
+
+    def raw(self, node: Node, start: int = 0, size: int | None = None) -> bytes:
+        size = node.nbytes - start if size is None else size
+        if node.data is not None:
+            return bytes(node.data[start : start + size])
+        buffer = ctypes.create_string_buffer(size)
+        self.read_into([(node.id, start, size, ctypes.addressof(buffer))])
+        return buffer.raw
+
+    def text(self, node: Node, path: str) -> str:
+        try:
+            return atoms.read_text(node, self.raw(node))
+        except UnicodeDecodeError:
+            raise malformed(path, "its text is not UTF-8") from None
+
+    def texts(self, node: Node | None, path: str) -> list[str]:
+        """A list of strings, packed or not. No node is an empty list."""
+        if node is None:
+            return []
+        if node.children is not None:
+            return [self.text(child, path) for _, child in node.items()]
+        try:
+            if node.dtype == "string":
+                return atoms.unpack(node, self.raw(node))
+        except UnicodeDecodeError:
+            pass
+        raise malformed(path, "it is not a list of UTF-8 strings")
+
+    def paths_of(self, ids: Iterable[int]) -> list[str]:
+        """One path for each node, through reserved names only where there is no other."""
+        found: dict[Node, str] = {}
+        for path, node in paths.walk(self.root):
+            found.setdefault(node, path)
+        found.setdefault(self.root, "")
+        for parent in reversed(self.nodes):
+            for name, child in (parent.children or {}).items():
+                if parent in found and child not in found:
+                    found[child] = paths.join(found[parent], name)
+        return [paths.shown(paths.logical(found.get(self.nodes[i], ""))) for i in ids]
+
+    def _refuse(self, damaged: list[int]) -> None:
+        if not damaged:
+            return
+        names = self.paths_of(dict.fromkeys(damaged))
+        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
+        if self._converted:
+            raise CorruptError(
+                f"the data of {listed} does not match the checksum that it was saved with, so it "
+                "was edited or damaged; pass verify=False to accept an edit"
+            )
+        raise CorruptError(
+            f"the data of {listed} fails its checksum; use another copy of the file, or read the "
+            "rest with `select`, or pass verify=False to take the damaged bytes"
+        )

@@ -1,0 +1,152 @@
+"""Paths inside a checkpoint: joining them, and matching the caller's prefixes and globs."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, TypeVar
+
+from .._errors import Error, MismatchError
+from .node import VALUE, Node
+
+T = TypeVar("T")
+
+_INVISIBLE = re.compile(r"/\.(?:object|value|tensors)(?=/|$)")
+_GLOB_TOKEN = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]|.", re.DOTALL)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
+
+
+def shown(path: str) -> str:
+    return path or "the root"
+
+
+def logical(path: str) -> str:
+    """The path by which a user knows what is stored at `path`."""
+    return _INVISIBLE.sub("", "/" + path)[1:]
+
+
+def canonical(path: str) -> str:
+    """The same for every way to write a path, since the dots of flat keys are boundaries too."""
+    return path.strip("/").replace(".", "/")
+
+
+def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Every path from `node` down, parents first. A shared node is met once for each path."""
+    pending = [(path, node)]
+    while pending:
+        path, node = pending.pop()
+        if node.type != "value":
+            yield path, node
+        if not node.is_leaf:
+            below = [(path if name == VALUE else join(path, name), n) for name, n in node.items()]
+            pending += reversed(below)
+
+
+def datasets(node: Node) -> set[Node]:
+    """Every dataset that has a path from `node` down, and the components of its tensors."""
+    leaves = {each for _, each in walk(node) if each.is_leaf}
+    return {part for leaf in leaves for part in (leaf.children or {"": leaf}).values()}
+
+
+def near(path: str, known: Iterable[str]) -> str:
+    """A hint that names the known path most like `path`, or nothing."""
+    # Comparing is slow, and a hint is not worth seconds.
+    close = difflib.get_close_matches(path, list(itertools.islice(known, 2000)), n=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def _unmatched(argument: str, entries: list[str], known: Iterable[str]) -> Error:
+    known = list(known)
+    listed = ", ".join(f"{entry!r}{near(entry, known)}" for entry in entries)
+    return MismatchError(
+        f"nothing matches {listed} in `{argument}`; correct or remove it (paths start at the root "
+        f"of the tree, like {next((path for path in reversed(known) if path), 'model/weight')!r})"
+    )
+
+
+def _translate(token: str) -> str:
+    if token.startswith("**"):
+        return "(?:.*[/.])?" if token.endswith("/") else ".*"
+    if len(token) > 2:
+        negated = token[1] == "!" and len(token) > 3
+        members = re.escape(token[1 + negated : -1]).replace(r"\-", "-")
+        return f"[^/{members}]" if negated else f"[{members}]"
+    return {"*": "[^/]*", "?": "[^/]", "/": "[/.]", ".": "[/.]"}.get(token, re.escape(token))
+
+
+def _compile(entry: str) -> re.Pattern[str]:
+    entry = entry.strip("/")
+    if not entry:
+        return re.compile("")
+    literal = re.escape(entry)
+    glob = "".join(map(_translate, _GLOB_TOKEN.findall(entry)))
+    try:
+        return re.compile(rf"(?:{literal}|{glob})(?=[/.]|\Z)", re.DOTALL)
+    except re.error:
+        return re.compile(rf"{literal}(?=[/.]|\Z)")
+
+
+class Patterns:
+    """Paths or globs. Each matches what it names and everything under that."""
+
+    def __init__(self, argument: str, entries: str | Iterable[str]) -> None:
+        self._argument = argument
+        entries = [entries] if isinstance(entries, str) else list(entries)
+        if not all(isinstance(entry, str) for entry in entries):
+            raise TypeError(f"`{argument}` takes a path or a list of paths, not {entries!r}")
+        self._patterns = {entry: _compile(entry) for entry in entries}
+        self._unused = dict.fromkeys(entries)
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def matches(self, path: str) -> bool:
+        hits = [entry for entry, pattern in self._patterns.items() if pattern.match(path)]
+        for entry in hits:
+            self._unused.pop(entry, None)
+        return bool(hits)
+
+    def check_all_matched(self, known: Iterable[str]) -> None:
+        """An entry that lies under another has not been tried yet, so it gets a try at `known`."""
+        if self._unused:
+            known = list(known)
+            for path in known:
+                self.matches(path)
+        if self._unused:
+            raise _unmatched(self._argument, list(self._unused), known)
+
+
+class Prefixes(Generic[T]):
+    """Values by path prefix. The longest prefix wins."""
+
+    def __init__(self, argument: str, entries: Mapping[str, T]) -> None:
+        self._argument = argument
+        if not all(isinstance(prefix, str) for prefix in entries):
+            raise TypeError(f"the keys of `{argument}` are paths, not {list(entries)!r}")
+        self._values = {canonical(prefix): value for prefix, value in entries.items()}
+        self._unused = {canonical(prefix): prefix for prefix in entries if prefix.strip("/")}
+
+    def find(self, path: str) -> tuple[T, str] | None:
+        """The value for `path`, and the canonical rest of the path after its prefix."""
+        found = None
+        prefix = whole = canonical(path)
+        while True:
+            if prefix in self._values:
+                self._unused.pop(prefix, None)
+                found = found or (self._values[prefix], whole[len(prefix) :].lstrip("/"))
+            if not prefix:
+                return found
+            prefix = prefix.rpartition("/")[0]
+
+    def check_all_matched(self, known: Iterable[str]) -> None:
+        if self._unused:
+            known = list(known)
+            for path in known:
+                self.find(path)
+        if self._unused:
+            raise _unmatched(self._argument, list(self._unused.values()), known)

@@ -1,0 +1,266 @@
+"""Turns nodes into objects, once their data has been read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._errors import Error, UnsupportedError, warn
+from .._format import atoms, dtypes, names, paths
+from .._format.file import File
+from .._format.node import KEYS, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
+from .._tensors import composite, identity
+from .._tree import arrays, containers, objects, optimizers, registry
+from .._tree.kind import Kind, Parts, Unstorable
+from .._tree.trust import Trust
+from . import state_dicts
+from .survey import rebuilds
+from .tensors import TensorLoader, saved_device
+
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+_NOT_EXTRAS = (KEYS, TENSORS, ".metadata")
+
+
+class Decoder:
+    def __init__(
+        self,
+        file: File,
+        trust: Trust,
+        loader: TensorLoader,
+        loaded: dict[Node, Any],
+        *,
+        rebuild: bool,
+    ) -> None:
+        self._file, self._trust, self._loader = file, trust, loader
+        self._loaded, self._rebuild = loaded, rebuild
+        self.made: dict[Node, Any] = {}
+        self.optimizers: list[tuple[Any, str]] = []
+        self._in_module = False
+
+    def child(self, group: Node, name: str, path: str) -> Any:
+        children: Any = group.children
+        return self.decode(children[name], paths.join(path, name), group.record(name))
+
+    def decode(self, node: Node, path: str, record: Node | None = None) -> Any:
+        if (record or node) in self.made:
+            return self.made[record or node]
+        try:
+            if node.is_tensor:
+                return self._tensor(node, path, record)
+            if node.children is None:
+                return self._dataset(node, path)
+            kind, cls = self._kind_and_class(node, path)
+            if kind.has_state_view and not rebuilds(node, self._rebuild):
+                return self.made.setdefault(node, self.state(node, path))
+            return self._object(node, path, kind, cls)
+        except (Error, OSError, RecursionError, MemoryError, Warning):
+            raise
+        except Exception as error:
+            # The constructors are torch's, NumPy's and the caller's, and each fails in its own way.
+            what = f"it is {error}" if isinstance(error, Unstorable) else repr(error)
+            cls = (
+                UnsupportedError if isinstance(error, Unstorable) or "class" in node.attrs else None
+            )
+            if cls is None:
+                raise malformed(
+                    paths.logical(path), f"it is not a valid {node.type}: {what}"
+                ) from error
+            raise UnsupportedError(
+                f"cannot rebuild {paths.shown(paths.logical(path))}: {what}; build the objects "
+                "yourself and fill them with `restore`, or pass rebuild=False"
+            ) from error
+
+    def state(self, node: Node, path: str) -> Any:
+        """What the saved object's `state_dict()` returned."""
+        if node.type == "module":
+            return state_dicts.module_state_dict(self._file, node, path, self.child)
+        if node.type == "optimizer" and node.attrs.get("keyed_by") != "own":
+            return state_dicts.optimizer_state_dict(self._file, node, path, self.child)
+        return self.child(node, VALUE, path) if node.get(VALUE) else self._items(node, path)
+
+    def _tensor(self, node: Node, path: str, record: Node | None) -> torch.Tensor:
+        attrs = (record or node).attrs
+        if node.type in TENSOR_GROUPS:
+            data = self._composite(node, path)
+        else:
+            data = self._loaded[node] if record is None else self._loaded[node].detach()
+        cls: Any = nn.Parameter if attrs.get("parameter") else torch.Tensor
+        if "class" in attrs:
+            cls = self._trust.find(attrs["class"], as_value=False) or cls
+            if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+                raise malformed(path, f"{attrs['class']} is not a tensor class")
+        if node.type != "uninitialized":
+            data = identity.dress(data, cls, bool(attrs.get("requires_grad")))
+        self.made[record or node] = data
+        for name, attribute in record.items() if record else ():
+            if attribute.type == "unsupported":
+                warn(
+                    f"{self._file.name}: the attribute {name!r} of {paths.logical(path)} was not saved"
+                )
+            else:
+                vars(data)[names.unescape(name)] = self.child(record or node, name, path)
+        return data
+
+    def _composite(self, node: Node, path: str) -> torch.Tensor:
+        components = {name: self._loaded[child] for name, child in node.items()}
+        attrs = node.attrs
+        if "values" in components:
+            return composite.join(attrs, components, components["values"].device)
+        dtype = dtypes.torch_names()[self._loader.converted(dtypes.to_torch(attrs["dtype"]))]
+        saved = saved_device(node)
+        device = self._loader.placement.remap(torch.device(saved), paths.logical(path))
+        return composite.join({**attrs, "dtype": dtype}, components, device)
+
+    def _dataset(self, node: Node, path: str) -> Any:
+        kind = node.type
+        if kind in ("ndarray", "numpy_scalar"):
+            array = self._loaded.get(node)
+            if array is None or dtypes.to_numpy(node.dtype) is None:
+                array = arrays.empty_for(node)
+                array.reshape(-1).view(np.uint8)[:] = np.frombuffer(node.data, np.uint8)
+            return self.made.setdefault(node, arrays.from_node(node, array))
+        raw = self._loaded[node].tobytes() if node in self._loaded else self._file.raw(node)
+        if kind in atoms.DECODERS:
+            value = atoms.DECODERS[kind](node, raw)
+            return value if node.data is not None else self.made.setdefault(node, value)
+        packed = registry.BY_NAME.get(kind)
+        if isinstance(packed, containers.Sequence):
+            parts = Parts(dict(enumerate(atoms.unpack(node, raw))), {})
+            return self.made.setdefault(
+                node, packed.build(packed.base, packed.blank(packed.base), parts)
+            )
+        return self._named(node, kind, raw, path)
+
+    def _named(self, node: Node, kind: str, raw: bytes, path: str) -> Any:
+        if kind == "reference":
+            target, record, home = self._file.follow(node, path)
+            return self.decode(target, home, record)
+        if kind == "unsupported":
+            return None
+        if kind == "callable":
+            name = atoms.read_text(node, raw)
+            found = self._trust.find(name, as_value=True)
+            return name if found is None else found
+        if kind == "device":
+            device = torch.device(atoms.read_text(node, raw))
+            return (
+                self._loader.placement.remap(device, paths.logical(path))
+                if self._in_module
+                else device
+            )
+        if kind == "torch_constant":
+            constant = vars(torch).get(atoms.read_text(node, raw))
+            if not isinstance(constant, _TORCH_CONSTANTS):
+                raise Unstorable(f"torch.{atoms.read_text(node, raw)}, which this torch lacks")
+            return constant
+        raise _unknown(kind, path)
+
+    def _kind_and_class(self, node: Node, path: str) -> tuple[Kind, Any]:
+        kind = registry.BY_NAME.get(node.type)
+        if kind is None and node.type != "registered":
+            raise _unknown(node.type, path)
+        if kind is not None and kind.has_state_view and not rebuilds(node, self._rebuild):
+            return kind, None
+        if "class" not in node.attrs:
+            if kind is None or kind in objects.NEED_A_CLASS:
+                raise malformed(path, "it names no class")
+            return kind, kind.base
+        cls = self._trust.find(str(node.attrs["class"]), as_value=False)
+        if cls is None:  # only without `rebuild`; otherwise the survey has refused the file
+            plain = (
+                kind if isinstance(kind, (containers.Mapping, containers.Sequence)) else _AS_DATA
+            )
+            return plain, plain.base
+        actual = registry.kind_of_class(cls) if isinstance(cls, type) else None
+        if actual is None or actual.name != node.type:
+            raise _other_kind(node.attrs["class"], node.type, path)
+        return actual, cls
+
+    def _object(self, node: Node, path: str, kind: Kind, cls: Any) -> Any:
+        source, source_path, builder = node, path, kind
+        if kind.has_state_view:
+            source, source_path = node.get(OBJECT) or node, paths.join(path, OBJECT)
+            if source.type == "registered":
+                builder = registry.REGISTERED.get(cls) or builder
+                if builder is kind:
+                    raise _other_kind(node.attrs["class"], "registered", path)
+        blank = builder.blank(cls)
+        if blank is not None:
+            self.made[node] = blank
+        outer = self._in_module
+        self._in_module = node.type == "module" or (outer and not kind.stateful)
+        items = self._items(source, source_path)
+        extras = {
+            name[1:]: self.child(source, name, source_path)
+            for name in source.children or ()
+            if name[0] == "." and name not in _NOT_EXTRAS
+        }
+        self._in_module = outer
+        if blank is None and node in self.made:
+            return self.made[node]  # a cycle through this object has made it meanwhile
+        made = self.made[node] = builder.build(cls, blank, Parts(items, extras))
+        builder.vet(made)
+        if kind is optimizers.OPTIMIZER:
+            self.optimizers.append((made, paths.logical(path)))
+        return made
+
+    def _items(self, group: Node, path: str) -> dict[Any, Any]:
+        items = {}
+        children = group.children or {}
+        keys, records = children.get(KEYS), children.get(TENSORS)
+        loaded, made = self._loaded, self.made
+        plain_attrs = None  # of the latest tensor that needed nothing but its data
+        for name, child in children.items():
+            first = name[0]
+            if first == ".":
+                continue
+            if child.attrs is plain_attrs and child.children is None and child not in made:
+                value = loaded[child]
+            else:
+                record = records.get(name) if records else None
+                value = self.decode(child, paths.join(path, name), record)
+                if records is None and child.is_dense and child.attrs.keys() <= {"device"}:
+                    plain_attrs = child.attrs
+            if first != "@" and "%" not in name:
+                items[name] = value
+            elif keys is not None and keys.get(name):
+                items[self.child(keys, name, paths.join(path, KEYS))] = value
+            else:
+                items[names.key_of(name)] = value
+        return items
+
+
+class _AsData(Kind):
+    """Stands in for a class that is not trusted, when nothing is to be rebuilt."""
+
+    name = "data"
+
+    def blank(self, cls: Any) -> Any:
+        return {}
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        blank.update(parts.items)
+        return parts.extras.get("state", blank)
+
+
+_AS_DATA = _AsData()
+
+
+def _unknown(kind: str, path: str) -> Error:
+    return UnsupportedError(
+        f"{paths.shown(paths.logical(path))} has the unknown type {kind!r}; upgrade portackpt, or "
+        "leave it out with `select`"
+    )
+
+
+def _other_kind(name: str, saved_as: str, path: str) -> Error:
+    remedy = (
+        "call portackpt.register for it first" if saved_as == "registered" else "pass rebuild=False"
+    )
+    return UnsupportedError(
+        f"{paths.shown(paths.logical(path))} was saved as {saved_as!r}, which {name} is not in this "
+        f"process; {remedy}"
+    )

@@ -1,0 +1,164 @@
+"""Finds what decoding will need, so that it can be checked first and read in one go."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Container
+
+from .._errors import UnsupportedError
+from .._format import paths
+from .._format.file import File
+from .._format.node import OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
+from .._tree import optimizers, registry
+from . import state_dicts
+
+
+class Role(enum.IntEnum):
+    FREE = 0
+    EXACT = 1  # keeps its dtype
+    HOST = 2  # keeps its dtype and stays on the CPU
+
+
+_ROLES = {
+    **dict.fromkeys(("optimizer", "scheduler", "scaler", "quantized"), Role.EXACT),
+    **{name: Role.HOST for name, kind in registry.BY_NAME.items() if kind.stateful and kind.opaque},
+}
+# Keys that give away the state dict of an optimizer, a scheduler and a scaler.
+_STATE_DICT_MARKS = (("state", "param_groups"), ("last_epoch",), ("scale", "_growth_tracker"))
+
+
+def has_state_view(node: Node) -> bool:
+    kind = registry.BY_NAME.get(node.type)
+    return kind is not None and kind.has_state_view and node.children is not None
+
+
+def rebuilds(node: Node, rebuild: bool) -> bool:
+    """For a node with a state view: whether it becomes an object rather than a state dict."""
+    return rebuild and "class" in node.attrs and node.get(OBJECT) is not None
+
+
+class Survey:
+    def __init__(self, file: File, *, rebuild: bool, given: Container[Node] = ()) -> None:
+        self._file, self._rebuild, self._given = file, rebuild, given
+        self.tensors: dict[Node, str] = {}  # dense ones, each with its first path
+        self.more_paths: dict[Node, list[str]] = {}
+        self.roles: dict[Node, Role] = {}
+        self.follows: dict[Node, Node] = {}  # optimizer state, and its parameter
+        self.counters: set[Node] = set()
+        self.values: dict[Node, str] = {}  # other datasets that are not inline
+        self.names: dict[tuple[str, bool], str] = {}  # (name, as a value) and where it is needed
+        self._seen: set[Node] = set()
+        self._later: deque[tuple[Node, str, Role]] = deque()
+        self._unsupported: list[tuple[Node, str]] = []
+
+    def add(
+        self, node: Node, path: str, record: Node | None = None, role: Role = Role.FREE
+    ) -> None:
+        self._visit(node, path, role, True)
+        if record is not None:
+            self._later.append((record, path, role))
+
+    def finish(self) -> None:
+        """Follows reserved names and references, now that every tensor with a path is known."""
+        while self._later:
+            self._visit(*self._later.popleft(), False)
+        if self._unsupported:
+            node, path = self._unsupported[0]
+            raise UnsupportedError(
+                f"cannot rebuild {paths.shown(paths.logical(path))}: it is "
+                f"{self._file.text(node, path)}; build the objects yourself and fill them with "
+                "`restore`, or pass rebuild=False"
+            )
+
+    def _visit(self, node: Node, path: str, role: Role, visible: bool) -> None:
+        if node.children is None:
+            self._dataset(node, path, role, visible)
+            return
+        if node in self._given or (node in self._seen and not visible):
+            return
+        self._seen.add(node)
+        kind = node.type
+        role = max(role, _ROLES.get(kind, Role.FREE))
+        if kind in ("dict", "ordered_dict"):
+            role = max(role, self._role_by_keys(node))
+        hidden, skipped = self._other_children(node, path, visible)
+        prefix = f"{path}/" if path else ""
+        tensors = self.tensors
+        for name, child in node.children.items():
+            if name[0] == "." and name != POSITION and name != VALUE:
+                if name == TENSORS or name in hidden:
+                    self._later.append((child, prefix + name, role))
+            elif name in skipped or (kind == "tensor_object" and child.type == "unsupported"):
+                pass
+            elif (
+                child.children is None
+                and not role
+                and "type" not in child.attrs
+                and child not in tensors
+            ):
+                tensors[child] = prefix + name  # by far the most common case
+            else:
+                self._visit(child, path if name == VALUE else prefix + name, role, visible)
+
+    def _other_children(
+        self, node: Node, path: str, visible: bool
+    ) -> tuple[Container[str], Container[str]]:
+        """The reserved names that decoding reads, and the ordinary ones that it does not."""
+        children = node.children or {}
+        if node.type == "optimizer":
+            self._bind_state(node, path)
+        if has_state_view(node) and not rebuilds(node, self._rebuild):
+            plain = self._file.texts(node.get(PLAIN), path)
+            return {name for name in children if name[0] == "." and name != OBJECT}, set(plain)
+        if "class" in node.attrs:
+            self.names.setdefault((str(node.attrs["class"]), False), paths.logical(path))
+        return children, ()
+
+    def _dataset(self, node: Node, path: str, role: Role, visible: bool) -> None:
+        if node in self._given:
+            return
+        if node.is_dense:
+            if node not in self.tensors:
+                self.tensors[node] = path if visible else paths.logical(path)
+                if role and not (role is Role.EXACT and node.attrs.get("parameter")):
+                    self.roles[node] = role
+            elif visible:
+                self.more_paths.setdefault(node, []).append(path)
+            return
+        kind = node.type
+        if kind == "reference":
+            target, record, home = self._file.follow(node, path)
+            self._later.extend((each, home, Role.FREE) for each in (target, record) if each)
+        elif kind == "callable":
+            self.names.setdefault((self._file.text(node, path), True), paths.logical(path))
+        elif kind == "unsupported":
+            if self._rebuild:
+                self._unsupported.append((node, path))
+        elif node.data is None:
+            self.values[node] = path
+
+    def _role_by_keys(self, node: Node) -> Role:
+        keys = node.children or {}
+        if optimizers.is_state_dict(keys):
+            for _, state in keys["state"].items():
+                self._note_counters(state)
+        marked = any(all(key in keys for key in mark) for mark in _STATE_DICT_MARKS)
+        # A training script's own dict may have a "last_epoch" too, beside the model.
+        if marked and "last_epoch" in keys and not keys.keys() & {"_last_lr", "base_lrs"}:
+            return Role.FREE
+        return Role.EXACT if marked else Role.FREE
+
+    def _note_counters(self, state: Node) -> None:
+        self.counters.update(child for name, child in state.items() if name in optimizers.COUNTERS)
+
+    def _bind_state(self, optimizer: Node, path: str) -> None:
+        for member in state_dicts.members_of(self._file, optimizer, path):
+            if member.state is None:
+                continue
+            self._note_counters(member.state)
+            parameter = state_dicts.parameter_of(self._file, optimizer, member, path)
+            if parameter is not None:
+                self.follows.update(
+                    (n, parameter) for _, n in paths.walk(member.state) if n.is_dense
+                )

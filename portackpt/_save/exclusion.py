@@ -1,0 +1,50 @@
+"""The `exclude` argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from .._errors import MismatchError
+from .._format import paths
+from .._format.node import Node
+from .._tree.walk import walk
+
+
+class Exclusion:
+    """Also remembers what it left out, so that no optimizer or scheduler brings it back in."""
+
+    def __init__(self, exclude: str | Iterable[str]) -> None:
+        self._patterns = paths.Patterns("exclude", exclude)
+        self.active = bool(self._patterns)
+        self._left_out: dict[int, tuple[str, Any]] = {}
+        self._paths: list[str] = []
+
+    def leaves_out(self, path: str, obj: Any) -> bool:
+        path = paths.logical(path)
+        if path.startswith(".") or not self._patterns.matches(path):
+            return False
+        if not path:
+            raise MismatchError("`exclude` leaves out the whole tree; name the parts to leave out")
+        for visit in walk(obj, path):
+            self._paths.append(visit.path)
+            if visit.at_home and (visit.kind is None or visit.kind.mutable):
+                self._left_out.setdefault(id(visit.obj), (visit.path, visit.obj))
+        return True
+
+    def was_left_out(self, obj: Any) -> bool:
+        return id(obj) in self._left_out
+
+    def check_ties(self, known: Callable[[Any], tuple[Node, str] | None]) -> None:
+        for path, obj in self._left_out.values():
+            if isinstance(obj, torch.Tensor) and (kept := known(obj)):
+                raise MismatchError(
+                    f"`exclude` leaves out {path} but not {kept[1]}, which is the same tensor, so "
+                    "its data would be saved all the same; exclude both or neither"
+                )
+
+    def check_all_matched(self, root: Node) -> None:
+        if self.active:
+            self._patterns.check_all_matched([*self._paths, *(p for p, _ in paths.walk(root))])

@@ -1,0 +1,190 @@
+"""The paths of modules, optimizers and other stateful objects, made from their state dicts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._errors import warn
+from .._format import atoms, names, paths
+from .._format.node import INFO, PLAIN, POSITION, VALUE, Node
+from .._tree import modules, optimizers
+from .._tree.attributes import tensor_attributes
+from .._tree.kind import Kind, Parts
+from .tensors import is_record
+from .tolerance import Tolerance
+
+if TYPE_CHECKING:
+    from .encoder import Encoder
+
+
+def encode(encoder: Encoder, kind: Kind, obj: Any, path: str) -> Node:
+    if kind is modules.MODULE and not encoder.hidden:
+        return _ModuleView(encoder, obj).encode("", path)
+    with encoder.group(kind, obj, path) as node:
+        encoder.add_parts_later(node, kind, obj, path)
+        if encoder.hidden:
+            pass  # nothing can ask for these paths
+        elif kind is optimizers.OPTIMIZER:
+            encoder.optimizers.append((node, obj, path))  # its parameters may have no paths yet
+        else:
+            state = kind.state(obj)
+            with encoder.tolerating(Tolerance.FUNCTIONS):
+                if type(state) is dict:
+                    encoder.fill(node, Parts(state, {}), path)
+                else:
+                    encoder.link(node, VALUE, state, paths.join(path, VALUE))
+    return node
+
+
+def _strings(values: list[str]) -> Node:
+    packed = atoms.pack("list", values)
+    return packed or Node(
+        {"type": "list"}, {str(i): atoms.text("str", v) for i, v in enumerate(values)}
+    )
+
+
+def _descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:
+    for step in steps:
+        children: Any = node.children
+        node = children.setdefault(step, Node(attrs, {}))
+    return node
+
+
+class _ModuleView:
+    def __init__(self, encoder: Encoder, root: torch.nn.Module) -> None:
+        self._encoder = encoder
+        self._states = modules.state_by_mount(root)
+        self._members = {
+            id(tensor)
+            for module in root.modules()
+            for tensor in modules.state_tensors(module).values()
+        }
+
+    def encode(self, prefix: str, path: str) -> Node:
+        encoder = self._encoder
+        mount, entries, metadata = self._states[prefix]
+        module = mount.module
+        children = {name: child for name, child in module._modules.items() if child is not None}
+        with encoder.group(modules.MODULE, module, path) as node:
+            encoder.add_parts_later(node, modules.MODULE, module, path)
+            if type(metadata.get("version")) is int:
+                node.attrs["version"] = metadata.pop("version")
+            with encoder.tolerating(Tolerance.FUNCTIONS):
+                for key, value in entries.items():
+                    self._add_entry(node, key, value, path, entries.keys() | children.keys())
+                if metadata:
+                    encoder.link(node, INFO, metadata, paths.join(path, INFO))
+            for key, child in children.items():
+                name = names.escape(key)
+                below = paths.join(path, name)
+                if encoder.known(modules.unwrap(child)):
+                    encoder.link(node, name, child, below)
+                elif not (encoder.exclusion.active and encoder.exclusion.leaves_out(below, child)):
+                    encoder.attach(node, name, self.encode(f"{prefix}{key}.", below))
+            self._add_attributes(node, module, path)
+        return node
+
+    def _add_entry(self, node: Node, key: str, value: Any, path: str, taken: Any) -> None:
+        """A hook can add dotted keys. One that runs through another key has to stay in one piece."""
+        steps = key.split(".")
+        if any(".".join(steps[:count]) in taken for count in range(1, len(steps))):
+            steps = [key]
+        *above, name = map(names.escape, steps)
+        group = _descend(node, above, {"type": "module"})
+        self._encoder.link(group, name, value, paths.join(path, "/".join([*above, name])))
+
+    def _add_attributes(self, node: Node, module: torch.nn.Module, path: str) -> None:
+        listed = []
+        with self._encoder.tolerating(Tolerance.ANYTHING):
+            for key, value in tensor_attributes(module, self._members).items():
+                name = names.escape(key)
+                if node.get(name) is None:
+                    self._encoder.link(node, name, value, paths.join(path, name))
+                    listed += [name] if node.get(name) else []
+        if listed:
+            self._encoder.attach(node, PLAIN, _strings(listed))
+
+
+def _smallest_paths(root: Node) -> dict[Node, str]:
+    """For each tensor's node, and each record."""
+    smallest: dict[Node, str] = {}
+    for path, group in paths.walk(root):
+        for name, child in () if group.is_leaf else group.items():
+            if child.is_tensor:
+                here = paths.join(path, name)
+                for node in (child, group.record(name)) if group.record(name) else (child,):
+                    smallest[node] = min(smallest.get(node, here), here)  # type: ignore[index,arg-type]
+    return smallest
+
+
+def add_optimizer_states(encoder: Encoder, root: Node) -> None:
+    smallest = _smallest_paths(root) if encoder.optimizers else {}
+    for node, optimizer, path in encoder.optimizers:
+        with encoder.tolerating(Tolerance.FUNCTIONS):
+            _add_optimizer_state(encoder, node, optimizer, path, smallest)
+
+
+def _members(
+    encoder: Encoder, node: Node, optimizer: Any, path: str, smallest: dict[Node, str]
+) -> list[str]:
+    """What each parameter's state is stored under, in the order of the groups."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    found: list[str | None] = []
+    for parameter in parameters:
+        known = encoder.known(parameter)
+        # A model saved as its state_dict() has other objects for the same memory.
+        home = known[0] if known else encoder.tensors.find(parameter)
+        if home is not None and home not in smallest and is_record(home):
+            home = home.data
+        member = smallest.get(home) if home else None
+        found.append(member)
+    if len(set(found) - {None}) < len(found) - found.count(None):
+        found = [
+            m if found.count(m) == 1 else None for m in found
+        ]  # distinct, but indistinguishable
+    given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    if not any(found) and _can_key(given, len(parameters)):
+        node.attrs["keyed_by"] = "name"
+        return ["/".join(map(names.escape, name.split("."))) for name in given]
+    strays = iter(range(len(parameters)))
+    if None in found:
+        warn(
+            f"{found.count(None)} of the parameters of the optimizer at {paths.shown(path)} are not "
+            "in the saved tree, so their state is known only by position; save the model with it"
+        )
+    return [member or f"{POSITION}/{next(strays)}" for member in found]
+
+
+def _can_key(given: list[Any], count: int) -> bool:
+    """Whether there is one name for each parameter, and none lies on the way to another."""
+    unique = {name for name in given if isinstance(name, str)}
+    above = {name[:i] for name in unique for i, letter in enumerate(name) if letter == "."}
+    return len(unique) == count and not unique & above
+
+
+def _add_optimizer_state(
+    encoder: Encoder, node: Node, optimizer: Any, path: str, smallest: dict[Node, str]
+) -> None:
+    state_dict = dict(optimizer.state_dict())
+    members = _members(encoder, node, optimizer, path, smallest)
+    groups = state_dict.pop("param_groups", [])
+    numbers = [number for group in groups for number in group["params"]]
+    if "state" not in state_dict or len(numbers) != len(members):
+        node.attrs["keyed_by"] = "own"  # a state dict of its own design is stored as it is
+        encoder.fill(node, Parts(dict(optimizer.state_dict()), {}), path)
+        return
+    member_of = dict(zip(numbers, members, strict=True))
+    states = _descend(node, ["state"], {})
+    unowned = {}
+    for key, state in state_dict.pop("state").items():
+        if key not in member_of:
+            unowned[key] = state
+            continue
+        *above, name = member_of[key].split("/")
+        home = paths.join(path, f"state/{member_of[key]}")
+        encoder.link(_descend(states, above, {}), name, state, home)
+    listed = [{**group, "params": [member_of[n] for n in group["params"]]} for group in groups]
+    extras = {"unowned": unowned} if unowned else {}
+    encoder.fill(node, Parts({"param_groups": listed, **state_dict}, extras), path)

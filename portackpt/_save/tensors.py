@@ -1,0 +1,157 @@
+"""Tensors as nodes. Each tensor's values are stored once, however many objects show them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _core
+from .._adapters import torch_private
+from .._errors import LimitError, UnsupportedError
+from .._format import dtypes, paths
+from .._format.node import Node
+from .._tensors import composite, identity, layout
+from .._tensors.writing import InMemory
+from .._tree import trust
+from .._tree.kind import Unstorable
+
+_PLAIN = (torch.Tensor, nn.Parameter)
+_STRIDED = torch.strided
+
+
+def is_record(node: Node) -> bool:
+    """A record stands for one tensor object. Until it is linked, `data` is the node of its values."""
+    return type(node.data) is Node
+
+
+def _without_data(path: str, why: str) -> UnsupportedError:
+    path = paths.logical(path)
+    return UnsupportedError(
+        f"{paths.shown(path)} has no data ({why}); materialise it first, or leave it out with "
+        f"exclude=[{path!r}]"
+    )
+
+
+def _check_storable(tensor: torch.Tensor, path: str) -> None:
+    if torch_private.is_sharded(tensor):
+        raise UnsupportedError(
+            f"{paths.shown(paths.logical(path))} is sharded over processes; save it with "
+            "torch.distributed.checkpoint, or gather it first with full_tensor()"
+        )
+    if nn.parameter.is_lazy(tensor):
+        return
+    if tensor.is_meta or torch_private.is_fake(tensor):
+        raise _without_data(path, "it is a meta tensor")
+    if tensor.is_nested:
+        raise Unstorable("a nested tensor; call unbind() on it")
+    if torch_private.intercepts_operations(type(tensor)) and not torch_private.is_device_backend(
+        tensor
+    ):
+        raise Unstorable(f"a {type(tensor).__name__}, a tensor whose values are not its own")
+
+
+class TensorTable:
+    def __init__(self) -> None:
+        self._dtype_names = dtypes.torch_names()
+        self._attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._by_place: dict[tuple[int, int, int], list[int]] = {}
+        self._nodes: list[Node] = []
+        self._tensors: list[torch.Tensor] = []
+        self._places: list[tuple[int, int, int]] = []
+
+    def node(self, tensor: torch.Tensor, path: str) -> Node:
+        """A node for a tensor object that has none yet: a record, if its values' node won't do."""
+        if (
+            type(tensor) in _PLAIN
+            and tensor.is_cpu
+            and tensor.layout is _STRIDED
+            and not (tensor.is_quantized or tensor.is_nested)
+        ):
+            values, is_new = self._dense(tensor, path, "cpu", type(tensor) is nn.Parameter)
+            if is_new and not tensor.__dict__:
+                return values
+        else:
+            _check_storable(tensor, path)
+            values, is_new = self._any(tensor, path)
+        cls = identity.class_of(tensor)
+        is_plain = cls in _PLAIN or values.type == "uninitialized"
+        if is_new and is_plain and not identity.attributes_of(tensor):
+            return values
+        attrs = {"type": "tensor_object", **_flags(isinstance(tensor, nn.Parameter), tensor)}
+        if not is_plain:
+            attrs["class"] = trust.full_name(cls)
+        return Node(attrs, {}, data=values)
+
+    def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if not composite.is_composite(tensor):
+            return self._dense(tensor, path, str(tensor.device), is_parameter)
+        attrs, components = composite.split(tensor)
+        children = {
+            name: self._dense(part, paths.join(path, name), str(part.device), False)[0]
+            for name, part in components.items()
+        }
+        return Node({**attrs, **_flags(is_parameter, tensor)}, children), True
+
+    def _dense(
+        self, tensor: torch.Tensor, path: str, device: str, is_parameter: bool
+    ) -> tuple[Node, bool]:
+        """The dataset, and whether it is new. This runs for every tensor, so it is kept lean."""
+        key = device, is_parameter, tensor.requires_grad and tensor.is_leaf
+        attrs = self._attrs.get(key)
+        if attrs is None:
+            attrs = self._attrs[key] = {"device": device, **_flags(is_parameter, tensor)}
+        shape, nbytes = tuple(tensor.shape), tensor.nbytes
+        dtype = self._dtype_names.get(tensor.dtype)
+        if dtype is None:
+            raise Unstorable(f"a tensor of {tensor.dtype}, which the format lacks")
+        if len(shape) > _core.MAX_RANK:
+            raise LimitError(
+                f"{paths.shown(path)} has {len(shape)} dimensions, where the limit is "
+                f"{_core.MAX_RANK}; reshape it"
+            )
+        node = Node(attrs, None, dtype, shape, nbytes, tensor)
+        if not nbytes:
+            return node, True
+        place: tuple[int, int, int]
+        if layout.is_addressable(tensor):
+            address = tensor.data_ptr()
+            place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
+        else:
+            place = layout.place_of(tensor)
+        if (type(node.data) is not InMemory or 1 in shape) and tensor.stride() != layout.c_strides(
+            shape
+        ):
+            node.attrs = {**attrs, "strides": tensor.stride()}
+        if place[0] == 0:
+            end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
+            if end > tensor.untyped_storage().nbytes():
+                raise _without_data(path, "its storage was freed, as offloading does")
+        if place in self._by_place and (twin := self.find(tensor)):
+            return twin, False
+        self._by_place.setdefault(place, []).append(len(self._nodes))
+        self._nodes.append(node)
+        self._tensors.append(tensor)
+        self._places.append(place)
+        return node, True
+
+    def find(self, tensor: torch.Tensor) -> Node | None:
+        """The dataset that holds the same values from the same memory."""
+        key = layout.view_key(tensor)
+        for index in self._by_place.get(key[0], ()):
+            if layout.view_key(self._tensors[index]) == key:
+                return self._nodes[index]
+        return None
+
+    def note_overlaps(self) -> None:
+        for index, (storage, offset) in layout.overlaps(self._tensors, self._places).items():
+            node = self._nodes[index]
+            node.attrs = {**node.attrs, "storage": storage, "storage_offset": offset}
+
+
+def _flags(is_parameter: bool, tensor: torch.Tensor) -> dict[str, int]:
+    """History is not saved, so a tensor that only had a gradient through it has none."""
+    flags = {"parameter": is_parameter, "requires_grad": tensor.requires_grad and tensor.is_leaf}
+    return {name: 1 for name, is_set in flags.items() if is_set}

@@ -1,0 +1,1 @@
+"""Tensors as memory: their layout, their device, and moving their bytes."""

@@ -1,0 +1,230 @@
+"""Strides and overlap: noting them from live tensors, and making new tensors that have them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _core
+from .._adapters import torch_private
+from .._format import dtypes
+
+Shape = tuple[int, ...]
+
+CPU = torch.device("cpu")
+
+
+class Place(NamedTuple):
+    """The bytes that a tensor spans, in an address space."""
+
+    space: int
+    begin: int
+    end: int
+
+
+class Blueprint(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    device: torch.device
+    strides: Shape | None = None  # None is C order
+    storage: Any = None  # equal for tensors that overlap
+    offset: int = 0  # in elements
+
+
+def c_strides(shape: Sequence[int]) -> Shape:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from the first to the last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def place_of(tensor: torch.Tensor) -> Place:
+    size = tensor.element_size()
+    length = size * span(tensor.shape, tensor.stride())
+    if (tensor.is_cpu or tensor.is_cuda) and not torch_private.intercepts_operations(type(tensor)):
+        return Place(0, tensor.data_ptr(), tensor.data_ptr() + length)
+    begin = size * int(tensor.storage_offset())
+    return Place(torch_private.storage_identity(tensor), begin, begin + length)
+
+
+def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are the same values in the same memory."""
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_quantized
+        or tensor.is_meta
+        or not tensor.numel()
+    ):
+        return (id(tensor),)
+    flags = tensor.is_conj(), tensor.is_neg()
+    return place_of(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride(), flags
+
+
+def _runs(places: Sequence[tuple[int, int, int]]) -> Iterator[list[int]]:
+    run: list[int] = []
+    run_space = run_end = -1
+    for index in sorted(range(len(places)), key=places.__getitem__):
+        space, begin, end = places[index]
+        if space != run_space or begin >= run_end:
+            if len(run) > 1:
+                yield run
+            run, run_space, run_end = [], space, end
+        run.append(index)
+        if end > run_end:
+            run_end = end
+    if len(run) > 1:
+        yield run
+
+
+def overlaps(
+    tensors: Sequence[torch.Tensor], places: Sequence[tuple[int, int, int]]
+) -> dict[int, tuple[int, int]]:
+    """For each tensor that overlaps another, by index: a storage number and an element offset."""
+    found = {}
+    # Numbered in the tree's order, since addresses differ from run to run.
+    for number, run in enumerate(sorted(_runs(places), key=min)):
+        sizes = {index: tensors[index].element_size() for index in run}
+        base = places[run[0]][1]
+        base -= base % max(sizes.values())
+        for index, size in sizes.items():
+            offset, misaligned = divmod(places[index][1] - base, size)
+            if not (misaligned or tensors[index].is_conj() or tensors[index].is_neg()):
+                found[index] = number, offset
+    return found
+
+
+def wrap(capsule: Any, dtype: str) -> torch.Tensor:
+    tensor = torch_private.from_capsule(capsule)
+    return tensor.view(dtypes.to_torch(dtype)) if _core.DTYPES[dtype][1] else tensor
+
+
+def stays_resizable(shape: Shape) -> bool:
+    """Only torch's own memory can grow, and a tensor this small is often there to be resized."""
+    return math.prod(shape) <= 1
+
+
+def _allocate(wanted: list[Blueprint], pin: bool) -> list[torch.Tensor]:
+    """C-ordered tensors. Those on the CPU come from the core, which puts them on huge pages."""
+    names = dtypes.torch_names()
+    ours = [
+        index
+        for index, each in enumerate(wanted)
+        if each.device == CPU
+        and not pin
+        and each.dtype in names
+        and not stays_resizable(each.shape)
+    ]
+    capsules = _core.allocate([(names[wanted[i].dtype], wanted[i].shape) for i in ours])
+    made = {i: wrap(c, names[wanted[i].dtype]) for i, c in zip(ours, capsules, strict=True)}
+    return [
+        made[index]
+        if index in made
+        else torch.empty(shape, dtype=dtype, device=device, pin_memory=pin and device == CPU)
+        for index, (dtype, shape, device, *_) in enumerate(wanted)
+    ]
+
+
+class _Storage:
+    """The memory under one tensor with strides, or under several that overlap."""
+
+    def __init__(self, members: dict[int, Blueprint]) -> None:
+        self.members = members
+        extents = [self._extent(member) for member in members.values()]
+        widest = max(member.dtype.itemsize for member in members.values())
+        self.begin = min(begin for begin, _ in extents) // widest * widest
+        self.size = -(-(max(end for _, end in extents) - self.begin) // widest) * widest
+        sizes = [math.prod(m.shape) * m.dtype.itemsize for m in members.values()]
+        # A few elements strewn over a large storage are not worth its memory.
+        self.is_worthwhile = self.size <= 16 * sum(sizes) + 65536
+        first = next(iter(members.values()))
+        uniform = all(member.dtype == first.dtype for member in members.values())
+        dtype = first.dtype if uniform else torch.uint8
+        self.blueprint = Blueprint(dtype, (self.size // dtype.itemsize,), first.device)
+        self._is_covered = any(
+            size == self.size and is_dense(member.shape, member.strides)
+            for size, member in zip(sizes, members.values(), strict=True)
+        )
+
+    @staticmethod
+    def _extent(member: Blueprint) -> tuple[int, int]:
+        length = span(member.shape, member.strides or c_strides(member.shape))
+        return member.offset * member.dtype.itemsize, (
+            member.offset + length
+        ) * member.dtype.itemsize
+
+    def views(self, memory: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        if not self._is_covered:
+            as_integers(memory).zero_()  # or the gaps would hold whatever was there before
+        for index, member in self.members.items():
+            typed = memory if memory.dtype == member.dtype else memory.view(member.dtype)
+            offset = member.offset - self.begin // member.dtype.itemsize
+            strides = member.strides or c_strides(member.shape)
+            yield index, typed.as_strided(member.shape, strides, offset).detach()
+
+
+def is_dense(shape: Shape, strides: Shape | None) -> bool:
+    """Whether the elements fill their span, each once."""
+    expected = 1
+    for stride, size in sorted(zip(strides or c_strides(shape), shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def arrange(blueprints: Sequence[Blueprint], *, pin: bool = False) -> list[torch.Tensor]:
+    """Uninitialised tensors with these strides, sharing memory as described."""
+    grouped: defaultdict[Any, dict[int, Blueprint]] = defaultdict(dict)
+    for index, each in enumerate(blueprints):
+        if each.storage is not None and 0 not in each.shape:
+            grouped[each.storage, each.device][index] = each
+        elif each.strides is not None:
+            grouped[index][index] = each
+    storages = [s for s in map(_Storage, grouped.values()) if s.is_worthwhile]
+    placed = {index for storage in storages for index in storage.members}
+    plain = [index for index in range(len(blueprints)) if index not in placed]
+    memory = _allocate([blueprints[i] for i in plain] + [s.blueprint for s in storages], pin)
+    made = dict(zip(plain, memory, strict=False))
+    for storage, block in zip(storages, memory[len(plain) :], strict=True):
+        made.update(storage.views(block))
+    return [made[index] for index in range(len(blueprints))]
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that torch can copy and fill; it has no kernels for some of its dtypes."""
+    name = dtypes.torch_names().get(tensor.dtype)
+    if name is None or not _core.DTYPES[name][1]:
+        return tensor
+    return tensor.view(torch.int8 if tensor.element_size() == 1 else torch.int16)
+
+
+def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
+    """`copy_`, also into an expanded tensor and for every dtype."""
+    for dim, stride in enumerate(target.stride()):
+        if stride == 0 and target.shape[dim] > 1:
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    if target.dtype == source.dtype:
+        target, source = as_integers(target), as_integers(source)
+    target.copy_(source, non_blocking=non_blocking)
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether the bytes at `data_ptr()` are the tensor's values in C order."""
+    return (
+        tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+        and not torch_private.intercepts_operations(type(tensor))
+    )

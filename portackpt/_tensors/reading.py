@@ -1,0 +1,59 @@
+"""Reads datasets into tensors that exist, whatever their device, dtype and strides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from .._adapters import torch_private
+from .._format import dtypes
+from .._format.file import File, Request
+from .._format.node import Node
+from . import layout, staging
+
+SLOT_SIZE = 16 << 20
+
+
+def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
+    """Each tensor has its node's shape."""
+    direct: list[Request] = []
+    staged = []
+    for node, tensor in targets:
+        if not node.nbytes or tensor.is_meta:
+            continue
+        if tensor.shape != node.shape:
+            raise AssertionError("a tensor was resized while it was waiting to be filled")
+        if tensor.dtype is dtypes.to_torch(node.dtype) and layout.is_addressable(tensor):
+            direct.append((node.id, 0, node.nbytes, tensor.data_ptr()))
+        else:
+            staged.append((node, torch_private.bare(tensor)))
+    file.read_into(direct)
+    if staged:
+        _fill_staged(file, staged)
+
+
+def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
+    needed = sum(-(-node.nbytes // 64) * 64 for node, _ in targets)
+    requests: list[Request] = []
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def flush() -> None:
+        file.read_into(requests)
+        for target, room in copies:
+            with torch.inference_mode(target.is_inference()):
+                ring.lane.copy(target, room)
+        ring.turn()
+        requests.clear()
+        copies.clear()
+
+    with staging.Ring(staging.lane_for(t for _, t in targets), min(needed, SLOT_SIZE)) as ring:
+        for node, tensor in targets:
+            dtype = dtypes.to_torch(node.dtype)
+            for piece in staging.pieces(node.shape, dtype.itemsize, ring.slot_size):
+                if not ring.has_room(piece.size):
+                    flush()
+                room = ring.take(dtype, piece)
+                requests.append((node.id, piece.start, piece.size, room.data_ptr()))
+                copies.append((staging.part(tensor, piece), room))
+        flush()

@@ -1,0 +1,66 @@
+"""Gives the core the bytes of datasets, from wherever they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import _core
+from .._adapters import torch_private
+from .._format.node import Node
+from .._format.progress import Advance
+from . import staging
+
+SLOT_SIZE = 8 << 20
+
+
+class InMemory(NamedTuple):
+    """A node's data, when it is known to lie in C order at an address."""
+
+    address: int
+    owner: Any
+
+
+def as_array(data: Any) -> np.ndarray[Any, Any]:
+    return np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data
+
+
+def drain(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
+    """Write the data of `nodes`, which the writer awaits in this order."""
+    staged = [node for node in nodes if type(node.data) is not InMemory]
+    needed = sum(-(-node.nbytes // 64) * 64 for node in staged)
+    batch: list[tuple[int, int]] = []
+    previous: tuple[list[tuple[int, int]], Callable[[], None]] | None = None
+
+    def turn() -> None:
+        """Write the batch before this one, while this one's copies are under way."""
+        nonlocal batch, previous
+        fence = ring.turn()
+        if previous is not None:
+            previous[1]()
+            writer.write(previous[0], advance)
+        previous, batch = (batch, fence), []
+
+    with staging.Ring(staging.lane_for(n.data for n in staged), min(needed, SLOT_SIZE)) as ring:
+        for node in nodes:
+            if type(node.data) is InMemory:
+                batch.append((node.data[0], node.nbytes))
+                continue
+            is_tensor = isinstance(node.data, torch.Tensor)
+            source = torch_private.bare(node.data) if is_tensor else as_array(node.data)
+            for piece in staging.pieces(tuple(source.shape), source.itemsize, ring.slot_size):
+                if not ring.has_room(piece.size):
+                    turn()
+                if is_tensor:
+                    room = ring.take(source.dtype, piece)  # type: ignore[arg-type]
+                    ring.lane.copy(room, staging.part(source, piece))
+                else:
+                    room = ring.take(torch.uint8, piece._replace(shape=(piece.size,)))
+                    typed = room.numpy().view(source.dtype).reshape(piece.shape)  # type: ignore[arg-type]
+                    np.copyto(typed, staging.part(source, piece))
+                batch.append((room.data_ptr(), piece.size))
+        turn()
+        turn()
