@@ -1,0 +1,1 @@
+"""What the tests share. It is imported by every child process, so it imports nothing itself."""
