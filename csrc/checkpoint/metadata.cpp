@@ -20,8 +20,9 @@ constexpr std::string_view kFirstBlock = "first_block";
 
 void describe(const Dataset& dataset, std::uint64_t metadata_address, hdf5::Object& object) {
   const DTypeInfo& dtype = info(dataset.dtype);
-  if (dtype.annotated())
+  if (dtype.annotated()) {
     object.attributes.push_back({std::string(kDType), std::string(dtype.name)});
+  }
   object.shape = dataset.shape;
   if (dataset.shape.size() > hdf5::kMaxRank) {
     object.shape = {dataset.size / dataset.item_size};

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "checkpoint/metadata.hpp"
-#include "hdf5/bytes.hpp"
+#include "hdf5/object.hpp"
 
 namespace portackpt::checkpoint {
 namespace {
@@ -17,6 +17,31 @@ const Child* find_child(const Node& group, std::string_view name) {
     if (child.name == name) return &child;
   }
   return nullptr;
+}
+
+void check_features(const hdf5::Attributes& root) {
+  for (const hdf5::Attribute& attribute : root) {
+    if (attribute.name != "required_features") continue;
+    const auto* features = std::get_if<std::string>(&attribute.value);
+    if (features == nullptr) throw hdf5::Malformed("required features that are not text");
+    if (features->empty()) return;
+    throw Error(ErrorCode::unsupported, "the file needs features that this library lacks: " +
+                                            *features + "; upgrade portackpt");
+  }
+}
+
+Tree read_tree(std::string_view metadata, const Envelope& envelope) {
+  Tree tree;
+  try {
+    tree = read_headers(metadata, envelope);
+  } catch (const std::runtime_error&) {
+    // A feature that we lack may be what made a node unreadable, and is then the better report.
+    hdf5::Cursor root(metadata.substr(envelope.root - envelope.metadata));
+    check_features(hdf5::read_object(root).attributes);
+    throw;
+  }
+  check_features(tree.root().attributes);
+  return tree;
 }
 
 }  // namespace
@@ -31,21 +56,12 @@ Reader::Reader(std::unique_ptr<io::Source> source) : source_(std::move(source)) 
     if (io::crc32c(metadata) != envelope.metadata_crc) {
       throw_damaged("the metadata fails its checksum");
     }
-    tree_ = read_headers(metadata, envelope);
-    check_features();
+    tree_ = read_tree(metadata, envelope);
     check_orders();
     find_checksums();
   } catch (const hdf5::Malformed& error) {
     throw Error(ErrorCode::format, std::string("the file is sealed but breaks the format, with ") +
                                        error.what() + "; report this to whatever wrote it");
-  }
-}
-
-void Reader::check_features() const {
-  const auto* features = hdf5::find<std::string>(tree_.root().attributes, "required_features");
-  if (features != nullptr && !features->empty()) {
-    throw Error(ErrorCode::unsupported, "the file needs features that this library lacks: " +
-                                            *features + "; upgrade portackpt");
   }
 }
 

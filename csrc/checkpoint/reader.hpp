@@ -36,7 +36,6 @@ class Reader {
   io::Memory map() const { return source_->map(); }
 
  private:
-  void check_features() const;
   void check_orders() const;
   void find_checksums();
 

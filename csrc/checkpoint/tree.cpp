@@ -35,8 +35,9 @@ bool names_repeat(const std::vector<Named>& items) {
   if (items.size() < 2) return false;
   std::vector<std::pair<std::size_t, std::string_view>> names;  // hashes compare faster
   names.reserve(items.size());
-  for (const Named& item : items)
+  for (const Named& item : items) {
     names.emplace_back(std::hash<std::string>()(item.name), item.name);
+  }
   std::sort(names.begin(), names.end());
   return std::adjacent_find(names.begin(), names.end()) != names.end();
 }

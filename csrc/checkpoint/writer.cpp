@@ -44,12 +44,14 @@ NodeId Writer::add_dataset(Dataset dataset, hdf5::Attributes attributes) {
   const std::uint64_t size = dataset.size;
   if (size == 0) return add_inline(std::move(dataset), std::move(attributes), {});
   const std::uint64_t begin = io::round_up(data_end_, size >= kPageAlignedFrom ? io::kPage : 64);
+  const std::uint64_t blocks = checksums_.size() + block_count(size, options_.block_size);
+  check_limit(4 * blocks, kMaxMetadataSize, "bytes of checksums");
   dataset.offset = begin;
   dataset.first_block = checksums_.size();
   const NodeId id = add({std::move(attributes), {}, std::move(dataset)});
   data_end_ = begin + size;
   awaited_.push_back({begin, data_end_, nullptr, begin, data_end_, checksums_.size()});
-  checksums_.resize(checksums_.size() + block_count(size, options_.block_size));
+  checksums_.resize(blocks);
   return id;
 }
 

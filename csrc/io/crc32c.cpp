@@ -179,10 +179,13 @@ const std::vector<Crc32cKernel>& crc32c_kernels() {
   return kernels;
 }
 
+const Crc32cKernel& crc32c_kernel() {
+  static const bool portable = std::getenv("PORTACKPT_PORTABLE_CRC") != nullptr;
+  return portable ? crc32c_kernels().back() : crc32c_kernels().front();
+}
+
 std::uint32_t crc32c(std::string_view bytes) {
-  static const auto update = std::getenv("PORTACKPT_PORTABLE_CRC") != nullptr
-                                 ? update_portable
-                                 : crc32c_kernels().front().update;
+  static const auto update = crc32c_kernel().update;
   return ~update(~std::uint32_t{0}, bytes.data(), bytes.size());
 }
 

@@ -20,8 +20,11 @@ struct Crc32cKernel {
   std::uint32_t (*update)(std::uint32_t state, const char* data, std::size_t size);
 };
 
-// Those that can run here, fastest first. crc32c() uses the first, or the portable one when
-// PORTACKPT_PORTABLE_CRC is set in the environment.
+// Those that can run here, fastest first; the last is the portable one.
 const std::vector<Crc32cKernel>& crc32c_kernels();
+
+// The one that crc32c() uses: the first, or the last if PORTACKPT_PORTABLE_CRC is set in the
+// environment.
+const Crc32cKernel& crc32c_kernel();
 
 }  // namespace portackpt::io

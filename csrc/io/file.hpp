@@ -1,6 +1,7 @@
 // All file I/O goes through these two interfaces, so that tests can make any call fail.
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -97,7 +98,9 @@ inline bool read_exactly(Source& source, std::uint64_t offset, char* into, std::
 
 inline void write_all(Sink& sink, std::uint64_t offset, std::string_view bytes) {
   for (std::size_t done = 0; done < bytes.size();) {
-    done += sink.write_some(offset + done, bytes.substr(done));
+    const std::size_t written = sink.write_some(offset + done, bytes.substr(done));
+    if (written == 0) throw SystemError(EIO, "a destination that takes no more bytes");
+    done += written;
   }
 }
 

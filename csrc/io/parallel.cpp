@@ -7,7 +7,6 @@
 #include <chrono>
 #include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -55,8 +54,8 @@ void run_parallel(std::size_t count, std::size_t workers, const Task& task,
   for (std::size_t worker = 1; worker < std::min(workers, count); ++worker) {
     try {
       threads.emplace_back(work, worker);
-    } catch (const std::system_error&) {
-      break;  // the system is out of threads; those that started do all the work
+    } catch (const std::exception&) {
+      break;  // out of threads or memory; those that started do all the work
     }
   }
   work(0);

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
 #include <portackpt/error.hpp>
 #include <portackpt/version.hpp>
 
@@ -35,6 +36,8 @@ const char* class_name(ErrorCode code) {
       return "UnsupportedError";
     case ErrorCode::limit:
       return "LimitError";
+    case ErrorCode::mismatch:
+      return "MismatchError";
   }
   return "Error";
 }
@@ -116,6 +119,29 @@ py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
   return capsules;
 }
 
+void copy(const std::vector<std::tuple<std::uintptr_t, std::uintptr_t, std::size_t>>& copies) {
+  constexpr std::size_t kTaskSize = 4 << 20;
+  struct Piece {
+    char* to;
+    const char* from;
+    std::size_t size;
+  };
+  std::vector<Piece> pieces;
+  for (const auto& [to, from, size] : copies) {
+    for (std::size_t at = 0; at < size; at += kTaskSize) {
+      pieces.push_back(
+          {pointer_to(to + at), pointer_to(from + at), std::min(kTaskSize, size - at)});
+    }
+  }
+  const io::Progress interruptions = make_progress(py::none());
+  const py::gil_scoped_release released;
+  const auto copy_piece = [&](std::size_t index, std::size_t /*worker*/) {
+    std::memcpy(pieces[index].to, pieces[index].from, pieces[index].size);
+    return pieces[index].size;
+  };
+  io::run_parallel(pieces.size(), io::usable_cores(), copy_piece, interruptions);
+}
+
 void write_pieces(OpenWriter& self, const std::vector<std::pair<std::uintptr_t, std::size_t>>& raw,
                   py::handle progress) {
   std::vector<std::string_view> pieces;
@@ -147,6 +173,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("MAX_RANK") = checkpoint::kMaxRank;
   module.attr("BLOCK_SIZE") = checkpoint::kDefaultBlockSize;
   module.def("allocate", allocate);
+  module.def("copy", copy);
 
   py::class_<Reader>(module, "Reader")
       .def(py::init([](const py::object& source) {

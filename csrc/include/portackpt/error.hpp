@@ -10,6 +10,7 @@ enum class ErrorCode {
   corrupt,      // damaged or cut short
   unsupported,  // needs a version or a feature that this library lacks
   limit,        // past one of the format's limits
+  mismatch,     // a path is not there, or does not hold what was asked for
 };
 
 // What the operating system reports is a std::system_error instead.
