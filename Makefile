@@ -1,17 +1,24 @@
 PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
 BIN := $(VENV)/bin
 CORE_SOURCES := $(shell find csrc/hdf5 csrc/io csrc/checkpoint csrc/python csrc/include -type f)
+NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '*.[ch]' -o -name '*.[ch]pp')
+# As system headers, so that their warnings are not ours.
+PYBIND_INCLUDES = $(patsubst -I%,-isystem %,$(shell $(BIN)/python -m pybind11 --includes))
+WARNINGS := -Wall -Wextra -Wpedantic -Wshadow
+MAKEFLAGS += --no-print-directory
 
-.PHONY: build test demo bench lint
+.PHONY: build test demo bench lint lint-python lint-native native test-core
 
 $(VENV)/.dependencies: requirements-dev.txt
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py pyproject.toml
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	PORTACKPT_BUILD_JOBS=$(JOBS) $(BIN)/pip install --quiet --disable-pip-version-check \
+	  --no-build-isolation --no-deps --editable .
 	touch $@
 
 build: $(VENV)/.built
@@ -22,7 +29,22 @@ test: build
 demo: build
 	$(BIN)/python examples/demo.py
 
-lint: build
+lint: lint-python lint-native
+
+lint-python: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-native: $(VENV)/.dependencies
+	clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	printf '%s\n' $(filter-out csrc/tests/%,$(wildcard csrc/*/*.cpp)) | xargs -P $(JOBS) -I{} \
+	  clang-tidy --quiet {} -- -std=c++17 $(WARNINGS) -Icsrc -Icsrc/include $(PYBIND_INCLUDES)
+
+# The targets from here on need CMake.
+native:
+	cmake -S . -B build/native -DPORTACKPT_BUILD_TESTS=ON -DPORTACKPT_WERROR=ON
+	cmake --build build/native --parallel $(JOBS)
+
+test-core: native
+	cd build/native && ctest --output-on-failure

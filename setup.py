@@ -1,26 +1,49 @@
 """Builds the extension. Everything else about the package is in pyproject.toml."""
 
 import re
+import sys
+import sysconfig
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
+from setuptools.command.build_ext import build_ext
 
 CSRC = Path("csrc")
 LAYERS = ("hdf5", "io", "checkpoint", "python")
 
-version = re.search(r'"(.+)"', (CSRC / "include/portackpt/version.hpp").read_text())[1]
-ParallelCompile("PORTACKPT_BUILD_JOBS").install()
+
+def is_stale(object_file, source):
+    """Whether a file that the compiler read for this object has changed since."""
+    rule = Path(object_file).with_suffix(".d")
+    try:
+        built = Path(object_file).stat().st_mtime
+        listed = re.findall(r"(?:\\ |[^\s\\])+", rule.read_text().partition(": ")[2])
+        inputs = [__file__, source, *(name.replace("\\ ", " ") for name in listed)]
+        return any(Path(name).stat().st_mtime >= built for name in inputs)
+    except FileNotFoundError:
+        return True
+
+
+class BuildExtension(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        # An editable install would compile in a new temporary folder each time.
+        self.build_temp = f"build/{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
+
+
+ParallelCompile("PORTACKPT_BUILD_JOBS", needs_recompile=is_stale).install()
 setup(
-    version=version,
+    version=re.search(r'"(.+)"', (CSRC / "include/portackpt/version.hpp").read_text())[1],
+    cmdclass={"build_ext": BuildExtension},
     ext_modules=[
         Pybind11Extension(
             "portackpt._core",
-            sorted(str(path) for layer in LAYERS for path in (CSRC / layer).glob("*.cpp")),
-            depends=sorted(str(path) for path in CSRC.rglob("*.hpp")),
+            sorted(path.as_posix() for layer in LAYERS for path in (CSRC / layer).glob("*.cpp")),
+            depends=sorted(path.as_posix() for path in CSRC.rglob("*.hpp")),
             include_dirs=[str(CSRC), str(CSRC / "include")],
             cxx_std=17,
-            extra_compile_args=["-O2", "-pthread"],
+            extra_compile_args=["-O2", "-pthread", "-MD"],
             extra_link_args=["-pthread"],
         )
     ],
