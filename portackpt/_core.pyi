@@ -19,6 +19,9 @@ BLOCK_SIZE: int
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
 
+def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
+    """Copy each (to, from, size), on several threads."""
+
 class Reader:
     def __init__(self, source: bytes | Source, /) -> None: ...
     def nodes(self, node_class: type[Node], /) -> list[Node]:

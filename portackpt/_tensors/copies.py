@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import nn
 
 from .._adapters import torch_private
-from . import layout
+from . import identity, layout
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -46,3 +48,22 @@ def copy_all(
         elif not source.is_meta:
             layout.copy_values(copies[index], source)
     return [copies[index] for index in range(len(sources))]
+
+
+def duplicate(wanted: Sequence[tuple[torch.Tensor, torch.device]]) -> list[torch.Tensor]:
+    """Each tensor on its device, with its class, `requires_grad` and gradient."""
+    real = [(t, device) for t, device in wanted if not nn.parameter.is_lazy(t)]
+    gradients = [(t.grad, device) for t, device in real if t.is_leaf and t.grad is not None]
+    sources = [*real, *gradients]
+    made = copy_all([tensor for tensor, _ in sources], [device for _, device in sources])
+    data, new_gradients = iter(made), iter(made[len(real) :])
+    duplicates = []
+    for tensor, device in wanted:
+        if nn.parameter.is_lazy(tensor):
+            cls: Any = type(tensor)
+            duplicates.append(cls(tensor.requires_grad, device=device, dtype=tensor.dtype))
+            continue
+        duplicates.append(identity.dress_like(next(data), tensor))
+        if tensor.is_leaf and tensor.grad is not None:
+            duplicates[-1].grad = next(new_gradients)
+    return duplicates

@@ -28,6 +28,18 @@ def as_array(data: Any) -> np.ndarray[Any, Any]:
     return np.frombuffer(data, np.uint8) if isinstance(data, memoryview) else data
 
 
+def datasets_under(root: Node) -> list[Node]:
+    """Each once, also under reserved names."""
+    seen, pending = {root: None}, [root]
+    while pending:
+        for child in (pending.pop().children or {}).values():
+            if child not in seen:
+                seen[child] = None
+                if child.children:
+                    pending.append(child)
+    return [node for node in seen if node.children is None]
+
+
 def drain(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
     """Write the data of `nodes`, which the writer awaits in this order."""
     staged = [node for node in nodes if type(node.data) is not InMemory]

@@ -1,0 +1,1 @@
+"""Filling objects that the caller built: match, check everything, and only then change."""

@@ -1,0 +1,94 @@
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._errors import Error, naming
+from .._format import paths, streams
+from .._format.collector import collector_paused
+from .._format.file import File
+from .._format.progress import Progress, tracking
+from .._move import Mover
+from .._tensors.placement import DeviceSpec, Placement
+from .._tree.trust import Trust, Trusted
+from .matching import Matcher
+from .plan import Plan
+from .report import RestoreReport
+from .source import Rename, Source
+
+
+def restore(
+    target: Any,
+    f: streams.FileLike,
+    *,
+    strict: bool = True,
+    rename: Rename = None,
+    select: str | Iterable[str] | None = None,
+    device: DeviceSpec = None,
+    verify: bool = True,
+    trusted: Trusted = (),
+    foreign: bool = False,
+    progress: Progress = None,
+) -> RestoreReport:
+    """Fill objects that you built, in place, matching everything by path.
+
+    Names, shapes and checksums are all checked before anything changes. `rename` maps the file's
+    path prefixes to the target's, or is a function of a whole path. `select` takes paths or globs
+    of the file. With `strict=False`, what is missing, unexpected or of another shape is skipped and
+    reported. `device` moves the target, gives its meta tensors memory, and places whatever has to
+    be created; only that needs `trusted`.
+    """
+    with naming(streams.name_of(f)), collector_paused():
+        trust, placement = Trust(trusted), Placement(device)
+        with File(f, verify=verify, foreign=foreign) as file:
+            plan = Plan(file, Source(file, rename, select), trust, placement, strict=strict)
+            Matcher(plan, target).run()
+            plan.findings.raise_if_unfit(plan.source.root)
+            mover = None
+            if device is not None or plan.fills.meta_devices:
+                mover = Mover(target, placement, plan.fills.meta_devices)
+                placement.check_all_matched(
+                    [*mover.check(), *(p for p, _ in paths.walk(file.root))]
+                )
+            plan.check()
+            large = plan.large_datasets()
+            total = (1 + verify) * sum(node.nbytes for node in large) if progress else 0
+            with tracking(progress, f"Restoring {file.name}", total) as file.advance:
+                plan.run(plan.early)
+                file.check(large, keep_cached=True)
+                with _changing(file.name):
+                    _apply(plan, mover)
+            placement.warn_of_fallback(file.name)
+            return plan.findings.report
+
+
+def _apply(plan: Plan, mover: Mover | None) -> None:
+    for prepare in plan.before_reading:
+        prepare()
+    if mover is not None:
+        mover.run()
+    plan.fills.materialise()
+    plan.fills.run()
+    for prepare in plan.before_late_reading:
+        prepare()
+    plan.run(plan.late)
+    for stage in sorted(plan.actions):
+        for action in plan.actions[stage]:
+            action()
+
+
+@contextlib.contextmanager
+def _changing(file: str) -> Iterator[None]:
+    notice = "the target is partly restored, so restore it again or build it anew"
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise OSError(f"{file}: {error}; {notice}") from error
+        raise OSError(error.errno, f"{error.strerror}; {notice}", error.filename or file) from error
+    except Error as error:
+        error.args = (f"{error}; {notice}",)
+        raise
+    except Exception as error:
+        raise Error(f"{type(error).__name__}: {error}; {notice}") from error

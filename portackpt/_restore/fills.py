@@ -1,0 +1,165 @@
+"""The target's tensors, each with the dataset that will fill it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _core
+from .._adapters import torch_private
+from .._errors import UnsupportedError
+from .._format import dtypes, paths
+from .._format.file import File
+from .._format.node import Node
+from .._load.tensors import saved_device
+from .._tensors import copies, layout, reading
+from .._tensors.placement import Placement
+from .findings import Findings, describe, describe_node
+from .source import Branch
+
+_COMPARED_AT_ONCE = 8 << 20
+
+
+def fits(node: Node | None, tensor: torch.Tensor) -> bool:
+    """Whether `load_state_dict` could copy the one into the other."""
+    if node is None or not node.is_tensor or node.dtype == "string":
+        return False
+    if nn.parameter.is_lazy(tensor) or node.type == "uninitialized":
+        return nn.parameter.is_lazy(tensor) and node.type in ("tensor", "uninitialized")
+    # Before torch 0.4 a scalar had the shape [1].
+    if tensor.shape != node.tensor_shape and (tensor.dim() or node.shape != (1,)):
+        return False
+    kind = (
+        "quantized"
+        if tensor.is_quantized
+        else "tensor"
+        if tensor.layout == torch.strided
+        else "sparse"
+    )
+    if node.type != kind or (
+        kind == "sparse" and f"torch.sparse_{node.attrs.get('layout')}" != str(tensor.layout)
+    ):
+        return False
+    saved, current = node.attrs.get("dtype", node.dtype), str(tensor.dtype).removeprefix("torch.")
+    return bool(
+        saved == current
+        or (
+            _is_numeric(saved)
+            and _is_numeric(current)
+            and (tensor.is_complex() or not saved.startswith("complex"))
+        )
+    )
+
+
+def _is_numeric(dtype: str) -> bool:
+    return dtype in _core.DTYPES and (not _core.DTYPES[dtype][1] or dtype.startswith("float8"))
+
+
+class Fills:
+    def __init__(self, file: File, findings: Findings, placement: Placement) -> None:
+        self._file, self._findings, self._placement = file, findings, placement
+        self._claims: dict[Any, tuple[Node, str]] = {}
+        self._lazy: list[tuple[Any, tuple[int, ...]]] = []
+        self.direct: list[tuple[Node, torch.Tensor]] = []
+        self.awaiting_tensors: list[Node] = []  # they join `direct` once their tensors are made
+        self.sources: defaultdict[int, list[Branch]] = defaultdict(list)  # by the tensor's id
+        self.unrestored: set[int] = set()
+        self.meta_devices: dict[int, torch.device] = {}
+
+    def note_source(self, branch: Branch, tensor: torch.Tensor, path: str) -> None:
+        """Note that `tensor` is restored from `branch`, perhaps through a hook that changes it."""
+        if torch_private.is_sharded(tensor):
+            raise UnsupportedError(
+                f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
+                "torch.distributed.checkpoint"
+            )
+        self.sources[id(tensor)].append(branch)
+        if tensor.is_meta and id(tensor) not in self.meta_devices:
+            saved = saved_device(branch.node) if branch.node else "cpu"
+            self.meta_devices[id(tensor)] = self._placement.device_for(saved, [path])
+
+    def claim(self, branch: Branch, tensor: torch.Tensor, path: str) -> bool:
+        """Note that `tensor` gets the branch's very values. False if it has them through a tie."""
+        node: Any = branch.node
+        self.note_source(branch, tensor, path)
+        key = id(tensor) if nn.parameter.is_lazy(tensor) else layout.view_key(tensor)
+        if nn.parameter.is_lazy(tensor) and node.is_dense:
+            self._lazy.append((tensor, node.shape))
+        if key not in self._claims:
+            self._claims[key] = node, path
+            return True
+        other, other_path = self._claims[key]
+        if other is not node and not self._same_values(node, other):
+            self._findings.refuse(
+                f"{other_path} and {path} are tied in the target but differ in the file; untie "
+                "them, or restore only one with `select`"
+            )
+        return False
+
+    def is_claimed(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self.sources or (
+            not nn.parameter.is_lazy(tensor) and layout.view_key(tensor) in self._claims
+        )
+
+    def is_direct(self, node: Node, tensor: torch.Tensor) -> bool:
+        return node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor))
+
+    def note_settings(self, branch: Branch, tensor: torch.Tensor, path: str, *, live: bool) -> None:
+        """`live` means that the tensor was saved as itself, not through a `state_dict()`."""
+        node: Any = branch.node
+        if node.is_dense and node.dtype != (current := str(tensor.dtype).removeprefix("torch.")):
+            self._findings.differs(paths.join(path, "dtype"), node.dtype, current)
+        attrs = (branch.record or node).attrs
+        saved = bool(attrs.get("requires_grad"))
+        if (
+            (live or saved or attrs.get("parameter"))
+            and tensor.is_leaf
+            and saved != tensor.requires_grad
+        ):
+            self._findings.differs(paths.join(path, "requires_grad"), saved, tensor.requires_grad)
+
+    def reject(self, branch: Branch, tensor: torch.Tensor, path: str) -> None:
+        self.unrestored.add(id(tensor))
+        self._findings.mismatched(path, describe_node(branch.node), describe(tensor))
+
+    def _same_values(self, one: Node, other: Node) -> bool:
+        if one.children is not None or other.children is not None:
+            parts, other_parts = dict(one.items()), dict(other.items())
+            return (
+                one.type == other.type
+                and parts.keys() == other_parts.keys()
+                and all(self._same_values(parts[name], other_parts[name]) for name in parts)
+            )
+        if (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        return all(
+            self._file.raw(one, start, size) == self._file.raw(other, start, size)
+            for start in range(0, one.nbytes, _COMPARED_AT_ONCE)
+            for size in [min(_COMPARED_AT_ONCE, one.nbytes - start)]
+        )
+
+    def nodes(self) -> list[Node]:
+        return [*(node for node, _ in self.direct), *self.awaiting_tensors]
+
+    def check(self) -> None:
+        for dtype in {node.dtype for node in self.nodes()}:
+            dtypes.to_torch(dtype)
+
+    def materialise(self) -> None:
+        for tensor, shape in self._lazy:
+            if nn.parameter.is_lazy(tensor):
+                tensor.materialize(shape)  # type: ignore[attr-defined]
+
+    def run(self) -> None:
+        # A graph that saved one of these must notice that it has changed.
+        torch.autograd.graph.increment_version([t for _, t in self.direct if not t.is_inference()])
+        reading.fill(
+            self._file,
+            (
+                (n, t if t.dim() == len(n.shape) else t.detach().view(n.shape))
+                for n, t in self.direct
+            ),
+        )

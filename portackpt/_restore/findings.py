@@ -1,0 +1,98 @@
+"""What matching finds: the report, and the one error that lists every mismatch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import MismatchError
+from .._format import dtypes, paths
+from .._format.node import Node
+from .report import Difference, RestoreReport
+from .source import Branch
+
+_HINTS = 30  # finding near names is slow, so only the first few missing ones get one
+
+
+def describe_node(node: Node | None) -> str:
+    if node is None or not node.is_tensor:
+        return f"a {node.type if node else 'dict'}".replace("_", " ")
+    if node.type == "uninitialized":
+        return "uninitialised"
+    prefix = "" if node.is_dense else f"{node.type} "
+    return prefix + dtypes.describe(node.attrs.get("dtype", node.dtype), node.tensor_shape)
+
+
+def describe(obj: Any) -> str:
+    if not isinstance(obj, torch.Tensor):
+        return f"a {type(obj).__name__}"
+    if nn.parameter.is_lazy(obj):
+        return "uninitialised"
+    prefix = "" if obj.layout == torch.strided else "sparse "
+    return prefix + dtypes.describe(obj.dtype, tuple(obj.shape))
+
+
+class Findings:
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.report = RestoreReport()
+        self._refusals: list[str] = []  # errors even with strict=False
+        self._misfits: list[str] = []
+
+    def restored(self, path: str, saved_path: str) -> None:
+        self.report.restored.append(path)
+        if saved_path != path and paths.canonical(saved_path) != paths.canonical(path):
+            self.report.renamed[saved_path] = path
+
+    def missing(self, path: str, above: Branch) -> None:
+        """`above` is the nearest place that the file has. Outside `select` nothing is missing."""
+        if above.is_whole:
+            self.report.missing.append(path)
+
+    def mismatched(self, path: str, saved: str, current: str) -> None:
+        self.report.mismatched.append(path)
+        self.misfit(f"{paths.shown(path)} is {saved} in the file but {current} in the target")
+
+    def differs(self, path: str, saved: object, current: object) -> None:
+        self.report.differences.append(Difference(path, saved, current))
+
+    def misfit(self, message: str) -> None:
+        """An error unless strict=False."""
+        self._misfits.append(message)
+
+    def refuse(self, message: str) -> None:
+        self._refusals.append(message)
+
+    def raise_if_unfit(self, root: Branch) -> None:
+        report = self.report
+        lines = list(self._refusals)
+        if not report.restored and not lines and not self._misfits:
+            saved = [leaf.path for leaf in root.leaves()]
+            raise MismatchError(
+                f"nothing matches: the file has {_some(saved)}, and the target has "
+                f"{_some(report.missing)}; check the file, give the target the same outer keys, or "
+                "map one onto the other with `rename`"
+            )
+        if self.strict or not report.restored:
+            lines += self._misfits
+            for count, path in enumerate(report.missing):
+                hint = paths.near(path, report.unexpected) if count < _HINTS else ""
+                lines.append(f"{paths.shown(path)} is missing from the file{hint}")
+            lines += [f"{path} is in the file but not in the target" for path in report.unexpected]
+        if not lines:
+            return
+        if len(lines) == 1:
+            remedy = (
+                "" if self._refusals or not report.restored else "; pass strict=False to skip it"
+            )
+            raise MismatchError(lines[0] + remedy)
+        remedy = "use `rename` for what has moved, and `select` or strict=False to skip the rest"
+        listed = "".join(f"\n  {line}" for line in lines)
+        raise MismatchError(f"{len(lines)} mismatches, so nothing was restored; {remedy}:{listed}")
+
+
+def _some(found: list[str]) -> str:
+    listed = ", ".join(map(paths.shown, found[:4])) or "no state"
+    return listed + (f" and {len(found) - 4} more" if found[4:] else "")

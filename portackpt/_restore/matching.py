@@ -1,0 +1,211 @@
+"""Goes through the target and the file side by side, and plans what to do with each part."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._format import names, paths
+from .._tree import modules, optimizers, registry
+from .._tree.kind import Kind
+from .._tree.walk import named_children, walk
+from .attributes import NOTHING
+from .findings import describe, describe_node
+from .members import Names
+from .modules import ModuleMatch
+from .optimizers import OptimizerMatch
+from .plan import Plan, Stage
+from .source import Branch, is_unit
+from .stateful import StatefulMatch
+from .tensors import match_tensor
+
+Put = Callable[[Any], None] | None
+
+
+def _holds_state(obj: Any) -> bool:
+    if isinstance(registry.kind_of(obj), registry.Registered):
+        return False  # it can only be made anew
+    return any(visit.kind is None or visit.kind.stateful for visit in walk(obj))
+
+
+class Matcher:
+    def __init__(self, plan: Plan, target: Any) -> None:
+        self._plan, self._target = plan, target
+        self._known = Names()
+        self._above: set[int] = set()
+        self._done: set[int] = set()
+        self._optimizers: dict[int, OptimizerMatch] = {}
+        self._created: list[Branch] = []
+
+    def run(self) -> None:
+        plan = self._plan
+        self._match(plan.source.root, plan.source.root, self._target, "", None)
+        for optimizer in self._optimizers.values():  # now that every parameter has its paths
+            optimizer.run(self._known)
+        self._bind_created()
+        self._account_for(plan.source.root, isinstance(self._target, dict))
+
+    def _match(self, branch: Branch | None, above: Branch, obj: Any, path: str, put: Put) -> None:
+        if isinstance(obj, torch.nn.Module):
+            obj = modules.unwrap(obj)
+        if id(obj) in self._above:
+            self._plan.consumed.update([branch] if branch else [])
+            return
+        kind = registry.kind_of(obj)
+        if isinstance(obj, torch.Tensor):
+            self._known.paths[id(obj)].append(paths.canonical(path))
+            if branch is not None:
+                match_tensor(self._plan, branch, obj, path)
+            elif not self._plan.fills.is_claimed(obj):
+                self._plan.findings.missing(path, above)
+                self._plan.fills.unrestored.update([id(obj)] if above.is_whole else [])
+        elif kind is modules.MODULE:
+            self._module(branch, above, obj, path)
+        elif kind is not None and kind.stateful:
+            self._stateful(branch, above, kind, obj, path)
+        elif kind is not None and self._goes_inside(branch, kind, obj, path):
+            self._container(branch, above, kind, obj, path)
+        elif branch is None:
+            self._plan.findings.missing(path, above)
+        else:
+            self._replace(branch, obj, path, put)
+
+    def _goes_inside(self, branch: Branch | None, kind: Kind, obj: Any, path: str) -> bool:
+        if kind.opaque or isinstance(kind, registry.Registered):
+            return False
+        is_intact = branch is None or (
+            branch.node is not None and branch.is_whole and not branch.is_reshaped
+        )
+        return not path or not is_intact or _holds_state(obj)
+
+    def _module(
+        self, branch: Branch | None, above: Branch, module: torch.nn.Module, path: str
+    ) -> None:
+        plan = self._plan
+        for mount in modules.mounts(module):
+            for name, tensor in modules.state_tensors(mount.module).items():
+                where = paths.join(
+                    path, "/".join(map(names.escape, f"{mount.prefix}{name}".split(".")))
+                )
+                self._known.paths[id(tensor)].append(paths.canonical(where))
+                if branch is None and above.is_whole:
+                    plan.findings.missing(where, above)
+                    plan.fills.unrestored.add(id(tensor))
+        self._known.module_paths.append(
+            (paths.canonical(path), paths.canonical(branch.path if branch else path))
+        )
+        if branch is None:
+            return
+        if branch.node is not None and is_unit(branch.node):
+            plan.consumed.add(branch)
+            plan.findings.mismatched(path, describe_node(branch.node), "a module")
+            return
+        plan.entered.add(branch)
+        ModuleMatch(plan, branch, module, path).run()
+
+    def _stateful(
+        self, branch: Branch | None, above: Branch, kind: Kind, obj: Any, path: str
+    ) -> None:
+        plan = self._plan
+        if id(obj) in self._done:
+            plan.consumed.update([branch] if branch else [])
+        elif branch is None:
+            plan.findings.missing(path, above)
+        elif kind is optimizers.OPTIMIZER and _is_standard(branch, obj):
+            self._done.add(id(obj))
+            self._optimizers[id(obj)] = OptimizerMatch(plan, branch, obj, path)
+            if branch.type == "optimizer" and branch.node is not None:
+                plan.given[branch.node] = obj
+        else:
+            self._done.add(id(obj))
+            StatefulMatch(plan, branch, kind, obj, path).run(self._group_sources)
+
+    def _group_sources(self, optimizer: Any) -> list[int | None] | None:
+        match = self._optimizers.get(id(optimizer))
+        return match.group_sources if match and match.restores_options else None
+
+    def _container(
+        self, branch: Branch | None, above: Branch, kind: Kind, obj: Any, path: str
+    ) -> None:
+        if branch is not None and branch.node is not None and is_unit(branch.node):
+            self._plan.consumed.add(branch)
+            self._plan.findings.mismatched(path, describe_node(branch.node), describe(obj))
+            return
+        self._plan.entered.update([branch] if branch else [])
+        self._above.add(id(obj))
+        for name, key, child in named_children(kind, obj):
+            put = functools.partial(kind.put, obj, key) if kind.mutable else None
+            below = branch.child(name) if branch else None
+            if below is None and branch is not None and callable(child) and not _holds_state(child):
+                continue  # such a function was never state
+            self._match(below, branch or above, child, paths.join(path, name), put)
+        self._above.remove(id(obj))
+
+    def _replace(self, branch: Branch, obj: Any, path: str, put: Put) -> None:
+        plan = self._plan
+        plan.consumed.add(branch)
+        if branch.node is None:
+            plan.findings.mismatched(path, "a dict", describe(obj))
+        elif put is None:
+            where = "a tuple" if path else "nothing"
+            plan.findings.refuse(
+                f"{paths.shown(path)} is {describe(obj)} inside {where}, so it cannot be replaced; "
+                "hold it in a dict or a list, or use `load`"
+            )
+        else:
+            value = plan.value(plan.early, branch.node, branch.path, branch.record)
+            plan.actions[Stage.VALUES].append(lambda: put(value()))
+            plan.findings.restored(path, branch.path)
+            self._created.append(branch)
+
+    def _bind_created(self) -> None:
+        """An optimizer that has to be created gets the target's parameters."""
+        plan = self._plan
+        if not any(
+            leaf.type == "optimizer" for branch in self._created for leaf in branch.leaves()
+        ):
+            return
+        for visit in walk(self._target):
+            if visit.kind is None and visit.obj.requires_grad | isinstance(
+                visit.obj, torch.nn.Parameter
+            ):
+                for source in plan.fills.sources.get(id(visit.obj), ()):
+                    plan.given.update(
+                        {node: visit.obj for node in (source.node, source.record) if node}
+                    )
+        survey = plan.early.survey
+        for node, leader in survey.follows.items():
+            if leader in plan.given and node not in survey.counters:
+                plan.early.loader.devices[node] = plan.given[leader].device
+
+    def _account_for(self, branch: Branch, may_skip: bool) -> None:
+        """Report what the file has and the target has not. Only a root dict may leave things out."""
+        plan, report = self._plan, self._plan.findings.report
+        if branch in plan.consumed:
+            return
+        for child in branch.children.values():
+            if child in plan.consumed:
+                continue
+            is_tensor = child.node is not None and child.node.is_tensor
+            if may_skip and child.node is not None and child not in plan.entered and not is_tensor:
+                report.skipped.append(child.path)
+            elif child.children or child in plan.entered:
+                self._account_for(
+                    child, may_skip and child.node is None and child not in plan.entered
+                )
+            elif child.is_plain:
+                if is_tensor:
+                    plan.findings.differs(child.path, describe_node(child.node), NOTHING)
+            elif child.type != "module":
+                report.unexpected.append(child.path)
+
+
+def _is_standard(branch: Branch, optimizer: Any) -> bool:
+    """False for an optimizer whose state dict has a design of its own."""
+    node = branch.node
+    if node is None or optimizers.is_state_dict(node.children or ()):
+        return node is None or node.attrs.get("keyed_by") != "own"
+    return type(optimizer).state_dict is torch.optim.Optimizer.state_dict

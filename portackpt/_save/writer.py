@@ -1,0 +1,137 @@
+"""`Writer`: a checkpoint from tensors that are never all in memory at once."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._errors import MismatchError, UnsupportedError, naming
+from .._format import names, streams
+from .._format.node import TENSORS, Node
+from .._tensors import writing
+from .api import checked_metadata, core_writer, refuse_objects_in_metadata
+from .encoder import Encoder
+
+
+class Writer:
+    """Writes each tensor as it is added. The file appears on `commit`, or when a `with` ends well.
+
+    `f` is a path or a seekable binary file object. The result loads as nested dicts. Tensors that
+    are added separately are stored separately, even if they are tied.
+    """
+
+    def __init__(
+        self, f: streams.FileLike, *, metadata: Mapping[str, Any] | None = None, fsync: bool = True
+    ) -> None:
+        self._name = streams.name_of(f)
+        is_path = isinstance(f, (str, bytes, os.PathLike))
+        is_remote = "://" in self._name and not self._name.startswith("file://")
+        if is_remote if is_path else not getattr(f, "seekable", bool)():
+            raise UnsupportedError(
+                f"{self._name}: a Writer has to go back to the start of the file, which this "
+                "destination cannot do; write to a local file, or use `save`"
+            )
+        self._root = Node({}, {})
+        self._storages = 0
+        with naming(self._name):
+            encoder = Encoder()
+            encoder.add_metadata(self._root, checked_metadata(metadata))
+            refuse_objects_in_metadata(self._root)
+            self._finish(encoder, self._root)
+            self._stack: contextlib.ExitStack | None = contextlib.ExitStack()
+            self._core = self._stack.enter_context(core_writer(f, fsync))
+        self._write(self._root)
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.discard()
+        elif self._stack is not None:
+            self.commit()
+
+    def add(self, path: str, value: Any) -> None:
+        """Write a tensor, an array or a plain value at `path`, such as "model/a/weight"."""
+        self._require_open()
+        with naming(self._name):
+            steps = self._free_steps(path)
+            holder, encoder = Node({}, {}), Encoder()
+            encoder.link(holder, steps[-1], value, "/".join(steps))
+            if encoder.optimizers:
+                raise UnsupportedError(f"{path} holds an optimizer, which needs `save` to bind it")
+            self._finish(encoder, holder)
+        self._write(holder)
+        group: Any = self._root
+        for step in steps[:-1]:
+            group = group.children.setdefault(step, Node({}, {}))
+        for name, child in (holder.children or {}).items():
+            if name == TENSORS and group.get(TENSORS):
+                group.children[name].children.update(child.children)
+            else:
+                group.children[name] = child
+
+    def commit(self) -> None:
+        stack = self._require_open()
+        with self._discarding_on_error():
+            writing.drain(self._core, self._core.add(self._root, True), None)
+        self._stack = None
+        with naming(self._name):
+            stack.close()
+
+    def discard(self) -> None:
+        """Leave the destination as it was. Does nothing after `commit`."""
+        stack, self._stack = self._stack, None
+        if stack is not None:
+            stack.__exit__(_Discarded, _Discarded(), None)
+
+    def _require_open(self) -> contextlib.ExitStack:
+        if self._stack is None:
+            raise ValueError(f"{self._name}: the writer is closed")
+        return self._stack
+
+    def _free_steps(self, path: str) -> list[str]:
+        given = path.strip("/").split("/")
+        steps = [name for step in given if step and (name := names.name_of(names.key_of(step)))]
+        if len(steps) != len(given):
+            raise ValueError(f"{self._name}: {path!r} has a name that is empty or too long")
+        node: Node | None = self._root
+        for count, step in enumerate(steps, 1):
+            node = node.get(step) if node else None
+            if node is not None and (node.id is not None or count == len(steps)):
+                raise MismatchError(
+                    f"cannot add {path}: {'/'.join(steps[:count])} is written already; use another path"
+                )
+        return steps
+
+    def _finish(self, encoder: Encoder, holder: Node) -> None:
+        """Each encoder numbers overlapping tensors from zero, but the numbers span the file."""
+        encoder.finish(holder)
+        overlapping = [node for node in writing.datasets_under(holder) if "storage" in node.attrs]
+        for node in overlapping:
+            node.attrs = {**node.attrs, "storage": node.attrs["storage"] + self._storages}
+        self._storages += len(overlapping)
+
+    def _write(self, holder: Node) -> None:
+        with self._discarding_on_error():
+            for name, child in (holder.children or {}).items():
+                for node in (child.children or {}).values() if name == TENSORS else [child]:
+                    writing.drain(self._core, self._core.add(node, False), None)
+        for node in writing.datasets_under(holder):
+            node.data = None
+
+    @contextlib.contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        """After a failed write the file has a hole, so it must never be committed."""
+        try:
+            with naming(self._name):
+                yield
+        except BaseException:
+            self.discard()
+            raise
+
+
+class _Discarded(Exception):
+    """Thrown into the open destination, which then cleans up as after any failure."""

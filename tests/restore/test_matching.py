@@ -1,0 +1,230 @@
+"""Containers, plain values and bare tensors in the target."""
+
+import argparse
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+from support.training import Net, assert_same_training, fresh, train, trained, weights
+from support.trees import assert_same
+from torch import nn
+
+import portackpt
+from portackpt import MismatchError
+
+
+def test_parts_without_tensors_are_replaced_whole(file):
+    saved = {
+        "step": 3,
+        "history": [0.5, {"a": 1}],
+        "args": argparse.Namespace(lr=1),
+        "n": np.ones(2),
+    }
+    portackpt.save({**saved, "best": torch.ones(2), "x": torch.ones(1)}, file)
+    target = {"step": 0, "history": [], "args": None, "n": np.zeros(1), "best": None}
+    report = portackpt.restore(target | {"x": torch.zeros(1)}, file)
+    assert report.restored == [*target, "x"]
+    portackpt.restore(target, file, strict=False)
+    assert_same(target, {**saved, "best": torch.ones(2)})
+
+
+def test_a_plain_value_in_a_tuple_is_an_error(file):
+    portackpt.save((Net(), 3), file)
+    with pytest.raises(MismatchError, match=r"1 is a int inside a tuple.*dict or a list"):
+        portackpt.restore((Net(), 0), file, strict=False)
+    target = [Net(), 0]
+    portackpt.restore(target, file)
+    assert target[1] == 3
+
+
+def test_a_root_dict_may_leave_out_entries_but_not_bare_tensors(file):
+    portackpt.save({**trained(), "step": 3, "ema": {"w": torch.ones(1)}}, file)
+    report = portackpt.restore({"model": Net()}, file)
+    assert (report.skipped, report.unexpected) == (["optimizer", "step", "ema"], [])
+    portackpt.save({"model": Net(), "bare": torch.ones(1), "flat.key": torch.ones(1)}, file)
+    with pytest.raises(MismatchError, match="bare is in the file but not in the target"):
+        portackpt.restore({"model": Net()}, file)
+    assert portackpt.restore({"model": Net()}, file, strict=False).unexpected == [
+        "bare",
+        "flat.key",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("saved", "target", "extra"),
+    [
+        ({"run": {"model": Net(), "step": 1}}, {"run": {"model": Net()}}, "run/step"),
+        ([Net(), torch.ones(1)], [Net()], "1"),
+    ],
+)
+def test_an_extra_entry_anywhere_else_is_unexpected(file, saved, target, extra):
+    portackpt.save(saved, file)
+    with pytest.raises(MismatchError, match=f"{extra} is in the file but not in the target"):
+        portackpt.restore(target, file)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_matching_nothing_shows_keys_from_both_sides(file, strict):
+    portackpt.save({"encoder.weight": torch.ones(1)}, file)
+    with pytest.raises(MismatchError, match=r"nothing matches.*encoder\.weight.*a/weight"):
+        portackpt.restore(Net(), file, strict=strict)
+
+
+def test_keys_of_any_type_match_in_any_order(file):
+    keys = [1, "1", (1, 2), (2, 1), "a/b", "a", "a.b", 2.5, None, "", "x..y"]
+    portackpt.save({key: torch.tensor([number]) for number, key in enumerate(keys)}, file)
+    target = {key: torch.tensor([-1]) for key in reversed(keys)}
+    portackpt.restore(target, file)
+    assert [target[key].item() for key in keys] == list(range(len(keys)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: int
+
+
+def test_an_object_that_holds_state_is_filled_without_being_trusted(file):
+    tree = trained()
+    portackpt.save(Run(**tree, step=3), file)
+    target = Run(**fresh(), step=0)
+    portackpt.restore(target, file)
+    assert target.step == 3
+    assert_same_training(vars(target), tree)
+
+
+def test_an_optimizer_that_is_created_is_bound_to_the_targets_parameters(file):
+    tree = trained()
+    portackpt.save({**tree, "best": tree["model"].state_dict()}, file)
+    target = {"model": Net("ba", seed=9), "optimizer": None, "best": None}
+    portackpt.restore(target, file)
+    assert_same(weights(target["model"]), dict(sorted(target["best"].items())))
+    for each in (tree, target):
+        train(each["model"], each["optimizer"])
+    assert_same_training(target, tree)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(4, 3).t(),
+        lambda: torch.zeros(3, 8)[:, ::2],
+        lambda: torch.zeros(3, 4, dtype=torch.float64),
+        lambda: torch.zeros(3, 4, dtype=torch.complex64).conj(),
+        lambda: torch.zeros(3, 4, requires_grad=True),
+        torch.inference_mode()(lambda: torch.zeros(4, 3).t()),
+    ],
+)
+def test_a_tensor_keeps_its_own_layout_and_dtype(file, make):
+    values = torch.randn(3, 4)
+    portackpt.save(values, file)
+    target = make()
+    strides = target.stride()
+    portackpt.restore(target, file)
+    assert target.stride() == strides
+    assert torch.equal(target, values.to(target.dtype))
+
+
+def test_views_of_one_storage_stay_views(file):
+    flat = torch.randn(12)
+    portackpt.save({"flat": flat, "rows": flat.view(3, 4)[1:], "wide": flat[:1].expand(5)}, file)
+    own = torch.zeros(12)
+    target = {"flat": own, "rows": own.view(3, 4)[1:], "wide": own[:1].expand(5)}
+    portackpt.restore(target, file)
+    assert torch.equal(own, flat)
+    assert target["rows"].data_ptr() == own[4:].data_ptr()
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_takes_another_number_of_entries(file, layout):
+    values = torch.ones(3, 3).tril()
+    portackpt.save([values.to_sparse(layout=layout)], file)
+    target = [torch.eye(3).to_sparse(layout=layout)]
+    portackpt.restore(target, file)
+    assert torch.equal(target[0].to_dense(), values)
+    with pytest.raises(MismatchError, match=r"sparse float32\[3, 3\] in the file but float32"):
+        portackpt.restore([torch.eye(3)], file)
+
+
+def test_complex_values_are_not_cut_down_to_real_ones(file):
+    portackpt.save({"x": torch.ones(2, dtype=torch.complex64)}, file)
+    with pytest.raises(MismatchError, match=r"complex64\[2\] in the file but float32\[2\]"):
+        portackpt.restore({"x": torch.zeros(2)}, file)
+
+
+class Average:
+    def __init__(self, value, size=3):
+        self.shadow, self.count, self.decay = torch.full((size,), value), int(value), lambda: value
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        self.shadow.copy_(state["shadow"])
+        self.count, self.decay = state["count"], state["decay"]
+
+
+@pytest.mark.parametrize("size", [3, 9_000_000])
+def test_anything_with_a_state_dict_is_restored_and_keeps_its_own_functions(file, size):
+    portackpt.save({"average": Average(2.0, size)}, file)
+    target = Average(5.0, size)
+    portackpt.restore({"average": target}, file)
+    assert torch.equal(target.shadow, torch.full((size,), 2.0))
+    assert (target.count, target.decay()) == (2, 5.0)
+
+
+def test_the_shapes_in_a_state_dict_are_checked_first(file):
+    portackpt.save({"average": Average(2.0)}, file)
+    target = Average(5.0, size=4)
+    with pytest.raises(MismatchError, match=r"average/shadow is float32\[3\] in the file"):
+        portackpt.restore({"average": target}, file)
+    assert target.count == 5
+
+
+def test_generators_of_every_library_draw_the_same_next(file):
+    def make(seed):
+        return [
+            random.Random(seed),
+            np.random.default_rng(seed),
+            np.random.RandomState(seed),
+            torch.Generator().manual_seed(seed),
+        ]
+
+    def draw(generators):
+        return [
+            *(g.random() for g in generators[:3]),
+            torch.rand(1, generator=generators[3]).item(),
+        ]
+
+    saved, target = make(1), make(2)
+    draw(saved)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert draw(target) == draw(saved)
+
+
+def test_a_loaded_rng_waits_for_apply(file):
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    portackpt.save(portackpt.RNG(), file)
+    first, second = draw(), None
+    rng = portackpt.load(file)
+    second = draw()
+    rng.apply()
+    assert (draw(), draw()) == (first, second)
+    assert torch.equal(rng.state_dict()["torch"], torch.get_rng_state())
+
+
+def test_the_report_prints_what_is_out_of_the_ordinary(file):
+    portackpt.save({"model": Net(dropout=0.5), "step": 1}, file)
+    assert repr(portackpt.restore({"model": Net()}, file)).splitlines() == [
+        "RestoreReport: 4 restored",
+        "  skipped (1):",
+        "    step",
+        "  differences (1):",
+        "    model/drop/p: 0.5 in the file, 0.0 in the target",
+    ]

@@ -1,0 +1,117 @@
+import io
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support.processes import run_python
+from support.training import Net, assert_same_training, train, trained
+from support.trees import assert_same
+
+import portackpt
+from portackpt._save import background
+
+
+class Held(io.BytesIO):
+    """Takes no bytes until it is let go."""
+
+    def __init__(self):
+        super().__init__()
+        self.let_go = threading.Event()
+
+    def write(self, data):
+        assert self.let_go.wait(60)
+        return super().write(data)
+
+
+def saved(tree):
+    file = io.BytesIO()
+    portackpt.save(tree, file)
+    return file.getvalue()
+
+
+def test_training_that_goes_on_does_not_reach_the_file():
+    tree = {**trained(), "history": [1.0] * 999, "array": np.ones((40, 40)).T}
+    tree |= {"turned": torch.randn(50, 30).t(), "sparse": torch.eye(3).to_sparse()}
+    expected, file = saved(tree), Held()
+    future = portackpt.save_async(tree, file)
+    train(tree["model"], tree["optimizer"])
+    tree["history"].clear(), tree["array"].fill(0), tree["turned"].zero_(), tree["sparse"].mul_(2)
+    assert not future.done()
+    file.let_go.set()
+    assert future.result() is None
+    assert file.getvalue() == expected
+
+
+def test_a_model_on_an_accelerator_is_snapshotted(accelerator, file):
+    tree = trained(Net().to(accelerator))
+    expected = portackpt.clone(tree)
+    future = portackpt.save_async(tree, file)
+    train(*tree.values())
+    future.result()
+    assert_same_training(portackpt.load(file, trusted=[Net]), expected)
+
+
+def test_the_buffer_is_used_again(file):
+    addresses = set()
+    for step in range(3):
+        portackpt.save_async({"x": torch.full((100_000,), step)}, file).result()
+        addresses.add(id(background._queue.idle_buffer))
+        kept = background._queue.idle_buffer  # noqa: F841  so that its id cannot be reused
+        assert portackpt.load(file)["x"].unique().tolist() == [step]
+    assert len(addresses) == 1
+
+
+def test_saves_land_in_order_each_with_its_own_snapshot(file):
+    first, x = Held(), torch.zeros(1000)
+    futures = [portackpt.save_async(x, first), portackpt.save_async(x.add_(1), file)]
+    assert not file.exists()
+    first.let_go.set()
+    futures += [portackpt.save_async(x.add_(1), file) for _ in range(4)]
+    futures[-1].result()
+    assert all(future.done() for future in futures)
+    assert_same(portackpt.load(io.BytesIO(first.getvalue())), torch.zeros(1000))
+    assert_same(portackpt.load(file), torch.full((1000,), 5.0))
+
+
+def test_a_relative_path_is_fixed_at_the_call(tmp_path, monkeypatch):
+    first = Held()
+    portackpt.save_async(1, first)
+    monkeypatch.chdir(tmp_path)
+    future = portackpt.save_async(2, "run.h5")
+    monkeypatch.chdir(tmp_path.parent)
+    first.let_go.set()
+    future.result()
+    assert portackpt.load(tmp_path / "run.h5") == 2
+
+
+def test_what_cannot_be_stored_fails_the_call_itself(file):
+    with pytest.raises(portackpt.UnsupportedError, match=r"run\.h5: f is a lambda"):
+        portackpt.save_async({"f": lambda: 0}, file)
+
+
+def test_an_error_is_raised_by_the_future_or_else_by_the_next_call(file, tmp_path):
+    with pytest.raises(FileNotFoundError, match="seen"):
+        portackpt.save_async(1, tmp_path / "seen" / "run.h5").result()
+    done = threading.Event()
+    portackpt.save_async(1, tmp_path / "ignored" / "run.h5").add_done_callback(lambda _: done.set())
+    assert done.wait(60)
+    with pytest.raises(FileNotFoundError, match="ignored"):
+        portackpt.save_async(1, file)
+    portackpt.save_async(1, file).result()
+
+
+def test_the_program_exits_only_after_the_write_and_reports_what_failed(file, tmp_path):
+    script = f"""
+import atexit, threading, torch, portackpt
+def wait_for_exit(done, total):
+    threading.main_thread().join()
+atexit.register(lambda: portackpt.save_async(7, {str(tmp_path / "last.h5")!r}))
+portackpt.save_async(torch.ones(10), {str(file)!r}, progress=wait_for_exit)
+portackpt.save_async(1, {str(tmp_path / "absent" / "run.h5")!r})
+"""
+    errors = run_python("-c", script).stderr
+    assert_same(portackpt.load(file), torch.ones(10))
+    assert portackpt.load(tmp_path / "last.h5") == 7
+    assert "a background save failed" in errors
+    assert "absent/run.h5" in errors

@@ -1,0 +1,117 @@
+"""The ring's ordering, with copies that happen as late as a GPU is allowed to make them."""
+
+import io
+import itertools
+
+import pytest
+import torch
+from support.trees import assert_same, round_trip
+
+import portackpt
+from portackpt._tensors import reading, staging, writing
+
+SLOT = 1 << 20
+
+
+class LateLane(staging.Lane):
+    """A copy is made only when something waits for it."""
+
+    def __init__(self):
+        self.queue, self.done, self.buffers = [], 0, []
+
+    @property
+    def in_flight(self):
+        return len(self.queue) - self.done
+
+    def buffer(self, size):
+        self.buffers.append(size)
+        return super().buffer(size).fill_(0xA5)
+
+    def copy(self, target, source):
+        self.queue.append((target, source))
+
+    def fence(self):
+        def wait(count=len(self.queue)):  # noqa: B008
+            for target, source in self.queue[self.done : count]:
+                staging.Lane().copy(target, source)
+            self.done = max(self.done, count)
+
+        return wait
+
+
+class Watched(io.BytesIO):
+    """Notes how many copies were under way during each transfer of tensor data."""
+
+    def __init__(self, lane, data=b""):
+        super().__init__(data)
+        self.lane, self.in_flight = lane, []
+
+    def write(self, data):
+        self.in_flight.append(self.lane.in_flight)
+        return super().write(data)
+
+    def readinto(self, into):
+        self.in_flight.append(self.lane.in_flight)
+        return super().readinto(into)
+
+
+@pytest.fixture
+def lane(monkeypatch):
+    lane = LateLane()
+    monkeypatch.setattr(staging, "lane_for", lambda tensors: lane)
+    monkeypatch.setattr(reading, "SLOT_SIZE", SLOT)
+    monkeypatch.setattr(writing, "SLOT_SIZE", SLOT)
+    return lane
+
+
+def turned(make):
+    """Transposed tensors cannot be reached directly, like those on a device."""
+    shapes = [(900, 1000), (3, 5), (300_000, 2), (7, 7), (640, 1024)]
+    return [make(shape).t() for shape in shapes]
+
+
+def test_saving_writes_one_buffer_while_the_next_is_being_filled(lane):
+    tensors, file = turned(torch.randn), Watched(lane)
+    tensors.insert(2, torch.randn(1000))
+    portackpt.save(tensors, file)
+    assert lane.buffers == [SLOT] * staging.SLOTS
+    assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
+    assert lane.in_flight == 0
+    with portackpt.open(io.BytesIO(file.getvalue())) as checkpoint:
+        assert all(torch.equal(checkpoint.tensor(str(n)), t) for n, t in enumerate(tensors))
+
+
+def test_loading_reads_into_one_buffer_while_the_other_is_being_emptied(lane):
+    tensors, saved = [t.contiguous() for t in turned(torch.randn)], io.BytesIO()
+    portackpt.save(tensors, saved)
+    file, target = Watched(lane, saved.getvalue()), turned(torch.zeros)
+    portackpt.restore(target, file, verify=False)
+    assert lane.buffers == [SLOT] * staging.SLOTS
+    assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
+    assert_same(target, tensors, strides=False)
+
+
+def test_bytes_that_fail_their_checksum_never_leave_the_buffer(lane):
+    saved = io.BytesIO()
+    portackpt.save(torch.ones(SLOT), saved)
+    damaged = bytearray(saved.getvalue())
+    damaged[4096 + 2 * SLOT + 5] ^= 1
+    with pytest.raises(portackpt.CorruptError):
+        portackpt.load(io.BytesIO(damaged), dtype=torch.float64)
+    assert (len(lane.queue), lane.in_flight) == (2, 0)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (50,), (7, 9), (2, 3, 40), (5, 1, 3, 2)])
+def test_pieces_cover_a_tensor_in_file_order(shape):
+    values = torch.randn(shape)
+    pieces = list(staging.pieces(shape, 4, 64))
+    assert max(piece.size for piece in pieces) <= 64
+    assert [p.start for p in pieces] == [0, *itertools.accumulate(p.size for p in pieces)][:-1]
+    assert torch.equal(
+        torch.cat([staging.part(values, p).flatten() for p in pieces]), values.flatten()
+    )
+
+
+def test_a_tensor_larger_than_the_ring_passes_through_a_device(accelerator):
+    values = torch.randn(3000, 3000).to(accelerator)
+    assert_same(round_trip({"x": values, "turned": values[:2000].t()})["x"], values)
