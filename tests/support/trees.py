@@ -1,6 +1,7 @@
 """Strict comparison of trees: exact types, order, bits, strides and sharing."""
 
 import collections
+import dataclasses
 import enum
 import functools
 import io
@@ -56,6 +57,9 @@ def _attributes(obj):
             for name, value in sorted(vars(obj).items())
             if name != "step" and ("_hooks" not in name or value)
         }
+    if isinstance(obj, torch.utils.hooks.RemovableHandle):
+        tables = [reference() or {} for reference in (obj.hooks_dict_ref, *obj.extra_dict_ref)]
+        return {"entries": [table[obj.id] for table in tables if obj.id in table]}
     slots = [name for cls in type(obj).__mro__ for name in vars(cls).get("__slots__", ())]
     slots = {name: getattr(obj, name) for name in slots if name[:2] != "__" and hasattr(obj, name)}
     return {**slots, **dict(sorted(getattr(obj, "__dict__", {}).items()))}
@@ -182,7 +186,9 @@ def _is_object(obj):
     """Whether it is compared by its attributes rather than by a `==` of its own."""
     if isinstance(obj, (str, bytes, int, functools.partial, types.MethodType)):
         return False
-    return hasattr(obj, "__dict__") or (type(obj).__eq__ is object.__eq__ and _attributes(obj))
+    if hasattr(obj, "__dict__") or dataclasses.is_dataclass(obj):
+        return True
+    return type(obj).__eq__ is object.__eq__ and _attributes(obj)
 
 
 def _equal(actual, expected, what):

@@ -1,0 +1,103 @@
+import threading
+
+import pytest
+import torch
+from support.trees import assert_same
+from torch import nn
+
+import portackpt
+from portackpt import MismatchError, PortackptWarning, UnsupportedError
+
+
+def saved_paths(tree, file, exclude):
+    portackpt.save(tree, file, exclude=exclude)
+    with portackpt.open(file) as checkpoint:
+        return checkpoint.paths()
+
+
+def layers():
+    return nn.ModuleDict({name: nn.Linear(4, 4) for name in ("layer1", "layer10")})
+
+
+@pytest.mark.parametrize(
+    ("exclude", "left"),
+    [
+        ("model/layer1", ["layer10/weight", "layer10/bias"]),
+        (["model/layer1", "model/layer1/bias"], ["layer10/weight", "layer10/bias"]),
+        ("**/bias", ["layer1/weight", "layer10/weight"]),
+        (iter(["model/*/weight", "/model.layer10.bias"]), ["layer1/bias"]),
+    ],
+)
+def test_exclude_takes_whole_components_and_globs(file, exclude, left):
+    assert saved_paths({"model": layers()}, file, exclude) == [f"model/{path}" for path in left]
+
+
+def test_the_dots_of_a_flat_state_dict_are_boundaries(file):
+    assert saved_paths(layers().state_dict(), file, "layer1") == ["layer10.weight", "layer10.bias"]
+
+
+def test_a_glob_leaves_the_formats_own_names_alone(file):
+    state = layers().state_dict()
+    portackpt.save({"state": state, "step": 1}, file, exclude="state/*")
+    assert portackpt.load(file)["state"]._metadata == state._metadata
+
+
+def test_an_entry_that_matches_nothing_is_an_error(file):
+    with pytest.raises(MismatchError, match=r"nothing matches 'modle' \(did you mean model\?\)"):
+        portackpt.save({"model": layers()}, file, exclude="modle")
+    assert not file.exists()
+
+
+def test_the_whole_tree_cannot_be_excluded(file):
+    with pytest.raises(MismatchError, match="leaves out the whole tree"):
+        portackpt.save({"step": 1}, file, exclude="**")
+
+
+def test_the_other_items_of_a_list_keep_their_places(file):
+    portackpt.save(["a", threading.Lock(), "c"], file, exclude="1")
+    assert portackpt.load(file) == ["a", None, "c"]
+
+
+def test_one_path_of_a_tie_cannot_be_excluded_alone(file):
+    model = layers()
+    model.layer10.weight = model.layer1.weight
+    with pytest.raises(MismatchError, match=r"layer1/weight but not layer10/weight.*or neither"):
+        portackpt.save(model, file, exclude="layer1")
+    assert saved_paths(model, file, "*/weight") == ["layer1/bias", "layer10/bias"]
+
+
+def test_an_optimizer_does_not_bring_excluded_weights_back_in(file):
+    model = layers()
+    tree = {"optimizer": torch.optim.SGD(model.parameters()), "model": model}
+    with pytest.warns(PortackptWarning, match="2 of the parameters .* only by position"):
+        portackpt.save(tree, file, exclude="model/layer1")
+    assert model.layer1.weight.detach().numpy().tobytes() not in file.read_bytes()
+    with pytest.raises(UnsupportedError, match=r"excluded.*`restore`"):
+        portackpt.load(file)
+    assert list(portackpt.load(file, rebuild=False)["model"]) == ["layer10.weight", "layer10.bias"]
+
+
+def test_a_module_without_one_of_its_parameters_is_not_rebuilt(file):
+    portackpt.save(layers(), file, exclude="layer1/bias")
+    with pytest.raises(UnsupportedError, match="layer1: it is a module whose 'bias' was excluded"):
+        portackpt.load(file)
+
+
+def test_a_module_is_rebuilt_without_an_excluded_attribute(file):
+    model = nn.Linear(2, 2)
+    model.lock, model.cache = threading.Lock(), torch.ones(2)
+    portackpt.save({"model": model}, file, exclude=["model/lock", "model/cache"])
+    del model.lock, model.cache
+    assert_same(portackpt.load(file)["model"], model)
+
+
+def test_an_optimizer_whose_state_is_excluded_starts_afresh(file):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.5)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    portackpt.save({"model": model, "optimizer": optimizer}, file, exclude="optimizer/state")
+    assert_same(
+        portackpt.load(file)["optimizer"].state_dict(),
+        torch.optim.Adam(model.parameters(), lr=0.5).state_dict(),
+    )
