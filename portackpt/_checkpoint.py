@@ -97,9 +97,9 @@ class Checkpoint:
     def metadata(self) -> dict[str, Any]:
         """What was passed to `save` as `metadata`."""
         node = self._file.root.get(METADATA)
-        return (
-            {} if node is None else dict(self._load(node, None, METADATA, "cpu", (), rebuild=False))
-        )
+        if node is None:
+            return {}
+        return dict(self._load(node, None, METADATA, "cpu", (), rebuild=False))
 
     def __getitem__(self, path: str) -> Any:
         return self.load(path)

@@ -20,7 +20,7 @@ WrappedHook: Any = _WrappedHook
 from_capsule: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 
 CHECKPOINT_CHILD = "_checkpoint_wrapped_module"
-# Each wrapper's module, class and child. If its module was never imported, there is no such wrapper.
+# Each wrapper's module, class and child. A module that was never imported has no instances.
 _WRAPPERS = (
     ("torch.nn", "DataParallel", "module"),
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
@@ -31,6 +31,7 @@ _WRAPPERS = (
         CHECKPOINT_CHILD,
     ),
 )
+COMPILED_MARK = "_is_torch_compile"  # what torch.compile leaves on the module that it wraps
 WRAPPER_CHILDREN = frozenset(child for _, _, child in _WRAPPERS)
 
 
@@ -51,10 +52,12 @@ def wrapped_child(module: nn.Module) -> str | None:
     return None
 
 
-def why_not_rebuildable(module: nn.Module) -> str | None:
-    if isinstance(module, torch.jit.ScriptModule):
+def why_not_rebuildable(obj: object) -> str | None:
+    if isinstance(obj, torch.ScriptObject):
+        return "an object of torch's C++ side, such as packed quantized weights"
+    if isinstance(obj, torch.jit.ScriptModule):
         return "a TorchScript module, whose code is not stored"
-    if isinstance(module, torch.fx.GraphModule):
+    if isinstance(obj, torch.fx.GraphModule):
         return "an fx module, whose code is not stored"
     return None
 
@@ -91,7 +94,7 @@ def as_class(cls: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -
 
 def stand_in(cls: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A CPU tensor of class `cls` without memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
 
 
 def map_tensors(function: Callable[[Any], Any], cls: type, tree: Any) -> Any:
@@ -146,6 +149,13 @@ def track_steps(optimizer: Any) -> None:
 
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     optimizer.step = step
+
+
+def switch_off_default(optimizer: Any, option: str) -> None:
+    """For groups that are added later, and for a scaler, which leaves unscaling to a fused step."""
+    optimizer.defaults[option] = False
+    if option == "fused":
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
 
 
 def device_types_for(option: str) -> list[str]:

@@ -50,14 +50,35 @@ def construct(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
     if base is None or not isinstance(module, base):
         return
     config = copy.copy(attributes["config"])
+    _drop_kernel_aliases(vars(config))
     vars(config).update({name: "eager" for name in _LOCAL_KERNELS if name.endswith("_internal")})
     with torch.device("meta"):
         base.__init__(module, config)
 
 
+def vet_config(config: Any) -> None:
+    _drop_kernel_aliases(vars(config))
+    vet(config)
+
+
 def vet(obj: Any) -> None:
     """Replace any kernel that a file names, and that is not on this machine, by the plain one."""
-    attributes = vars(obj)
+    _vet_attributes(vars(obj))
+    # A layer reads the kernel's name from whatever it holds as its config, of any class.
+    config = vars(obj).get("config")
+    if _is_theirs(type(obj)) and hasattr(config, "__dict__") and not isinstance(config, type):
+        _vet_attributes(vars(config))
+
+
+def _drop_kernel_aliases(attributes: dict[str, Any]) -> None:
+    """A config looks every name up in its `attribute_map` first, which could lead elsewhere."""
+    aliases = attributes.pop("attribute_map", None)
+    if type(aliases) is dict:
+        kept = {old: new for old, new in aliases.items() if "_implementation" not in str(old)}
+        attributes["attribute_map"] = kept
+
+
+def _vet_attributes(attributes: dict[str, Any]) -> None:
     for name, local in _LOCAL_KERNELS.items():
         value = attributes.get(name)
         if (value is None or type(value) is str) and value in local:

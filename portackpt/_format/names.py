@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import enum
 import hashlib
@@ -64,6 +65,11 @@ def describe_key(key: object) -> str:
         return f"{{{','.join(sorted(map(describe_key, key)))}}}"
     if isinstance(key, enum.Enum):
         return f"{type(key).__name__}:{key.name}"
+    if dataclasses.is_dataclass(key) and not isinstance(key, type):
+        fields = [field.name for field in dataclasses.fields(key) if field.compare]
+        return type(key).__name__ + describe_key(tuple(getattr(key, f, None) for f in fields))
+    if isinstance(key, type):
+        return key.__qualname__
     if type(key) is int and abs(key) >= 2**63:
         return hex(key)
     if key is None or isinstance(key, (str, bytes, range)):

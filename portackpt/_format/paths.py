@@ -14,6 +14,7 @@ from .node import VALUE, Node
 T = TypeVar("T")
 
 _INVISIBLE = re.compile(r"/\.(?:object|value|tensors)(?=/|$)")
+_RESERVED = re.compile(r"(?:^|/)\.(?!position(?:/|$))")
 _GLOB_TOKEN = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]|.", re.DOTALL)
 
 
@@ -28,6 +29,11 @@ def shown(path: str) -> str:
 def logical(path: str) -> str:
     """The path by which a user knows what is stored at `path`."""
     return _INVISIBLE.sub("", "/" + path)[1:]
+
+
+def is_reserved(path: str) -> bool:
+    """Whether a logical path goes through a name that only the format uses."""
+    return _RESERVED.search(path) is not None
 
 
 def canonical(path: str) -> str:

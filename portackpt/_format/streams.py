@@ -101,8 +101,8 @@ def name_of(f: FileLike) -> str:
         # A URL's password or signature does not belong in a message.
         name = os.fsdecode(f)
         return re.sub(r"(?<=://)[^/@]*@|\?.*", "", name) if _URL.match(name) else name
-    name = getattr(f, "name", None)
-    return name if isinstance(name, str) else f"<{type(f).__name__}>"
+    given = getattr(f, "name", None)
+    return given if isinstance(given, str) else f"<{type(f).__name__}>"
 
 
 def _locate(f: str | bytes | os.PathLike[str]) -> bytes | tuple[Any, str]:
@@ -148,10 +148,32 @@ def open_sink(f: FileLike, durable: bool) -> Iterator[bytes | Sink]:
     if isinstance(place, bytes):
         yield place
         return
-    # Left to itself, fsspec commits a partial file when an exception closes it.
-    upload = place[0].open(place[1], "wb", autocommit=False)
+    system, path = place
+    with (_uploading if system.async_impl else _renaming)(system, path) as file:
+        yield _FileSink(file)
+
+
+@contextlib.contextmanager
+def _renaming(system: Any, path: str) -> Iterator[Any]:
+    """On a file system where opening a file for writing destroys what it held."""
+    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
     try:
-        yield _FileSink(upload)
+        with system.open(temporary, "wb") as file:
+            yield file
+        system.mv(temporary, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            system.rm_file(temporary)
+        raise
+
+
+@contextlib.contextmanager
+def _uploading(system: Any, path: str) -> Iterator[Any]:
+    """An object store shows an upload once it is committed, and cannot rename without a copy."""
+    # Left to itself, fsspec commits a partial file when an exception closes it.
+    upload = system.open(path, "wb", autocommit=False)
+    try:
+        yield upload
         upload.close()
     except BaseException:
         with contextlib.suppress(Exception):

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import Error, UnsupportedError, warn
+from .._errors import Error, warn
 from .._format import atoms, dtypes, names, paths
 from .._format.file import File
-from .._format.node import KEYS, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
+from .._format.node import KEYS, METADATA, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
 from .._tensors import composite, identity
 from .._tree import arrays, containers, objects, optimizers, registry
 from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.trust import Trust
-from . import state_dicts
+from . import plain_data, refusals, state_dicts
 from .survey import rebuilds
 from .tensors import TensorLoader, saved_device
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
-_NOT_EXTRAS = (KEYS, TENSORS, ".metadata")
+_NOT_EXTRAS = (KEYS, TENSORS, METADATA)
 
 
 class Decoder:
@@ -60,18 +60,7 @@ class Decoder:
             raise
         except Exception as error:
             # The constructors are torch's, NumPy's and the caller's, and each fails in its own way.
-            what = f"it is {error}" if isinstance(error, Unstorable) else repr(error)
-            cls = (
-                UnsupportedError if isinstance(error, Unstorable) or "class" in node.attrs else None
-            )
-            if cls is None:
-                raise malformed(
-                    paths.logical(path), f"it is not a valid {node.type}: {what}"
-                ) from error
-            raise UnsupportedError(
-                f"cannot rebuild {paths.shown(paths.logical(path))}: {what}; build the objects "
-                "yourself and fill them with `restore`, or pass rebuild=False"
-            ) from error
+            raise refusals.failed(node, path, error) from error
 
     def state(self, node: Node, path: str) -> Any:
         """What the saved object's `state_dict()` returned."""
@@ -97,21 +86,19 @@ class Decoder:
         self.made[record or node] = data
         for name, attribute in record.items() if record else ():
             if attribute.type == "unsupported":
-                warn(
-                    f"{self._file.name}: the attribute {name!r} of {paths.logical(path)} was not saved"
-                )
+                owner = paths.shown(paths.logical(path))
+                warn(f"{self._file.name}: the attribute {name!r} of {owner} was not saved")
             else:
                 vars(data)[names.unescape(name)] = self.child(record or node, name, path)
         return data
 
     def _composite(self, node: Node, path: str) -> torch.Tensor:
-        components = {name: self._loaded[child] for name, child in node.items()}
+        components = {name: self._loaded[child].detach() for name, child in node.items()}
         attrs = node.attrs
         if "values" in components:
             return composite.join(attrs, components, components["values"].device)
         dtype = dtypes.torch_names()[self._loader.converted(dtypes.to_torch(attrs["dtype"]))]
-        saved = saved_device(node)
-        device = self._loader.placement.remap(torch.device(saved), paths.logical(path))
+        device = self._loader.placement.named(saved_device(node), paths.logical(path), remap=True)
         return composite.join({**attrs, "dtype": dtype}, components, device)
 
     def _dataset(self, node: Node, path: str) -> Any:
@@ -129,9 +116,8 @@ class Decoder:
         packed = registry.BY_NAME.get(kind)
         if isinstance(packed, containers.Sequence):
             parts = Parts(dict(enumerate(atoms.unpack(node, raw))), {})
-            return self.made.setdefault(
-                node, packed.build(packed.base, packed.blank(packed.base), parts)
-            )
+            made = packed.build(packed.base, packed.blank(packed.base), parts)
+            return self.made.setdefault(node, made)
         return self._named(node, kind, raw, path)
 
     def _named(self, node: Node, kind: str, raw: bytes, path: str) -> Any:
@@ -145,23 +131,19 @@ class Decoder:
             found = self._trust.find(name, as_value=True)
             return name if found is None else found
         if kind == "device":
-            device = torch.device(atoms.read_text(node, raw))
-            return (
-                self._loader.placement.remap(device, paths.logical(path))
-                if self._in_module
-                else device
-            )
+            saved = atoms.read_text(node, raw)
+            return self._loader.placement.named(saved, paths.logical(path), remap=self._in_module)
         if kind == "torch_constant":
             constant = vars(torch).get(atoms.read_text(node, raw))
             if not isinstance(constant, _TORCH_CONSTANTS):
                 raise Unstorable(f"torch.{atoms.read_text(node, raw)}, which this torch lacks")
             return constant
-        raise _unknown(kind, path)
+        raise refusals.unknown_type(kind, path)
 
     def _kind_and_class(self, node: Node, path: str) -> tuple[Kind, Any]:
         kind = registry.BY_NAME.get(node.type)
         if kind is None and node.type != "registered":
-            raise _unknown(node.type, path)
+            raise refusals.unknown_type(node.type, path)
         if kind is not None and kind.has_state_view and not rebuilds(node, self._rebuild):
             return kind, None
         if "class" not in node.attrs:
@@ -170,13 +152,11 @@ class Decoder:
             return kind, kind.base
         cls = self._trust.find(str(node.attrs["class"]), as_value=False)
         if cls is None:  # only without `rebuild`; otherwise the survey has refused the file
-            plain = (
-                kind if isinstance(kind, (containers.Mapping, containers.Sequence)) else _AS_DATA
-            )
+            plain = plain_data.stand_in(kind)
             return plain, plain.base
         actual = registry.kind_of_class(cls) if isinstance(cls, type) else None
         if actual is None or actual.name != node.type:
-            raise _other_kind(node.attrs["class"], node.type, path)
+            raise refusals.other_kind(node.attrs["class"], node.type, path)
         return actual, cls
 
     def _object(self, node: Node, path: str, kind: Kind, cls: Any) -> Any:
@@ -186,7 +166,7 @@ class Decoder:
             if source.type == "registered":
                 builder = registry.REGISTERED.get(cls) or builder
                 if builder is kind:
-                    raise _other_kind(node.attrs["class"], "registered", path)
+                    raise refusals.other_kind(node.attrs["class"], "registered", path)
         blank = builder.blank(cls)
         if blank is not None:
             self.made[node] = blank
@@ -201,6 +181,11 @@ class Decoder:
         self._in_module = outer
         if blank is None and node in self.made:
             return self.made[node]  # a cycle through this object has made it meanwhile
+        if node.type in ("set", "frozenset") and not all(
+            map(plain_data.is_hashable, items.values())
+        ):
+            made = self.made[node] = list(items.values())
+            return made
         made = self.made[node] = builder.build(cls, blank, Parts(items, extras))
         builder.vet(made)
         if kind is optimizers.OPTIMIZER:
@@ -208,7 +193,7 @@ class Decoder:
         return made
 
     def _items(self, group: Node, path: str) -> dict[Any, Any]:
-        items = {}
+        items: dict[Any, Any] = {}
         children = group.children or {}
         keys, records = children.get(KEYS), children.get(TENSORS)
         loaded, made = self._loaded, self.made
@@ -227,40 +212,8 @@ class Decoder:
             if first != "@" and "%" not in name:
                 items[name] = value
             elif keys is not None and keys.get(name):
-                items[self.child(keys, name, paths.join(path, KEYS))] = value
+                key = self.child(keys, name, paths.join(path, KEYS))
+                items[key if plain_data.is_hashable(key) else name] = value
             else:
                 items[names.key_of(name)] = value
         return items
-
-
-class _AsData(Kind):
-    """Stands in for a class that is not trusted, when nothing is to be rebuilt."""
-
-    name = "data"
-
-    def blank(self, cls: Any) -> Any:
-        return {}
-
-    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        blank.update(parts.items)
-        return parts.extras.get("state", blank)
-
-
-_AS_DATA = _AsData()
-
-
-def _unknown(kind: str, path: str) -> Error:
-    return UnsupportedError(
-        f"{paths.shown(paths.logical(path))} has the unknown type {kind!r}; upgrade portackpt, or "
-        "leave it out with `select`"
-    )
-
-
-def _other_kind(name: str, saved_as: str, path: str) -> Error:
-    remedy = (
-        "call portackpt.register for it first" if saved_as == "registered" else "pass rebuild=False"
-    )
-    return UnsupportedError(
-        f"{paths.shown(paths.logical(path))} was saved as {saved_as!r}, which {name} is not in this "
-        f"process; {remedy}"
-    )

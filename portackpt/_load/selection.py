@@ -9,7 +9,15 @@ from .._format import names, paths
 from .._format.node import ATTRIBUTES, INFO, KEYS, PLAIN, POSITION, TENSORS, VALUE, Node
 from .._tree import registry
 
-_KEPT = (ATTRIBUTES, INFO, KEYS, PLAIN, TENSORS)
+
+class Part(Node):
+    """Some children of the group `whole`, which still decides their dtypes and devices."""
+
+    __slots__ = ("whole",)
+
+    def __init__(self, attrs: dict[str, object], children: dict[str, Node], whole: Node) -> None:
+        super().__init__(attrs, children)
+        self.whole = whole
 
 
 def prune(top: Node, select: str | Iterable[str], *, rebuild: bool) -> Node:
@@ -22,7 +30,6 @@ def prune(top: Node, select: str | Iterable[str], *, rebuild: bool) -> Node:
 
 
 def _prune(node: Node, path: str, patterns: paths.Patterns, rebuild: bool) -> Node | None:
-    """A part of an object cannot be that object, so it is a dict, with a sequence's indices as keys."""
     if patterns.matches(path):
         return node
     if node.is_leaf:
@@ -34,20 +41,22 @@ def _prune(node: Node, path: str, patterns: paths.Patterns, rebuild: bool) -> No
             kept[name] = part
     if not kept or VALUE in kept:
         return kept.get(VALUE)
+    return _part(node, kept, rebuild)
+
+
+def _part(node: Node, kept: dict[str, Node], rebuild: bool) -> Part:
+    """A part of an object cannot be that object, so it is a dict. Indices become its keys."""
     kind = registry.BY_NAME.get(node.type)
-    attrs: dict[str, object] = {}
-    reserved = {name: child for name in (KEYS, TENSORS) if (child := node.get(name))}
-    if node.type == "ordered_dict" or (node.type == "module" and not rebuild):
-        attrs = {key: node.attrs[key] for key in ("type", "version") if key in node.attrs}
-        reserved = {name: child for name in _KEPT if (child := node.get(name))}
-    elif node.type in ("optimizer", "scheduler", "scaler"):
-        attrs = {"type": "scaler"}  # a state dict whose dtypes are left alone
-    if records := reserved.pop(TENSORS, None):
-        reserved[TENSORS] = Node({}, {name: each for name, each in records.items() if name in kept})
-    if kind is not None and kind.sequence:
-        kept = {f"@{name}": child for name, child in kept.items()}
-        if records := reserved.get(TENSORS):
-            records.children = {f"@{name}": record for name, record in records.items()}
-    if POSITION in kept:
-        kept[names.escape(POSITION)] = kept.pop(POSITION)
-    return Node(attrs, {**kept, **reserved})
+    is_sequence = kind is not None and kind.sequence
+    is_state_dict = node.type == "ordered_dict" or (node.type == "module" and not rebuild)
+
+    def key(name: str) -> str:
+        return f"@{name}" if is_sequence else names.escape(name) if name == POSITION else name
+
+    children = {key(name): child for name, child in kept.items()}
+    if records := {key(name): record for name in kept if (record := node.record(name))}:
+        children[TENSORS] = Node({}, records)
+    reserved = (KEYS, ATTRIBUTES, INFO, PLAIN) if is_state_dict else (KEYS,)
+    children.update({name: child for name in reserved if (child := node.get(name))})
+    described = ("type", "version") if is_state_dict else ()
+    return Part({k: node.attrs[k] for k in described if k in node.attrs}, children, node)

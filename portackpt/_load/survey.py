@@ -6,12 +6,12 @@ import enum
 from collections import deque
 from collections.abc import Container
 
-from .._errors import UnsupportedError
 from .._format import paths
 from .._format.file import File
-from .._format.node import OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
+from .._format.node import METADATA, OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
 from .._tree import optimizers, registry
-from . import state_dicts
+from . import refusals, state_dicts
+from .selection import Part
 
 
 class Role(enum.IntEnum):
@@ -25,7 +25,12 @@ _ROLES = {
     **{name: Role.HOST for name, kind in registry.BY_NAME.items() if kind.stateful and kind.opaque},
 }
 # Keys that give away the state dict of an optimizer, a scheduler and a scaler.
-_STATE_DICT_MARKS = (("state", "param_groups"), ("last_epoch",), ("scale", "_growth_tracker"))
+_STATE_DICT_MARKS = (
+    {"state", "param_groups"},
+    {"_last_lr"},
+    {"last_epoch", "base_lrs"},
+    {"scale", "_growth_tracker"},
+)
 
 
 def has_state_view(node: Node) -> bool:
@@ -64,12 +69,8 @@ class Survey:
         while self._later:
             self._visit(*self._later.popleft(), False)
         if self._unsupported:
-            node, path = self._unsupported[0]
-            raise UnsupportedError(
-                f"cannot rebuild {paths.shown(paths.logical(path))}: it is "
-                f"{self._file.text(node, path)}; build the objects yourself and fill them with "
-                "`restore`, or pass rebuild=False"
-            )
+            node, path = min(self._unsupported, key=lambda each: each[1].count("/"))
+            raise refusals.cannot_rebuild(path, f"it is {self._file.text(node, path)}")
 
     def _visit(self, node: Node, path: str, role: Role, visible: bool) -> None:
         if node.children is None:
@@ -79,15 +80,13 @@ class Survey:
             return
         self._seen.add(node)
         kind = node.type
-        role = max(role, _ROLES.get(kind, Role.FREE))
-        if kind in ("dict", "ordered_dict"):
-            role = max(role, self._role_by_keys(node))
+        role = max(role, self._role(node.whole if isinstance(node, Part) else node, path))
         hidden, skipped = self._other_children(node, path, visible)
         prefix = f"{path}/" if path else ""
         tensors = self.tensors
         for name, child in node.children.items():
             if name[0] == "." and name != POSITION and name != VALUE:
-                if name == TENSORS or name in hidden:
+                if name == TENSORS or (name in hidden and name != METADATA):
                     self._later.append((child, prefix + name, role))
             elif name in skipped or (kind == "tensor_object" and child.type == "unsupported"):
                 pass
@@ -106,8 +105,6 @@ class Survey:
     ) -> tuple[Container[str], Container[str]]:
         """The reserved names that decoding reads, and the ordinary ones that it does not."""
         children = node.children or {}
-        if node.type == "optimizer":
-            self._bind_state(node, path)
         if has_state_view(node) and not rebuilds(node, self._rebuild):
             plain = self._file.texts(node.get(PLAIN), path)
             return {name for name in children if name[0] == "." and name != OBJECT}, set(plain)
@@ -121,10 +118,12 @@ class Survey:
         if node.is_dense:
             if node not in self.tensors:
                 self.tensors[node] = path if visible else paths.logical(path)
-                if role and not (role is Role.EXACT and node.attrs.get("parameter")):
-                    self.roles[node] = role
             elif visible:
                 self.more_paths.setdefault(node, []).append(path)
+            else:
+                return
+            if role and not (role is Role.EXACT and node.attrs.get("parameter")):
+                self.roles[node] = max(role, self.roles.get(node, role))
             return
         kind = node.type
         if kind == "reference":
@@ -138,16 +137,17 @@ class Survey:
         elif node.data is None:
             self.values[node] = path
 
-    def _role_by_keys(self, node: Node) -> Role:
-        keys = node.children or {}
-        if optimizers.is_state_dict(keys):
-            for _, state in keys["state"].items():
+    def _role(self, group: Node, path: str) -> Role:
+        """The role of what is in a group. On the way, notes where optimizer state has to go."""
+        kind, children = group.type, group.children or {}
+        if kind == "optimizer":
+            self._bind_state(group, path)
+        if kind not in ("dict", "ordered_dict"):
+            return _ROLES.get(kind, Role.FREE)
+        if optimizers.is_state_dict(children):
+            for _, state in children["state"].items():
                 self._note_counters(state)
-        marked = any(all(key in keys for key in mark) for mark in _STATE_DICT_MARKS)
-        # A training script's own dict may have a "last_epoch" too, beside the model.
-        if marked and "last_epoch" in keys and not keys.keys() & {"_last_lr", "base_lrs"}:
-            return Role.FREE
-        return Role.EXACT if marked else Role.FREE
+        return Role.EXACT if any(children.keys() >= m for m in _STATE_DICT_MARKS) else Role.FREE
 
     def _note_counters(self, state: Node) -> None:
         self.counters.update(child for name, child in state.items() if name in optimizers.COUNTERS)
@@ -159,6 +159,4 @@ class Survey:
             self._note_counters(member.state)
             parameter = state_dicts.parameter_of(self._file, optimizer, member, path)
             if parameter is not None:
-                self.follows.update(
-                    (n, parameter) for _, n in paths.walk(member.state) if n.is_dense
-                )
+                self.follows.update(dict.fromkeys(paths.datasets(member.state), parameter))

@@ -53,13 +53,8 @@ class TensorLoader:
         if pin and not can_pin():
             warn(f"{file.name}: pin_memory needs an accelerator, so ordinary memory is used")
             pin = False
-        self._file, self.placement, self._dtype, self._mmap, self._pin = (
-            file,
-            placement,
-            dtype,
-            mmap,
-            pin,
-        )
+        self._file, self.placement = file, placement
+        self._dtype, self._mmap, self._pin = dtype, mmap, pin
         # What the caller has decided about single tensors.
         self.into: dict[Node, torch.Tensor] = {}
         self.blueprints: dict[Node, Blueprint] = {}
@@ -146,27 +141,22 @@ class TensorLoader:
                     planned[node] = plan
         return as_stored, planned
 
+    def _read_as_stored(self, nodes: list[Node]) -> dict[Node, Any]:
+        capsules = self._file.read_new(nodes, self._mmap)
+        loaded = dict(zip(nodes, map(torch_private.from_capsule, capsules), strict=True))
+        if exotic := {dtype for dtype in {node.dtype for node in nodes} if _core.DTYPES[dtype][1]}:
+            for node in nodes:
+                if node.dtype in exotic:
+                    loaded[node] = loaded[node].view(dtypes.to_torch(node.dtype))
+        return loaded
+
     def load(self, survey: Survey) -> dict[Node, Any]:
         """A tensor for each dense node, and an array for each other dataset that is not inline."""
         as_stored, planned = self._sort(survey)
         self.placement.check_all_matched(path for path, _ in paths.walk(self._file.root))
-        capsules = self._file.read_new(as_stored, self._mmap)
-        loaded: dict[Node, Any] = dict(
-            zip(as_stored, map(torch_private.from_capsule, capsules), strict=True)
-        )
-        if exotic := {
-            dtype for dtype in {node.dtype for node in as_stored} if _core.DTYPES[dtype][1]
-        }:
-            loaded.update(
-                {
-                    n: loaded[n].view(dtypes.to_torch(n.dtype))
-                    for n in as_stored
-                    if n.dtype in exotic
-                }
-            )
-        targets = dict(
-            zip(planned, layout.arrange(list(planned.values()), pin=self._pin), strict=True)
-        )
+        loaded = self._read_as_stored(as_stored)
+        made = layout.arrange(list(planned.values()), pin=self._pin)
+        targets = dict(zip(planned, made, strict=True))
         targets.update({node: into for node, into in self.into.items() if node in survey.tensors})
         reading.fill(self._file, targets.items())
         loaded.update(targets)

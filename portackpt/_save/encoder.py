@@ -42,9 +42,8 @@ class Encoder:
         self.hidden = False
         self.optimizers: list[tuple[Node, Any, str]] = []
         self._tolerance = Tolerance.NOTHING
-        self._memo: dict[
-            int, tuple[Node, str, Any]
-        ] = {}  # holds the object, so its id stays its own
+        # It holds each object, so that the id stays that object's own.
+        self._memo: dict[int, tuple[Node, str, Any]] = {}
         self._open: set[Node] = set()
         self._later: deque[Callable[[], None]] = deque()
         self._state_values: dict[str, Any] = {}
@@ -63,7 +62,9 @@ class Encoder:
 
     def add_metadata(self, root: Node, metadata: Any) -> None:
         if metadata is not None:
+            self._open.add(root)  # the metadata may hold the tree itself
             self.link(root, METADATA, metadata, METADATA)
+            self._open.remove(root)
 
     def finish(self, root: Node) -> None:
         self.exclusion.check_ties(self.known)
@@ -128,7 +129,11 @@ class Encoder:
         if self.hidden and self.exclusion.was_left_out(obj):
             raise Unstorable("excluded from the file")
         if isinstance(obj, torch.Tensor):
-            return self._tensor(obj, path)
+            try:
+                return self._tensor(obj, path)
+            except Unstorable:
+                if type(obj) not in registry.REGISTERED:
+                    raise
         if isinstance(obj, torch.nn.Module) and (inner := unwrap(obj)) is not obj:
             return self._node(inner, path)
         if arrays.is_numeric(obj):
@@ -142,10 +147,7 @@ class Encoder:
         packed = self._packed(kind, obj, parts, path)
         if packed is not None:
             return packed
-        shared = kind.mutable or any(type(v) not in atoms.ENCODERS for v in parts.items.values())
-        with self.group(
-            kind, obj, path, remember=shared and not (kind.opaque and not kind.mutable)
-        ) as node:
+        with self.group(kind, obj, path, remember=_is_stored_once(kind, parts)) as node:
             self.fill(node, parts, path, sequence=kind.sequence)
         return node
 
@@ -193,7 +195,8 @@ class Encoder:
         """The group of `obj`. Until the block ends, reaching `obj` again makes a reference."""
         if path.count("/") + 1 >= _core.MAX_DEPTH:
             raise LimitError(
-                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; flatten the tree"
+                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; "
+                "flatten the tree"
             )
         attrs = {} if kind.name == "dict" else {"type": kind.name}
         if cls := kind.class_of(obj):
@@ -213,14 +216,11 @@ class Encoder:
         for name, key, child in zip(spelled, keys, list(parts.items.values()), strict=True):
             self.link(node, name, child, prefix + name)
             if name not in children:
-                if sequence:
-                    children[name] = atoms.ENCODERS[type(None)](
-                        None
-                    )  # the others keep their places
+                if sequence:  # the other items keep their places
+                    children[name] = atoms.ENCODERS[type(None)](None)
             elif name.startswith("@="):
-                self.link(
-                    children.setdefault(KEYS, Node({}, {})), name, key, f"{prefix}{KEYS}/{name}"
-                )
+                unspelled = children.setdefault(KEYS, Node({}, {}))
+                self.link(unspelled, name, key, f"{prefix}{KEYS}/{name}")
         for name, extra in parts.extras.items():
             self.link(node, f".{name}", extra, f"{prefix}.{name}")
 
@@ -237,6 +237,13 @@ class Encoder:
             self.fill(group, parts, paths.join(path, OBJECT))
 
         self._later.append(add)
+
+
+def _is_stored_once(kind: Kind, parts: Parts) -> bool:
+    """Python shares equal constants as it pleases, and that must not show in the file."""
+    if kind.mutable or kind.keeps_identity:
+        return True
+    return not kind.opaque and any(type(v) not in atoms.ENCODERS for v in parts.items.values())
 
 
 def _by_name(obj: Any) -> Node:

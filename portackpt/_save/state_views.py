@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,8 +73,9 @@ class _ModuleView:
             if type(metadata.get("version")) is int:
                 node.attrs["version"] = metadata.pop("version")
             with encoder.tolerating(Tolerance.FUNCTIONS):
+                taken = entries.keys() | children.keys()
                 for key, value in entries.items():
-                    self._add_entry(node, key, value, path, entries.keys() | children.keys())
+                    self._add_entry(node, key, value, path, taken)
                 if metadata:
                     encoder.link(node, INFO, metadata, paths.join(path, INFO))
             for key, child in children.items():
@@ -86,8 +88,8 @@ class _ModuleView:
             self._add_attributes(node, module, path)
         return node
 
-    def _add_entry(self, node: Node, key: str, value: Any, path: str, taken: Any) -> None:
-        """A hook can add dotted keys. One that runs through another key has to stay in one piece."""
+    def _add_entry(self, node: Node, key: str, value: Any, path: str, taken: set[str]) -> None:
+        """A hook can add dotted keys. One that runs through another key stays in one piece."""
         steps = key.split(".")
         if any(".".join(steps[:count]) in taken for count in range(1, len(steps))):
             steps = [key]
@@ -114,8 +116,8 @@ def _smallest_paths(root: Node) -> dict[Node, str]:
         for name, child in () if group.is_leaf else group.items():
             if child.is_tensor:
                 here = paths.join(path, name)
-                for node in (child, group.record(name)) if group.record(name) else (child,):
-                    smallest[node] = min(smallest.get(node, here), here)  # type: ignore[index,arg-type]
+                for node in filter(None, (child, group.record(name))):
+                    smallest[node] = min(smallest.get(node, here), here)
     return smallest
 
 
@@ -138,12 +140,10 @@ def _members(
         home = known[0] if known else encoder.tensors.find(parameter)
         if home is not None and home not in smallest and is_record(home):
             home = home.data
-        member = smallest.get(home) if home else None
-        found.append(member)
-    if len(set(found) - {None}) < len(found) - found.count(None):
-        found = [
-            m if found.count(m) == 1 else None for m in found
-        ]  # distinct, but indistinguishable
+        found.append(smallest.get(home) if home else None)
+    # Distinct parameters that lead to one path cannot be told apart by it.
+    claims = Counter(found)
+    found = [member if claims[member] == 1 else None for member in found]
     given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
     if not any(found) and _can_key(given, len(parameters)):
         node.attrs["keyed_by"] = "name"
@@ -151,8 +151,8 @@ def _members(
     strays = iter(range(len(parameters)))
     if None in found:
         warn(
-            f"{found.count(None)} of the parameters of the optimizer at {paths.shown(path)} are not "
-            "in the saved tree, so their state is known only by position; save the model with it"
+            f"{found.count(None)} of the parameters of the optimizer at {paths.shown(path)} are "
+            "not in the saved tree, so their state is known only by position; save the model too"
         )
     return [member or f"{POSITION}/{next(strays)}" for member in found]
 

@@ -22,7 +22,7 @@ _STRIDED = torch.strided
 
 
 def is_record(node: Node) -> bool:
-    """A record stands for one tensor object. Until it is linked, `data` is the node of its values."""
+    """A record stands for one tensor object. Until it is linked, `data` is its values' node."""
     return type(node.data) is Node
 
 
@@ -46,9 +46,8 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
         raise _without_data(path, "it is a meta tensor")
     if tensor.is_nested:
         raise Unstorable("a nested tensor; call unbind() on it")
-    if torch_private.intercepts_operations(type(tensor)) and not torch_private.is_device_backend(
-        tensor
-    ):
+    is_stand_in = torch_private.intercepts_operations(type(tensor))
+    if is_stand_in and not torch_private.is_device_backend(tensor):
         raise Unstorable(f"a {type(tensor).__name__}, a tensor whose values are not its own")
 
 

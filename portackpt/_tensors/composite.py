@@ -57,7 +57,7 @@ def _integers(tensor: torch.Tensor) -> torch.Tensor:
     dtype, per_element = _QUANTIZED[str(tensor.dtype).removeprefix("torch.")]
     view = torch.empty(0, dtype=dtype, device=tensor.device)
     if per_element > 1:
-        return view.set_(tensor.untyped_storage())  # type: ignore[call-overload,no-any-return]
+        return view.set_(tensor.untyped_storage())
     return view.set_(
         tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
@@ -77,9 +77,10 @@ def _split_quantized(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
 def join(attrs: dict[str, Any], components: Components, device: torch.device) -> torch.Tensor:
     """Raises what torch raises if the components do not make a valid tensor."""
     if attrs["type"] == "uninitialized":
-        cls = nn.UninitializedParameter if attrs.get("parameter") else nn.UninitializedBuffer
+        cls: Any = nn.UninitializedParameter if attrs.get("parameter") else nn.UninitializedBuffer
         grad = bool(attrs.get("requires_grad"))
-        return cls(requires_grad=grad, device=device, dtype=dtypes.to_torch(attrs["dtype"]))  # type: ignore[call-arg,misc]
+        lazy: torch.Tensor = cls(grad, device, dtypes.to_torch(attrs["dtype"]))
+        return lazy
     if attrs["type"] == "quantized":
         return _join_quantized(attrs, components).to(device)
     values = components["values"]

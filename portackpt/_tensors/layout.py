@@ -160,9 +160,8 @@ class _Storage:
     @staticmethod
     def _extent(member: Blueprint) -> tuple[int, int]:
         length = span(member.shape, member.strides or c_strides(member.shape))
-        return member.offset * member.dtype.itemsize, (
-            member.offset + length
-        ) * member.dtype.itemsize
+        size = member.dtype.itemsize
+        return member.offset * size, (member.offset + length) * size
 
     def views(self, memory: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         if not self._is_covered:

@@ -81,7 +81,8 @@ class Placement:
             new = self._map.get(saved, self._map.get(f"{saved}:0"))
         else:
             # It has the right size, but its pages are never touched.
-            new = self._map(torch.UntypedStorage(nbytes, device="cpu"), saved)
+            storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+            new = self._map(storage, saved)
             new = getattr(new, "device", new)
         return None if new is None else self._require(new, "map_location")
 
@@ -101,6 +102,14 @@ class Placement:
             return value
         new = self.device_for(str(value), [path])
         return value if new == self._usable(str(value)) else new
+
+    def named(self, saved: str, path: str, *, remap: bool) -> torch.device:
+        """A saved device as a value. Without a backend's package, torch cannot even name it."""
+        try:
+            value = torch.device(saved)
+        except RuntimeError:
+            return self.device_for(saved, [path])
+        return self.remap(value, path) if remap else value
 
     def check_all_matched(self, known: Iterable[str]) -> None:
         self._prefixes.check_all_matched(known)

@@ -43,8 +43,8 @@ def from_node(node: Node, filled: np.ndarray[Any, Any]) -> Any:
 
 
 def _describe(dtype: np.dtype[Any]) -> Any:
-    if dtype.names is not None:
-        fields = [(dtype.fields or {})[name] for name in dtype.names]
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
         return {
             "names": list(dtype.names),
             "formats": [_describe(field[0]) for field in fields],
@@ -64,7 +64,9 @@ def _describe(dtype: np.dtype[Any]) -> Any:
 
 def _dtype(description: Any) -> np.dtype[Any]:
     if isinstance(description, dict):
-        return np.dtype({**description, "formats": [_dtype(f) for f in description["formats"]]})  # type: ignore[no-any-return,call-overload]
+        description = {**description, "formats": [_dtype(f) for f in description["formats"]]}
+        structured: np.dtype[Any] = np.dtype(description)
+        return structured
     if isinstance(description, tuple):
         return np.dtype((_dtype(description[0]), description[1]))
     known = dtypes.to_numpy(description)
@@ -103,5 +105,5 @@ DTYPE = Record(
     lambda d: {"description": _describe(d)},
     lambda description: _dtype(description),
 )
-OTHER = Record("numpy_other", None, _split, _join)
+OTHER = Record("numpy_other", None, _split, _join, keeps_identity=True)
 KINDS: list[Kind] = [DTYPE, OTHER]

@@ -10,19 +10,22 @@ import torch
 
 from .._format.names import describe_key
 from .kind import Kind, Parts
+from .objects import own_attributes, set_attribute
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
     """Such as a state dict's `_metadata`."""
-    attributes = getattr(obj, "__dict__", None) if type(obj).__dictoffset__ else None
-    if attributes is obj:
+    if type(obj) in (dict, list, tuple):
+        return {}
+    if type(obj).__dictoffset__ and vars(obj) is obj:
         return {"items_are_attributes": True}
-    return {"attributes": dict(attributes)} if attributes else {}
+    attributes = own_attributes(obj)
+    return {"attributes": attributes} if attributes else {}
 
 
 def _with_attributes(obj: Any, parts: Parts) -> Any:
-    if "attributes" in parts.extras:
-        vars(obj).update(parts.extras["attributes"])
+    for name, value in parts.extras.get("attributes", {}).items():
+        set_attribute(obj, name, value)
     if parts.extras.get("items_are_attributes"):
         object.__setattr__(obj, "__dict__", obj)
     return obj

@@ -22,6 +22,7 @@ class Kind:
     base: type | None = None  # the class that a file need not name
     sequence = False  # items are keyed 0, 1, 2 ...
     mutable = True  # has an identity, a blank and `put`
+    keeps_identity = False  # is rebuilt whole, yet its users can change it, so it is stored once
     stateful = False  # `restore` hands it a state rather than going inside
     has_state_view = False  # paths show its state dict; its parts are stored under `.object`
     opaque = False  # clone, move and restore do not look inside
@@ -62,7 +63,7 @@ class Kind:
 
 
 class Record(Kind):
-    """An immutable value with named fields."""
+    """A value that is rebuilt whole from named fields."""
 
     mutable = False
     opaque = True
@@ -73,7 +74,10 @@ class Record(Kind):
         base: type | None,
         fields: Callable[[Any], dict[str, Any]],
         make: Callable[..., Any],
+        *,
+        keeps_identity: bool = False,
     ) -> None:
+        self.keeps_identity = keeps_identity
         self.name, self.base, self._fields, self._make = name, base, fields, make
 
     def class_of(self, obj: Any) -> type | None:

@@ -18,7 +18,7 @@ from .kind import Kind, Parts, Unstorable
 _MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
 _BLANK = vars(nn.Module())
 _HOOK_TABLES = frozenset(name for name in _BLANK if "_hooks" in name)
-_MACHINERY = frozenset(_BLANK) - {"training"}
+_MACHINERY = frozenset(_BLANK) - {"training"} | {torch_private.COMPILED_MARK}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -107,6 +107,7 @@ class Module(Kind):
         if not isinstance(state, dict) or not all(name in state for name in _MEMBERS.values()):
             raise Unstorable("a module with a state of its own making")
         items = transformers.without_transient(dict(state))
+        items.pop(torch_private.COMPILED_MARK, None)
         extras = hooks.take_tables(items, _HOOK_TABLES)
         if items.get("_is_full_backward_hook", False) is None:
             del items["_is_full_backward_hook"]
@@ -149,8 +150,8 @@ class Module(Kind):
             yield from list(getattr(obj, table).items())
         yield from plain_attributes(obj).items()
         for name in sorted(_HOOK_TABLES):
-            if table := getattr(obj, name, None):
-                yield name, table
+            if in_use := getattr(obj, name, None):
+                yield name, in_use
 
     def owns(self, obj: Any, key: Any) -> bool:
         return key not in vars(obj)

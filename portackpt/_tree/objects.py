@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from .._adapters import torch_private
 from .kind import Kind, Parts, Unstorable
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
@@ -39,6 +40,8 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
 
 def _state_of(obj: Any) -> Any:
     """The state that `copy` would take, provided that a blank instance can be given it."""
+    if reason := torch_private.why_not_rebuildable(obj):
+        raise Unstorable(reason)
     name = type(obj).__qualname__
     try:
         recipe = obj.__reduce_ex__(4)
@@ -46,6 +49,8 @@ def _state_of(obj: Any) -> Any:
         raise Unstorable(f"a {name}, whose state cannot be read ({error})") from error
     if isinstance(recipe, str) or recipe[0] is not _NEW_OBJECT or len(recipe[1]) != 1:
         raise Unstorable(f"a {name}, which is made by code of its own")
+    if any(items is not None for items in recipe[3:5]):
+        raise Unstorable(f"a {name}, which is a container as well as an object with state")
     return recipe[2] if len(recipe) > 2 else None
 
 

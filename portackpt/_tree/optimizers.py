@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,7 +30,8 @@ class Optimizer(Kind):
 
     def split(self, obj: Any) -> Parts:
         # The base class's __getstate__ forgets hooks and every attribute of a subclass.
-        inherited = type(obj).__getstate__ is torch.optim.Optimizer.__getstate__
+        cls: Any = type(obj)
+        inherited = cls.__getstate__ is torch.optim.Optimizer.__getstate__
         items = dict(vars(obj) if inherited else obj.__getstate__())
         extras = hooks.take_tables(items, _HOOK_TABLES)
         if torch_private.is_step_tracker(items.get("step")):
@@ -41,7 +43,8 @@ class Optimizer(Kind):
         return cls.__new__(cls)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        cls.__setstate__(blank, {**parts.items, **parts.extras.get("hooks", {})})
+        fresh: dict[str, Any] = {"state": defaultdict(dict)}  # in case it was excluded
+        cls.__setstate__(blank, {**fresh, **parts.items, **parts.extras.get("hooks", {})})
         if parts.extras.get("scheduled"):
             torch_private.track_steps(blank)
         return blank
@@ -71,9 +74,8 @@ def switch_off_unsupported(group: dict[str, Any], devices: set[torch.device], pa
         able = torch_private.device_types_for(option)
         lacking = sorted(str(d) for d in devices if d.type not in able and d.type != "meta")
         if group.get(option) and lacking:
-            warn(
-                f"{path or 'the optimizer'}: {option}=True was switched off, as {lacking[0]} lacks it"
-            )
+            who = path or "the optimizer"
+            warn(f"{who}: {option}=True was switched off, as {lacking[0]} lacks it")
             group[option], changed = False, True
     return changed
 
@@ -91,6 +93,11 @@ def settle(optimizer: Any, path: str) -> None:
                     state[key] = value.to(parameter.device)
                 elif switched:
                     state[key] = value.cpu()
+    for option in ON_DEVICE_OPTIONS:
+        if optimizer.defaults.get(option) and not any(
+            g.get(option) for g in optimizer.param_groups
+        ):
+            torch_private.switch_off_default(optimizer, option)
 
 
 OPTIMIZER = Optimizer()

@@ -53,6 +53,7 @@ _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.Re
 class Registered(Kind):
     name = "registered"
     mutable = False
+    keeps_identity = True
 
     def __init__(self, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]) -> None:
         self._to_state, self._from_state = to_state, from_state
@@ -67,7 +68,7 @@ class Registered(Kind):
 
 class Config(objects.Object):
     def vet(self, obj: Any) -> None:
-        transformers.vet(obj)
+        transformers.vet_config(obj)
 
 
 REGISTERED: dict[type, Registered] = {}

@@ -25,8 +25,10 @@ Trusted = Iterable[object] | str | type
 def full_name(obj: Any) -> str:
     if name := allowed.name_of(obj):
         return name
-    if isinstance(obj, types.BuiltinFunctionType) and vars(torch).get(obj.__name__) is obj:
-        return f"torch.{obj.__name__}"
+    if isinstance(obj, types.BuiltinFunctionType):
+        short = obj.__name__
+        if vars(torch).get(short) is obj:
+            return f"torch.{short}"
     return f"{obj.__module__}.{obj.__qualname__}"
 
 
@@ -111,7 +113,10 @@ class Trust:
             found = _find(name, may_import=True)
             if _package_admits(found, name):
                 return found
-        # The caller may have used a shorter public name, such as "transformers.BertModel".
+        return self._by_shorter_name(name) or self._from_script(name)
+
+    def _by_shorter_name(self, name: str) -> Any:
+        """The caller may have used a public name, such as "transformers.BertModel"."""
         package, last = name.partition(".")[0], name.rpartition(".")[2]
         for alias in self._names:
             if alias.startswith(package + ".") and alias.endswith("." + last):
@@ -120,37 +125,40 @@ class Trust:
                     return found
         return None
 
+    def _from_script(self, name: str) -> Any:
+        """What the training script defined as `__main__` is imported from it under another name."""
+        found = [obj for obj in self._objects.values() if name == f"__main__.{obj.__qualname__}"]
+        return found[0] if len(found) == 1 else None
+
     def _in_trusted_package(self, name: str) -> bool:
         # Some of torch's own modules run source code when they are rebuilt.
         return not name.startswith("torch.") and any(name.startswith(f"{p}.") for p in self._names)
 
+    def _would_admit(self, name: str, as_value: bool) -> bool:
+        """For a name that was not found: whether it is absent, rather than not trusted."""
+        if allowed.is_listed(name) or name in self._names:
+            return True
+        in_package = not as_value and self._in_trusted_package(name)
+        return in_package and _find(name, may_import=False) is None
+
     def require(self, needed: dict[tuple[str, bool], str]) -> None:
         """`needed` gives a path for each (name, as_value). One error lists all that are lacking."""
-        lacking = {
-            name: path
-            for (name, value), path in needed.items()
-            if self.find(name, as_value=value) is None
-        }
-        absent = [
-            name
-            for name in lacking
-            if allowed.is_listed(name)
-            or name in self._names
-            or (
-                self._in_trusted_package(name)
-                and _find(name, may_import=False) is None
-                and (name, False) in needed
-            )
-        ]
-        if untrusted := sorted(lacking.keys() - absent):
+        absent: dict[str, str] = {}
+        untrusted: dict[str, str] = {}
+        for (name, as_value), path in needed.items():
+            if self.find(name, as_value=as_value) is None:
+                lacking = absent if self._would_admit(name, as_value) else untrusted
+                lacking.setdefault(name, paths.shown(path))
+        if untrusted:
+            name, path = next(iter(untrusted.items()))
             raise UntrustedError(
-                f"rebuilding needs classes or functions that are not trusted, such as "
-                f"{untrusted[0]!r} at {paths.shown(lacking[untrusted[0]])}; if you trust them, pass "
-                f"trusted={untrusted!r}, or read the state alone with rebuild=False"
+                f"rebuilding needs classes or functions that are not trusted, such as {name!r} at "
+                f"{path}; if you trust them, pass trusted={sorted(untrusted)!r}, or read the state "
+                "alone with rebuild=False"
             )
         if absent:
+            name, path = next(iter(absent.items()))
             raise UnsupportedError(
-                f"{paths.shown(lacking[absent[0]])} needs {absent[0]!r}, which cannot be imported "
-                "here; install its package, pass the object itself in `trusted`, or build the "
-                "object yourself and use `restore`"
+                f"{path} needs {name!r}, which cannot be imported here; install its package, pass "
+                "the object itself in `trusted`, or build the object yourself and use `restore`"
             )

@@ -52,7 +52,11 @@ KINDS: list[Kind] = [
     Record("range", range, _STEPS, lambda start, stop, step: range(start, stop, step)),
     Record("slice", slice, _STEPS, lambda start, stop, step: slice(start, stop, step)),
     Record(
-        "bytearray", bytearray, lambda b: {"bytes": bytes(b)}, lambda bytes: bytearray(b"" + bytes)
+        "bytearray",
+        bytearray,
+        lambda b: {"bytes": bytes(b)},
+        lambda bytes: bytearray(b"" + bytes),
+        keeps_identity=True,
     ),
     *_path(pathlib.PurePosixPath, pathlib.PosixPath, os.name != "nt"),
     *_path(pathlib.PureWindowsPath, pathlib.WindowsPath, os.name == "nt"),

@@ -1,0 +1,43 @@
+"""The errors for what cannot be rebuilt."""
+
+from __future__ import annotations
+
+from .._errors import Error, UnsupportedError
+from .._format import paths
+from .._format.node import Node, malformed
+from .._tree.kind import Unstorable
+
+
+def _shown(path: str) -> str:
+    return paths.shown(paths.logical(path))
+
+
+def cannot_rebuild(path: str, why: str) -> Error:
+    return UnsupportedError(
+        f"cannot rebuild {_shown(path)}: {why}; build the objects yourself and fill them with "
+        "`restore`, or pass rebuild=False"
+    )
+
+
+def failed(node: Node, path: str, error: Exception) -> Error:
+    """A class may have changed since the save. For a built-in type, the file is at fault."""
+    if isinstance(error, Unstorable):
+        return cannot_rebuild(path, f"it is {error}")
+    if "class" in node.attrs:
+        return cannot_rebuild(path, repr(error))
+    return malformed(paths.logical(path), f"it is not a valid {node.type}: {error!r}")
+
+
+def unknown_type(kind: str, path: str) -> Error:
+    return UnsupportedError(
+        f"{_shown(path)} has the unknown type {kind!r}; upgrade portackpt, or leave it out with "
+        "`select`"
+    )
+
+
+def other_kind(name: str, saved_as: str, path: str) -> Error:
+    is_registered = saved_as == "registered"
+    remedy = "call portackpt.register for it first" if is_registered else "pass rebuild=False"
+    return UnsupportedError(
+        f"{_shown(path)} was saved as {saved_as!r}, which {name} is not in this process; {remedy}"
+    )
