@@ -27,8 +27,9 @@ def pretrained():
         from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
         logging.set_verbosity_error()
+        logging.disable_progress_bar()
         tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
-        return AutoModelForCausalLM.from_pretrained(PRETRAINED), tokenizer
+        return AutoModelForCausalLM.from_pretrained(PRETRAINED, use_kernels=False), tokenizer
     except (ImportError, OSError):
         return None
 

@@ -6,10 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-
-pytest.register_assert_rewrite("support")
-
-from support import judge, processes, spool  # noqa: E402
+from support import judge, processes, spool
 
 TESTS = Path(__file__).parent
 

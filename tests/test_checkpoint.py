@@ -83,7 +83,7 @@ def test_a_wrong_path_gets_a_hint_and_a_module_has_no_slices(run):
     checkpoint = opened(run)
     with pytest.raises(MismatchError, match=r"nothing at 'stop' \(did you mean step\?\)"):
         checkpoint["stop"]
-    with pytest.raises(MismatchError, match="expected a dense tensor .* at model but found 'mod"):
+    with pytest.raises(MismatchError, match=r"expected a dense tensor .* at model but found 'mod"):
         checkpoint.tensor("model")
 
 
@@ -188,6 +188,7 @@ def test_listing_verifying_and_numpy_need_neither_torch_nor_h5py(run, file):
     portackpt.save(run, file)
     code = (
         "import sys, portackpt; portackpt.verify(sys.argv[1]); c = portackpt.open(sys.argv[1]); "
-        "print(c.numpy(c.paths()[0]).shape, c.info('step').type, {'torch', 'h5py'} & {*sys.modules})"
+        "print(c.numpy(c.paths()[0]).shape, c.info('step').type, "
+        "{'torch', 'h5py'} & {*sys.modules})"
     )
     assert run_python("-c", code, file).stdout == "(3, 2) int set()\n"

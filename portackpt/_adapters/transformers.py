@@ -26,6 +26,14 @@ def _is_theirs(obj: Any) -> bool:
     return str(getattr(obj, "__module__", "")).startswith("transformers.")
 
 
+def _model_base() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
+def _is_model(obj: Any) -> bool:
+    return isinstance(obj, _model_base())
+
+
 def is_config(cls: type) -> bool:
     return any(base.__name__ in _CONFIG_BASES and _is_theirs(base) for base in cls.__mro__)
 
@@ -36,7 +44,10 @@ def installs_again(hook: Any) -> bool:
 
 
 def without_transient(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Hooks and kernels that Transformers installed belong to the process."""
     attributes.pop("_output_capturing_hooks_installed", None)
+    if attributes.pop("_kernels_mode", None) is not None:
+        attributes["kernel_config"] = None
     return attributes
 
 
@@ -46,14 +57,13 @@ def construct(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
     A model's own constructor is left out. Its layers are rebuilt from the file anyway, and some
     constructors download backbones or kernels that the config names.
     """
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None or not isinstance(module, base):
+    if not _is_model(module):
         return
     config = copy.copy(attributes["config"])
     _drop_kernel_aliases(vars(config))
     vars(config).update({name: "eager" for name in _LOCAL_KERNELS if name.endswith("_internal")})
     with torch.device("meta"):
-        base.__init__(module, config)
+        _model_base().__init__(module, config)
 
 
 def vet_config(config: Any) -> None:
@@ -64,6 +74,10 @@ def vet_config(config: Any) -> None:
 def vet(obj: Any) -> None:
     """Replace any kernel that a file names, and that is not on this machine, by the plain one."""
     _vet_attributes(vars(obj))
+    # With this flag on, the next train() or eval() would fetch kernels. from_pretrained sets it
+    # unasked, so there is no warning.
+    if _is_model(obj) and "_use_kernels" in vars(obj):
+        vars(obj)["_use_kernels"] = False
     # A layer reads the kernel's name from whatever it holds as its config, of any class.
     config = vars(obj).get("config")
     if _is_theirs(type(obj)) and hasattr(config, "__dict__") and not isinstance(config, type):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import Error, warn
+from .._errors import DeviceError, Error, warn
 from .._format import atoms, dtypes, names, paths
 from .._format.file import File
 from .._format.node import KEYS, METADATA, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
@@ -95,6 +95,11 @@ class Decoder:
     def _composite(self, node: Node, path: str) -> torch.Tensor:
         components = {name: self._loaded[child].detach() for name, child in node.items()}
         attrs = node.attrs
+        if node.type == "quantized" and any(each.is_meta for each in components.values()):
+            raise DeviceError(
+                f"{paths.shown(paths.logical(path))} is quantized, which the meta device cannot "
+                "hold; send it to 'cpu' with `device`"
+            )
         if "values" in components:
             return composite.join(attrs, components, components["values"].device)
         dtype = dtypes.torch_names()[self._loader.converted(dtypes.to_torch(attrs["dtype"]))]

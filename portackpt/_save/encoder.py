@@ -113,9 +113,10 @@ class Encoder:
         if self._tolerance is Tolerance.ANYTHING or is_function:
             return atoms.text("unsupported", str(why))
         path = paths.logical(path)
+        leave_out = f"leave it out with exclude=[{path!r}], or " if path else ""
         raise UnsupportedError(
-            f"{paths.shown(path)} is {why}; leave it out with exclude=[{path!r}], or say how to "
-            "store its class with portackpt.register"
+            f"{paths.shown(path)} is {why}; {leave_out}say how to store its class with "
+            "portackpt.register"
         ) from why.__cause__
 
     def _node(self, obj: Any, path: str) -> Node:

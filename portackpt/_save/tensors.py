@@ -28,9 +28,9 @@ def is_record(node: Node) -> bool:
 
 def _without_data(path: str, why: str) -> UnsupportedError:
     path = paths.logical(path)
+    leave_out = f", or leave it out with exclude=[{path!r}]" if path else ""
     return UnsupportedError(
-        f"{paths.shown(path)} has no data ({why}); materialise it first, or leave it out with "
-        f"exclude=[{path!r}]"
+        f"{paths.shown(path)} has no data ({why}); materialise it first{leave_out}"
     )
 
 
@@ -126,8 +126,10 @@ class TensorTable:
             node.attrs = {**attrs, "strides": tensor.stride()}
         if place[0] == 0:
             end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
-            if end > tensor.untyped_storage().nbytes():
-                raise _without_data(path, "its storage was freed, as offloading does")
+            if not place[1] or end > tensor.untyped_storage().nbytes():
+                raise _without_data(
+                    path, "its storage was freed, as offloading does, or never made"
+                )
         if place in self._by_place and (twin := self.find(tensor)):
             return twin, False
         self._by_place.setdefault(place, []).append(len(self._nodes))

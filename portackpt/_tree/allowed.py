@@ -12,6 +12,10 @@ from typing import Any
 _NAMES = {
     "builtins": "bool bytes complex dict float frozenset int list set str tuple",
     "collections": "Counter OrderedDict defaultdict deque",
+    "numpy": """
+        bool_ complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16
+        uint32 uint64
+    """,
     "torch": "abs exp log log_softmax relu selu sigmoid sin cos softmax square tanh",
     "torch.amp": "GradScaler",
     "torch.amp.grad_scaler": "_refresh_per_optimizer_state",

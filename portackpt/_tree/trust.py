@@ -29,6 +29,11 @@ def full_name(obj: Any) -> str:
         short = obj.__name__
         if vars(torch).get(short) is obj:
             return f"torch.{short}"
+    # A decorator's closure, such as max_pool2d, may be in its module under its plain name.
+    if "<locals>" in obj.__qualname__:
+        plain = f"{obj.__module__}.{obj.__name__}"
+        if _find(plain, may_import=False) is obj:
+            return plain
     return f"{obj.__module__}.{obj.__qualname__}"
 
 

@@ -37,8 +37,11 @@ MODELS = {
     "whisper": (
         "WhisperForConditionalGeneration",
         {
-            "d_model": 8, "num_mel_bins": 4, "max_source_positions": 4,
-            "decoder_start_token_id": 1, "begin_suppress_tokens": None,
+            "d_model": 8,
+            "num_mel_bins": 4,
+            "max_source_positions": 4,
+            "decoder_start_token_id": 1,
+            "begin_suppress_tokens": None,
             **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
             **{f"{side}_attention_heads": 2 for side in ("encoder", "decoder")},
             **{f"{side}_ffn_dim": 8 for side in ("encoder", "decoder")},
@@ -85,6 +88,24 @@ def test_four_architectures_rebuild_in_a_fresh_process_with_ties_and_hidden_stat
     assert torch.equal(
         text, models["gpt2", "new"].generate(TOKENS, max_new_tokens=4, do_sample=False)
     )
+
+
+def test_a_pretrained_model_needs_no_trust_beyond_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *args, **options: None)
+    make("gpt2").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train().eval()
+    assert_same(outputs("gpt2", round_trip(model, trusted="transformers")), outputs("gpt2", model))
+
+
+def test_a_file_cannot_make_the_next_change_of_mode_fetch_kernels(monkeypatch):
+    model, calls = make("gpt2"), []
+    model._use_kernels = True
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda *args, **_: calls.append(args)
+    )
+    loaded = round_trip(model, trusted="transformers")
+    assert not loaded.train().eval().use_kernels
+    assert calls == []
 
 
 def test_a_model_is_not_trusted_by_default_but_gives_its_state_dict():

@@ -91,7 +91,16 @@ def test_a_tensor_without_data_is_an_error_that_names_it(file):
     offloaded.bias.untyped_storage().resize_(0)
     with pytest.raises(UnsupportedError, match=r"model/bias has no data \(its storage was freed"):
         portackpt.save({"model": offloaded}, file)
+    with pytest.raises(UnsupportedError, match=r"tangent has no data \(.* never made"):
+        portackpt.save({"tangent": torch._efficientzerotensor(3)}, file)
     assert not file.exists()
+
+
+def test_the_root_is_not_told_to_exclude_itself(file):
+    for root in (threading.Lock(), torch.ones(2, device="meta")):
+        with pytest.raises(UnsupportedError, match="the root") as raised:
+            portackpt.save(root, file)
+        assert "exclude=" not in str(raised.value)
 
 
 def test_a_missing_folder_is_the_systems_error(tmp_path):
@@ -170,7 +179,7 @@ def test_the_order_in_which_a_set_was_filled_does_not_show():
     files = io.BytesIO(), io.BytesIO()
     tags = [Tag(str(number)) for number in range(100)]
     portackpt.save(set(tags), files[0])
-    portackpt.save(set(reversed(tags)), files[1])
+    portackpt.save({*tags[::-1]}, files[1])
     assert files[0].getvalue() == files[1].getvalue()
 
 

@@ -53,6 +53,13 @@ def test_a_quantized_tensor_stays_channels_last():
     assert round_trip(tensor).stride() == tensor.stride()
 
 
+def test_a_quantized_tensor_cannot_go_to_the_meta_device():
+    tree = {"q": quantized_tensors()[0]}
+    with pytest.raises(portackpt.DeviceError, match="q is quantized, which the meta device cannot"):
+        round_trip(tree, device="meta")
+    assert_same(round_trip(tree, device={"": "meta", "q": "cpu"}), tree)
+
+
 def test_dtype_converts_sparse_values_and_leaves_quantized_tensors_alone():
     sparse, quantized = sparse_tensors()[0], quantized_tensors()
     loaded = round_trip([sparse, quantized], dtype=torch.float16)

@@ -15,7 +15,7 @@ from torch.optim import lr_scheduler, swa_utils
 import portackpt
 from portackpt._tree import allowed
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_nested_tensor")
 
 DOCS = Path(__file__).parents[2] / "docs" / "rebuilding.md"
 
@@ -39,8 +39,14 @@ ARGUMENTS = {
     **dict.fromkeys(("kernel_size", "output_size", "groups", "num_groups", "size"), 2),
     **dict.fromkeys(("num_heads", "nhead", "num_layers", "norm_type", "num_chunks"), 2),
     **dict.fromkeys(("upscale_factor", "downscale_factor"), 2),
-    "padding": 1, "value": 0.5, "threshold": 0.5, "cutoffs": [2], "bias": True, "mode": "GRU",
-    "dim": 1, "unflattened_size": (2, 2),
+    "padding": 1,
+    "value": 0.5,
+    "threshold": 0.5,
+    "cutoffs": [2],
+    "bias": True,
+    "mode": "GRU",
+    "dim": 1,
+    "unflattened_size": (2, 2),
 }
 HAS_NO_FORWARD = r"Module|Container|(Module|Parameter)(Dict|List)|RNN(Cell)?Base"
 
@@ -184,8 +190,15 @@ def make_scheduler(name, optimizer):
     if name == "SequentialLR":
         return lr_scheduler.SequentialLR(optimizer, two_schedulers(optimizer), [5])
     known = {
-        "step_size": 2, "milestones": [1, 5], "gamma": 0.9, "T_max": 9, "T_0": 2,
-        "base_lr": 0.01, "max_lr": 0.2, "swa_lr": 0.05, "lr_lambda": lambda step: 0.9,
+        "step_size": 2,
+        "milestones": [1, 5],
+        "gamma": 0.9,
+        "T_max": 9,
+        "T_0": 2,
+        "base_lr": 0.01,
+        "max_lr": 0.2,
+        "swa_lr": 0.05,
+        "lr_lambda": lambda step: 0.9,
     }
     options = {"OneCycleLR": {"total_steps": 20}, "ReduceLROnPlateau": {"patience": 3}}
     arguments = {each: known[each] for each in required(SCHEDULERS[name].__init__)[1:]}

@@ -118,6 +118,12 @@ def test_a_trusted_name_that_cannot_be_imported_says_so(shop, file):
             portackpt.load(file, trusted=trusted)
 
 
+def test_a_function_that_a_decorator_made_goes_by_its_public_name(file):
+    portackpt.save(nn.functional.max_pool2d, file)
+    assert names_to_paste(file) == ["torch.nn.functional.max_pool2d"]
+    assert portackpt.load(file, trusted=names_to_paste(file)) is nn.functional.max_pool2d
+
+
 def test_a_local_class_is_trusted_as_an_object():
     class Local(nn.Module):
         pass

@@ -124,6 +124,7 @@ VALUES = {
         np.array(["2024-01-01"], "datetime64[s]"),
         np.array([(1, [2.0, 3.0])], [("a", "i2"), ("b", "f4", (2,))]),
         np.array([{"a": 1}, None, [1]], object),
+        np.float32,
         np.dtype("float16"),
         np.dtype([("a", ">u2")]),
     ],
