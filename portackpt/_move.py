@@ -36,7 +36,7 @@ def move(obj: T, device: DeviceSpec) -> T:
 
 
 class Mover:
-    """With `decided` (see Destinations), every tensor stays the same object, not only parameters."""
+    """With `decided` (see Destinations), every tensor keeps its identity, not only parameters."""
 
     def __init__(
         self, tree: Any, placement: Placement, decided: Mapping[int, torch.device] | None = None
@@ -141,8 +141,8 @@ class Mover:
             more = f" and {len(stuck) - 1} more" if stuck[1:] else ""
             raise DeviceError(
                 f"cannot move {paths.shown(stuck[0].path)}{more} to {stuck[0].device}: an autograd "
-                "graph, a view or a weak reference outside the tree still holds it; call backward() "
-                "or delete the outputs that were computed from it, or use clone"
+                "graph, a view or a weak reference outside the tree still holds it; call "
+                "backward() or delete the outputs that were computed from it, or use clone"
             )
 
 

@@ -15,7 +15,7 @@ _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def is_pinned(leaf: torch.Tensor) -> bool:
-    """Whether a graph or a view holds `leaf`, beyond the one node that a finished backward leaves."""
+    """Whether a graph or a view holds `leaf`, beyond the node that a finished backward leaves."""
     accumulator = torch.autograd.graph.get_gradient_edge(leaf) if leaf.requires_grad else None
     return bool(leaf._use_count() > (1 if accumulator is None else 2))  # type: ignore[attr-defined]
 

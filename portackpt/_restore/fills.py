@@ -21,10 +21,26 @@ from .findings import Findings, describe, describe_node
 from .source import Branch
 
 _COMPARED_AT_ONCE = 8 << 20
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+
+def is_usual(node: Node | None, tensor: torch.Tensor) -> bool:
+    """The common case, which needs no other check: an ordinary tensor just like the saved one."""
+    return (
+        type(tensor) in _PLAIN
+        and node is not None
+        and node.is_dense
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.shape == node.shape
+        and dtypes.torch_names().get(tensor.dtype) == node.dtype
+    )
 
 
 def fits(node: Node | None, tensor: torch.Tensor) -> bool:
     """Whether `load_state_dict` could copy the one into the other."""
+    if is_usual(node, tensor):
+        return True
     if node is None or not node.is_tensor or node.dtype == "string":
         return False
     if nn.parameter.is_lazy(tensor) or node.type == "uninitialized":
@@ -32,26 +48,25 @@ def fits(node: Node | None, tensor: torch.Tensor) -> bool:
     # Before torch 0.4 a scalar had the shape [1].
     if tensor.shape != node.tensor_shape and (tensor.dim() or node.shape != (1,)):
         return False
-    kind = (
-        "quantized"
-        if tensor.is_quantized
-        else "tensor"
-        if tensor.layout == torch.strided
-        else "sparse"
-    )
-    if node.type != kind or (
-        kind == "sparse" and f"torch.sparse_{node.attrs.get('layout')}" != str(tensor.layout)
-    ):
+    layout_name = f"sparse_{node.attrs.get('layout')}" if node.type == "sparse" else "strided"
+    if str(tensor.layout) != f"torch.{layout_name}":
         return False
     saved, current = node.attrs.get("dtype", node.dtype), str(tensor.dtype).removeprefix("torch.")
-    return bool(
-        saved == current
-        or (
-            _is_numeric(saved)
-            and _is_numeric(current)
-            and (tensor.is_complex() or not saved.startswith("complex"))
-        )
-    )
+    is_lossless = tensor.is_complex() or not saved.startswith("complex")
+    return bool(saved == current or (_is_numeric(saved) and _is_numeric(current) and is_lossless))
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that are tied."""
+    if (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.numel()
+    ):
+        flags = tensor.is_conj(), tensor.is_neg()
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
+    return id(tensor) if nn.parameter.is_lazy(tensor) else layout.view_key(tensor)
 
 
 def _is_numeric(dtype: str) -> bool:
@@ -71,7 +86,7 @@ class Fills:
 
     def note_source(self, branch: Branch, tensor: torch.Tensor, path: str) -> None:
         """Note that `tensor` is restored from `branch`, perhaps through a hook that changes it."""
-        if torch_private.is_sharded(tensor):
+        if type(tensor) not in _PLAIN and torch_private.is_sharded(tensor):
             raise UnsupportedError(
                 f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
                 "torch.distributed.checkpoint"
@@ -85,8 +100,8 @@ class Fills:
         """Note that `tensor` gets the branch's very values. False if it has them through a tie."""
         node: Any = branch.node
         self.note_source(branch, tensor, path)
-        key = id(tensor) if nn.parameter.is_lazy(tensor) else layout.view_key(tensor)
-        if nn.parameter.is_lazy(tensor) and node.is_dense:
+        key = _identity(tensor)
+        if type(tensor) not in _PLAIN and nn.parameter.is_lazy(tensor) and node.is_dense:
             self._lazy.append((tensor, node.shape))
         if key not in self._claims:
             self._claims[key] = node, path
@@ -100,17 +115,19 @@ class Fills:
         return False
 
     def is_claimed(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self.sources or (
-            not nn.parameter.is_lazy(tensor) and layout.view_key(tensor) in self._claims
-        )
+        return _identity(tensor) in self._claims or id(tensor) in self.sources
 
     def is_direct(self, node: Node, tensor: torch.Tensor) -> bool:
-        return node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor))
+        """For a node that fits."""
+        return node.is_dense and (
+            type(tensor) in _PLAIN or nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)
+        )
 
     def note_settings(self, branch: Branch, tensor: torch.Tensor, path: str, *, live: bool) -> None:
         """`live` means that the tensor was saved as itself, not through a `state_dict()`."""
         node: Any = branch.node
-        if node.is_dense and node.dtype != (current := str(tensor.dtype).removeprefix("torch.")):
+        current = dtypes.torch_names().get(tensor.dtype)
+        if node.dtype != current and node.is_dense:
             self._findings.differs(paths.join(path, "dtype"), node.dtype, current)
         attrs = (branch.record or node).attrs
         saved = bool(attrs.get("requires_grad"))
@@ -151,7 +168,7 @@ class Fills:
     def materialise(self) -> None:
         for tensor, shape in self._lazy:
             if nn.parameter.is_lazy(tensor):
-                tensor.materialize(shape)  # type: ignore[attr-defined]
+                tensor.materialize(shape)
 
     def run(self) -> None:
         # A graph that saved one of these must notice that it has changed.

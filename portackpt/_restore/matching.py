@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
-from .._format import names, paths
+from .._format import paths
 from .._tree import modules, optimizers, registry
 from .._tree.kind import Kind
 from .._tree.walk import named_children, walk
 from .attributes import NOTHING
 from .findings import describe, describe_node
 from .members import Names
-from .modules import ModuleMatch
+from .modules import ModuleMatch, path_of_key
 from .optimizers import OptimizerMatch
 from .plan import Plan, Stage
 from .source import Branch, is_unit
@@ -49,19 +50,14 @@ class Matcher:
         self._account_for(plan.source.root, isinstance(self._target, dict))
 
     def _match(self, branch: Branch | None, above: Branch, obj: Any, path: str, put: Put) -> None:
-        if isinstance(obj, torch.nn.Module):
+        if isinstance(obj, torch.Tensor):
+            self._tensor(branch, above, obj, path)
+            return
+        if isinstance(obj, nn.Module):
             obj = modules.unwrap(obj)
+        kind = registry.kind_of(obj)
         if id(obj) in self._above:
             self._plan.consumed.update([branch] if branch else [])
-            return
-        kind = registry.kind_of(obj)
-        if isinstance(obj, torch.Tensor):
-            self._known.paths[id(obj)].append(paths.canonical(path))
-            if branch is not None:
-                match_tensor(self._plan, branch, obj, path)
-            elif not self._plan.fills.is_claimed(obj):
-                self._plan.findings.missing(path, above)
-                self._plan.fills.unrestored.update([id(obj)] if above.is_whole else [])
         elif kind is modules.MODULE:
             self._module(branch, above, obj, path)
         elif kind is not None and kind.stateful:
@@ -73,6 +69,16 @@ class Matcher:
         else:
             self._replace(branch, obj, path, put)
 
+    def _tensor(
+        self, branch: Branch | None, above: Branch, tensor: torch.Tensor, path: str
+    ) -> None:
+        self._known.paths[id(tensor)].append(paths.canonical(path))
+        if branch is not None:
+            match_tensor(self._plan, branch, tensor, path)
+        elif above.is_whole and not self._plan.fills.is_claimed(tensor):
+            self._plan.findings.missing(path, above)
+            self._plan.fills.unrestored.add(id(tensor))
+
     def _goes_inside(self, branch: Branch | None, kind: Kind, obj: Any, path: str) -> bool:
         if kind.opaque or isinstance(kind, registry.Registered):
             return False
@@ -81,15 +87,11 @@ class Matcher:
         )
         return not path or not is_intact or _holds_state(obj)
 
-    def _module(
-        self, branch: Branch | None, above: Branch, module: torch.nn.Module, path: str
-    ) -> None:
+    def _module(self, branch: Branch | None, above: Branch, module: nn.Module, path: str) -> None:
         plan = self._plan
         for mount in modules.mounts(module):
             for name, tensor in modules.state_tensors(mount.module).items():
-                where = paths.join(
-                    path, "/".join(map(names.escape, f"{mount.prefix}{name}".split(".")))
-                )
+                where = path_of_key(path, mount.prefix + name)
                 self._known.paths[id(tensor)].append(paths.canonical(where))
                 if branch is None and above.is_whole:
                     plan.findings.missing(where, above)
@@ -123,9 +125,9 @@ class Matcher:
             self._done.add(id(obj))
             StatefulMatch(plan, branch, kind, obj, path).run(self._group_sources)
 
-    def _group_sources(self, optimizer: Any) -> list[int | None] | None:
+    def _group_sources(self, optimizer: Any) -> list[int | None]:
         match = self._optimizers.get(id(optimizer))
-        return match.group_sources if match and match.restores_options else None
+        return match.group_sources if match else []
 
     def _container(
         self, branch: Branch | None, above: Branch, kind: Kind, obj: Any, path: str
@@ -169,8 +171,8 @@ class Matcher:
         ):
             return
         for visit in walk(self._target):
-            if visit.kind is None and visit.obj.requires_grad | isinstance(
-                visit.obj, torch.nn.Parameter
+            if visit.kind is None and (
+                visit.obj.requires_grad or isinstance(visit.obj, nn.Parameter)
             ):
                 for source in plan.fills.sources.get(id(visit.obj), ()):
                     plan.given.update(
@@ -182,7 +184,7 @@ class Matcher:
                 plan.early.loader.devices[node] = plan.given[leader].device
 
     def _account_for(self, branch: Branch, may_skip: bool) -> None:
-        """Report what the file has and the target has not. Only a root dict may leave things out."""
+        """Report what only the file has. Nothing but a root dict may leave things out."""
         plan, report = self._plan, self._plan.findings.report
         if branch in plan.consumed:
             return

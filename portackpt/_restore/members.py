@@ -84,7 +84,7 @@ class Pairing:
     def __init__(
         self, plan: Plan, known: Names, optimizer: Any, saved: list[Saved], path: str
     ) -> None:
-        self._plan, self._known, self._saved, self._path = plan, known, saved, path
+        self._plan, self._known, self.saved, self._path = plan, known, saved, path
         groups = optimizer.param_groups
         self.parameters: list[torch.Tensor] = [p for group in groups for p in group["params"]]
         given = [n for group in groups for n in group.get("param_names", ())]
@@ -111,7 +111,7 @@ class Pairing:
         """Pair where the evidence is unambiguous. With `again`, a member may serve several."""
         taken = set() if again else set(self.pairs.values())
         members: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for number, member in enumerate(self._saved):
+        for number, member in enumerate(self.saved):
             if member.known_by == kind and number not in taken:
                 members[of_saved(member)].append(number)
         members.pop(None, None)
@@ -142,9 +142,7 @@ class Pairing:
         self._pair("path", lambda m: self._plan.source.renamed(m.key), self._own_paths)
         # Without its model, an optimizer can still know its parameters' names.
         if self._given and not any(map(self._own_paths, range(len(self.parameters)))):
-            renamed = [
-                self._plan.source.renamed(m.key) for m in self._saved if m.known_by == "path"
-            ]
+            renamed = [self._plan.source.renamed(m.key) for m in self.saved if m.known_by == "path"]
             wanted = [_bare(name) for name in self._given]
             roots = {
                 path.removesuffix(wanted[0])
@@ -168,27 +166,30 @@ class Pairing:
             lambda i: _relative(self._own_paths(i), here),
         ]
         for called in evidence:
-            self._pair("name", lambda m: paths.canonical(m.key), called)
-            self._pair(
-                "name", lambda m: _bare(m.key), lambda i, called=called: map(_bare, called(i))
-            )  # type: ignore[misc]
+            for spelling in (paths.canonical, _bare):
+                self._pair_names(called, spelling)
+
+    def _pair_names(
+        self, called: Callable[[int], list[str]], spelling: Callable[[str], str]
+    ) -> None:
+        self._pair("name", lambda m: spelling(m.key), lambda i: map(spelling, called(i)))
 
     def _by_position(self) -> None:
         """Only for state that has no path, and among the parameters that nothing else has claimed."""
         is_nameless = not self._given and not any(map(self._own_paths, range(len(self.parameters))))
         kinds = ("position", "name") if is_nameless else ("position",)
-        members = [n for n, member in enumerate(self._saved) if member.known_by in kinds]
+        members = [n for n, member in enumerate(self.saved) if member.known_by in kinds]
         free = [index for index in range(len(self.parameters)) if index not in self.pairs]
         if members and len(members) == len(free):
             self.pairs.update(zip(free, members, strict=True))
             warn(
                 f"{self._plan.file.name}: the state of {paths.shown(self._path)} is matched by "
-                "position, so the parameters must be in the order in which they were saved; save the "
-                "optimizer itself beside its model to have them matched by path"
+                "position, so the parameters must be in the order in which they were saved; save "
+                "the optimizer itself beside its model to have them matched by path"
             )
-        elif is_nameless and any(member.known_by == "path" for member in self._saved):
+        elif is_nameless and any(member.known_by == "path" for member in self.saved):
             self._plan.findings.refuse(
-                f"the state of {paths.shown(self._path)} is saved by path, but the target does not "
-                "say where this optimizer's parameters are; put their model in the target too, and "
-                "use `select` if it should keep its weights"
+                f"the state of {paths.shown(self._path)} is saved by path, but the target does "
+                "not say where this optimizer's parameters are; put their model in the target "
+                "too, and use `select` if it should keep its weights"
             )

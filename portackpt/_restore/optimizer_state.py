@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -13,79 +13,85 @@ from .._format.node import Node
 from .._load.tensors import TensorLoader
 from .._tensors import layout
 from .._tree import optimizers
+from .members import Saved
 
 # Factored statistics have a 1 in place of one dimension.
 _FACTORED = frozenset({"row_var", "col_var"})
 _MOMENTS = frozenset({"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"})
 
 
-def misfit(state: Node, parameter: torch.Tensor, optimizer: Any) -> Node | None:
-    """A tensor of the state that cannot belong to a parameter of this shape."""
-    if nn.parameter.is_lazy(parameter) or isinstance(optimizer, torch.optim.LBFGS):
+def misfit(member: Saved, parameter: torch.Tensor, optimizer: Any) -> Node | None:
+    """A saved tensor which shows that the state cannot belong to a parameter of this shape."""
+    if nn.parameter.is_lazy(parameter):
+        return None
+    saved = member.parameter
+    if saved and saved.type != "uninitialized" and saved.tensor_shape != parameter.shape:
+        return saved
+    if member.state is None or isinstance(optimizer, torch.optim.LBFGS):
         return None
     is_torchs = type(optimizer).__module__.startswith("torch.optim")
-    for name, node in state.items():
+    for name, node in member.state.items():
         shape = node.tensor_shape
-        if (
-            not node.is_tensor
-            or not shape
-            or shape == parameter.shape
-            or name in optimizers.COUNTERS
-        ):
+        if not node.is_tensor or shape in ((), parameter.shape) or name in optimizers.COUNTERS:
             continue
         if name in _FACTORED and len(shape) == parameter.dim():
-            if any(
-                size not in (1, full) for size, full in zip(shape, parameter.shape, strict=True)
-            ):
+            if any(n not in (1, full) for n, full in zip(shape, parameter.shape, strict=True)):
                 return node
         elif is_torchs or name in _MOMENTS:
             return node
     return None
 
 
-def place(
-    loader: TensorLoader,
-    state: Node,
-    parameter: torch.Tensor,
-    optimizer: Any,
-    group: dict[str, Any],
-    reused: set[Any],
-) -> None:
-    """Decide where each tensor of the state goes. The optimizer's old ones are used where they fit."""
-    is_strided = not nn.parameter.is_lazy(parameter) and parameter.layout == torch.strided
-    old = optimizer.state.pop(parameter, None)
-    loader.devices.update(dict.fromkeys(paths.datasets(state), parameter.device))
-    for name, node in state.items():
-        if not node.is_dense or node in loader.into:
-            continue
-        if name in optimizers.COUNTERS:
-            if not (optimizers.runs_on_device(group) or isinstance(optimizer, torch.optim.ASGD)):
-                loader.devices[node] = layout.CPU
-        strides = None
-        if is_strided and node.shape == parameter.shape:
-            strides = (
-                parameter.stride() if layout.is_dense(node.shape, parameter.stride()) else None
-            )
-        dtype, device = dtypes.to_torch(node.dtype), loader.devices[node]
+class Placer:
+    """Decides where each tensor of the state is read to: into the old one, if that fits."""
+
+    def __init__(self, loader: TensorLoader, optimizer: Any) -> None:
+        self._loader, self._optimizer = loader, optimizer
+        self._reused: set[Any] = set()
+
+    def place(self, state: Node, parameter: torch.Tensor, group: dict[str, Any], old: Any) -> None:
+        loader = self._loader
+        loader.devices.update(dict.fromkeys(paths.datasets(state), parameter.device))
+        for name, node in state.items():
+            if not node.is_dense or node in loader.into:
+                continue
+            wanted = self._blueprint(name, node, parameter, group)
+            own = old.get(names.key_of(name)) if isinstance(old, dict) else None
+            if _is_like(own, wanted) and layout.view_key(own) not in self._reused:
+                self._reused.add(layout.view_key(own))
+                loader.into[node] = own
+            else:
+                loader.blueprints[node] = wanted
+
+    def _blueprint(
+        self, name: str, node: Node, parameter: torch.Tensor, group: dict[str, Any]
+    ) -> layout.Blueprint:
+        dtype, device, strides = dtypes.to_torch(node.dtype), parameter.device, None
         if name == "step" and group.get("fused"):
-            dtype = torch.float32
-        wanted = strides or layout.c_strides(node.shape)
-        own = old.get(names.key_of(name)) if isinstance(old, dict) else None
+            dtype = torch.float32  # the only one that the fused kernels take
+        counts_on_device = optimizers.runs_on_device(group) or isinstance(
+            self._optimizer, torch.optim.ASGD
+        )
+        if name in optimizers.COUNTERS and not counts_on_device:
+            device = layout.CPU
         if (
-            isinstance(own, torch.Tensor)
-            and own.layout == torch.strided
-            and not own.requires_grad
-            and (own.dtype, own.shape, own.device, own.stride())
-            == (dtype, node.shape, device, wanted)
-            and layout.view_key(own) not in reused
+            not nn.parameter.is_lazy(parameter)
+            and (parameter.layout, parameter.shape) == (torch.strided, node.shape)
+            and parameter.stride() != layout.c_strides(node.shape)
+            and layout.is_dense(node.shape, parameter.stride())
         ):
-            reused.add(layout.view_key(own))
-            loader.into[node] = own
-        else:
-            is_plain = wanted == layout.c_strides(node.shape)
-            loader.blueprints[node] = layout.Blueprint(
-                dtype, node.shape, device, None if is_plain else wanted
-            )
+            strides = parameter.stride()
+        return layout.Blueprint(dtype, node.shape, device, strides)
+
+
+def _is_like(own: Any, wanted: layout.Blueprint) -> TypeGuard[torch.Tensor]:
+    return (
+        isinstance(own, torch.Tensor)
+        and own.layout == torch.strided
+        and not own.requires_grad
+        and (own.dtype, own.shape, own.device) == wanted[:3]
+        and own.stride() == (wanted.strides or layout.c_strides(wanted.shape))
+    )
 
 
 def hand_over(optimizer: Any, state_dict: dict[str, Any]) -> None:

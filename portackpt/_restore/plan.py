@@ -87,7 +87,7 @@ class Plan:
                 decode(decoder)
 
     def check(self) -> None:
-        """Raises if something cannot or may not be made. One error names all that is not trusted."""
+        """Raises if something cannot or may not be made, naming all that is not trusted."""
         self.fills.check()
         self.late.survey.finish()
         self.early.survey.names.update(self.late.survey.names)

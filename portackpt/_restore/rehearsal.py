@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import types
 import warnings
 from collections import OrderedDict
@@ -22,6 +21,7 @@ from torch import nn
 from .._adapters import torch_private
 from .._errors import Error
 from .._tree import modules
+from .load_code import call_load
 
 
 class Placeholder(torch.Tensor):
@@ -37,7 +37,7 @@ class Placeholder(torch.Tensor):
         made.key, made.read, made.value = key, read, None
         return made
 
-    def real(self) -> torch.Tensor:
+    def resolve(self) -> torch.Tensor:
         if self.value is None:
             self.value = self.read()
         return self.value
@@ -45,20 +45,20 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = torch_private.map_tensors(
-            Placeholder.real, Placeholder, (args, kwargs or {})
+            Placeholder.resolve, Placeholder, (args, kwargs or {})
         )
         return op(*args, **kwargs)
 
     def tolist(self) -> Any:
-        return self.real().tolist()
+        return self.resolve().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.real().numpy(force=force)
+        return self.resolve().numpy(force=force)
 
 
 @dataclass
 class Outcome:
-    """Keys are ours, without wrappers. The file's keys differ from the target's if a hook renames."""
+    """Keys have no wrappers in them. The file's differ from the target's if a hook renames."""
 
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
@@ -66,16 +66,6 @@ class Outcome:
     arrives: dict[str, str | None] = field(default_factory=dict)
     # By the target's key: the file's key if it is known, and the value that does not fit.
     misfits: dict[str, tuple[str | None, Any]] = field(default_factory=dict)
-
-
-def call_load(module: nn.Module, state: Any) -> tuple[list[str], list[str]]:
-    """The missing and the unexpected keys. An override may take no `strict` and return nothing."""
-    parameters = inspect.signature(module.load_state_dict).parameters.values()
-    lenient = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-    result = (
-        module.load_state_dict(state, strict=False) if lenient else module.load_state_dict(state)
-    )
-    return list(getattr(result, "missing_keys", ())), list(getattr(result, "unexpected_keys", ()))
 
 
 def rehearse(root: nn.Module, state: dict[str, Any], metadata: dict[str, Any]) -> Outcome | None:
@@ -165,9 +155,10 @@ def _if_keys_remain(hook: Any, shadow: nn.Module, keys: Any) -> None:
             hook(shadow, keys)
 
 
-def _meta_like(tensor: Any) -> torch.Tensor:
+def _meta_like(tensor: torch.Tensor) -> Any:
+    cls: Any = type(tensor)
     if nn.parameter.is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, device="meta", dtype=tensor.dtype)  # type: ignore[no-any-return]
+        return cls(tensor.requires_grad, device="meta", dtype=tensor.dtype)
     dtype = torch.float32 if tensor.is_quantized else tensor.dtype
     meta = torch.empty(tensor.shape, dtype=dtype, device="meta")
     return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os.path
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from .._errors import MismatchError
 from .._format import names, paths
 from .._format.file import File
-from .._format.node import ATTRIBUTES, PLAIN, Node
+from .._format.node import ATTRIBUTES, PLAIN, TENSORS, Node
 from .._tree import registry
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None] | None
@@ -42,10 +41,13 @@ class Branch:
         return self.node.type if self.node else "dict"
 
     def child(self, name: str) -> Branch | None:
-        if name in self.children or "." not in name:
-            return self.children.get(name)
-        step, _, rest = name.partition(".")
-        return self.children[step].child(rest) if step in self.children else None
+        found = self.children.get(name)
+        if found is not None or "." not in name:
+            return found
+        branch: Branch | None = self
+        for step in name.split("."):
+            branch = branch.children.get(step) if branch else None
+        return branch
 
     def leaves(self) -> Iterator[Branch]:
         if not self.children:
@@ -64,13 +66,16 @@ def is_unit(node: Node) -> bool:
     return node.is_leaf or kind is None or kind.opaque or (kind.stateful and kind.name != "module")
 
 
-def _steps(name: str, siblings: Mapping[str, Node]) -> list[str]:
-    steps = name.split(".")
-    if len(steps) > 1 and (
-        not all(steps) or any(".".join(steps[:count]) in siblings for count in range(1, len(steps)))
-    ):
-        return [name]
-    return steps
+def _step_for(prefix: str, group: Branch, known: dict[str, Branch | None]) -> Branch | None:
+    """The branch for the start of a dotted name. None if such a name has to stay in one piece."""
+    if prefix not in known:
+        above, dot, step = prefix.rpartition(".")
+        known[prefix] = None
+        if step and group.node is not None and group.node.get(prefix) is None:
+            parent = _step_for(above, group, known) if dot else group
+            if parent is not None:
+                known[prefix] = parent.children[step] = Branch(paths.join(group.path, prefix))
+    return known[prefix]
 
 
 def _grow(file: File, branch: Branch) -> Branch:
@@ -78,20 +83,18 @@ def _grow(file: File, branch: Branch) -> Branch:
     if node is None or is_unit(node):
         return branch
     plain = file.texts(node.get(PLAIN), branch.path)
-    for name, child in node.items():
+    records = node.get(TENSORS)
+    steps: dict[str, Branch | None] = {}
+    for name, child in (node.children or {}).items():
         if name[0] == ".":
             continue
-        parent = branch
-        *above, last = _steps(name, node.children or {})
-        for count, step in enumerate(above, 1):
-            if step not in parent.children:
-                parent.children[step] = Branch(paths.join(branch.path, ".".join(above[:count])))
-            parent = parent.children[step]
-        below = parent.children[last] = Branch(
-            paths.join(branch.path, name), child, node.record(name)
-        )
+        below = Branch(paths.join(branch.path, name), child, records and records.get(name))
         below.is_plain = branch.is_plain or name in plain
-        _grow(file, below)
+        above, dot, last = name.rpartition(".")
+        parent = _step_for(above, branch, steps) if dot and last else None
+        (parent or branch).children[last if parent else name] = below
+        if child.children is not None:
+            _grow(file, below)
     table = node.at(f"{ATTRIBUTES}/_metadata")
     for name, entry in table.items() if table else ():
         if found := branch.child(name) if names.unescape(name) else branch:
@@ -178,6 +181,12 @@ class Source:
             yield steps, chain
 
 
+def _shared(one: list[str], other: list[str]) -> int:
+    """How many steps the two have in common at the start."""
+    pairs = list(zip(one, other, strict=False))
+    return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
 def _align(
     chain: list[Branch],
     steps: list[str],
@@ -187,13 +196,13 @@ def _align(
 ) -> None:
     """Give the branches on a leaf's new path what those on its old path knew, such as versions."""
     if kept is None:
-        kept = len(os.path.commonprefix([steps[::-1], new_steps[::-1]]))
+        kept = _shared(steps[::-1], new_steps[::-1])
         kept -= kept > 0 and len(steps) != len(new_steps)
     moved = min(kept + 1, len(chain), len(new_chain))
     for old, new in zip(chain[-moved:], new_chain[-moved:], strict=True):
         if new.node is None or steps != new_steps:
             new.take_after(old)
-    stayed = 1 + len(os.path.commonprefix([steps, new_steps]))
+    stayed = 1 + _shared(steps, new_steps)
     for old, new in list(zip(chain[:-moved], new_chain[:-moved], strict=False))[:stayed]:
         if new.node is None:
             new.take_after(old)

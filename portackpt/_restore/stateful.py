@@ -31,7 +31,7 @@ _PER_GROUP = (
     "max_momentums",
 )
 
-GroupSources = Callable[[Any], list[int | None] | None]
+GroupSources = Callable[[Any], list[int | None]]
 
 
 class StatefulMatch:

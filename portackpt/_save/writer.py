@@ -102,7 +102,8 @@ class Writer:
             node = node.get(step) if node else None
             if node is not None and (node.id is not None or count == len(steps)):
                 raise MismatchError(
-                    f"cannot add {path}: {'/'.join(steps[:count])} is written already; use another path"
+                    f"cannot add {path}: {'/'.join(steps[:count])} is written already; "
+                    "use another path"
                 )
         return steps
 

@@ -47,7 +47,7 @@ class CudaLane(Lane):
         layout.copy_values(target, source, non_blocking=bool(on_gpu))
 
     def fence(self) -> Callable[[], None]:
-        events = [torch.cuda.current_stream(device).record_event() for device in self._busy]  # type: ignore[no-untyped-call]
+        events = [torch.cuda.current_stream(device).record_event() for device in self._busy]
         self._busy.clear()
 
         def wait() -> None:

@@ -67,11 +67,11 @@ def drain(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None
                 if not ring.has_room(piece.size):
                     turn()
                 if is_tensor:
-                    room = ring.take(source.dtype, piece)  # type: ignore[arg-type]
+                    room = ring.take(source.dtype, piece)
                     ring.lane.copy(room, staging.part(source, piece))
                 else:
                     room = ring.take(torch.uint8, piece._replace(shape=(piece.size,)))
-                    typed = room.numpy().view(source.dtype).reshape(piece.shape)  # type: ignore[arg-type]
+                    typed = room.numpy().view(source.dtype).reshape(piece.shape)
                     np.copyto(typed, staging.part(source, piece))
                 batch.append((room.data_ptr(), piece.size))
         turn()
