@@ -76,8 +76,8 @@ def vet(obj: Any) -> None:
     _vet_attributes(vars(obj))
     # With this flag on, the next train() or eval() would fetch kernels. from_pretrained sets it
     # unasked, so there is no warning.
-    if _is_model(obj) and "_use_kernels" in vars(obj):
-        vars(obj)["_use_kernels"] = False
+    if _is_model(obj):
+        vars(obj).update(_use_kernels=False, kernel_config=None)
     # A layer reads the kernel's name from whatever it holds as its config, of any class.
     config = vars(obj).get("config")
     if _is_theirs(type(obj)) and hasattr(config, "__dict__") and not isinstance(config, type):

@@ -100,12 +100,13 @@ def test_a_pretrained_model_needs_no_trust_beyond_transformers(tmp_path, monkeyp
 def test_a_file_cannot_make_the_next_change_of_mode_fetch_kernels(monkeypatch):
     model, calls = make("gpt2"), []
     model._use_kernels = True
+    model.kernel_config = argparse.Namespace(kernel_mapping={"RMSNorm": KERNEL})
     monkeypatch.setattr(
         transformers.PreTrainedModel, "set_use_kernels", lambda *args, **_: calls.append(args)
     )
     loaded = round_trip(model, trusted="transformers")
     assert not loaded.train().eval().use_kernels
-    assert calls == []
+    assert (calls, loaded.kernel_config) == ([], None)
 
 
 def test_a_model_is_not_trusted_by_default_but_gives_its_state_dict():

@@ -15,7 +15,9 @@ from torch.optim import lr_scheduler, swa_utils
 import portackpt
 from portackpt._tree import allowed
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:enable_nested_tensor")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore::UserWarning:torch|.*test_allowed"
+)
 
 DOCS = Path(__file__).parents[2] / "docs" / "rebuilding.md"
 
