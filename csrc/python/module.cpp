@@ -108,6 +108,7 @@ py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool 
 py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
   std::vector<Dataset> datasets;
   std::vector<std::uint64_t> sizes;
+  sizes.reserve(tensors.size());
   for (const auto& [dtype, shape] : tensors) {
     sizes.push_back(datasets.emplace_back(dataset_from_python(dtype, shape)).size);
   }

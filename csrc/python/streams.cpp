@@ -18,7 +18,7 @@ class Method {
   Method& operator=(const Method&) = delete;
   ~Method() {
     const PyGILState_STATE state = PyGILState_Ensure();
-    method_.dec_ref();
+    Py_DECREF(method_.ptr());
     PyGILState_Release(state);
   }
   std::size_t operator()(std::uint64_t offset, const py::object& bytes) const {

@@ -28,7 +28,7 @@ from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.modules import unwrap
 from . import state_views
 from .exclusion import Exclusion
-from .tensors import TensorTable, is_record
+from .tensors import PLAIN, TensorTable, is_record
 from .tolerance import Tolerance
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
@@ -214,8 +214,14 @@ class Encoder:
         children: Any = node.children
         keys = list(parts.items)
         spelled = list(map(str, keys)) if sequence else names.names_of(keys)
+        quick, memo, usual = not self.exclusion.active, self._memo, self.tensors.usual
         for name, key, child in zip(spelled, keys, list(parts.items.values()), strict=True):
-            self.link(node, name, child, prefix + name)
+            is_new = quick and type(child) in PLAIN and id(child) not in memo
+            if is_new and (made := usual(child)) is not None:
+                children[name] = made
+                memo[id(child)] = made, prefix + name, child
+            else:
+                self.link(node, name, child, prefix + name)
             if name not in children:
                 if sequence:  # the other items keep their places
                     children[name] = atoms.ENCODERS[type(None)](None)

@@ -35,7 +35,7 @@ def take_snapshot(root: Node, buffer: torch.Tensor | None) -> torch.Tensor:
     for node in nodes:
         source, size = node.data, node.nbytes
         if type(source) is InMemory:
-            copies.append((base + offset, source[0], size))
+            copies.append((base + offset, source.address, size))
         elif size and isinstance(source, torch.Tensor):
             room = buffer[offset : offset + size].view(source.dtype).view(source.shape)
             lane.copy(room, torch_private.bare(source))

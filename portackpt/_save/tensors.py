@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from .._tensors.writing import InMemory
 from .._tree import trust
 from .._tree.kind import Unstorable
 
-_PLAIN = (torch.Tensor, nn.Parameter)
-_STRIDED = torch.strided
+PLAIN = (torch.Tensor, nn.Parameter)
+
+# All that a usual tensor's node depends on, fetched in one call.
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad", "is_leaf")
 
 
 def is_record(node: Node) -> bool:
@@ -54,28 +57,41 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
 class TensorTable:
     def __init__(self) -> None:
         self._dtype_names = dtypes.torch_names()
-        self._attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
-        self._by_place: dict[tuple[int, int, int], list[int]] = {}
-        self._nodes: list[Node] = []
-        self._tensors: list[torch.Tensor] = []
+        self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
+        self._by_place: dict[tuple[int, int, int], list[Node]] = {}
+        self._tensors: dict[Node, torch.Tensor] = {}
         self._places: list[tuple[int, int, int]] = []
+
+    def usual(self, tensor: torch.Tensor) -> Node | None:
+        """The node for a tensor that is just like an earlier one, if it has memory of its own.
+
+        Every call into torch shows in the time to save many small tensors, so this makes few.
+        """
+        if tensor.is_nested:
+            return None
+        pattern = self._patterns.get(_FACTS(tensor))
+        if pattern is None or tensor.stride() != pattern[1] or tensor.is_neg() or tensor.__dict__:
+            return None
+        like, address = pattern[0], tensor.data_ptr()
+        place = 0, address, address + like.nbytes
+        storage = tensor.untyped_storage()
+        if not address or place in self._by_place or place[2] > storage.data_ptr() + storage.nbytes():
+            return None
+        node = Node(like.attrs, None, like.dtype, like.shape, like.nbytes, InMemory(address, tensor))
+        self._by_place[place] = [node]
+        self._tensors[node] = tensor
+        self._places.append(place)
+        return node
 
     def node(self, tensor: torch.Tensor, path: str) -> Node:
         """A node for a tensor object that has none yet: a record, if its values' node won't do."""
-        if (
-            type(tensor) in _PLAIN
-            and tensor.is_cpu
-            and tensor.layout is _STRIDED
-            and not (tensor.is_quantized or tensor.is_nested)
-        ):
-            values, is_new = self._dense(tensor, path, "cpu", type(tensor) is nn.Parameter)
-            if is_new and not tensor.__dict__:
-                return values
-        else:
-            _check_storable(tensor, path)
-            values, is_new = self._any(tensor, path)
+        _check_storable(tensor, path)
+        values, is_new = self._any(tensor, path)
+        is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
+        if is_new and is_in_order and not tensor.is_complex():  # those may be conjugated
+            self._patterns[_FACTS(tensor)] = values, tensor.stride()
         cls = identity.class_of(tensor)
-        is_plain = cls in _PLAIN or values.type == "uninitialized"
+        is_plain = cls in PLAIN or values.type == "uninitialized"
         if is_new and is_plain and not identity.attributes_of(tensor):
             return values
         attrs = {"type": "tensor_object", **_flags(isinstance(tensor, nn.Parameter), tensor)}
@@ -97,11 +113,8 @@ class TensorTable:
     def _dense(
         self, tensor: torch.Tensor, path: str, device: str, is_parameter: bool
     ) -> tuple[Node, bool]:
-        """The dataset, and whether it is new. This runs for every tensor, so it is kept lean."""
-        key = device, is_parameter, tensor.requires_grad and tensor.is_leaf
-        attrs = self._attrs.get(key)
-        if attrs is None:
-            attrs = self._attrs[key] = {"device": device, **_flags(is_parameter, tensor)}
+        """The dataset, and whether it is new."""
+        attrs = {"device": device, **_flags(is_parameter, tensor)}
         shape, nbytes = tuple(tensor.shape), tensor.nbytes
         dtype = self._dtype_names.get(tensor.dtype)
         if dtype is None:
@@ -120,9 +133,7 @@ class TensorTable:
             place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
         else:
             place = layout.place_of(tensor)
-        if (type(node.data) is not InMemory or 1 in shape) and tensor.stride() != layout.c_strides(
-            shape
-        ):
+        if tensor.stride() != layout.c_strides(shape):
             node.attrs = {**attrs, "strides": tensor.stride()}
         if place[0] == 0:
             end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
@@ -132,23 +143,23 @@ class TensorTable:
                 )
         if place in self._by_place and (twin := self.find(tensor)):
             return twin, False
-        self._by_place.setdefault(place, []).append(len(self._nodes))
-        self._nodes.append(node)
-        self._tensors.append(tensor)
+        self._by_place.setdefault(place, []).append(node)
+        self._tensors[node] = tensor
         self._places.append(place)
         return node, True
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         """The dataset that holds the same values from the same memory."""
         key = layout.view_key(tensor)
-        for index in self._by_place.get(key[0], ()):
-            if layout.view_key(self._tensors[index]) == key:
-                return self._nodes[index]
+        for node in self._by_place.get(key[0], ()):
+            if layout.view_key(self._tensors[node]) == key:
+                return node
         return None
 
     def note_overlaps(self) -> None:
-        for index, (storage, offset) in layout.overlaps(self._tensors, self._places).items():
-            node = self._nodes[index]
+        nodes, tensors = list(self._tensors), list(self._tensors.values())
+        for index, (storage, offset) in layout.overlaps(tensors, self._places).items():
+            node = nodes[index]
             node.attrs = {**node.attrs, "storage": storage, "storage_offset": offset}
 
 

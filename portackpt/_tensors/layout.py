@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,10 @@ def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _runs(places: Sequence[tuple[int, int, int]]) -> Iterator[list[int]]:
+    """The indices of the places that overlap, run by run."""
+    begins, ends = (sorted(map(operator.itemgetter(side), places)) for side in (1, 2))
+    if all(map(operator.le, ends, begins[1:])):
+        return  # the usual case, found at a fraction of the cost
     run: list[int] = []
     run_space = run_end = -1
     for index in sorted(range(len(places)), key=places.__getitem__):

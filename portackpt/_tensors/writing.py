@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +17,13 @@ from . import staging
 SLOT_SIZE = 8 << 20
 
 
-class InMemory(NamedTuple):
+class InMemory:
     """A node's data, when it is known to lie in C order at an address."""
 
-    address: int
-    owner: Any
+    __slots__ = ("address", "owner")
+
+    def __init__(self, address: int, owner: Any) -> None:
+        self.address, self.owner = address, owner
 
 
 def as_array(data: Any) -> np.ndarray[Any, Any]:
@@ -59,7 +61,7 @@ def drain(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None
     with staging.Ring(staging.lane_for(n.data for n in staged), min(needed, SLOT_SIZE)) as ring:
         for node in nodes:
             if type(node.data) is InMemory:
-                batch.append((node.data[0], node.nbytes))
+                batch.append((node.data.address, node.nbytes))
                 continue
             is_tensor = isinstance(node.data, torch.Tensor)
             source = torch_private.bare(node.data) if is_tensor else as_array(node.data)
