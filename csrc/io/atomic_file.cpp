@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cerrno>
-#include <filesystem>
 
 namespace portackpt::io {
 namespace {
@@ -13,7 +12,7 @@ auto on_behalf_of(const std::string& path, const Call& call) {
   try {
     return call();
   } catch (const SystemError& error) {
-    throw SystemError(error.code().value(), path);
+    throw error.about(path);
   }
 }
 
@@ -27,11 +26,11 @@ class AtomicFile : public Sink {
     static std::atomic<unsigned> serial{0};
     while (!file_) {
       const std::string name = ".portackpt." + owner_ + "." + std::to_string(serial++) + ".tmp";
-      temporary_ = (target_.parent_path() / name).string();
+      temporary_ = folder() + name;
       try {
         file_ = file_system.create(temporary_, mode);
       } catch (const SystemError& error) {
-        if (error.code().value() != EEXIST) throw SystemError(error.code().value(), path);
+        if (error.code().value() != EEXIST) throw error.about(path);
       }
     }
   }
@@ -65,16 +64,18 @@ class AtomicFile : public Sink {
   void close() override {
     on_behalf_of(path_, [&] {
       file_->close();
-      file_system_.rename(temporary_, target_.string());
+      file_system_.rename(temporary_, target_);
       renamed_ = true;
-      if (durable_) file_system_.sync_directory(target_.parent_path().string());
+      if (durable_) file_system_.sync_directory(folder());
     });
   }
 
  private:
+  std::string folder() const { return target_.substr(0, target_.rfind('/') + 1); }
+
   FileSystem& file_system_;
   std::string path_;
-  std::filesystem::path target_;
+  std::string target_;
   std::string owner_;
   std::string temporary_;
   std::unique_ptr<Sink> file_;

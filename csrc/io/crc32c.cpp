@@ -120,7 +120,8 @@ PORTACKPT_CRC_TARGET std::uint32_t update_instruction(std::uint32_t state, const
 }
 #endif
 
-#if defined(__x86_64__)
+// On Windows, GCC does not align the stack for vectors of this width.
+#if defined(__x86_64__) && !defined(_WIN32)
 #define PORTACKPT_FOLD_TARGET __attribute__((target("sse4.2,avx512f,vpclmulqdq")))
 
 // Replaces each 16 bytes of `earlier` by a polynomial that has the same remainder `kBytes` further
@@ -158,10 +159,12 @@ PORTACKPT_FOLD_TARGET std::uint32_t update_folding(std::uint32_t state, const ch
 
 std::vector<Crc32cKernel> detect_kernels() {
   std::vector<Crc32cKernel> kernels;
-#if defined(__x86_64__)
+#ifdef PORTACKPT_FOLD_TARGET
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
     kernels.push_back({"avx512", update_folding});
   }
+#endif
+#if defined(__x86_64__)
   if (__builtin_cpu_supports("sse4.2")) kernels.push_back({"sse4.2", update_instruction});
 #elif defined(__aarch64__) && defined(__linux__)
   if ((getauxval(AT_HWCAP) & HWCAP_CRC32) != 0) kernels.push_back({"armv8", update_instruction});

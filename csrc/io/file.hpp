@@ -18,12 +18,18 @@ namespace portackpt::io {
 
 class SystemError : public std::system_error {
  public:
-  SystemError(int number, std::string path)
-      : std::system_error(number, std::generic_category(), path), path_(std::move(path)) {}
+  // `advice` is a literal, for where the system's own words would mislead.
+  SystemError(int number, std::string path, const char* advice = nullptr)
+      : std::system_error(number, std::generic_category(),
+                          advice != nullptr ? path + ": " + advice : path),
+        path_(std::move(path)),
+        advice_(advice) {}
   const std::string& path() const noexcept { return path_; }
+  SystemError about(const std::string& path) const { return {code().value(), path, advice_}; }
 
  private:
   std::string path_;
+  const char* advice_;
 };
 
 // Bytes to read. Every method may be called from many threads at once.
@@ -61,6 +67,7 @@ class Sink {
   virtual void close() {}
 };
 
+// Paths are the system's own bytes, or UTF-8 on Windows.
 class FileSystem {
  public:
   struct Status {
@@ -77,6 +84,7 @@ class FileSystem {
   // Of a destination, following links: nothing if it is absent, an error if it may not be written.
   virtual std::optional<Status> status(const std::string& path) = 0;
   // The absolute path that a write would reach, also through a link to a file that is not there.
+  // Its separators are slashes on every system.
   virtual std::string resolve(const std::string& path) = 0;
   virtual void rename(const std::string& from, const std::string& to) = 0;
   virtual void remove(const std::string& path) = 0;

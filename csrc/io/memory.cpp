@@ -1,7 +1,11 @@
 #include "io/memory.hpp"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <new>
 
@@ -19,21 +23,18 @@ Memory allocate_aligned(std::size_t size, std::size_t alignment) {
           [aligned](char* memory) { ::operator delete(memory, aligned); }};
 }
 
-// A share of `arena` whose whole pages go back to the system when it is dropped.
-Memory region_of(const Memory& arena, std::uint64_t begin, std::uint64_t end) {
-  return {arena.get() + begin, [arena, size = end - begin](char* start) {
-            static const auto page = static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
-            const std::uint64_t skipped = round_up(address_of(start), page) - address_of(start);
-            if (size >= skipped + page) {
-              madvise(start + skipped, round_down(size - skipped, page), MADV_DONTNEED);
-            }
-          }};
+#ifdef _WIN32
+// Large pages need a privilege that processes do not usually have.
+Memory map_pages(std::size_t size) {
+  void* base = VirtualAlloc(nullptr, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+  if (base == nullptr) throw std::bad_alloc();
+  return {static_cast<char*>(base), [](char* start) { VirtualFree(start, 0, MEM_RELEASE); }};
 }
 
-}  // namespace
-
-Memory allocate(std::size_t size) {
-  if (size < kHugePage) return allocate_aligned(size, kPage);
+std::uint64_t system_page() { return kPage; }
+void release_pages(char* start, std::size_t size) { VirtualFree(start, size, MEM_DECOMMIT); }
+#else
+Memory map_pages(std::size_t size) {
   const std::size_t mapped = size + kHugePage;
   void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) throw std::bad_alloc();
@@ -43,6 +44,34 @@ Memory allocate(std::size_t size) {
   madvise(start, size, MADV_HUGEPAGE);
 #endif
   return {start, [base, mapped](char*) { munmap(base, mapped); }};
+}
+
+std::uint64_t system_page() { return static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)); }
+
+void release_pages(char* start, std::size_t size) {
+#ifdef __APPLE__
+  madvise(start, size, MADV_FREE);  // there, MADV_DONTNEED keeps the contents
+#else
+  madvise(start, size, MADV_DONTNEED);
+#endif
+}
+#endif
+
+// A share of `arena` whose whole pages go back to the system when it is dropped.
+Memory region_of(const Memory& arena, std::uint64_t begin, std::uint64_t end) {
+  return {arena.get() + begin, [arena, size = end - begin](char* start) {
+            static const std::uint64_t page = system_page();
+            const std::uint64_t skipped = round_up(address_of(start), page) - address_of(start);
+            if (size >= skipped + page) {
+              release_pages(start + skipped, round_down(size - skipped, page));
+            }
+          }};
+}
+
+}  // namespace
+
+Memory allocate(std::size_t size) {
+  return size < kHugePage ? allocate_aligned(size, kPage) : map_pages(size);
 }
 
 std::vector<Memory> allocate_many(const std::vector<std::uint64_t>& sizes) {

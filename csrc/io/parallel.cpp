@@ -1,6 +1,8 @@
 #include "io/parallel.hpp"
 
+#ifdef __linux__
 #include <sched.h>
+#endif
 
 #include <algorithm>
 #include <atomic>

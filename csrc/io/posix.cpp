@@ -1,4 +1,6 @@
-// The file interfaces on Linux and other POSIX systems.
+// The file interfaces on Linux, macOS and other POSIX systems.
+#ifndef _WIN32
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -272,3 +274,5 @@ FileSystem& native_file_system() {
 }
 
 }  // namespace portackpt::io
+
+#endif

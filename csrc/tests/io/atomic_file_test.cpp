@@ -78,7 +78,19 @@ TEST(writing_to_a_mapping_leaves_the_file_alone) {
   CHECK(std::string_view(mapping.get(), 3) == "cld" && contents_of(scratch / "f") == "old");
 }
 
-#ifndef _WIN32
+#ifdef _WIN32
+TEST(a_file_that_a_reader_holds_is_kept_and_the_error_says_why) {
+  const Scratch scratch;
+  overwrite(scratch / "f", "old");
+  auto source = io::native_file_system().open(scratch / "f");
+  CHECK_FAILS(errno_kind(EBUSY), "/f: Windows will not replace a file that is open",
+              replace(io::native_file_system(), scratch / "f", "new"));
+  CHECK(contents_of(scratch / "f") == "old" && scratch.file_count() == 1);
+  source.reset();
+  replace(io::native_file_system(), scratch / "f", "new");
+  CHECK(contents_of(scratch / "f") == "new");
+}
+#else
 TEST(a_reader_keeps_the_old_file_when_it_is_replaced) {
   const Scratch scratch;
   overwrite(scratch / "f", "old");
