@@ -1,28 +1,63 @@
 cmake_minimum_required(VERSION 3.18)
 
-file(STRINGS csrc/include/portackpt/version.hpp version REGEX "define PORTACKPT_VERSION")
-string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
-project(portackpt VERSION ${version} LANGUAGES CXX)
+include(cmake/version.cmake)
+project(portackpt VERSION ${portackpt_version} LANGUAGES CXX)
 
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
+option(PORTACKPT_INSTALL "Add the install rules" ${is_top_level})
 option(PORTACKPT_BUILD_TESTS "Build the C++ tests" OFF)
 option(PORTACKPT_WERROR "Treat compiler warnings as errors" OFF)
 
-if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)
+if(is_top_level AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 if(PORTACKPT_WERROR)
   add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Werror)
 endif()
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
+set(headers
+    "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>"
+    "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/hdf5/*.cpp csrc/io/*.cpp csrc/checkpoint/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+     csrc/hdf5/*.cpp csrc/io/*.cpp csrc/checkpoint/*.cpp csrc/library/*.cpp)
 add_library(portackpt STATIC ${sources})
+add_library(portackpt::portackpt ALIAS portackpt)
 target_compile_features(portackpt PUBLIC cxx_std_17)
-target_include_directories(portackpt PUBLIC csrc/include PRIVATE csrc)
-target_link_libraries(portackpt PUBLIC Threads::Threads)
+target_compile_definitions(portackpt PRIVATE $<$<PLATFORM_ID:Windows>:NOMINMAX>)
+target_include_directories(portackpt PUBLIC ${headers} PRIVATE csrc)
+target_link_libraries(portackpt PRIVATE Threads::Threads)
+
+file(GLOB sources CONFIGURE_DEPENDS csrc/c/*.cpp)
+add_library(portackpt_c SHARED ${sources})
+add_library(portackpt::c ALIAS portackpt_c)
+target_include_directories(portackpt_c PUBLIC ${headers} PRIVATE csrc)
+target_link_libraries(portackpt_c PRIVATE portackpt)
+set_target_properties(portackpt_c PROPERTIES
+                      DEFINE_SYMBOL PORTACKPT_BUILDING_C EXPORT_NAME c SOVERSION 1)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(portackpt_c PRIVATE
+                      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+endif()
+
+set_target_properties(portackpt portackpt_c PROPERTIES
+                      CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
+
+if(PORTACKPT_INSTALL)
+  include(CMakePackageConfigHelpers)
+  set(package ${CMAKE_INSTALL_LIBDIR}/cmake/portackpt)
+  write_basic_package_version_file(portackptConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+  install(TARGETS portackpt portackpt_c EXPORT portackptTargets)
+  install(DIRECTORY csrc/include/portackpt TYPE INCLUDE)
+  install(EXPORT portackptTargets NAMESPACE portackpt:: DESTINATION ${package})
+  install(FILES cmake/installed.cmake DESTINATION ${package} RENAME portackptConfig.cmake)
+  install(FILES "${PROJECT_BINARY_DIR}/portackptConfigVersion.cmake" DESTINATION ${package})
+endif()
 
 if(PORTACKPT_BUILD_TESTS)
+  enable_language(C)
   enable_testing()
   add_subdirectory(csrc/tests)
 endif()

@@ -1,6 +1,7 @@
 """Builds the extension. Everything else about the package is in pyproject.toml."""
 
 import re
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 CSRC = Path("csrc")
 LAYERS = ("hdf5", "io", "checkpoint", "python")
@@ -32,10 +34,24 @@ class BuildExtension(build_ext):
         self.build_temp = f"build/{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
 
 
+class BuildPackage(build_py):
+    """Adds the C++ library as sources, which suit any compiler, ABI and target."""
+
+    def run(self):
+        super().run()
+        if self.editable_mode:
+            return
+        native = Path(self.build_lib, "portackpt", "_native")
+        shutil.rmtree(native, ignore_errors=True)
+        shutil.copytree(CSRC, native / CSRC, ignore=shutil.ignore_patterns("python", "tests"))
+        shutil.copytree("cmake", native / "cmake")
+        shutil.copy("CMakeLists.txt", native)
+
+
 ParallelCompile("PORTACKPT_BUILD_JOBS", needs_recompile=is_stale).install()
 setup(
     version=re.search(r'"(.+)"', (CSRC / "include/portackpt/version.hpp").read_text())[1],
-    cmdclass={"build_ext": BuildExtension},
+    cmdclass={"build_ext": BuildExtension, "build_py": BuildPackage},
     ext_modules=[
         Pybind11Extension(
             "portackpt._core",

@@ -12,7 +12,32 @@ namespace {
 
 using hdf5::require;
 
-// Valid UTF-8 without NULs.
+template <typename Named>
+bool names_repeat(const std::vector<Named>& items) {
+  if (items.size() < 2) return false;
+  std::vector<std::pair<std::size_t, std::string_view>> names;  // hashes compare faster
+  names.reserve(items.size());
+  for (const Named& item : items) {
+    names.emplace_back(std::hash<std::string>()(item.name), item.name);
+  }
+  std::sort(names.begin(), names.end());
+  return std::adjacent_find(names.begin(), names.end()) != names.end();
+}
+
+void check_attributes(const hdf5::Attributes& attributes) {
+  check_limit(attributes.size(), kMaxAttributes, "attributes on one node");
+  for (const hdf5::Attribute& attribute : attributes) {
+    check_limit(attribute.name.size() + hdf5::value_bytes(attribute).size(),
+                hdf5::kMaxAttributeSize, "bytes in one attribute");
+    const auto* text = std::get_if<std::string>(&attribute.value);
+    require(!attribute.name.empty() && is_text(attribute.name) && (!text || is_text(*text)),
+            "an attribute that is not UTF-8");
+  }
+  require(!names_repeat(attributes), "two attributes of one name");
+}
+
+}  // namespace
+
 bool is_text(std::string_view text) {
   for (std::size_t i = 0; i < text.size();) {
     const auto lead = static_cast<unsigned char>(text[i++]);
@@ -29,36 +54,6 @@ bool is_text(std::string_view text) {
   }
   return true;
 }
-
-template <typename Named>
-bool names_repeat(const std::vector<Named>& items) {
-  if (items.size() < 2) return false;
-  std::vector<std::pair<std::size_t, std::string_view>> names;  // hashes compare faster
-  names.reserve(items.size());
-  for (const Named& item : items) {
-    names.emplace_back(std::hash<std::string>()(item.name), item.name);
-  }
-  std::sort(names.begin(), names.end());
-  return std::adjacent_find(names.begin(), names.end()) != names.end();
-}
-
-bool continues_paths(std::string_view name) {
-  return !is_reserved(name) || name == ".value" || name == ".position";
-}
-
-void check_attributes(const hdf5::Attributes& attributes) {
-  check_limit(attributes.size(), kMaxAttributes, "attributes on one node");
-  for (const hdf5::Attribute& attribute : attributes) {
-    check_limit(attribute.name.size() + hdf5::value_bytes(attribute).size(),
-                hdf5::kMaxAttributeSize, "bytes in one attribute");
-    const auto* text = std::get_if<std::string>(&attribute.value);
-    require(!attribute.name.empty() && is_text(attribute.name) && (!text || is_text(*text)),
-            "an attribute that is not UTF-8");
-  }
-  require(!names_repeat(attributes), "two attributes of one name");
-}
-
-}  // namespace
 
 void check_limit(std::uint64_t found, std::uint64_t limit, const char* what) {
   if (found <= limit) return;
@@ -111,9 +106,7 @@ NodeId Tree::add(Node node) {
   Counts counts;
   for (const Child& child : node.children) {
     check_limit(child.name.size(), kMaxNameSize, "bytes in a name");
-    require(!child.name.empty() && child.name != "." && is_text(child.name) &&
-                child.name.find('/') == std::string::npos,
-            "a name that is not valid");
+    require(is_name(child.name), "a name that is not valid");
     const Counts& below = counts_.at(child.node);
     counts.depth = std::max(counts.depth, below.depth + 1);
     if (continues_paths(child.name)) counts.paths += below.paths;

@@ -53,7 +53,18 @@ struct Node {
   std::optional<Dataset> dataset;  // a group has none
 };
 
+// Valid UTF-8 without NULs.
+bool is_text(std::string_view text);
+
+inline bool is_name(std::string_view name) {
+  return !name.empty() && name != "." && is_text(name) && name.find('/') == std::string_view::npos;
+}
+
 inline bool is_reserved(std::string_view name) { return !name.empty() && name.front() == '.'; }
+
+inline bool continues_paths(std::string_view name) {
+  return !is_reserved(name) || name == ".value" || name == ".position";
+}
 
 // The contents of a group's `.order` dataset; nothing if its children are in the default order.
 std::optional<std::string> explicit_order(const std::vector<Child>& children);

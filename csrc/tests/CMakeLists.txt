@@ -1,10 +1,21 @@
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+# The library under test stays optimised; optimising the tests would only triple their build time.
+add_compile_options($<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
+# Beside the shared library, which is where Windows looks for it.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp */*_test.cpp)
 add_executable(core_tests ${sources})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-target_link_libraries(core_tests PRIVATE portackpt)
-# The library under test stays optimised; optimising the tests would only triple their build time.
-target_compile_options(core_tests PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
+target_link_libraries(core_tests PRIVATE portackpt::portackpt Threads::Threads)
+
+add_executable(c_tests programs/c_tests.c)
+set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_link_libraries(c_tests PRIVATE portackpt::c)
+
+add_executable(copy_checkpoint programs/copy_checkpoint.cpp)
+target_link_libraries(copy_checkpoint PRIVATE portackpt::portackpt)
 
 add_test(NAME core COMMAND core_tests)
 add_test(NAME core_with_portable_crc COMMAND core_tests)
 set_tests_properties(core_with_portable_crc PROPERTIES ENVIRONMENT PORTACKPT_PORTABLE_CRC=1)
+add_test(NAME c_abi COMMAND c_tests)

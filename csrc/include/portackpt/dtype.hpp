@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string_view>
 
 // The one dtype table: name, bytes per element, and how HDF5 holds it (spec/format.md, "Dtypes").
 // A dtype's position is its code, so new ones go at the end.
@@ -55,5 +58,12 @@ enum class DType : std::uint8_t {
   PORTACKPT_DTYPES(PORTACKPT_ENUMERATOR)
 #undef PORTACKPT_ENUMERATOR
 };
+
+// As the format and torch spell it: "float32", "bool".
+std::string_view name_of(DType dtype);
+std::optional<DType> dtype_of(std::string_view name);
+
+// Bytes per element. Zero for a string, whose size each dataset sets.
+std::size_t size_of(DType dtype);
 
 }  // namespace portackpt

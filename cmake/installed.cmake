@@ -1,0 +1,4 @@
+# Installed as portackptConfig.cmake.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+include("${CMAKE_CURRENT_LIST_DIR}/portackptTargets.cmake")
