@@ -1,0 +1,128 @@
+const PLAIN_VALUES = ("none", "bool", "int", "float", "complex", "str", "bytes")
+const NAMED_TUPLES =
+    ("dict", "ordered_dict", "module", "optimizer", "scheduler", "scaler", "stateful")
+# Without the first, nothing can be rebuilt; the others belong to a file, not to its values.
+const ONLY_EXACT = (".object", ".tensors", ".metadata")
+# Julia compiles code for each kind of named tuple, in a time that grows faster than its length.
+const LONGEST_NAMED_TUPLE = 1000
+
+struct Loader
+    file::String
+    reader::Handle
+    exact::Bool
+    loaded::Dict{UInt64,Any}
+end
+
+"""
+    load(file, path = ""; exact = false, verify = true)
+
+The tree in `file`, or the part of it at `path`. An array has the file's dimensions in reverse.
+
+With `exact = true`, groups and arrays come as [`Group`](@ref) and [`Dataset`](@ref), so that
+[`save`](@ref) can write back all that Python wrote: devices, classes, what rebuilding needs.
+"""
+function load(file::AbstractString, path::AbstractString = ""; exact = false, verify = true)
+    with_reader(file, verify) do reader
+        decode(Loader(file, reader, exact, Dict()), String(path))
+    end
+end
+
+"""
+    load!(array, file, path; verify = true)
+
+Fill `array` from the dataset at `path`, which must have its element type and size.
+"""
+function load!(array::Array, file::AbstractString, path::AbstractString; verify = true)
+    with_reader(file, verify) do reader
+        node = info(reader, String(path))
+        dims = Tuple(reverse(node.shape))
+        if node.dtype != get(DTYPES, eltype(array), "") || dims != size(array)
+            found = node.dtype === nothing ? "a group" : "$(node.dtype) of size $dims"
+            wanted = "$(eltype(array)) of size $(size(array))"
+            throw(Error(:mismatch, "$file: $path is $found, not $wanted; pass an array that fits"))
+        end
+        read_into!(array, reader, path, node)
+    end
+end
+
+"Check all of the file's data. The [`Error`](@ref) names what is damaged."
+verify(file::AbstractString) = with_reader(reader -> @checked(verify(reader::Handle)), file, true)
+
+function read_into!(array::Array, reader, path, node)
+    @checked read(
+        reader::Handle,
+        path::Cstring,
+        node.dtype::Cstring,
+        array::Ptr{Cvoid},
+        sizeof(array)::UInt64,
+    )
+    return array
+end
+
+function decode(loader::Loader, path::String)
+    node = info(loader.reader, path)
+    haskey(loader.loaded, node.id) && return loader.loaded[node.id]
+    return loader.loaded[node.id] =
+        node.dtype === nothing ? decode_group(loader, path, node) :
+        decode_dataset(loader, path, node)
+end
+
+# Labels, and the reserved names that paths go through, have no key that Julia's own types could use.
+needs_a_group(name) = startswith(name, "@=") || name in (".position", ".value")
+
+function decode_group(loader, path, node)
+    group = Group(node.attributes)
+    for name in node.children
+        if loader.exact || !(name in ONLY_EXACT)
+            group[key_of(name)] = decode(loader, below(path, name))
+        end
+    end
+    loader.exact && return group
+    node.type == "value" && return get(group, Name(".value"), group)
+    any(needs_a_group, node.children) && return group
+    items = Pair{Any,Any}[item for item in group if !(item.first isa Name)]
+    node.type == "list" && return Any[value for (_, value) in items]
+    node.type in ("tuple", "size") && return Tuple(Any[value for (_, value) in items])
+    node.type in NAMED_TUPLES || return group
+    hint = attribute(node, "julia")
+    hint == "Dict" && return Dict(key => value for (key, value) in items)
+    all(item -> is_field(item.first), items) || return group
+    hint == "Dict{Symbol}" && return Dict(Symbol(key) => value for (key, value) in items)
+    length(items) > LONGEST_NAMED_TUPLE && return group
+    return (; (Symbol(key) => value for (key, value) in items)...)
+end
+
+text_of(bytes) = String(bytes[1:something(findlast(!iszero, bytes), 0)])
+
+function decode_dataset(loader, path, node)
+    is_text = node.dtype == "string"
+    element = get(ELEMENTS, node.dtype, node.item_size == 2 && !is_text ? UInt16 : UInt8)
+    dims = reverse(is_text ? [node.shape; node.item_size] : node.shape)
+    data = read_into!(Array{element}(undef, dims...), loader.reader, path, node)
+    node.type in PLAIN_VALUES && return plain_value(loader, path, node, data)
+    if !loader.exact && node.type in ("list", "tuple", "size") && length(node.shape) == 1
+        items = Vector{Any}(is_text ? map(text_of, eachcol(data)) : data)
+        return node.type == "list" ? items : Tuple(items)
+    end
+    if !loader.exact && haskey(ELEMENTS, node.dtype)
+        node.type in ("tensor", "ndarray") && return data
+        node.type == "numpy_scalar" && ndims(data) == 0 && return data[]
+    end
+    return Dataset(data, node.dtype, node.attributes)
+end
+
+function plain_value(loader, path, node, data)
+    node.type == "none" && return nothing
+    if data isa Vector{UInt8}
+        text = node.dtype == "string" ? text_of(data) : String(data)
+        node.type == "bytes" && return codeunits(text)
+        is_symbol = attribute(node, "julia") == "Symbol" && is_field(text)
+        node.type == "str" && return is_symbol ? Symbol(text) : text
+        number = node.type == "int" ? tryparse(BigInt, text) : nothing
+        number === nothing || return number
+    elseif ndims(data) == 0 && get(SCALAR_TYPES, eltype(data), "") == node.type
+        return data[]
+    end
+    problem = "$(loader.file): $path is not a valid $(node.type)"
+    throw(Error(:format, "$problem; report this to whatever wrote the file"))
+end

@@ -1,0 +1,103 @@
+using Portackpt: Portackpt, load, load!, save
+using Test
+
+same(a, b) = typeof(a) == typeof(b) && isequal(a, b)
+same(a::Vector{Any}, b::Vector{Any}) = length(a) == length(b) && all(same.(a, b))
+
+function failure(call)
+    try
+        call()
+    catch error
+        error isa Portackpt.Error && return "$(error.code): $(error.message)"
+        rethrow()
+    end
+    return "no failure"
+end
+
+const FILE = joinpath(mktempdir(), "прогон 1.h5")
+round_trip(tree) = (save(FILE, tree); load(FILE))
+
+@testset "Portackpt" begin
+    @testset "values keep their types, at the root and below it" begin
+        for value in Any[
+            nothing, true, -3, big(2)^80, -big(2)^80, -0.0, NaN, 1.0 + 2im, 0.5f0, Int32(7), 0x07,
+            "", "größe", "a\0b", "x"^5000, :relu, b"\0x", (), (;), (1, "a"), (z = 1, a = (b = 2,)),
+            Any[1, "a"], Any[1:20...], Tuple(1.0:20.0), Dict("a" => 1, "b/c" => 2), Dict(:a => 1),
+            Dict(1 => "a", -2 => "b"), Dict(key => 0 for key in ["", ".", "@1", "5%", "\udc80\n"]),
+            Dict(nothing => 1, true => 2), fill(1.5), zeros(Float32, 0, 2), rand(Float32, 300, 400),
+        ]
+            @test same(round_trip(value), value)
+            @test same(round_trip((; value)).value, value)
+        end
+        for element in values(Portackpt.ELEMENTS)
+            array = rand(element, 2, 3, 4)
+            @test same(round_trip(array), array)
+        end
+    end
+
+    @testset "any array of numbers comes back as an Array" begin
+        matrix = [1 2; 3 4]
+        for array in Any[matrix', view(matrix, 2, :), 1:3, matrix .> 2]
+            @test same(round_trip(array), Array(array))
+        end
+    end
+
+    @testset "a tied array is stored once and comes back tied" begin
+        weight = rand(Float32, 100, 100)
+        back = round_trip((a = weight, b = (weight,), copy = copy(weight)))
+        @test back.a === back.b[1] && back.a !== back.copy
+        @test filesize(FILE) < 3 * sizeof(weight)
+    end
+
+    @testset "parts can be read alone, and in place" begin
+        save(FILE, (layers = ((weight = [1.0 2.0],),), step = 3); metadata = (run = "a",))
+        @test load(FILE, "step") == 3 && load(FILE, ".metadata") == (run = "a",)
+        @test load!(zeros(1, 2), FILE, "layers/0/weight") == [1.0 2.0]
+    end
+
+    @testset "an exact tree can be edited" begin
+        save(FILE, (weight = [1.0, 2.0], gone = 0))
+        tree = delete!(load(FILE; exact = true), :gone)
+        @test Portackpt.attribute(tree.weight, "device") == "cpu"
+        tree.weight .*= 2
+        tree.step = 1
+        @test round_trip(tree) == (weight = [2.0, 4.0], step = 1)
+    end
+
+    @testset "a very wide dict is a Group" begin
+        save(FILE, (;))
+        wide = load(FILE; exact = true)
+        foreach(i -> wide["k$i"] = i, 1:5000)
+        back = round_trip(wide)
+        @test back isa Portackpt.Group && back.k77 == 77 && collect(back) == collect(wide)
+    end
+
+    @testset "a failed save names the path and keeps the old file" begin
+        save(FILE, (step = 1,))
+        loop = Any[]
+        push!(loop, loop)
+        @test contains(failure(() -> save(FILE, (a = (f = sin,),))), "unsupported: $FILE: a/f is a")
+        @test contains(failure(() -> save(FILE, Dict(0.5 => 1))), "the root is keyed by a Float64")
+        @test contains(failure(() -> save(FILE, (; loop))), "loop/0: the link would close a cycle")
+        @test load(FILE) == (step = 1,) && readdir(dirname(FILE)) == [basename(FILE)]
+    end
+
+    @testset "a wrong type, a missing path and a damaged file are named" begin
+        save(FILE, (w = ones(Float32, 2, 3), step = 1))
+        @test failure(() -> load!(zeros(2, 3), FILE, "w")) ==
+              "mismatch: $FILE: w is float32 of size (2, 3), not Float64 of size (2, 3); " *
+              "pass an array that fits"
+        @test startswith(failure(() -> load!(zeros(Float32, 3, 2), FILE, "w")), "mismatch")
+        @test contains(failure(() -> load(FILE, "v")), "there is no v; the root holds w, step")
+        @test startswith(failure(() -> load(FILE * "x")), "system: $(FILE)x")
+        @test Portackpt.verify(FILE) === nothing
+        bytes = read(FILE)
+        bytes[65] ⊻= 1
+        write(FILE, bytes)
+        @test startswith(failure(() -> load(FILE)), "corrupt: $FILE: the data of w fails")
+        @test startswith(failure(() -> Portackpt.verify(FILE)), "corrupt")
+        @test load(FILE, "step") == 1 && load(FILE; verify = false).w[2] == 1
+        write(FILE, bytes[1:200])
+        @test startswith(failure(() -> load(FILE)), "corrupt: $FILE: the file is cut short")
+    end
+end
