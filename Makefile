@@ -7,9 +7,12 @@ NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '
 # As system headers, so that their warnings are not ours.
 PYBIND_INCLUDES = $(patsubst -I%,-isystem %,$(shell $(BIN)/python -m pybind11 --includes))
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow
+export PORTACKPT_BUILD_JOBS := $(JOBS)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build test demo bench lint lint-python lint-native native test-core
+.PHONY: build test demo bench lint lint-python lint-native
+.PHONY: native test-core test-cpp test-libtorch test-julia release-check
 
 $(VENV)/.dependencies: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -17,8 +20,7 @@ $(VENV)/.dependencies: requirements-dev.txt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py pyproject.toml
-	PORTACKPT_BUILD_JOBS=$(JOBS) $(BIN)/pip install --quiet --disable-pip-version-check \
-	  --no-build-isolation --no-deps --editable .
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable .
 	touch $@
 
 build: $(VENV)/.built
@@ -37,14 +39,21 @@ lint-python: build
 	$(BIN)/mypy
 
 lint-native: $(VENV)/.dependencies
-	clang-format --dry-run --Werror $(NATIVE_SOURCES)
-	printf '%s\n' $(filter-out csrc/tests/%,$(wildcard csrc/*/*.cpp)) | xargs -P $(JOBS) -I{} \
+	@clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@printf '%s\n' $(filter-out csrc/tests/%,$(wildcard csrc/*/*.cpp)) | xargs -P $(JOBS) -I{} \
 	  clang-tidy --quiet {} -- -std=c++17 $(WARNINGS) -Icsrc -Icsrc/include $(PYBIND_INCLUDES)
 
 # The targets from here on need CMake.
 native:
 	cmake -S . -B build/native -DPORTACKPT_BUILD_TESTS=ON -DPORTACKPT_WERROR=ON
-	cmake --build build/native --parallel $(JOBS)
+	cmake --build build/native
 
 test-core: native
 	cd build/native && ctest --output-on-failure
+
+test-cpp test-libtorch test-julia: test-%: build
+	$(BIN)/pytest tests/native/test_$*.py
+
+# Here a missing compiler or emulator is a failure, not a skip. docs/cpp.md lists the packages.
+release-check: build
+	CI=true $(BIN)/pytest tests/native/test_platforms.py

@@ -1,0 +1,49 @@
+"""Checkpoints for the other languages to work on."""
+
+import collections
+import datetime
+import importlib.util
+
+import numpy as np
+import torch
+from native.builds import ROOT
+from torch import nn
+
+_spec = importlib.util.spec_from_file_location("train", ROOT / "examples/cpp/train.py")
+example = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(example)
+
+
+def tree_of_everything():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+    model[2].weight = model[0].weight
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(4, 3)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    base = torch.randn(1_500_000)
+    loop = [1]
+    loop.append(loop)
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "views": [base, base.detach(), base[5:11].view(2, 3).T],
+        "dtypes": [
+            torch.randn(2, 3).to(dtype)
+            for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64)
+        ],
+        "sparse": torch.eye(3).to_sparse(),
+        "numpy": [np.asfortranarray(np.eye(2, 3)), np.float64(1), np.array(["a", "bc"])],
+        "keys": {"a/b": 1, "": 2, "ключ": 3, 4: 4, None: 5, (1, 2): 6},
+        "values": [None, ..., True, -(2**70), -0.0, 1j, "a\0", "x" * 5000, b"", {1, 2}, ()],
+        "packed": [list(range(1000)), ["a", "", "bc"] * 6],
+        "others": [collections.OrderedDict(b=1, a=2), datetime.date(2020, 1, 2), torch.float16],
+        "loop": loop,
+    }
+
+
+def damage(file, tensor):
+    """Flip a bit of this tensor's bytes in the file."""
+    data = bytearray(file.read_bytes())
+    data[data.index(tensor.detach().numpy().tobytes())] ^= 1
+    file.write_bytes(data)
