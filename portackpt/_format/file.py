@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._errors import CorruptError, FormatError
@@ -12,6 +12,9 @@ from . import atoms, paths, streams
 from .collector import collector_paused
 from .node import VALUE, Node, malformed
 from .progress import Advance
+
+if TYPE_CHECKING:
+    from .._foreign.reader import ForeignReader
 
 Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
 
@@ -24,13 +27,15 @@ class File:
         self._converted = False
         source = streams.open_source(f)
         try:
-            self._reader = _core.Reader(source)
+            self._reader: _core.Reader | ForeignReader = _core.Reader(source)
         except FormatError as error:
             if not foreign or "foreign=True" not in str(error):
                 raise
-            from .foreign import read_foreign
+            self._converted = True
+        if self._converted:
+            from .._foreign.reader import read_foreign
 
-            self._reader, self._converted = read_foreign(source), True
+            self._reader = read_foreign(source)
         with collector_paused():
             self.nodes = self._reader.nodes(Node)
         self.root = self.nodes[-1]

@@ -1,0 +1,127 @@
+"""The child process, and what it leaves behind."""
+
+import errno
+import io
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import fsspec
+import h5py
+import numpy as np
+import pytest
+import torch
+from support.processes import run_python
+
+import portackpt
+from portackpt._foreign import process
+
+
+@pytest.fixture
+def plain(file):
+    with h5py.File(file, "w") as out:
+        out["w"] = np.arange(100_000)
+    return file
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """However a read ends, no temporary file stays."""
+    folder = tmp_path / "scratch"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    assert not list(folder.glob("portackpt-*"))
+
+
+def run_first(monkeypatch, code):
+    monkeypatch.setattr(process, "_PROGRAM", f"{code}\n{process._PROGRAM}")
+
+
+def test_file_objects_and_urls_are_read(plain):
+    embedded = io.BytesIO(b"before" + plain.read_bytes())
+    embedded.seek(6)
+    memory = fsspec.filesystem("memory")
+    memory.pipe("/foreign.h5", plain.read_bytes())
+    for source in [embedded, "memory://foreign.h5"]:
+        assert torch.equal(portackpt.load(source, foreign=True)["w"], torch.arange(100_000))
+    memory.rm("/foreign.h5")
+
+
+def test_the_copy_has_no_name_while_it_is_open_and_the_original_is_untouched(plain, scratch):
+    before = plain.read_bytes()
+    with portackpt.open(plain, foreign=True) as opened:
+        assert not list(scratch.iterdir())
+        assert opened.numpy("w", slice(-2, None)).tolist() == [99_998, 99_999]
+    assert plain.read_bytes() == before
+
+
+def test_the_caller_never_imports_h5py(plain):
+    code = (
+        "import portackpt, sys; print(portackpt.open(sys.argv[1], foreign=True).paths());"
+        "print('h5py' in sys.modules)"
+    )
+    assert run_python("-c", code, plain).stdout.split() == ["['w']", "False"]
+
+
+def test_the_child_imports_neither_torch_nor_from_the_working_directory(plain, monkeypatch):
+    run_first(monkeypatch, "import sys; sys.modules['torch'] = None")
+    (plain.parent / "h5py.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(plain.parent)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    assert list(portackpt.load(plain.name, foreign=True)) == ["w"]
+
+
+def test_a_sealed_file_starts_no_child_even_if_it_is_damaged(file, monkeypatch):
+    monkeypatch.delattr(process, "convert")
+    portackpt.save({"step": 3}, file)
+    assert portackpt.load(file, foreign=True) == {"step": 3}
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(portackpt.CorruptError, match="cut short"):
+        portackpt.load(file, foreign=True)
+
+
+def test_a_crash_is_an_error_with_a_remedy(plain, monkeypatch):
+    run_first(monkeypatch, "import os, signal; os.kill(os.getpid(), signal.SIGKILL)")
+    with pytest.raises(portackpt.CorruptError, match=r"run\.h5: .*crashed \(Killed.*another copy"):
+        portackpt.load(plain, foreign=True)
+
+
+def test_a_child_that_hangs_is_ended(plain, monkeypatch):
+    run_first(monkeypatch, "import signal; signal.pause()")
+    monkeypatch.setattr(process, "SECONDS", 0.1)
+    monkeypatch.setattr(process, "SECONDS_PER_MIB", 0)
+    with pytest.raises(portackpt.LimitError, match=r"run\.h5: .*took more than.*another copy"):
+        portackpt.load(plain, foreign=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_a_child_that_runs_out_of_memory_is_an_error_with_a_remedy(file, monkeypatch):
+    with h5py.File(file, "w") as out:
+        out.create_dataset("w", (200 << 20,), "u1", chunks=(200 << 20,))
+    monkeypatch.setattr(process, "MEMORY", 128 << 20)
+    with pytest.raises(portackpt.LimitError, match=r"run\.h5: .*out of memory.*another copy"):
+        portackpt.load(file, foreign=True)
+
+
+def test_no_room_for_the_copy_stays_an_os_error(plain, monkeypatch):
+    run_first(monkeypatch, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (9999, 9999))")
+    with pytest.raises(OSError, match="portackpt-") as caught:
+        portackpt.load(plain, foreign=True)
+    assert caught.value.errno == errno.EFBIG
+
+
+def test_a_missing_h5py_is_named(plain, monkeypatch):
+    run_first(monkeypatch, "import sys; sys.modules['h5py'] = None")
+    with pytest.raises(portackpt.UnsupportedError, match="install h5py"):
+        portackpt.load(plain, foreign=True)
+
+
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    page = Path(__file__).parents[2] / "docs" / "other-hdf5-files.md"
+    [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example, names)
+    assert names["tree"]["step"] == 4
