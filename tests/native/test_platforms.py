@@ -23,13 +23,13 @@ def aarch64():
 
 
 @pytest.fixture(scope="module")
-def windows():
+def windows(tmp_path_factory):
     need_program("x86_64-w64-mingw32-g++-posix")
     wine, folder = need_program("wine"), cross_build("windows")
     in_wine = functools.partial(
         run,
         LC_ALL="C.UTF-8",
-        WINEPREFIX=folder / "wine",
+        WINEPREFIX=tmp_path_factory.mktemp("wine"),  # not in the checkout: it links to /
         WINEDEBUG="-all",
         WINEDLLOVERRIDES="mscoree,mshtml=",  # or Wine offers to download them
     )
