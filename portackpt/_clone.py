@@ -74,7 +74,8 @@ class _Cloner:
         if isinstance(obj, nn.Module) and (inner := modules.unwrap(obj)) is not obj:
             self.copy(inner)
             return self._deepcopy(obj)
-        if kind.opaque or (kind is objects.OBJECT and hasattr(type(obj), "__deepcopy__")):
+        may_copy_itself = kind is objects.OBJECT or kind is modules.MODULE
+        if kind.opaque or (may_copy_itself and hasattr(kind.class_of(obj), "__deepcopy__")):
             return self._deepcopy(obj)
         try:
             parts = kind.split(obj)

@@ -67,14 +67,12 @@ class Mover:
         rnns = _rnns(where) if moving else []
         for rnn in rnns:
             torch_autograd.release_weights(rnn)
-        replacements = {}
-        for (tensor, _, _), new in zip(moving, copied, strict=True):
+        pairs = [(each.tensor, new) for each, new in zip(moving, copied, strict=True)]
+        self._substitute(where, {id(old): new for old, new in pairs if id(old) not in kept})
+        for tensor, new in pairs:
             vars(new).update(identity.attributes_of(tensor))
             if id(tensor) in kept:
                 _become(tensor, new)
-            else:
-                replacements[id(tensor)] = new
-        self._tree = substitute(self._tree, replacements)
         for rnn in rnns:
             torch_autograd.adopt_weights(rnn)
         for module, name, device in where.device_attributes():
@@ -84,7 +82,8 @@ class Mover:
         return self._tree
 
     def _drop_history(self) -> None:
-        tensors = [each.tensor for each in self._survey().tensors.values()]
+        where = self._survey()
+        tensors = [each.tensor for each in where.tensors.values()]
         members = {id(tensor) for tensor in tensors}
         replacements = {}
         for tensor in tensors:
@@ -95,7 +94,11 @@ class Mover:
                 self._decided is None and not tensor.requires_grad and id(tensor._base) in members
             ):
                 replacements[id(tensor)] = tensor.detach()  # a view cannot let go of its base
-        self._tree = substitute(self._tree, replacements)
+        self._substitute(where, replacements)
+
+    def _substitute(self, where: Destinations, replacements: dict[int, torch.Tensor]) -> None:
+        tables = [table for _, table in where.attribute_tables]
+        self._tree = substitute([self._tree, tables], replacements)[0]
 
     def _kept(self, where: Destinations) -> list[Destination]:
         """The tensors that move and must stay the same objects."""

@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import pytest
 import torch
@@ -129,3 +130,29 @@ def test_capturable_is_switched_off_on_the_cpu(accelerator):
 def test_a_meta_tensor_has_nothing_to_move():
     with pytest.raises(DeviceError, match=r"weight is a meta tensor.*restore"):
         portackpt.move(nn.Linear(2, 2, device="meta"), "cpu")
+
+
+class Batch(dict):
+    pass
+
+
+@pytest.mark.parametrize("send", [portackpt.move, portackpt.clone])
+def test_tensors_in_the_attributes_of_tensors_and_containers_go_along(accelerator, send):
+    batch = Batch(weight=nn.Parameter(torch.ones(2)), bare=torch.ones(2))
+    batch.mask = torch.arange(2)
+    batch["weight"].main_grad = batch["bare"].scale = torch.full((2,), 3.0)
+    result = send(batch, accelerator)
+    for tensor, values in [(result.mask, [0, 1]), (result["weight"].main_grad, [3, 3])]:
+        assert (tensor.device, tensor.cpu().tolist()) == (torch.device(accelerator), values)
+    assert result["bare"].scale is result["weight"].main_grad
+
+
+def test_the_old_tensors_are_freed_without_the_collector():
+    tree = {"history": [torch.ones(2)]}
+    old = weakref.ref(tree["history"][0])
+    gc.disable()
+    try:
+        portackpt.move(tree, "meta")
+        assert old() is None
+    finally:
+        gc.enable()

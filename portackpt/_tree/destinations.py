@@ -10,6 +10,7 @@ import torch
 
 from .._errors import DeviceError
 from .._format import names, paths
+from .._tensors import identity
 from .._tensors.placement import Placement
 from . import modules, optimizers
 from .walk import Visit, tensors_in, walk
@@ -21,6 +22,13 @@ class Destination(NamedTuple):
     device: torch.device
 
 
+def _side_attributes(obj: Any) -> dict[str, Any]:
+    """Those of a tensor or a container, which have no paths, such as a parameter's `main_grad`."""
+    if isinstance(obj, torch.Tensor):
+        return identity.attributes_of(obj)
+    return getattr(obj, "__dict__", {}) if isinstance(obj, (dict, list, tuple)) else {}
+
+
 class Destinations:
     """`decided` gives devices by tensor id. A meta tensor that is not in it has nothing to move."""
 
@@ -30,6 +38,7 @@ class Destinations:
         self._placement = placement
         self.paths: list[str] = []
         self.objects: list[Visit] = []  # modules, optimizers and dicts
+        self.attribute_tables: list[tuple[str, dict[str, Any]]] = []
         homes: defaultdict[int, list[Visit]] = defaultdict(list)
         for visit in walk(tree):
             self.paths.append(visit.path)
@@ -37,6 +46,13 @@ class Destinations:
                 homes[id(visit.obj)].append(visit)
             elif visit.kind.stateful or isinstance(visit.obj, dict):
                 self.objects.append(visit)
+            if attributes := _side_attributes(visit.obj):
+                self.attribute_tables.append((visit.path, attributes))
+        owned = set(homes)
+        for path, attributes in self.attribute_tables:
+            for visit in walk(attributes, path):
+                if visit.kind is None and id(visit.obj) not in owned:
+                    homes[id(visit.obj)].append(visit)
         self.tensors: dict[int, Destination] = {}
         for key, visits in homes.items():
             tensor, path = visits[0].obj, visits[0].path

@@ -55,9 +55,14 @@ def walk(root: Any, path: str = "") -> Iterator[Visit]:
                 later.append((paths.join(path, name), child))
         above.remove(id(obj))
 
-    yield from visit(path, root, True)
-    while later:
-        yield from visit(*later.popleft(), False)
+    try:
+        yield from visit(path, root, True)
+        while later:
+            yield from visit(*later.popleft(), False)
+    finally:
+        # `visit` refers to itself, so what it holds would live until the collector next runs.
+        seen.clear()
+        later.clear()
 
 
 def tensors_in(root: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -90,4 +95,8 @@ def substitute(root: Any, replacements: dict[int, Any]) -> Any:
             done[id(obj)] = kind.build(type(obj), None, Parts({**items, **changed}, extras))
         return done[id(obj)]
 
-    return visit(root)
+    try:
+        return visit(root)
+    finally:
+        done.clear()  # as in `walk`
+        kept.clear()
