@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._errors import Error, naming
+from .._errors import Error, naming, warn
 from .._format import paths, streams
 from .._format.collector import collector_paused
 from .._format.file import File
@@ -12,6 +12,7 @@ from .._format.progress import Progress, tracking
 from .._move import Mover
 from .._tensors.placement import DeviceSpec, Placement
 from .._tree.trust import Trust, Trusted
+from .._tree.walk import tensors_in
 from .matching import Matcher
 from .plan import Plan
 from .report import RestoreReport
@@ -52,6 +53,8 @@ def restore(
                     [*mover.check(), *(p for p, _ in paths.walk(file.root))]
                 )
             plan.check()
+            if plan.fills.meta_devices and select is None:
+                _warn_of_meta_tensors(plan, target)
             large = plan.large_datasets()
             total = (1 + verify) * sum(node.nbytes for node in large) if progress else 0
             with tracking(progress, f"Restoring {file.name}", total) as file.advance:
@@ -61,6 +64,19 @@ def restore(
                     _apply(plan, mover)
             placement.warn_of_fallback(file.name)
             return plan.findings.report
+
+
+def _warn_of_meta_tensors(plan: Plan, target: Any) -> None:
+    """Some operations take a meta tensor without complaint, and compute garbage from it."""
+    known = plan.fills.meta_devices.keys() | plan.fills.unrestored
+    left = [path for path, t in tensors_in(target) if t.is_meta and id(t) not in known]
+    if left:
+        more = f" and {len(left) - 1} more" if left[1:] else ""
+        warn(
+            f"{plan.file.name} has no values for {left[0]}{more}, left on the meta device (a "
+            "state dict lacks non-persistent buffers); compute them before using the model, or "
+            "save the model itself"
+        )
 
 
 def _apply(plan: Plan, mover: Mover | None) -> None:

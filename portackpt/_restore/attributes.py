@@ -19,7 +19,7 @@ from .._tree import modules, trust
 from .._tree.attributes import held_tensors, tensor_attributes
 from .._tree.walk import substitute
 from .fills import fits
-from .findings import describe, describe_node
+from .findings import describe, describe_node, with_article
 from .plan import Plan, Stage
 from .source import Branch
 from .tensors import schedule
@@ -202,7 +202,7 @@ def compare_settings(
     saved_class = str(branch.node.attrs["class"]).rpartition(".")[2]
     current_class = trust.full_name(modules.MODULE.class_of(module)).rpartition(".")[2]
     if saved_class != current_class:
-        plan.findings.differs(path, f"a {saved_class}", f"a {current_class}")
+        plan.findings.differs(path, with_article(saved_class), with_article(current_class))
     other_mode = False
     for key, current in modules.plain_attributes(module).items():
         if key in _BOOKKEEPING or not _is_setting(current):

@@ -135,6 +135,8 @@ class Fills:
             (live or saved or attrs.get("parameter"))
             and tensor.is_leaf
             and saved != tensor.requires_grad
+            # A state dict in the target has no say in what is trained.
+            and (isinstance(tensor, nn.Parameter) or not attrs.get("parameter"))
         ):
             self._findings.differs(paths.join(path, "requires_grad"), saved, tensor.requires_grad)
 

@@ -7,18 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._errors import MismatchError
+from .._errors import MismatchError, warn
 from .._format import dtypes, paths
 from .._format.node import Node
 from .report import Difference, RestoreReport
 from .source import Branch
 
 _HINTS = 30  # finding near names is slow, so only the first few missing ones get one
+_NAMES = {"none": "None", "stateful": "an object with a state dict", "ndarray": "a NumPy array"}
+
+
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
 
 
 def describe_node(node: Node | None) -> str:
     if node is None or not node.is_tensor:
-        return f"a {node.type if node else 'dict'}".replace("_", " ")
+        kind = node.type if node else "dict"
+        return _NAMES.get(kind) or with_article(kind.replace("_", " "))
     if node.type == "uninitialized":
         return "uninitialised"
     prefix = "" if node.is_dense else f"{node.type} "
@@ -27,11 +33,19 @@ def describe_node(node: Node | None) -> str:
 
 def describe(obj: Any) -> str:
     if not isinstance(obj, torch.Tensor):
-        return f"a {type(obj).__name__}"
+        return "None" if obj is None else with_article(type(obj).__name__)
     if nn.parameter.is_lazy(obj):
         return "uninitialised"
     prefix = "" if obj.layout == torch.strided else "sparse "
     return prefix + dtypes.describe(obj.dtype, tuple(obj.shape))
+
+
+def warn_of_positions(file: str, path: str) -> None:
+    warn(
+        f"{file}: the state of {paths.shown(path)} is matched by position, so the parameters must "
+        "be in the order in which they were saved; save the optimizer itself beside its model to "
+        "have them matched by path"
+    )
 
 
 class Findings:
@@ -84,10 +98,10 @@ class Findings:
         if not lines:
             return
         if len(lines) == 1:
-            remedy = (
-                "" if self._refusals or not report.restored else "; pass strict=False to skip it"
-            )
-            raise MismatchError(lines[0] + remedy)
+            remedy = "; pass strict=False to skip it"
+            if not report.restored:
+                remedy = "; check the file, or build the target as it was when it was saved"
+            raise MismatchError(lines[0] + ("" if self._refusals else remedy))
         remedy = "use `rename` for what has moved, and `select` or strict=False to skip the rest"
         listed = "".join(f"\n  {line}" for line in lines)
         raise MismatchError(f"{len(lines)} mismatches, so nothing was restored; {remedy}:{listed}")

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._format import paths
-from .._tree import modules, optimizers, registry
-from .._tree.kind import Kind
+from .._format import names, paths
+from .._format.node import ATTRIBUTES
+from .._tree import modules, objects, optimizers, registry
+from .._tree.kind import Kind, Unstorable
 from .._tree.walk import named_children, walk
 from .attributes import NOTHING
 from .findings import describe, describe_node
@@ -25,11 +26,33 @@ from .tensors import match_tensor
 
 Put = Callable[[Any], None] | None
 
+_NOT_VALUES = ("reference", "callable", "unsupported")
+
 
 def _holds_state(obj: Any) -> bool:
     if isinstance(registry.kind_of(obj), registry.Registered):
         return False  # it can only be made anew
     return any(visit.kind is None or visit.kind.stateful for visit in walk(obj))
+
+
+def _is_plain_list(branch: Branch | None, obj: Any) -> bool:
+    is_whole_list = branch and branch.type == "list" and branch.is_whole and not branch.is_reshaped
+    return bool(is_whole_list and isinstance(obj, list) and not _holds_state(obj))
+
+
+def _refill(target: list[Any], items: list[Any]) -> None:
+    target[:] = items
+
+
+def _transient(kind: Kind, obj: Any) -> set[Any]:
+    """The attributes that an object's `__getstate__` leaves out."""
+    if kind is not objects.OBJECT:
+        return set()
+    try:
+        items, extras = kind.split(obj)
+    except Unstorable:
+        return set()
+    return set() if extras else objects.own_attributes(obj).keys() - items.keys()
 
 
 class Matcher:
@@ -44,10 +67,24 @@ class Matcher:
     def run(self) -> None:
         plan = self._plan
         self._match(plan.source.root, plan.source.root, self._target, "", None)
+        self._excuse_ties()
         for optimizer in self._optimizers.values():  # now that every parameter has its paths
             optimizer.run(self._known)
         self._bind_created()
         self._account_for(plan.source.root, isinstance(self._target, dict))
+
+    def _excuse_ties(self) -> None:
+        """What is restored through one of its paths is not missing at the others."""
+        plan, excused = self._plan, set()
+        for path, obj in plan.lacking.items():
+            if id(obj) in self._done or (
+                isinstance(obj, torch.Tensor) and plan.fills.is_claimed(obj)
+            ):
+                excused.add(path)
+            else:
+                plan.fills.unrestored.add(id(obj))
+        report = plan.findings.report
+        report.missing = [path for path in report.missing if path not in excused]
 
     def _match(self, branch: Branch | None, above: Branch, obj: Any, path: str, put: Put) -> None:
         if isinstance(obj, torch.Tensor):
@@ -62,6 +99,8 @@ class Matcher:
             self._module(branch, above, obj, path)
         elif kind is not None and kind.stateful:
             self._stateful(branch, above, kind, obj, path)
+        elif not path and _is_plain_list(branch, obj):
+            self._replace(branch or above, obj, path, functools.partial(_refill, obj))
         elif kind is not None and self._goes_inside(branch, kind, obj, path):
             self._container(branch, above, kind, obj, path)
         elif branch is None:
@@ -75,9 +114,8 @@ class Matcher:
         self._known.paths[id(tensor)].append(paths.canonical(path))
         if branch is not None:
             match_tensor(self._plan, branch, tensor, path)
-        elif above.is_whole and not self._plan.fills.is_claimed(tensor):
-            self._plan.findings.missing(path, above)
-            self._plan.fills.unrestored.add(id(tensor))
+        else:
+            self._plan.lacks(tensor, path, above)
 
     def _goes_inside(self, branch: Branch | None, kind: Kind, obj: Any, path: str) -> bool:
         if kind.opaque or isinstance(kind, registry.Registered):
@@ -93,9 +131,8 @@ class Matcher:
             for name, tensor in modules.state_tensors(mount.module).items():
                 where = path_of_key(path, mount.prefix + name)
                 self._known.paths[id(tensor)].append(paths.canonical(where))
-                if branch is None and above.is_whole:
-                    plan.findings.missing(where, above)
-                    plan.fills.unrestored.add(id(tensor))
+                if branch is None:
+                    plan.lacks(tensor, where, above)
         self._known.module_paths.append(
             (paths.canonical(path), paths.canonical(branch.path if branch else path))
         )
@@ -115,7 +152,7 @@ class Matcher:
         if id(obj) in self._done:
             plan.consumed.update([branch] if branch else [])
         elif branch is None:
-            plan.findings.missing(path, above)
+            plan.lacks(obj, path, above)
         elif kind is optimizers.OPTIMIZER and _is_standard(branch, obj):
             self._done.add(id(obj))
             self._optimizers[id(obj)] = OptimizerMatch(plan, branch, obj, path)
@@ -134,17 +171,36 @@ class Matcher:
     ) -> None:
         if branch is not None and branch.node is not None and is_unit(branch.node):
             self._plan.consumed.add(branch)
-            self._plan.findings.mismatched(path, describe_node(branch.node), describe(obj))
+            saved = describe_node(branch.node)
+            saved += " of plain values" if saved == describe(obj) else ""
+            self._plan.findings.mismatched(path, saved, describe(obj))
             return
         self._plan.entered.update([branch] if branch else [])
         self._above.add(id(obj))
+        transient = _transient(kind, obj)
         for name, key, child in named_children(kind, obj):
             put = functools.partial(kind.put, obj, key) if kind.mutable else None
             below = branch.child(name) if branch else None
-            if below is None and branch is not None and callable(child) and not _holds_state(child):
-                continue  # such a function was never state
+            is_absent = below is None and branch is not None
+            if is_absent and (key in transient or (callable(child) and not _holds_state(child))):
+                continue  # it was never state
             self._match(below, branch or above, child, paths.join(path, name), put)
+        if branch is not None and branch.is_whole:
+            self._container_attributes(branch, obj, path)
         self._above.remove(id(obj))
+
+    def _container_attributes(self, branch: Branch, obj: Any, path: str) -> None:
+        """A subclass of dict or list may keep tensors and plain values beside its items."""
+        stored = branch.node.get(ATTRIBUTES) if branch.node else None
+        if stored is None or getattr(obj, "__dict__", None) is obj:
+            return
+        for key, value in objects.own_attributes(obj).items():
+            name = names.escape(key)
+            node = stored.get(name)
+            if node is not None and node.is_leaf and node.type not in _NOT_VALUES:
+                saved = Branch(paths.join(branch.path, name), node, stored.record(name))
+                put = functools.partial(objects.set_attribute, obj, key)
+                self._match(saved, branch, value, paths.join(path, name), put)
 
     def _replace(self, branch: Branch, obj: Any, path: str, put: Put) -> None:
         plan = self._plan
@@ -152,9 +208,9 @@ class Matcher:
         if branch.node is None:
             plan.findings.mismatched(path, "a dict", describe(obj))
         elif put is None:
-            where = "a tuple" if path else "nothing"
+            where = " inside a tuple" if path else ""
             plan.findings.refuse(
-                f"{paths.shown(path)} is {describe(obj)} inside {where}, so it cannot be replaced; "
+                f"{paths.shown(path)} is {describe(obj)}{where}, so it cannot be replaced; "
                 "hold it in a dict or a list, or use `load`"
             )
         else:

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from .._adapters import torch_private
-from .._errors import warn
 from .._format import names, paths
 from .._format.node import POSITION, Node, malformed
 from .._load import state_dicts
+from .findings import warn_of_positions
 from .plan import Plan
 from .source import Branch
 
@@ -175,18 +175,14 @@ class Pairing:
         self._pair("name", lambda m: spelling(m.key), lambda i: map(spelling, called(i)))
 
     def _by_position(self) -> None:
-        """Only for state that has no path, and among the parameters that nothing else has claimed."""
+        """Only for state that has no path, among the parameters that nothing else has claimed."""
         is_nameless = not self._given and not any(map(self._own_paths, range(len(self.parameters))))
         kinds = ("position", "name") if is_nameless else ("position",)
         members = [n for n, member in enumerate(self.saved) if member.known_by in kinds]
         free = [index for index in range(len(self.parameters)) if index not in self.pairs]
         if members and len(members) == len(free):
             self.pairs.update(zip(free, members, strict=True))
-            warn(
-                f"{self._plan.file.name}: the state of {paths.shown(self._path)} is matched by "
-                "position, so the parameters must be in the order in which they were saved; save "
-                "the optimizer itself beside its model to have them matched by path"
-            )
+            warn_of_positions(self._plan.file.name, self._path)
         elif is_nameless and any(member.known_by == "path" for member in self.saved):
             self._plan.findings.refuse(
                 f"the state of {paths.shown(self._path)} is saved by path, but the target does "

@@ -15,6 +15,7 @@ from .._format import dtypes, names, paths
 from .._format.node import INFO
 from .._tensors.layout import CPU
 from .._tree import modules
+from .._tree.walk import tensors_in
 from . import rehearsal
 from .attributes import Attributes, compare_settings
 from .entries import Entries
@@ -24,6 +25,7 @@ from .load_code import LoadCode
 from .plan import Plan, Stage
 from .rehearsal import Outcome, Placeholder
 from .source import Branch
+from .state_dicts import Originals
 from .tensors import schedule
 
 
@@ -71,10 +73,36 @@ class ModuleMatch:
             rehearsed = rehearsal.rehearse(
                 self._root, state, {k[:-1]: dict(v) for k, v in metadata.items()}
             )
+        self._note_other_names()
         self._adopt(rehearsed or outcome, in_place=rehearsed is not None and not is_small)
         if self._code.exists:
             known = rehearsed or outcome
             self._plan.actions[Stage.MODULES].append(functools.partial(self._load, metadata, known))
+
+    def _note_other_names(self) -> None:
+        """`state_dict()` may show a tensor under a key of its own; optimizer state follows that."""
+        keys = [key for key in self._expected if key not in self.slots and key in self._leaves]
+        originals = Originals(list(self.slots.values()) if keys else None)
+        for key in keys:
+            for below, alias in tensors_in(self._expected[key]):
+                leaf: Branch | None = self._leaves[key]
+                for step in below.split("/") if below else ():
+                    leaf = leaf.child(step) if leaf else None
+                if leaf is None or (tensor := originals.of(alias)) is None:
+                    continue
+                path = paths.join(self.path_of(key), below).rstrip("/")
+                if fits(leaf.node, tensor):
+                    self._plan.fills.note_source(leaf, tensor, path)
+                elif below:
+                    self._plan.fills.reject(leaf, tensor, path)
+
+    def _is_left_out(self, key: str) -> bool:
+        """Whether `state_dict()` drops this tensor, such as a frozen backbone's, and adds none."""
+        return key in self.slots and key not in self._expected and self._only_drops
+
+    @functools.cached_property
+    def _only_drops(self) -> bool:
+        return all(key in self.slots or key.endswith("_extra_state") for key in self._expected)
 
     def _match_attributes(self) -> None:
         attributes = Attributes(
@@ -163,11 +191,8 @@ class ModuleMatch:
         made_up = [key for key in outcome.unexpected if key not in self._leaves]
         findings.report.unexpected += map(self.path_of, made_up)
         for key in outcome.missing:
-            tensor, above = self.slots.get(key), self._entries.nearest(key)
-            is_filled_through_tie = tensor is not None and plan.fills.is_claimed(tensor)
-            if above.is_whole and not is_filled_through_tie:
-                findings.missing(self.path_of(key), above)
-                plan.fills.unrestored.add(id(tensor))
+            if not self._is_left_out(key):
+                plan.lacks(self.slots.get(key), self.path_of(key), self._entries.nearest(key))
 
     def _reject(self, key: str, saved: str | None, value: Any) -> str:
         """Returns the file's key, which the hooks are then not given."""
@@ -191,7 +216,7 @@ class ModuleMatch:
         if saved is None or not fits(leaf.node, tensor):
             plan.fills.note_source(leaf, tensor, path)
             return
-        live = self._entries.nearest(saved).type == "module"
+        live = self._entries.nearest(saved).type == "module" and self._expected.get(key) is tensor
         plan.fills.note_settings(leaf, tensor, path, live=live)
         if not saved.startswith(self._code.watched) or (in_place and _is_alike(leaf, tensor)):
             schedule(plan, leaf, tensor, path)
@@ -216,7 +241,8 @@ class ModuleMatch:
     def _load(self, metadata: dict[str, dict[str, Any]], known: Outcome) -> None:
         state = {key: self._values[key]() for key in self._leaves if key in self._values}
         foreseen = {*known.missing, *known.misfits}
-        lost = [self.path_of(key) for key in self._code.run(state, metadata) if key not in foreseen]
+        missed = [key for key in self._code.run(state, metadata) if key not in foreseen]
+        lost = [self.path_of(key) for key in missed if not self._is_left_out(key)]
         if lost and self._plan.findings.strict:
             raise MismatchError(f"the module's load hooks left no value for {', '.join(lost)}")
         self._plan.findings.report.missing += lost

@@ -42,6 +42,12 @@ class OptimizerMatch:
         if not self._is_same_algorithm(node):
             return
         members = saved_members(plan, branch, node, self._groups)
+        wholes = [(stored_groups, groups_path), *((m.state, m.state_path) for m in members)]
+        if split := next((path for each, path in wholes if plan.source.splits(each, path)), None):
+            plan.findings.refuse(
+                f"`select` takes a part of {split}, which can only be restored whole; select all "
+                "of it, or read that part with `load`"
+            )
         self._pairing = Pairing(plan, known, self._optimizer, members, self._path)
         self._match_groups(groups_path, self._match_states())
         for name, child in (node.children or {}).items():

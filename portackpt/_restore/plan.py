@@ -48,6 +48,7 @@ class Plan:
         self.given: dict[Node, Any] = {}
         self.early = self._job(self.given)  # read and decoded before anything changes
         self.late = self._job(self.given)  # only verified by then, as it may be large
+        self.lacking: dict[str, Any] = {}  # by path: tensors and objects that may have another
         self.spare_bytes = SPARE_BYTES
         self.before_reading: list[Callable[[], None]] = []
         self.before_late_reading: list[Callable[[], None]] = []  # tensors are on their devices now
@@ -57,6 +58,12 @@ class Plan:
 
     def _job(self, given: dict[Node, Any] | None = None) -> Job:
         return Job(self.file, self._trust, TensorLoader(self.file, self.placement), given=given)
+
+    def lacks(self, obj: Any, path: str, above: Branch) -> None:
+        """The file has nothing for `obj` at `path`. It may yet be restored through a tie."""
+        if above.is_whole:
+            self.findings.missing(path, above)
+            self.lacking[path] = obj
 
     def read_now(self, node: Node, path: str, record: Node | None = None) -> Any:
         """A value that matching itself needs, with its tensors on the CPU."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from .._errors import MismatchError
 from .._format import names, paths
 from .._format.file import File
-from .._format.node import ATTRIBUTES, PLAIN, TENSORS, Node
+from .._format.node import ATTRIBUTES, PLAIN, TENSORS, VALUE, Node
 from .._tree import registry
 
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None] | None
@@ -62,8 +62,16 @@ class Branch:
 
 def is_unit(node: Node) -> bool:
     """Whether matching treats the node as one thing."""
+    node = _contents(node)
     kind = registry.BY_NAME.get(node.type)
-    return node.is_leaf or kind is None or kind.opaque or (kind.stateful and kind.name != "module")
+    if node.is_leaf or kind is None or kind.opaque:
+        return True
+    return kind.stateful and kind.name not in ("module", "stateful")
+
+
+def _contents(node: Node) -> Node:
+    """An object whose `state_dict()` is no plain dict has its paths one level down."""
+    return (node.type == "stateful" and node.get(VALUE)) or node
 
 
 def _step_for(prefix: str, group: Branch, known: dict[str, Branch | None]) -> Branch | None:
@@ -71,7 +79,7 @@ def _step_for(prefix: str, group: Branch, known: dict[str, Branch | None]) -> Br
     if prefix not in known:
         above, dot, step = prefix.rpartition(".")
         known[prefix] = None
-        if step and group.node is not None and group.node.get(prefix) is None:
+        if step and group.node is not None and _contents(group.node).get(prefix) is None:
             parent = _step_for(above, group, known) if dot else group
             if parent is not None:
                 known[prefix] = parent.children[step] = Branch(paths.join(group.path, prefix))
@@ -82,6 +90,7 @@ def _grow(file: File, branch: Branch) -> Branch:
     node = branch.node
     if node is None or is_unit(node):
         return branch
+    node = _contents(node)
     plain = file.texts(node.get(PLAIN), branch.path)
     records = node.get(TENSORS)
     steps: dict[str, Branch | None] = {}
@@ -118,6 +127,12 @@ class Source:
 
     def selects(self, path: str) -> bool:
         return self._select is None or self._select.matches(path)
+
+    def splits(self, node: Node | None, path: str) -> bool:
+        """Whether `select` takes something inside `node`, but not all of it."""
+        if node is None or self.selects(path):
+            return False
+        return any(self.selects(below) for below, _ in paths.walk(node, path))
 
     def renamed(self, path: str) -> str:
         """The canonical path under which the target has what the file has at `path`."""
@@ -197,7 +212,9 @@ def _align(
     """Give the branches on a leaf's new path what those on its old path knew, such as versions."""
     if kept is None:
         kept = _shared(steps[::-1], new_steps[::-1])
-        kept -= kept > 0 and len(steps) != len(new_steps)
+        # If steps were only put in or taken out, the branch above the kept ones has stayed.
+        is_spliced = kept + _shared(steps, new_steps) >= min(len(steps), len(new_steps))
+        kept -= kept > 0 and len(steps) != len(new_steps) and is_spliced
     moved = min(kept + 1, len(chain), len(new_chain))
     for old, new in zip(chain[-moved:], new_chain[-moved:], strict=True):
         if new.node is None or steps != new_steps:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .._format import dtypes, names, paths
+from .._format import dtypes, paths
 from .._format.node import VALUE, Node
 from .._load.job import Job
 from .._load.survey import Role
 from .._tensors import copies, layout
 from .._tree import allowed, objects, trust
 from .._tree.kind import Kind
-from .findings import describe, describe_node
+from .findings import describe_node
 from .plan import Plan, Stage
 from .source import Branch
+from .state_dicts import Comparison, Keys, Originals
 
 _MAPPINGS = ("dict", "ordered_dict")
 _WITH_STATE = ("stateful", "scheduler", "scaler")
@@ -37,7 +40,6 @@ GroupSources = Callable[[Any], list[int | None]]
 class StatefulMatch:
     def __init__(self, plan: Plan, branch: Branch, kind: Kind, obj: Any, path: str) -> None:
         self._plan, self._branch, self._kind, self._obj, self._path = plan, branch, kind, obj, path
-        self._fits = True
 
     def run(self, group_sources: GroupSources) -> None:
         plan, branch, kind, node = self._plan, self._branch, self._kind, self._branch.node
@@ -53,14 +55,27 @@ class StatefulMatch:
         is_object = node.type in _WITH_STATE or node.type == kind.name
         if is_object:
             plan.given[node] = self._obj
+        if branch.is_reshaped:
+            plan.findings.refuse(
+                f"`rename` reaches into {paths.shown(self._path)}, which takes its state dict "
+                "whole; put its model and its other parts in the target instead"
+            )
+            return
+        current = kind.state(self._obj)
+        comparison = Comparison(plan, kind, self._obj, branch.path, self._path)
+        inner = node.get(VALUE)
+        edited = comparison.edited(
+            inner or node, current, keys_matter=not kind.opaque or not is_object
+        )
+        if not comparison.fits:
+            return
+        is_scheduler = kind is objects.SCHEDULER and isinstance(current, Mapping)
+        count = self._check_group_count(node, current) if is_scheduler else 0
+        node = Node(node.attrs, {VALUE: edited}) if inner else edited
         size = sum(each.nbytes for each in paths.datasets(node))
         job = plan.early if size <= plan.spare_bytes else plan.late
         plan.spare_bytes -= size if job is plan.early else 0
-        current = kind.state(self._obj)
-        root = node.get(VALUE) or node
-        self._compare(job, root, current, self._path, keys_matter=not kind.opaque or not is_object)
-        if not self._fits:
-            return
+        self._place(job, comparison.tensors)
         role = Role.HOST if kind.opaque else Role.EXACT
         if is_object:
             for name, child in node.items():
@@ -74,10 +89,9 @@ class StatefulMatch:
             saved = state()
             if isinstance(saved, dict) and isinstance(current, Mapping):
                 saved.update({key: value for key, value in current.items() if key not in saved})
-            if kind is objects.SCHEDULER and (
-                sources := group_sources(getattr(self._obj, "optimizer", None))
-            ):
-                _regroup(saved, current, sources)
+            if is_scheduler:
+                sources = group_sources(getattr(self._obj, "optimizer", None))
+                _regroup(saved, current, sources or list(range(count)))
             kind.load_state(self._obj, saved)
 
         plan.actions[Stage.GENERATORS if kind.opaque else Stage.STATEFUL].append(load)
@@ -94,62 +108,51 @@ class StatefulMatch:
             node.children is not None or self._kind is objects.STATEFUL
         )
 
-    def _compare(self, job: Job, node: Node, current: Any, path: str, *, keys_matter: bool) -> None:
-        """Go through the saved state beside the target's present one."""
-        plan = self._plan
-        if node.type == "unsupported":
-            plan.given[node] = current
-        elif isinstance(current, torch.Tensor) and node.is_dense and not self._kind.opaque:
-            self._compare_tensor(job, node, current, path)
-        elif isinstance(current, Mapping) and not node.is_leaf:
-            for name, (key, value) in zip(
-                names.names_of(list(current)), current.items(), strict=True
-            ):
-                if child := node.get(name):
-                    nested = self._kind is objects.SCHEDULER and key == "_schedulers"
-                    self._compare(job, child, value, paths.join(path, name), keys_matter=nested)
-                elif keys_matter and self._is_needed(key):
-                    plan.findings.report.missing.append(paths.join(path, name))
-                    self._fits = self._fits and self._kind is objects.STATEFUL
-        elif isinstance(current, (list, tuple)) and not node.is_leaf:
-            saved = [child for _, child in node.items()]
-            if keys_matter and self._kind is objects.SCHEDULER and len(saved) != len(current):
-                plan.findings.mismatched(path, f"{len(saved)} schedulers", str(len(current)))
-                self._fits = False
-            for index, (child, value) in enumerate(zip(saved, current, strict=False)):
-                self._compare(
-                    job,
-                    child,
-                    value,
-                    paths.join(path, str(index)),
-                    keys_matter=keys_matter and self._kind is objects.SCHEDULER,
+    def _check_group_count(self, node: Node, current: Any) -> int:
+        """Returns the number of the scheduler's groups if the file has another, or else 0."""
+        for name in _PER_GROUP:
+            stored, own = node.get(name), current.get(name)
+            if stored is None or stored.type != "list" or not isinstance(own, list):
+                continue
+            count = stored.shape[0] if stored.is_leaf else len(list(stored.items()))
+            if count == len(own):
+                return 0
+            where, saved = paths.join(self._path, name), f"for {count} parameter groups"
+            self._plan.findings.differs(where, saved, f"for {len(own)}")
+            if self._plan.source.selects(""):
+                self._plan.findings.misfit(
+                    f"{where} is {saved} in the file but for {len(own)} in the target"
                 )
+            return len(own)
+        return 0
 
-    def _is_needed(self, key: Any) -> bool:
-        """Schedulers gain bookkeeping from one version of torch to the next."""
-        is_new = isinstance(key, str) and (
-            key.startswith("_") or key in ("verbose", "default_min_lr")
-        )
-        return not (self._kind is objects.SCHEDULER and is_new and key != "_schedulers")
+    def _place(self, job: Job, tensors: list[tuple[Keys, Node, torch.Tensor, str]]) -> None:
+        """Each saved tensor is read to the device on which the object's own will be by then."""
+        plan = self._plan
+        originals = Originals(self._obj if any(t.is_meta for _, _, t, _ in tensors) else None)
+        for _, node, current, path in tensors:
+            device = plan.placement.by_path([path]) or current.device
+            if current.is_meta and (original := originals.of(current)) is not None:
+                plan.fills.note_source(Branch(path, node), original, path)
+                device = plan.fills.meta_devices[id(original)]
+            if device.type != "meta":
+                job.loader.devices[node] = device
+        if job is plan.late:
+            wanted = [(keys, node) for keys, node, _, _ in tensors]
+            plan.before_late_reading.append(functools.partial(self._read_in_place, wanted))
 
-    def _compare_tensor(self, job: Job, node: Node, current: torch.Tensor, path: str) -> None:
-        # An empty tensor is a place for state that has yet to grow.
-        if current.shape != node.shape and current.numel():
-            self._plan.findings.mismatched(path, describe_node(node), describe(current))
-            self._plan.given[node] = current
-            return
-        device = self._plan.placement.by_path([path]) or current.device
-        if device.type != "meta":
-            job.loader.devices[node] = device
-        # Too large for a second copy: its own tensors are filled and then handed back to it.
-        if (
-            job is self._plan.late
-            and (current.shape, current.device) == (node.shape, device)
-            and current.dtype is dtypes.to_torch(node.dtype)
-            and copies.is_ordinary(current)
-            and layout.is_dense(node.shape, current.stride())
-        ):
-            job.loader.into[node] = current.detach()
+    def _read_in_place(self, wanted: list[tuple[Keys, Node]]) -> None:
+        """Too large for a second copy: its own tensors are filled and then handed back to it."""
+        loader, state = self._plan.late.loader, self._kind.state(self._obj)
+        for keys, node in wanted:
+            own = functools.reduce(operator.getitem, keys, state)
+            if (
+                (own.shape, own.device) == (node.shape, loader.devices.get(node))
+                and own.dtype is dtypes.to_torch(node.dtype)
+                and copies.is_ordinary(own)
+                and layout.is_dense(node.shape, own.stride())
+            ):
+                loader.into[node] = own.detach()
 
 
 def _regroup(saved: Any, current: Any, sources: list[int | None]) -> None:

@@ -157,3 +157,10 @@ def test_two_tensors_cannot_be_renamed_to_one_path(file):
     portackpt.save(Net(), file)
     with pytest.raises(MismatchError, match="sends both a/weight and b/weight to b/weight"):
         portackpt.restore(Net(), file, rename={"a": "b"}, strict=False)
+
+
+@pytest.mark.parametrize("part", ["param_groups/0/lr", "state/model/a/bias/exp_avg"])
+def test_select_cannot_split_options_or_a_parameters_state(file, part):
+    portackpt.save(trained(), file)
+    with pytest.raises(MismatchError, match="`select` takes a part of optimizer/"):
+        portackpt.restore(fresh(), file, select=["model", f"optimizer/{part}"])

@@ -32,7 +32,7 @@ def test_parts_without_tensors_are_replaced_whole(file):
 
 def test_a_plain_value_in_a_tuple_is_an_error(file):
     portackpt.save((Net(), 3), file)
-    with pytest.raises(MismatchError, match=r"1 is a int inside a tuple.*dict or a list"):
+    with pytest.raises(MismatchError, match=r"1 is an int inside a tuple.*dict or a list"):
         portackpt.restore((Net(), 0), file, strict=False)
     target = [Net(), 0]
     portackpt.restore(target, file)
@@ -228,3 +228,55 @@ def test_the_report_prints_what_is_out_of_the_ordinary(file):
         "  differences (1):",
         "    model/drop/p: 0.5 in the file, 0.0 in the target",
     ]
+
+
+@pytest.mark.parametrize("saved", [[1, "two"], list(range(100))])
+@pytest.mark.parametrize("length", [0, 2])
+def test_a_root_list_of_plain_values_is_refilled(file, saved, length):
+    portackpt.save(saved, file)
+    target = [0] * length
+    portackpt.restore(target, file)
+    assert target == saved
+
+
+@pytest.mark.parametrize("alias_first", [False, True])
+def test_a_second_path_that_the_file_lacks_is_not_missing(file, alias_first):
+    saved, target = trained(), fresh()
+    portackpt.save(saved, file)
+    aliases = {"a": target["model"].a, "w": target["model"].b.weight, "o": target["optimizer"]}
+    report = portackpt.restore(aliases | target if alias_first else target | aliases, file)
+    assert report.missing == []
+    assert_same_training(target, saved)
+
+
+class Batch(dict):
+    def __init__(self, value):
+        super().__init__(x=torch.full((2,), value))
+        self.mask, self.number = torch.full((2,), -value), value
+
+
+def test_the_attributes_of_a_dict_subclass_are_restored_too(file):
+    portackpt.save({"batch": Batch(3)}, file)
+    batch = Batch(0)
+    portackpt.restore({"batch": batch}, file)
+    assert (batch["x"].tolist(), batch.mask.tolist(), batch.number) == ([3, 3], [-3, -3], 3)
+
+
+class Cached:
+    def __init__(self, value):
+        self.table, self.cache = torch.tensor(value), torch.tensor(value)
+
+    def __getstate__(self):
+        return {"table": self.table}
+
+
+def test_what_getstate_leaves_out_is_left_alone(file):
+    portackpt.save([Cached(1)], file)
+    target = Cached(2)
+    portackpt.restore([target], file)
+    assert (target.table.item(), target.cache.item()) == (1, 2)
+
+
+def test_a_state_dict_as_the_target_reports_no_frozen_parameters(file):
+    portackpt.save(Net(), file)
+    assert portackpt.restore(Net(seed=9).state_dict(), file).differences == []

@@ -367,3 +367,18 @@ def test_a_lazy_layer_that_has_not_run_restores_only_into_another(file):
     assert model[0].has_uninitialized_params()
     with pytest.raises(MismatchError, match="0/weight is uninitialised in the file"):
         portackpt.restore(nn.Sequential(nn.Linear(2, 2), Net()), file)
+
+
+def test_an_rnn_on_the_meta_device_is_filled(file):
+    saved, model = nn.LSTM(4, 4), nn.LSTM(4, 4, device="meta")
+    portackpt.save(saved, file)
+    portackpt.restore(model, file)
+    assert torch.equal(model(batch(0))[0], saved(batch(0))[0])
+
+
+def test_a_modules_version_follows_a_function_that_renames_it_to_another_depth(file):
+    portackpt.save({"old": nn.BatchNorm1d(2)}, file)
+    model, versions = nn.BatchNorm1d(2), []
+    model.register_load_state_dict_pre_hook(lambda *given: versions.append(given[3]))
+    portackpt.restore({"new": [model]}, file, rename=lambda path: path.replace("old", "new/0"))
+    assert versions == [model.state_dict()._metadata[""]]

@@ -2,7 +2,16 @@ import copy
 
 import pytest
 import torch
-from support.training import Net, assert_same_training, batch, fresh, state_by_name, train, trained
+from support.training import (
+    Net,
+    assert_same_training,
+    batch,
+    fresh,
+    state_by_name,
+    train,
+    trained,
+    weights,
+)
 from support.trees import assert_same
 from torch import nn, optim
 
@@ -281,3 +290,33 @@ def test_state_from_an_older_torch_is_upgraded(file, make):
     for each in (tree, target):
         train(*each.values())
     assert_same_training(target, tree)
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "SGD", "Adagrad"])
+def test_sparse_gradients_continue(file, name):
+    def built():
+        options = {"momentum": 0.9} if name == "SGD" else {}
+        return fresh(nn.Embedding(9, 3, sparse=True), getattr(torch.optim, name), **options)
+
+    def stepped(tree, steps):
+        train(*tree.values(), steps=steps, loss_of=lambda m, n: m(torch.tensor([n, 2])).sum())
+        return weights(tree["model"])
+
+    saved, target = built(), built()
+    stepped(saved, range(2))
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert_same(stepped(target, range(2, 4)), stepped(saved, range(2, 4)))
+
+
+def test_a_scheduler_for_another_number_of_groups_is_refused_without_its_optimizer(file):
+    def scheduler(*rates):
+        groups = [{"params": [nn.Parameter(torch.ones(1))], "lr": rate} for rate in rates]
+        return torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.SGD(groups), 5)
+
+    portackpt.save(scheduler(0.1), file)
+    target = scheduler(0.5, 0.7)
+    with pytest.raises(MismatchError, match="for 1 parameter groups in the file but for 2"):
+        portackpt.restore(target, file)
+    portackpt.restore(target, file, strict=False)
+    assert target.base_lrs == [0.1, 0.7]

@@ -1,0 +1,63 @@
+"""Real architectures with AdamW."""
+
+import contextlib
+
+import pytest
+import torch
+import transformers
+from support.training import assert_same_training, fresh, train
+
+import portackpt
+from portackpt import PortackptWarning
+
+SIZES = {
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 2,
+    "vocab_size": 16,
+}
+MODELS = {
+    "llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
+}
+TOKENS = torch.arange(6)[None]
+
+
+def built(name, device="cpu"):
+    with torch.device(device):
+        model = MODELS[name]()
+    return fresh(model, torch.optim.AdamW)
+
+
+def stepped(tree):
+    torch.manual_seed(1)
+    train(*tree.values(), steps=[0], loss_of=lambda model, _: model(TOKENS, labels=TOKENS).loss)
+    return tree
+
+
+def state_dicts(tree):
+    return {name: part.state_dict() for name, part in tree.items()}
+
+
+@pytest.mark.parametrize(("flat", "device"), [(False, "cpu"), (False, "meta"), (True, "cpu")])
+@pytest.mark.parametrize("name", MODELS)
+def test_training_continues(file, name, flat, device):
+    saved, target = stepped(built(name)), built(name, device)
+    portackpt.save(state_dicts(saved) if flat else saved, file)
+    with pytest.warns(PortackptWarning, match="by position") if flat else contextlib.nullcontext():
+        portackpt.restore(target, file)
+    assert_same_training(stepped(target), stepped(saved))
+
+
+def test_buffers_that_a_state_dict_leaves_on_the_meta_device_get_a_warning(file):
+    portackpt.save(MODELS["bert"]().state_dict(), file)
+    with pytest.warns(PortackptWarning, match="no values for bert/embeddings/position_ids and 1"):
+        portackpt.restore(built("bert", "meta")["model"], file)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_clone_trains_identically(name):
+    original = stepped(built(name))
+    twin = portackpt.clone(original)
+    assert_same_training(stepped(twin), stepped(original))
