@@ -93,6 +93,8 @@ class Writer:
         return self._stack
 
     def _free_steps(self, path: str) -> list[str]:
+        if not isinstance(path, str):
+            raise TypeError(f"`add` takes a path such as 'model/a/weight', not {path!r}")
         given = path.strip("/").split("/")
         steps = [name for step in given if step and (name := names.name_of(names.key_of(step)))]
         if len(steps) != len(given):

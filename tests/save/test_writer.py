@@ -118,3 +118,8 @@ def test_a_file_can_be_larger_than_the_memory_that_is_allowed(file):
     with portackpt.open(file) as checkpoint:
         assert [checkpoint.tensor(path, -1).item() for path in checkpoint] == list(range(PIECES))
     file.unlink()
+
+
+def test_a_path_has_to_be_a_string(file):
+    with portackpt.Writer(file) as writer, pytest.raises(TypeError, match="takes a path"):
+        writer.add(torch.ones(1), "x")
