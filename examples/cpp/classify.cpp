@@ -26,10 +26,13 @@ struct Linear {
 
 std::vector<Linear> layers_of(const portackpt::Reader& reader) {
   std::vector<Linear> layers;
-  for (const std::string& name : reader.children("model")) {
-    const std::string layer = "model/" + name;
-    if (!reader.contains(layer + "/weight")) continue;  // a ReLU
-    layers.push_back({reader.view<float>(layer + "/weight"), reader.view<float>(layer + "/bias")});
+  // The path is model/0/weight if the module was saved, or model/0.weight if its state dict was.
+  constexpr std::string_view kWeight = "weight";
+  for (const std::string& path : reader.tensors("model")) {
+    const std::size_t start = path.rfind(kWeight);
+    if (start == std::string::npos || start + kWeight.size() != path.size()) continue;
+    layers.push_back(
+        {reader.view<float>(path), reader.view<float>(path.substr(0, start) + "bias")});
   }
   return layers;
 }

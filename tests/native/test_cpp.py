@@ -37,6 +37,10 @@ def assert_serves_a_project(folder, file, **settings):
     assert run(folder / "consumer/print_step", file) == "100\n"
 
 
+def modules_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.py*") if path.suffix != ".pyc"}
+
+
 def test_the_example_gives_pythons_outputs_with_no_library_but_the_standard_one(classify, file):
     run(sys.executable, ROOT / "examples/cpp/train.py", file)
     assert_gives_pythons_scores(classify, file)
@@ -44,13 +48,14 @@ def test_the_example_gives_pythons_outputs_with_no_library_but_the_standard_one(
     assert {"c"} <= set(needed) <= {"stdc++", "m", "gcc_s", "c", "pthread"}
 
 
-def test_a_file_from_an_accelerator_is_read_without_one(accelerator, classify, file):
+def test_a_state_dict_from_an_accelerator_is_read_without_one(accelerator, classify, file):
     samples.example.main(file)
     expected = run(classify, file)
-    portackpt.save(portackpt.load(file, device=accelerator), file)
+    tree = portackpt.load(file, device=accelerator, rebuild=False)
+    portackpt.save(tree, file)
     with portackpt.open(file) as checkpoint:
-        assert checkpoint.info("model/0/weight").device == accelerator
-    assert run(classify, file) == expected
+        assert checkpoint.info("model/0.weight").device == accelerator
+    assert run(classify, file, CUDA_VISIBLE_DEVICES="") == expected
 
 
 def test_a_wrong_type_a_missing_path_and_damage_are_named(classify, file):
@@ -100,6 +105,7 @@ def test_find_package_works_from_a_wheel_that_was_built_from_the_sdist(tmp_path,
     [sdist] = tmp_path.glob("*.tar.gz")
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, sdist)
+    assert modules_in(site / "portackpt") == modules_in(source / "portackpt")
     shutil.rmtree(source)
 
     folder = run(site / "bin/portackpt", "--cmake-dir", PYTHONPATH=site).strip()
