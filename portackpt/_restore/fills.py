@@ -103,16 +103,29 @@ class Fills:
         key = _identity(tensor)
         if type(tensor) not in _PLAIN and nn.parameter.is_lazy(tensor) and node.is_dense:
             self._lazy.append((tensor, node.shape))
-        if key not in self._claims:
-            self._claims[key] = node, path
+        claim = node, path
+        first = self._claims.setdefault(key, claim)
+        if first is claim:
+            if type(key) is tuple and len(key) > 1 and 0 in key[3]:  # its strides
+                self._check_expanded(node, tensor, path)
             return True
-        other, other_path = self._claims[key]
+        other, other_path = first
         if other is not node and not self._same_values(node, other):
             self._findings.refuse(
                 f"{other_path} and {path} are tied in the target but differ in the file; untie "
                 "them, or restore only one with `select`"
             )
         return False
+
+    def _check_expanded(self, node: Node, tensor: torch.Tensor, path: str) -> None:
+        """Elements that share their memory can only take values that were shared as well."""
+        saved = node.attrs.get("strides") or layout.c_strides(node.shape)
+        steps = zip(tensor.shape, tensor.stride(), saved, strict=False)
+        if any(size > 1 and not own and theirs for size, own, theirs in steps):
+            self._findings.refuse(
+                f"{paths.shown(path)} is an expanded tensor in the target but not in the file, so "
+                "it has no room for the values; give it memory of its own with clone()"
+            )
 
     def is_claimed(self, tensor: torch.Tensor) -> bool:
         return _identity(tensor) in self._claims or id(tensor) in self.sources

@@ -280,3 +280,13 @@ def test_what_getstate_leaves_out_is_left_alone(file):
 def test_a_state_dict_as_the_target_reports_no_frozen_parameters(file):
     portackpt.save(Net(), file)
     assert portackpt.restore(Net(seed=9).state_dict(), file).differences == []
+
+
+def test_an_expanded_tensor_takes_only_values_that_were_expanded(file):
+    target = torch.zeros(2).expand(3, 2)
+    portackpt.save(torch.randn(3, 2), file)
+    with pytest.raises(MismatchError, match="an expanded tensor in the target but not in the file"):
+        portackpt.restore(target, file)
+    portackpt.save(torch.arange(2.0).expand(3, 2), file)
+    portackpt.restore(target, file)
+    assert target.tolist() == [[0, 1]] * 3

@@ -141,3 +141,15 @@ def test_select_takes_one_of_the_random_streams(file):
     portackpt.restore({"rng": portackpt.RNG()}, file, select="rng/numpy")
     assert np.random.rand() == expected
     assert torch.equal(torch.get_rng_state(), stream)
+
+
+def test_device_moves_a_trainer(accelerator, file):
+    saved = trained()
+    portackpt.save(Trainer(**saved), file)
+    trainer = Trainer(**fresh(Net(seed=9)))
+    with pytest.warns(PortackptWarning, match="by position"):
+        portackpt.restore(trainer, file, device=accelerator)
+    assert_same(weights(trainer.model), weights(saved["model"]))
+    for parameter in trainer.model.parameters():
+        moment = trainer.optimizer.state[parameter]["exp_avg"]
+        assert parameter.device == moment.device == torch.device(accelerator)
