@@ -31,6 +31,15 @@ test: build
 demo: build
 	$(BIN)/python examples/demo.py
 
+$(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check -r benchmarks/requirements.txt
+	touch $@
+
+bench: build $(VENV)/.peers
+	$(BIN)/python benchmarks/compare.py --folder build --json build/bench.json
+	$(BIN)/python benchmarks/chart.py build/bench.json build/bench.png
+	$(BIN)/python benchmarks/properties.py --folder build
+
 lint: lint-python lint-native
 
 lint-python: build

@@ -174,7 +174,7 @@ def print_summary(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", help="only those whose names start like this")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 14 GB")
     parser.add_argument("--json", type=Path, help="where to write every sample, for chart.py")

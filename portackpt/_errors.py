@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 
+_INSIDE = ("portackpt.", "contextlib")
+
 
 class Error(Exception):
     """The base of every error that portackpt raises. What the system reports stays an OSError."""
@@ -45,7 +47,7 @@ class PortackptWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn, blaming the nearest caller outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("portackpt."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PortackptWarning, stacklevel=level)
 

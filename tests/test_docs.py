@@ -14,7 +14,9 @@ def run_in(folder, code):
     return os.listdir()
 
 
-@pytest.mark.parametrize("page", ["saving-and-loading.md", "rebuilding.md"])
+@pytest.mark.parametrize(
+    "page", ["../README.md", "saving-and-loading.md", "rebuilding.md", "resuming.md"]
+)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert "run.h5" in in_fresh_process(run_in, tmp_path, "\n".join(examples))

@@ -66,17 +66,24 @@ class TreeImporter {
     const py::object known = node.attr(fields_.id);
     if (!known.is_none()) return known.cast<NodeId>();
     checkpoint::check_limit(depth, checkpoint::kMaxDepth, "levels of nesting");
-    const NodeId id = py::object(node.attr(fields_.children)).is_none()
-                          ? add_dataset(node)
-                          : writer_.add_group(children_of(node, depth), attributes_of(node));
+    const bool is_dataset = py::object(node.attr(fields_.children)).is_none();
+    const NodeId id = is_dataset ? add_dataset(node) : add_group(node, depth);
     py::setattr(node, fields_.id, py::int_(id));
     return id;
   }
 
-  void set_root(py::handle node) { writer_.set_root(children_of(node, 0), attributes_of(node)); }
+  void set_root(py::handle node) {
+    std::vector<Child> children = children_of(node, 0);
+    writer_.set_root(std::move(children), attributes_of(node));
+  }
   const py::list& awaited() const { return awaited_; }
 
  private:
+  NodeId add_group(py::handle node, std::size_t depth) {
+    std::vector<Child> children = children_of(node, depth);
+    return writer_.add_group(std::move(children), attributes_of(node));
+  }
+
   std::vector<Child> children_of(py::handle node, std::size_t depth) {
     std::vector<Child> children;
     for (const auto& [name, child] : py::dict(node.attr(fields_.children))) {
@@ -85,9 +92,19 @@ class TreeImporter {
     return children;
   }
 
-  hdf5::Attributes attributes_of(py::handle node) const {
+  // Neighbours often share one dict.
+  const hdf5::Attributes& attributes_of(py::handle node) {
+    py::object dict = node.attr(fields_.attrs);
+    if (!dict.is(last_dict_)) {
+      last_attributes_ = convert(dict);
+      last_dict_ = std::move(dict);
+    }
+    return last_attributes_;
+  }
+
+  static hdf5::Attributes convert(const py::dict& dict) {
     hdf5::Attributes attributes;
-    for (const auto& [name, value] : py::dict(node.attr(fields_.attrs))) {
+    for (const auto& [name, value] : dict) {
       attributes.push_back({name.cast<std::string>(), {}});
       if (py::isinstance<py::str>(value)) {
         attributes.back().value = value.cast<std::string>();
@@ -122,6 +139,8 @@ class TreeImporter {
   checkpoint::Writer& writer_;
   Fields fields_;
   py::list awaited_;
+  py::object last_dict_;
+  hdf5::Attributes last_attributes_;
 };
 
 }  // namespace
@@ -129,11 +148,7 @@ class TreeImporter {
 Dataset dataset_from_python(py::handle dtype, py::handle shape) {
   const auto known = checkpoint::dtype_named(dtype.cast<std::string_view>());
   if (!known) throw py::value_error("unknown dtype " + dtype.cast<std::string>());
-  hdf5::Shape extents;
-  for (const py::handle extent : py::reinterpret_borrow<py::object>(shape).cast<py::tuple>()) {
-    extents.push_back(extent.cast<std::uint64_t>());
-  }
-  return checkpoint::make_dataset(*known, std::move(extents), 1);
+  return checkpoint::make_dataset(*known, shape.cast<hdf5::Shape>(), 1);
 }
 
 py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_class) {

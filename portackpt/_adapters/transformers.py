@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import inspect
 import sys
 from typing import Any
 
@@ -46,9 +47,24 @@ def installs_again(hook: Any) -> bool:
 def without_transient(attributes: dict[str, Any]) -> dict[str, Any]:
     """Hooks and kernels that Transformers installed belong to the process."""
     attributes.pop("_output_capturing_hooks_installed", None)
+    attributes.pop("_kernel_funcs", None)
     if attributes.pop("_kernels_mode", None) is not None:
         attributes["kernel_config"] = None
     return attributes
+
+
+def kernel_slots(cls: type) -> dict[str, Any]:
+    """What the `kernels` package, if it is installed, adds to a layer's constructor.
+
+    Each slot holds the layer's own plain function, until somebody asks for a kernel instead.
+    """
+    slots = {}
+    for base in cls.__mro__:
+        constructor: Any = vars(base).get("__init__")
+        if str(getattr(constructor, "__module__", "")).startswith("kernels."):
+            for each in inspect.getclosurevars(constructor).nonlocals.get("decorator_args", ()):
+                slots[getattr(each, "__name__", None) or each.kernel_layer_name] = type(each)()
+    return {"_kernel_funcs": slots} if slots else {}
 
 
 def construct(module: torch.nn.Module, attributes: dict[str, Any]) -> None:

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Thousands of new nodes would set off full collections, each slower than the whole job."""
+    """Thousands of new nodes would set off full collections, each slower than the whole job.
+
+    As a decorator it ends after the function's own objects are gone, which spares one more.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,6 +10,7 @@ import numbers
 import pathlib
 import re
 from collections.abc import Container
+from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from .._core import MAX_NAME_SIZE
@@ -92,8 +93,22 @@ def label_of(key: object, taken: Container[str], position: int) -> str:
     return f"{label}~{position}" if label in taken else label
 
 
+def _are_ordinary(keys: list[Any]) -> bool:
+    """Whether each key is its own name. Looking at all at once is many times faster."""
+    if set(map(type, keys)) != {str} or max(map(len, keys)) * 4 > MAX_NAME_SIZE:
+        return False
+    joined = f"/{'/'.join(keys)}/"
+    return (
+        joined.count("/") == len(keys) + 1
+        and joined.isprintable()
+        and not any(special in joined for special in ("%", "//", "/.", "/@"))
+    )
+
+
 def names_of(keys: list[object]) -> list[str]:
     """The link name of each key of one mapping."""
+    if _are_ordinary(keys):
+        return list(map(str, keys))
     names: dict[str, None] = {}
     for position, key in enumerate(keys):
         names[name_of(key) or label_of(key, names, position)] = None

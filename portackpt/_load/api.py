@@ -17,6 +17,7 @@ from .selection import prune
 from .tensors import TensorLoader
 
 
+@collector_paused()
 def load(
     f: streams.FileLike,
     map_location: MapLocation = None,
@@ -42,7 +43,7 @@ def load(
     Classes and functions beyond torch's own must be in `trusted`. With `rebuild=False`, modules and
     optimizers come back as state dicts and nothing has to be trusted.
     """
-    with naming(streams.name_of(f)), collector_paused():
+    with naming(streams.name_of(f)):
         trust, placement = Trust(trusted), Placement(device, map_location)
         with File(f, verify=verify, foreign=foreign) as file:
             loader = TensorLoader(file, placement, dtype=dtype, mmap=mmap, pin=pin_memory)

@@ -15,7 +15,7 @@ def _shown(path: str) -> str:
 def cannot_rebuild(path: str, why: str) -> Error:
     return UnsupportedError(
         f"cannot rebuild {_shown(path)}: {why}; build the objects yourself and fill them with "
-        "`restore`, or pass rebuild=False"
+        "`restore`, pass rebuild=False, or leave it out with `select`"
     )
 
 

@@ -21,7 +21,7 @@ from .._tree.kind import Unstorable
 PLAIN = (torch.Tensor, nn.Parameter)
 
 # All that a usual tensor's node depends on, fetched in one call.
-_FACTS = operator.attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad", "is_leaf")
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_grad")
 
 
 def is_record(node: Node) -> bool:
@@ -58,8 +58,9 @@ class TensorTable:
     def __init__(self) -> None:
         self._dtype_names = dtypes.torch_names()
         self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
-        self._by_place: dict[tuple[int, int, int], list[Node]] = {}
-        self._tensors: dict[Node, torch.Tensor] = {}
+        self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
+        self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
+        self._nodes: list[Node] = []
         self._places: list[tuple[int, int, int]] = []
 
     def usual(self, tensor: torch.Tensor) -> Node | None:
@@ -67,19 +68,31 @@ class TensorTable:
 
         Every call into torch shows in the time to save many small tensors, so this makes few.
         """
-        if tensor.is_nested:
+        try:
+            facts = _FACTS(tensor)
+            pattern = self._patterns.get(facts)
+            if pattern is None or tensor.stride() != pattern[1]:
+                return None
+            address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        except RuntimeError:  # nested and sparse tensors lack some of these
             return None
-        pattern = self._patterns.get(_FACTS(tensor))
-        if pattern is None or tensor.stride() != pattern[1] or tensor.is_neg() or tensor.__dict__:
+        like = pattern[0]
+        end = address + like.nbytes
+        place = 0, address, end
+        if (
+            not address
+            or place in self._by_place
+            or end > storage.data_ptr() + storage.nbytes()
+            or tensor.is_neg()
+            or tensor.__dict__
+            or (facts[-1] and not tensor.is_leaf)
+        ):
             return None
-        like, address = pattern[0], tensor.data_ptr()
-        place = 0, address, address + like.nbytes
-        storage = tensor.untyped_storage()
-        if not address or place in self._by_place or place[2] > storage.data_ptr() + storage.nbytes():
-            return None
-        node = Node(like.attrs, None, like.dtype, like.shape, like.nbytes, InMemory(address, tensor))
-        self._by_place[place] = [node]
-        self._tensors[node] = tensor
+        node = Node(
+            like.attrs, None, like.dtype, like.shape, like.nbytes, InMemory(address, tensor)
+        )
+        self._by_place[place] = node
+        self._nodes.append(node)
         self._places.append(place)
         return node
 
@@ -88,7 +101,8 @@ class TensorTable:
         _check_storable(tensor, path)
         values, is_new = self._any(tensor, path)
         is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
-        if is_new and is_in_order and not tensor.is_complex():  # those may be conjugated
+        # A complex tensor may be conjugated, which `usual` does not ask.
+        if is_new and is_in_order and tensor.is_leaf and not tensor.is_complex():
             self._patterns[_FACTS(tensor)] = values, tensor.stride()
         cls = identity.class_of(tensor)
         is_plain = cls in PLAIN or values.type == "uninitialized"
@@ -141,26 +155,32 @@ class TensorTable:
                 raise _without_data(
                     path, "its storage was freed, as offloading does, or never made"
                 )
-        if place in self._by_place and (twin := self.find(tensor)):
-            return twin, False
-        self._by_place.setdefault(place, []).append(node)
-        self._tensors[node] = tensor
+        if self._by_place.setdefault(place, node) is not node:
+            if twin := self.find(tensor):
+                return twin, False
+            self._by_view[layout.view_key(tensor)] = node
+        self._nodes.append(node)
         self._places.append(place)
         return node, True
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         """The dataset that holds the same values from the same memory."""
         key = layout.view_key(tensor)
-        for node in self._by_place.get(key[0], ()):
-            if layout.view_key(self._tensors[node]) == key:
-                return node
-        return None
+        first = self._by_place.get(key[0])
+        if first is not None and layout.view_key(_tensor_of(first)) == key:
+            return first
+        return self._by_view.get(key)
 
     def note_overlaps(self) -> None:
-        nodes, tensors = list(self._tensors), list(self._tensors.values())
-        for index, (storage, offset) in layout.overlaps(tensors, self._places).items():
-            node = nodes[index]
+        found = layout.overlaps(self._places, lambda index: _tensor_of(self._nodes[index]))
+        for index, (storage, offset) in found.items():
+            node = self._nodes[index]
             node.attrs = {**node.attrs, "storage": storage, "storage_offset": offset}
+
+
+def _tensor_of(node: Node) -> torch.Tensor:
+    tensor: torch.Tensor = node.data.owner if type(node.data) is InMemory else node.data
+    return tensor
 
 
 def _flags(is_parameter: bool, tensor: torch.Tensor) -> dict[str, int]:

@@ -28,7 +28,7 @@ def copy_all(
     sources = [torch_private.bare(tensor) for tensor in tensors]
     indices = [index for index, source in enumerate(sources) if is_ordinary(source)]
     ordinary = [sources[index] for index in indices]
-    shared = layout.overlaps(ordinary, [layout.place_of(source) for source in ordinary])
+    shared = layout.overlaps([layout.place_of(each) for each in ordinary], ordinary.__getitem__)
     blueprints = []
     for position, (index, source) in enumerate(zip(indices, ordinary, strict=True)):
         shape, strides = tuple(source.shape), source.stride()

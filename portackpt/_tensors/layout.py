@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,12 +94,13 @@ def _runs(places: Sequence[tuple[int, int, int]]) -> Iterator[list[int]]:
 
 
 def overlaps(
-    tensors: Sequence[torch.Tensor], places: Sequence[tuple[int, int, int]]
+    places: Sequence[tuple[int, int, int]], tensor_at: Callable[[int], torch.Tensor]
 ) -> dict[int, tuple[int, int]]:
     """For each tensor that overlaps another, by index: a storage number and an element offset."""
     found = {}
     # Numbered in the tree's order, since addresses differ from run to run.
     for number, run in enumerate(sorted(_runs(places), key=min)):
+        tensors = {index: tensor_at(index) for index in run}
         sizes = {index: tensors[index].element_size() for index in run}
         base = places[run[0]][1]
         base -= base % max(sizes.values())

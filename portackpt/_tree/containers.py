@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._format.names import describe_key
-from .kind import Kind, Parts
+from .kind import Kind, Parts, Unstorable
 from .objects import own_attributes, set_attribute
 
 
@@ -29,6 +29,11 @@ def _with_attributes(obj: Any, parts: Parts) -> Any:
     if parts.extras.get("items_are_attributes"):
         object.__setattr__(obj, "__dict__", obj)
     return obj
+
+
+def field_names(cls: type) -> list[str]:
+    """Those of a named tuple."""
+    return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []
 
 
 class Mapping(Kind):
@@ -71,6 +76,8 @@ class Sequence(Kind):
         extras = _attributes(obj)
         if self.base is collections.deque and obj.maxlen is not None:
             extras["maxlen"] = obj.maxlen
+        if fields := field_names(type(obj)):
+            extras["fields"] = fields
         return Parts(dict(enumerate(self.ordered(obj))), extras)
 
     def blank(self, cls: Any) -> Any:
@@ -78,6 +85,11 @@ class Sequence(Kind):
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         values = list(parts.items.values())
+        saved, current = parts.extras.get("fields"), field_names(cls)
+        if saved and current and saved != current:
+            if sorted(saved) != sorted(current):
+                raise Unstorable(f"a named tuple of {saved}, but its class now has {current}")
+            values = [values[saved.index(field)] for field in current]
         if not self.mutable:
             # What torch.max and the like return has a constructor of its own.
             make = cls.__new__ if hasattr(cls, "n_sequence_fields") else self.base.__new__

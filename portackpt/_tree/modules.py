@@ -135,7 +135,7 @@ class Module(Kind):
             if absent := [name for name in extras.get(role, ()) if name not in items]:
                 raise Unstorable(f"a module whose {absent[0]!r} was excluded")
             state[table] = {name: items.pop(name) for name in extras.get(role, ())}
-        cls.__setstate__(blank, {**state, **items})
+        cls.__setstate__(blank, {**state, **items, **transformers.kernel_slots(cls)})
         if extras.get("parametrized"):
             torch_private.reparametrize(blank)
         if isinstance(blank, nn.RNNBase) and hasattr(blank, "_flat_weights"):

@@ -34,6 +34,17 @@ MODELS = {
         },
         ["cls.predictions.decoder.weight", "bert.embeddings.word_embeddings.weight"],
     ),
+    "llama": (
+        "LlamaForCausalLM",
+        {
+            "hidden_size": 8,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "intermediate_size": 8,
+            "tie_word_embeddings": True,
+        },
+        ["lm_head.weight", "model.embed_tokens.weight"],
+    ),
     "whisper": (
         "WhisperForConditionalGeneration",
         {
@@ -77,7 +88,7 @@ def rebuild_and_run(file):
     return {key: outputs(key[0], model) for key, model in models.items()}, text
 
 
-def test_four_architectures_rebuild_in_a_fresh_process_with_ties_and_hidden_states(file):
+def test_architectures_rebuild_in_a_fresh_process_with_ties_and_hidden_states(file):
     models = {(name, age): make(name) for name in MODELS for age in ("new", "used")}
     for name in MODELS:
         outputs(name, models[name, "used"])  # this installs the hooks that capture hidden states

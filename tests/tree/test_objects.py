@@ -215,3 +215,11 @@ def test_a_registered_module_keeps_its_paths_and_its_optimizer(file):
 def test_a_built_in_class_cannot_be_registered():
     with pytest.raises(ValueError, match="dict is built in"):
         portackpt.register(dict, list, dict)
+
+
+def test_a_named_tuple_is_rebuilt_by_its_field_names(file):
+    portackpt.save(collections.namedtuple("State", "a b")(1, 2), file)
+    turned = collections.namedtuple("State", "b a")
+    assert portackpt.load(file, trusted=[turned]) == turned(a=1, b=2)
+    with pytest.raises(portackpt.UnsupportedError, match=r"\['a', 'b'\].* now has \['a', 'c'\]"):
+        portackpt.load(file, trusted=[collections.namedtuple("State", "a c")])
