@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from .._errors import Error, naming, warn
 from .._format import paths, streams
 from .._format.collector import collector_paused
@@ -88,7 +90,8 @@ def _apply(plan: Plan, mover: Mover | None) -> None:
     plan.fills.run()
     for prepare in plan.before_late_reading:
         prepare()
-    plan.run(plan.late)
+    with torch.inference_mode(False):  # or an optimizer could not step with its new state
+        plan.run(plan.late)
     for stage in sorted(plan.actions):
         for action in plan.actions[stage]:
             action()

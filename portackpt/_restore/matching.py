@@ -11,7 +11,7 @@ from torch import nn
 
 from .._format import names, paths
 from .._format.node import ATTRIBUTES
-from .._tree import modules, objects, optimizers, registry
+from .._tree import containers, modules, objects, optimizers, registry
 from .._tree.kind import Kind, Unstorable
 from .._tree.walk import named_children, walk
 from .attributes import NOTHING
@@ -177,10 +177,10 @@ class Matcher:
             return
         self._plan.entered.update([branch] if branch else [])
         self._above.add(id(obj))
-        transient = _transient(kind, obj)
+        transient, positions = _transient(kind, obj), self._saved_positions(branch, obj)
         for name, key, child in named_children(kind, obj):
             put = functools.partial(kind.put, obj, key) if kind.mutable else None
-            below = branch.child(name) if branch else None
+            below = branch.child(positions.get(name, name)) if branch else None
             is_absent = below is None and branch is not None
             if is_absent and (key in transient or (callable(child) and not _holds_state(child))):
                 continue  # it was never state
@@ -188,6 +188,15 @@ class Matcher:
         if branch is not None and branch.is_whole:
             self._container_attributes(branch, obj, path)
         self._above.remove(id(obj))
+
+    def _saved_positions(self, branch: Branch | None, obj: Any) -> dict[str, str]:
+        """For each position in a named tuple, where the file has the field of that name."""
+        stored = branch.node.get(".fields") if branch and branch.node else None
+        saved = self._plan.file.texts(stored, branch.path) if branch else []
+        return {
+            str(index): str(saved.index(field)) if field in saved else field
+            for index, field in enumerate(containers.field_names(type(obj)) if saved else ())
+        }
 
     def _container_attributes(self, branch: Branch, obj: Any, path: str) -> None:
         """A subclass of dict or list may keep tensors and plain values beside its items."""

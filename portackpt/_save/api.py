@@ -11,6 +11,7 @@ from .._format.collector import collector_paused
 from .._format.node import METADATA, Node
 from .._format.progress import Progress, tracking
 from .._tensors import writing
+from . import pending
 from .encoder import Encoder
 
 
@@ -30,6 +31,7 @@ def save(
     reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
     save is faster but may not survive a power cut.
     """
+    pending.queue.wait_for(f)
     with naming(streams.name_of(f)), collector_paused():
         write_tree(encode(obj, metadata, exclude), f, fsync, progress)
 

@@ -11,6 +11,7 @@ from .._errors import MismatchError, UnsupportedError, naming
 from .._format import names, streams
 from .._format.node import TENSORS, Node
 from .._tensors import writing
+from . import pending
 from .api import checked_metadata, core_writer, refuse_objects_in_metadata
 from .encoder import Encoder
 
@@ -33,6 +34,7 @@ class Writer:
                 f"{self._name}: a Writer has to go back to the start of the file, which this "
                 "destination cannot do; write to a local file, or use `save`"
             )
+        pending.queue.wait_for(f)
         self._root = Node({}, {})
         self._storages = 0
         with naming(self._name):

@@ -1,6 +1,7 @@
 """Containers, plain values and bare tensors in the target."""
 
 import argparse
+import collections
 import dataclasses
 import random
 
@@ -290,3 +291,22 @@ def test_an_expanded_tensor_takes_only_values_that_were_expanded(file):
     portackpt.save(torch.arange(2.0).expand(3, 2), file)
     portackpt.restore(target, file)
     assert target.tolist() == [[0, 1]] * 3
+
+
+def test_a_named_tuple_is_matched_by_its_field_names(file):
+    portackpt.save(collections.namedtuple("State", "a b")(torch.ones(1), torch.zeros(1)), file)
+    target = collections.namedtuple("State", "b a")(torch.empty(1), torch.empty(1))
+    portackpt.restore(target, file)
+    assert (target.a.item(), target.b.item()) == (1, 0)
+    with pytest.raises(MismatchError, match="1 is missing"):
+        portackpt.restore(collections.namedtuple("State", "a c")(*target), file)
+
+
+def test_state_that_is_restored_in_inference_mode_can_step(file):
+    tree, target = trained(), fresh()
+    portackpt.save(tree, file)
+    with torch.inference_mode():
+        portackpt.restore(target, file)
+    for each in (tree, target):
+        train(*each.values())
+    assert_same_training(target, tree)

@@ -9,7 +9,7 @@ from support.training import Net, assert_same_training, train, trained
 from support.trees import assert_same
 
 import portackpt
-from portackpt._save import background
+from portackpt._save import pending
 
 
 class Held(io.BytesIO):
@@ -56,8 +56,8 @@ def test_the_buffer_is_used_again(file):
     addresses = set()
     for step in range(3):
         portackpt.save_async({"x": torch.full((100_000,), step)}, file).result()
-        addresses.add(id(background._queue.idle_buffer))
-        kept = background._queue.idle_buffer  # noqa: F841  so that its id cannot be reused
+        addresses.add(id(pending.queue.idle_buffer))
+        kept = pending.queue.idle_buffer  # noqa: F841  so that its id cannot be reused
         assert portackpt.load(file)["x"].unique().tolist() == [step]
     assert len(addresses) == 1
 
@@ -72,6 +72,16 @@ def test_saves_land_in_order_each_with_its_own_snapshot(file):
     assert all(future.done() for future in futures)
     assert_same(portackpt.load(io.BytesIO(first.getvalue())), torch.zeros(1000))
     assert_same(portackpt.load(file), torch.full((1000,), 5.0))
+
+
+def test_save_waits_for_an_earlier_background_save_to_the_same_file(file):
+    first = Held()
+    portackpt.save_async(0, first)
+    older = portackpt.save_async("older", file)
+    threading.Timer(0.2, first.let_go.set).start()
+    portackpt.save("newer", file.parent / "." / file.name)
+    older.result()
+    assert portackpt.load(file) == "newer"
 
 
 def test_a_relative_path_is_fixed_at_the_call(tmp_path, monkeypatch):
