@@ -3,15 +3,14 @@
 #include <cstring>
 
 #include "checkpoint/envelope.hpp"
+#include "checkpoint/requests.hpp"
 
 namespace portackpt::checkpoint {
 namespace {
 
-constexpr std::uint64_t kTaskSize = 4 << 20;
 constexpr std::uint64_t kLargestGap = 16 << 10;  // cheaper to read than to skip
 constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
 constexpr std::uint64_t kWorthDirectIo = 8 << 20;
-constexpr std::size_t kRequestsInFlight = 8;
 
 // Pieces that lie close together in the file, in order and without overlap.
 struct Task {
@@ -21,14 +20,15 @@ struct Task {
   std::uint64_t end() const { return last->end; }
 };
 
-std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents) {
+std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
+                                        std::uint64_t task_size) {
   std::vector<ReadExtent> pieces;
   pieces.reserve(extents.size());
   for (const ReadExtent& extent : extents) {
-    for (std::uint64_t at = extent.begin; at < extent.end; at += kTaskSize) {
+    for (std::uint64_t at = extent.begin; at < extent.end; at += task_size) {
       ReadExtent& piece = pieces.emplace_back(extent);
       piece.begin = at;
-      piece.end = std::min(at + kTaskSize, extent.end);
+      piece.end = std::min(at + task_size, extent.end);
       if (piece.memory != nullptr) piece.memory += at - extent.begin;
     }
   }
@@ -37,12 +37,12 @@ std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents) 
   return pieces;
 }
 
-std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces) {
+std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces, std::uint64_t task_size) {
   std::vector<Task> tasks;
   for (const ReadExtent& piece : pieces) {
     if (!tasks.empty() && piece.begin >= tasks.back().end() &&
         piece.begin - tasks.back().end() <= kLargestGap &&
-        piece.end - tasks.back().begin() <= kTaskSize) {
+        piece.end - tasks.back().begin() <= task_size) {
       tasks.back().last = &piece;
     } else {
       tasks.push_back({&piece, &piece});
@@ -77,18 +77,17 @@ class TaskReader {
 
   // From a disk or a network, one large request is best.
   void read_uncached() {
-    char* window = window_for(task_.begin(), task_.end(), kTaskSize);
+    char* window = window_for(task_.begin(), task_.end(), task_.end() - task_.begin());
     read_present(source_, task_.begin(), window, task_.end() - task_.begin());
     deliver(window, task_.begin(), task_.end());
   }
 
   bool read_direct() {
-    constexpr std::uint64_t kBufferSize = kTaskSize + 2 * io::kPage;
     const std::uint64_t begin = io::round_down(task_.begin(), io::kPage);
     const std::uint64_t end = io::round_up(task_.end(), io::kPage);
-    char* window = window_for(begin, end, kBufferSize);
+    char* window = window_for(begin, end, end - begin);
     if (reinterpret_cast<std::uintptr_t>(window) % io::kPage != 0) {
-      window = buffers_.get(worker_, kBufferSize);
+      window = buffer(end - begin);
     }
     if (end > source_.size() || !source_.read_direct(begin, window, end - begin)) return false;
     deliver(window, begin, end);
@@ -101,8 +100,11 @@ class TaskReader {
     if (next_->memory != nullptr && next_->begin <= begin && end <= next_->end) {
       return next_->memory + (begin - next_->begin);
     }
-    return buffers_.get(worker_, buffer_size);
+    return buffer(buffer_size);
   }
+
+  // Tasks differ a little in size, which is not worth a new buffer each time.
+  char* buffer(std::uint64_t size) { return buffers_.get(worker_, io::round_up(size, kPieceSize)); }
 
   void deliver(const char* window, std::uint64_t begin, std::uint64_t end) {
     for (; next_ <= task_.last && next_->begin < end; ++next_) {
@@ -132,13 +134,13 @@ class TaskReader {
 void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::uint64_t block_size, const ReadOptions& options,
                   std::vector<std::uint32_t>& sums) {
-  const std::vector<ReadExtent> pieces = cut_into_pieces(extents);
-  const std::vector<Task> tasks = group_into_tasks(pieces);
-  std::vector<std::uint64_t> middles;
   std::uint64_t total = 0;
+  for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
+  const std::vector<ReadExtent> pieces = cut_into_pieces(extents, request_size(total));
+  const std::vector<Task> tasks = group_into_tasks(pieces, request_size(total));
+  std::vector<std::uint64_t> middles;
   for (const Task& task : tasks) {
     middles.push_back(task.begin() + (task.end() - task.begin()) / 2);
-    total += task.end() - task.begin();
   }
   const std::vector<bool> cached = source.cached(middles);
   const bool direct = !options.keep_cached && total >= kWorthDirectIo;

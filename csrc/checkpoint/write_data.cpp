@@ -2,12 +2,13 @@
 
 #include <cstring>
 
+#include "checkpoint/requests.hpp"
+
 namespace portackpt::checkpoint {
 namespace {
 
-constexpr std::uint64_t kDirectWindow = 4 << 20;
+constexpr std::uint64_t kWorthDirectIo = 1 << 20;
 constexpr std::uint64_t kBufferedWindow = 512 << 10;
-constexpr std::size_t kRequestsInFlight = 8;
 // File systems let one thread at a time into a file's page cache; the others only prepare windows.
 constexpr std::size_t kBufferedWorkers = 3;
 
@@ -44,8 +45,8 @@ void DataWriter::append(const std::vector<WriteExtent>& extents, const io::Progr
   if (extents.empty()) return;
   const std::uint64_t end = extents.back().end;
   // A durable file has to reach the disk anyway, so the page cache would only be a detour.
-  const bool direct = durable_ && sink_.concurrent() && end - written_ >= kDirectWindow / 4;
-  const std::uint64_t window_size = direct ? kDirectWindow : kBufferedWindow;
+  const bool direct = durable_ && sink_.concurrent() && end - written_ >= kWorthDirectIo;
+  const std::uint64_t window_size = direct ? request_size(end - written_) : kBufferedWindow;
   const std::size_t workers = !sink_.concurrent() ? 1
                               : direct            ? kRequestsInFlight
                                                   : std::min(io::usable_cores(), kBufferedWorkers);
