@@ -37,7 +37,9 @@ $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
 
 bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/compare.py --folder build --json build/bench.json
-	$(BIN)/python benchmarks/chart.py build/bench.json build/bench.png
+	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python benchmarks/compare.py large-load large-cold \
+	  --folder build --json build/bench-huge-pages.json
+	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/properties.py --folder build
 
 lint: lint-python lint-native

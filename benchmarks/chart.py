@@ -1,4 +1,4 @@
-"""Draws the samples of compare.py: python benchmarks/chart.py SAMPLES.json CHART.png"""
+"""Draws the samples of compare.py: python benchmarks/chart.py CHART.png SAMPLES.json ..."""
 
 import json
 import statistics
@@ -27,8 +27,10 @@ def draw(axes, title, samples):
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def main(source, destination):
-    jobs = json.loads(Path(source).read_text())
+def main(destination, *sources):
+    jobs = {}
+    for source in sources:
+        jobs |= json.loads(Path(source).read_text())
     rows = -(-len(jobs) // COLUMNS)
     figure, grid = plt.subplots(rows, COLUMNS, figsize=(13, 3 * rows), layout="constrained")
     for axes, (title, samples) in zip(grid.flat, jobs.items(), strict=False):

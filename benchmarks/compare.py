@@ -19,6 +19,8 @@ from peers import LOADERS, SAVERS
 import portackpt
 
 OURS, BARE = "portackpt", "bare loop"
+# torch reads this once, so the jobs that it speeds up for the peers need a run of their own.
+SETTING = ", torch on huge pages" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else ""
 
 
 class Bench:
@@ -51,7 +53,10 @@ class Bench:
 
     def _chosen(self, works):
         wanted = (OURS, BARE, *(self._only or works))
-        return {name: work for name, work in works.items() if name.startswith(wanted)}
+        # Its index overflows with the small workload.
+        unable = ("tensorizer",) if len(self.tensors) >= 20_000 else ()
+        chosen = (n for n in works if n.startswith(wanted) and not n.startswith(unable))
+        return {name: works[name] for name in chosen}
 
     def _reading(self, works, prepare, rounds=1, target=None, needs=3):
         """Each work takes its own format's path. The first round also checks what came back."""
@@ -135,6 +140,9 @@ class Job:
     goal: float | None  # the fastest peer's time divided by ours
     run: object
 
+    def __post_init__(self):
+        self.title += SETTING
+
 
 JOBS = {
     "large-load": Job("large load, warm, verified", 2.5, lambda b: b.load(cold=False)),
@@ -174,7 +182,7 @@ def print_summary(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", nargs="+", help="only those whose names start like this")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 14 GB")
     parser.add_argument("--json", type=Path, help="where to write every sample, for chart.py")

@@ -24,6 +24,8 @@ bool names_repeat(const std::vector<Named>& items) {
   return std::adjacent_find(names.begin(), names.end()) != names.end();
 }
 
+}  // namespace
+
 void check_attributes(const hdf5::Attributes& attributes) {
   check_limit(attributes.size(), kMaxAttributes, "attributes on one node");
   for (const hdf5::Attribute& attribute : attributes) {
@@ -35,8 +37,6 @@ void check_attributes(const hdf5::Attributes& attributes) {
   }
   require(!names_repeat(attributes), "two attributes of one name");
 }
-
-}  // namespace
 
 bool is_text(std::string_view text) {
   for (std::size_t i = 0; i < text.size();) {

@@ -26,6 +26,9 @@ constexpr std::uint64_t kMaxDatasetSize = std::uint64_t{1} << 56;
 // Throws the limit error for `what` if `found` is over `limit`.
 void check_limit(std::uint64_t found, std::uint64_t limit, const char* what);
 
+// Part of Tree::add, for a caller that adds its node only later.
+void check_attributes(const hdf5::Attributes& attributes);
+
 using NodeId = std::uint32_t;
 
 struct Child {

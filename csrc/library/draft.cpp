@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "hdf5/bytes.hpp"
 #include "io/atomic_file.hpp"
 #include "library/vocabulary.hpp"
 
@@ -72,6 +73,11 @@ void Draft::fill(const Vacancy& vacancy, Entry* entry) {
 }
 
 void Draft::add_group(std::string_view path, hdf5::Attributes attributes) {
+  try {
+    checkpoint::check_attributes(attributes);
+  } catch (const hdf5::Malformed& error) {
+    throw std::invalid_argument(std::string("cannot store ") + error.what());
+  }
   if (path.empty()) {
     demand(root_.children.empty(), "the root has children already; add it first");
     // The core states these itself, so a copy of another file's root may bring them along.

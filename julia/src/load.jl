@@ -30,7 +30,8 @@ end
 """
     load!(array, file, path; verify = true)
 
-Fill `array` from the dataset at `path`, which must have its element type and size.
+Fill `array` from the dataset at `path`, which must have its element type and size. Damaged
+data leaves it as it was; that takes a temporary copy, which `verify = false` spares.
 """
 function load!(array::Array, file::AbstractString, path::AbstractString; verify = true)
     with_reader(file, verify) do reader
@@ -41,7 +42,8 @@ function load!(array::Array, file::AbstractString, path::AbstractString; verify 
             wanted = "$(eltype(array)) of size $(size(array))"
             throw(Error(:mismatch, "$file: $path is $found, not $wanted; pass an array that fits"))
         end
-        read_into!(array, reader, path, node)
+        verify || return read_into!(array, reader, path, node)
+        copyto!(array, read_into!(similar(array), reader, path, node))
     end
 end
 

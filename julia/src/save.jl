@@ -6,6 +6,7 @@ struct Saver
     file::String
     writer::Handle
     paths::IdDict{Any,String}  # of the mutable objects that are stored already
+    has_new_metadata::Bool
 end
 
 """
@@ -17,7 +18,7 @@ which `load(file, ".metadata")` reads.
 """
 function save(file::AbstractString, @nospecialize(tree); metadata = nothing, fsync = true)
     with_writer(file, fsync) do writer
-        saver = Saver(file, writer, IdDict())
+        saver = Saver(file, writer, IdDict(), metadata !== nothing)
         store(saver, is_container(tree) ? "" : ".value", tree)
         metadata === nothing || store(saver, ".metadata", metadata)
     end
@@ -63,6 +64,7 @@ function add_group(saver, path, type, attributes, @nospecialize(items))
         if name === nothing
             refuse(saver, path, "keyed by a $(typeof(key))", "use strings, symbols or integers")
         end
+        below(path, name) == ".metadata" && saver.has_new_metadata && continue
         store(saver, below(path, name), value)
     end
 end

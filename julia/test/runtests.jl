@@ -64,6 +64,12 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         @test round_trip(tree) == (weight = [2.0, 4.0], step = 1)
     end
 
+    @testset "new metadata replaces that of an exact tree" begin
+        save(FILE, (step = 1,); metadata = (run = "a",))
+        save(FILE, load(FILE; exact = true); metadata = (run = "b",))
+        @test load(FILE, ".metadata") == (run = "b",) && load(FILE) == (step = 1,)
+    end
+
     @testset "a very wide dict is a Group" begin
         save(FILE, (;))
         wide = load(FILE; exact = true)
@@ -96,6 +102,8 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         write(FILE, bytes)
         @test startswith(failure(() -> load(FILE)), "corrupt: $FILE: the data of w fails")
         @test startswith(failure(() -> Portackpt.verify(FILE)), "corrupt")
+        kept = zeros(Float32, 2, 3)
+        @test startswith(failure(() -> load!(kept, FILE, "w")), "corrupt") && iszero(kept)
         @test load(FILE, "step") == 1 && load(FILE; verify = false).w[2] == 1
         write(FILE, bytes[1:200])
         @test startswith(failure(() -> load(FILE)), "corrupt: $FILE: the file is cut short")

@@ -101,6 +101,15 @@ def test_training_goes_from_python_to_libtorch_and_back(
     assert_same_run(train(resumed, 5), train(tree, 10))
 
 
+def test_state_that_is_stored_under_a_path_outside_the_model_is_found(programs, file, result):
+    tree = train(make_run(), 2)
+    portackpt.save({"first": tree["model"].a, **tree}, file)
+    run(programs / "trainer", "Adam", file, result, 3)
+    resumed = make_run()
+    portackpt.restore({name: resumed[name] for name in ("model", "optimizer")}, result)
+    assert_same_run(resumed, train(tree, 3))
+
+
 def test_python_loads_a_libtorch_file_as_state_dicts(programs, file, result):
     tree = train(make_run(), 2)
     portackpt.save(tree, file)

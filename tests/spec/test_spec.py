@@ -77,6 +77,11 @@ def test_records_hold_their_fields():
     assert value_of(at(root, "3/.maxlen")) == 4
 
 
+def test_a_named_tuple_lists_its_fields():
+    root = root_of(collections.namedtuple("Point", "y x")(1, 2))
+    assert (value_of(root), value_of(root.links[".fields"])) == ((1, 2), ["y", "x"])
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("name", [name for name in _core.DTYPES if hasattr(torch, name)])
 def test_every_dtype_keeps_its_bits(name):

@@ -83,6 +83,7 @@ TEST(a_mistake_adds_nothing_and_the_writer_goes_on) {
   CHECK_FAILS("argument", "not UTF-8", writer.add("x/y", DType::int8, {1}, "", "\xFF"));
   CHECK_FAILS("argument", "own attributes",
               writer.add_dataset("x", DType::int8, {}, "", {{"shape", ""s}}));
+  CHECK_FAILS("argument", "not UTF-8", writer.add_group("x", "\xFF"));
   CHECK_FAILS("argument", "not there", writer.link("x", "absent"));
   CHECK_FAILS("argument", "cycle", writer.link("a/x/y", "a"));
   writer.commit();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <portackpt/libtorch/algorithms.hpp>
 #include <portackpt/libtorch/module.hpp>
@@ -68,6 +69,14 @@ inline std::vector<std::string> match_group(const Reader& reader, const std::str
     auto found = unmatched.end();
     for (const std::string& path : paths.of(parameter)) {
       if (found == unmatched.end()) found = unmatched.find(canonical(path));
+    }
+    // The member may name the same tensor by a path outside the model.
+    for (const std::string& path : paths.of(parameter)) {
+      if (found != unmatched.end() || !reader.contains(path)) continue;
+      found = std::find_if(unmatched.begin(), unmatched.end(), [&](const auto& member) {
+        const std::string other = join(prefix, member.second);
+        return reader.contains(other) && reader.info(other).id == reader.info(path).id;
+      });
     }
     if (found == unmatched.end()) differs(paths.of(parameter).front(), "target");
     members.push_back(found->second);
