@@ -139,6 +139,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   const std::vector<ReadExtent> pieces = cut_into_pieces(extents, request_size(total));
   const std::vector<Task> tasks = group_into_tasks(pieces, request_size(total));
   std::vector<std::uint64_t> middles;
+  middles.reserve(tasks.size());
   for (const Task& task : tasks) {
     middles.push_back(task.begin() + (task.end() - task.begin()) / 2);
   }
