@@ -32,6 +32,13 @@ class Block:
         self._loop.bare_free(self.address, self._size)
 
 
+def read(loop, path, size, cold):
+    """The start of any file, into fresh memory."""
+    block, threads = Block(loop, size), IN_FLIGHT if cold else CORES
+    loop.bare_read(os.fsencode(path), block.address, size, threads, cold, True)
+    return block
+
+
 class Bare:
     """The same bytes as a workload, as one block."""
 
@@ -49,9 +56,7 @@ class Bare:
         self._loop.bare_write(os.fsencode(path), self._block.address, self._size, threads, durable)
 
     def load(self, path, cold):
-        block, threads = Block(self._loop, self._size), IN_FLIGHT if cold else CORES
-        self._loop.bare_read(os.fsencode(path), block.address, self._size, threads, cold, True)
-        return block
+        return read(self._loop, path, self._size, cold)
 
     def restore(self, path, verify):
         if verify:

@@ -9,6 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import bare
 import torch
 import workloads
 from measuring import Samples, evict, interleave, warm
@@ -110,7 +111,7 @@ def snapshots(path, rounds):
         )
 
 
-def _times(name, scale, path, rounds):
+def _times(name, scale, path, rounds, loop):
     """The large workload bypasses the page cache, since ten of it and a cached copy fit nowhere."""
     on_disk = name == "large"
     tensors = getattr(workloads, name)(scale)
@@ -119,17 +120,21 @@ def _times(name, scale, path, rounds):
     saving = interleave(save, rounds, before=lambda _: path.unlink(missing_ok=True))
     del tensors, save
     prepare = evict if on_disk else warm
-    loading = interleave(
-        {"load": partial(portackpt.load, path)}, rounds, lambda _: prepare(path), needs=size
-    )
-    return saving["save"].median, loading["load"].median
+    whole_pages = size // 4096 * 4096
+    loads = {
+        "load": partial(portackpt.load, path),
+        "bare": partial(bare.read, loop, path, whole_pages, cold=on_disk),
+    }
+    loading = interleave(loads, rounds, lambda _: prepare(path), needs=size)
+    return saving["save"].median, loading["load"].median, loading["bare"].median
 
 
 def scaling(path, rounds):
+    loop = bare.build(path.parent)
     for name in ("large", "small"):
-        one, ten = (_times(name, scale, path, min(rounds, 3)) for scale in (1, 10))
+        one, ten = (_times(name, scale, path, min(rounds, 3), loop) for scale in (1, 10))
         ratios = ", ".join(f"{big / 10 / base:.2f}" for base, big in zip(one, ten, strict=True))
-        row(f"ten times {name}: time per tensor and per byte, against once (save, load)", ratios)
+        row(f"ten times {name}: time per byte, against once (save, load, bare read)", ratios)
 
 
 CHECKS = {f.__name__: f for f in (import_time, memory, whole_model, snapshots, scaling)}
