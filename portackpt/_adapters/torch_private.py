@@ -168,24 +168,6 @@ def device_types_for(option: str) -> list[str]:
     return _get_capturable_supported_devices()
 
 
-def is_pinned_by_graph(leaf: torch.Tensor) -> bool:
-    """Whether autograd holds `leaf`, other than by the node that a finished backward leaves."""
-    accumulator = torch.autograd.graph.get_gradient_edge(leaf) if leaf.requires_grad else None
-    return bool(leaf._use_count() > (1 if accumulator is None else 2))  # type: ignore[attr-defined]
-
-
-def can_assign_data(tensor: torch.Tensor, new: torch.Tensor) -> bool:
-    return torch._has_compatible_shallow_copy_type(tensor, new)
-
-
-def rnn_weight_references(rnn: nn.RNNBase) -> list[Any]:
-    return rnn._flat_weight_refs
-
-
-def refresh_rnn(rnn: nn.RNNBase) -> None:
-    rnn._init_flat_weights()
-
-
 def bare(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without history and without a subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -12,16 +12,12 @@ from .._tensors import staging, writing
 from .._tensors.writing import InMemory
 
 
-def _padded(size: int) -> int:
-    return -(-size // 64) * 64
-
-
 def take_snapshot(root: Node, buffer: torch.Tensor | None) -> torch.Tensor:
     """Point every node at a copy of its data. Returns the buffer: the one given, if it will do."""
     # Inline bytes and views of bytes cannot change.
     nodes = [n for n in writing.datasets_under(root) if not isinstance(n.data, (bytes, memoryview))]
     lane = staging.lane_for(node.data for node in nodes)
-    size = sum(_padded(node.nbytes) for node in nodes)
+    size = sum(staging.padded(node.nbytes) for node in nodes)
     wants_pinned = isinstance(lane, staging.CudaLane)
     if (
         buffer is None
@@ -44,7 +40,7 @@ def take_snapshot(root: Node, buffer: torch.Tensor | None) -> torch.Tensor:
             np.copyto(room.numpy().view(source.dtype).reshape(source.shape), source)
         sources.append(source)
         node.data = InMemory(base + offset, buffer)
-        offset += _padded(size)
+        offset += staging.padded(size)
     _core.copy(copies)
     lane.fence()()
     return buffer

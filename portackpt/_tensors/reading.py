@@ -34,7 +34,7 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
 
 
 def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
-    needed = sum(-(-node.nbytes // 64) * 64 for node, _ in targets)
+    needed = sum(staging.padded(node.nbytes) for node, _ in targets)
     requests: list[Request] = []
     copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 

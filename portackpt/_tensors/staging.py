@@ -87,6 +87,11 @@ def pieces(shape: layout.Shape, item_size: int, largest: int) -> Iterator[Piece]
             start += rows * row
 
 
+def padded(size: int) -> int:
+    """The room that this many bytes take in a buffer, where each piece starts aligned."""
+    return -(-size // 64) * 64
+
+
 def part(tensor: Any, piece: Piece) -> Any:
     return tensor[piece.box] if piece.box else tensor
 
@@ -111,7 +116,7 @@ class Ring:
         if not self._used:
             self._fences[self._slot]()
         room = self._buffers[self._slot][self._used : self._used + piece.size]
-        self._used += -(-piece.size // 64) * 64
+        self._used += padded(piece.size)
         return room.view(dtype).view(piece.shape)
 
     def turn(self) -> Callable[[], None]:

@@ -45,7 +45,7 @@ def datasets_under(root: Node) -> list[Node]:
 def drain(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
     """Write the data of `nodes`, which the writer awaits in this order."""
     staged = [node for node in nodes if type(node.data) is not InMemory]
-    needed = sum(-(-node.nbytes // 64) * 64 for node in staged)
+    needed = sum(staging.padded(node.nbytes) for node in staged)
     batch: list[tuple[int, int]] = []
     previous: tuple[list[tuple[int, int]], Callable[[], None]] | None = None
 
