@@ -11,7 +11,7 @@ export PORTACKPT_BUILD_JOBS := $(JOBS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build test demo bench lint lint-python lint-native
+.PHONY: build test test-slow demo bench lint lint-python lint-native
 .PHONY: native test-core test-cpp test-libtorch test-julia release-check
 
 $(VENV)/.dependencies: requirements-dev.txt
@@ -26,7 +26,10 @@ $(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py pyproject.toml
 build: $(VENV)/.built
 
 test: build
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: build
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 demo: build
 	$(BIN)/python examples/demo.py
