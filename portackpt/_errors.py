@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
+
+from ._printable import printable
 
 _INSIDE = ("portackpt.", "contextlib")
 
 
 class Error(Exception):
     """The base of every error that portackpt raises. What the system reports stays an OSError."""
+
+    def __str__(self) -> str:
+        return _safe_to_print(super().__str__())
 
 
 class FormatError(Error):
@@ -44,12 +50,17 @@ class PortackptWarning(UserWarning):
     """Something was done differently from how it was saved or asked for."""
 
 
+def _safe_to_print(message: str) -> str:
+    """Messages quote names from the file, and end up on terminals."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
 def warn(message: str) -> None:
     """Warn, blaming the nearest caller outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, PortackptWarning, stacklevel=level)
+    warnings.warn(_safe_to_print(message), PortackptWarning, stacklevel=level)
 
 
 class naming:
@@ -67,5 +78,15 @@ class naming:
                 f"{self._prefix}the tree is nested too deeply for Python's recursion limit; "
                 "flatten it or raise sys.setrecursionlimit"
             ) from None
-        if isinstance(error, Error) and not str(error).startswith(self._prefix):
+        if isinstance(error, Error) and not str(error).startswith(_safe_to_print(self._prefix)):
             error.args = (f"{self._prefix}{error}",)
+        if isinstance(error, FileNotFoundError) and "://" not in self._prefix:
+            _blame_missing_folder(error)
+
+
+def _blame_missing_folder(error: FileNotFoundError) -> None:
+    """For a save, "No such file" would send the user looking for the wrong thing."""
+    folder = os.path.dirname(error.filename) if isinstance(error.filename, str) else ""
+    if folder and not os.path.exists(folder):
+        error.strerror = f"the folder {folder!r} does not exist; create it or correct the path"
+        error.args = (error.errno, error.strerror)
