@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ._adapters import torch_autograd
+from ._adapters import torch_private
 from ._errors import DeviceError
 from ._format import paths
 from ._tensors import copies, identity
@@ -50,7 +50,7 @@ class Mover:
         """Raises if the move cannot be made, and changes nothing. Returns the tree's paths."""
         where = self._survey()
         # What the tree's own history holds will be free once that is dropped.
-        held = torch_autograd.held_by(each.tensor for each in where.tensors.values())
+        held = torch_private.held_by(each.tensor for each in where.tensors.values())
         self._refuse_pinned(
             where, [each for each in self._kept(where) if id(each.tensor) not in held]
         )
@@ -66,7 +66,7 @@ class Mover:
         copied = copies.duplicate([(each.tensor, each.device) for each in moving])
         rnns = _rnns(where) if moving else []
         for rnn in rnns:
-            torch_autograd.release_weights(rnn)
+            torch_private.release_weights(rnn)
         pairs = [(each.tensor, new) for each, new in zip(moving, copied, strict=True)]
         self._substitute(where, {id(old): new for old, new in pairs if id(old) not in kept})
         for tensor, new in pairs:
@@ -74,7 +74,7 @@ class Mover:
             if id(tensor) in kept:
                 _become(tensor, new)
         for rnn in rnns:
-            torch_autograd.adopt_weights(rnn)
+            torch_private.adopt_weights(rnn)
         for module, name, device in where.device_attributes():
             vars(module)[name] = device
         for path, optimizer in where.optimizers().items():
@@ -87,11 +87,11 @@ class Mover:
         members = {id(tensor) for tensor in tensors}
         replacements = {}
         for tensor in tensors:
-            if not torch_autograd.is_view(tensor):
+            if (base := torch_private.base_of(tensor)) is None:
                 if tensor.grad_fn is not None:
                     tensor.detach_()
             elif tensor.grad_fn is not None or (
-                self._decided is None and not tensor.requires_grad and id(tensor._base) in members
+                self._decided is None and not tensor.requires_grad and id(base) in members
             ):
                 replacements[id(tensor)] = tensor.detach()  # a view cannot let go of its base
         self._substitute(where, replacements)
@@ -129,10 +129,10 @@ class Mover:
         def is_stuck(tensor: torch.Tensor, device: torch.device) -> bool:
             if nn.parameter.is_lazy(tensor):
                 return False
-            if torch_autograd.can_assign(tensor, device):
+            if torch_private.can_assign(tensor, device):
                 is_trained = tensor.requires_grad and id(tensor) not in scripted
-                return is_trained and torch_autograd.is_pinned(tensor)
-            return torch_autograd.is_pinned(tensor) or torch_autograd.has_foreign_weak_references(
+                return is_trained and torch_private.is_pinned(tensor)
+            return torch_private.is_pinned(tensor) or torch_private.has_foreign_weak_references(
                 tensor, rnns
             )
 
@@ -155,8 +155,8 @@ def _rnns(where: Destinations) -> list[nn.RNNBase]:
 
 def _become(tensor: torch.Tensor, new: torch.Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
-        torch_autograd.become(tensor, new)
+        torch_private.become(tensor, new)
         return
     gradient, tensor.grad, new.grad = new.grad, None, None
-    torch_autograd.become(tensor, new)
+    torch_private.become(tensor, new)
     tensor.grad = gradient

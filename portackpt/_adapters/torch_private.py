@@ -1,4 +1,7 @@
-"""Uses of torch that are not public API. A new torch version breaks things here first."""
+"""Every use of torch that is not public API. A new torch version breaks things here first.
+
+Each name has a test in tests/adapters/test_torch_private.py.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import IO, Any
 
 import torch
 from torch import nn
@@ -172,3 +176,117 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, without history and without a subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.detach()
+
+
+# Changing a tensor's device without changing which object it is.
+
+_TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def is_pinned(leaf: torch.Tensor) -> bool:
+    """Whether a graph or a view holds `leaf`, beyond the node that a finished backward leaves."""
+    accumulator = torch.autograd.graph.get_gradient_edge(leaf) if leaf.requires_grad else None
+    return bool(leaf._use_count() > (1 if accumulator is None else 2))  # type: ignore[attr-defined]
+
+
+def held_by(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The ids of the tensors that these keep alive, as their bases or through their histories."""
+    held: set[int] = set()
+    pending: list[Any] = []
+    for tensor in tensors:
+        held.add(id(tensor._base))
+        pending.append(tensor.grad_fn)
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            held.add(id(getattr(node, "variable", None)))
+            pending += (following for following, _ in node.next_functions)
+    return held
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """What `tensor` is a view of, as autograd knows it."""
+    return tensor._base
+
+
+def can_assign(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Whether `tensor.data = ...` can take it to `device`, as between the CPU and a GPU."""
+    there = torch.empty(0, device=device)
+    return (
+        not intercepts_operations(type(tensor))
+        and not intercepts_operations(type(there))
+        and torch._has_compatible_shallow_copy_type(torch.empty(0, device=tensor.device), there)
+    )
+
+
+def has_foreign_weak_references(tensor: torch.Tensor, rnns: Iterable[nn.RNNBase]) -> bool:
+    own = {id(reference) for rnn in rnns for reference in getattr(rnn, "_flat_weight_refs", ())}
+    return any(id(reference) not in own for reference in weakref.getweakrefs(tensor))
+
+
+def release_weights(rnn: nn.RNNBase) -> None:
+    """Drop its weak references to its weights, which would forbid a swap."""
+    rnn._flat_weight_refs = []
+
+
+def adopt_weights(rnn: nn.RNNBase) -> None:
+    with torch.no_grad():
+        rnn._init_flat_weights()
+
+
+def become(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Give `tensor` the data of `new`, which has its class and flags and is used up."""
+    if can_assign(tensor, new.device):
+        tensor.data = new.data
+        return
+    hooks = {name: table for name in _TENSOR_HOOK_TABLES if (table := getattr(tensor, name, None))}
+    torch.utils.swap_tensors(tensor, new)  # type: ignore[no-untyped-call]
+    for name, table in hooks.items():
+        setattr(tensor, name, table)
+
+
+# The files of torch.save.
+
+
+def unpickle_weights(
+    pickled: IO[bytes], storage_for: Callable[[str, torch.dtype, int, str], torch.UntypedStorage]
+) -> Any:
+    """As a weights-only `torch.load`, with memory from `storage_for(key, dtype, count, device)`."""
+    from torch import _weights_only_unpickler
+
+    def persistent_load(saved: Any) -> Any:
+        _, cls, key, device, count = saved
+        dtype = torch.uint8 if cls is torch.UntypedStorage else cls.dtype
+        storage = storage_for(key, dtype, count, device)
+        return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+
+    unpickler: Any = _weights_only_unpickler.Unpickler(pickled, encoding="utf-8")
+    unpickler.persistent_load = persistent_load
+    try:
+        return unpickler.load()
+    finally:
+        torch._utils._validate_loaded_sparse_tensors()  # type: ignore[no-untyped-call]
+
+
+def storage_class(dtype: torch.dtype) -> type | None:
+    """What torch's files call a storage of this dtype. The newer dtypes have no class."""
+    name = torch.storage._dtype_to_storage_type_map().get(dtype)
+    return getattr(torch, name) if name else None
+
+
+def untyped(storage: torch.storage.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage  # the public way warns
+
+
+def reduce_tensor(tensor: torch.Tensor, storage: object, *, is_typed: bool) -> tuple[Any, ...]:
+    """How torch's files spell a dense tensor on `storage`, which is of its dtype or of bytes."""
+    rebuild: Any = torch._utils._rebuild_tensor_v2 if is_typed else torch._utils._rebuild_tensor_v3
+    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    arguments: Any = (storage, *view, tensor.requires_grad, OrderedDict())
+    if not is_typed:
+        arguments += (tensor.dtype,)
+    if not vars(tensor):
+        return rebuild, arguments
+    return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, arguments, vars(tensor))
