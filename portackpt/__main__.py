@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Sequence
-from pathlib import Path
+import os
+
+from ._cli import terminal
+from ._cli.arguments import parse
 
 
-def cmake_dir() -> Path:
+def cmake_dir() -> str:
     """A wheel carries the C++ library inside the package; a checkout has it beside it."""
-    package = Path(__file__).resolve().parent
-    carried = package / "_native"
-    return (carried if carried.is_dir() else package.parent) / "cmake" / "from_source"
+    package = os.path.dirname(os.path.realpath(__file__))
+    carried = os.path.join(package, "_native")
+    home = carried if os.path.isdir(carried) else os.path.dirname(package)
+    return os.path.join(home, "cmake", "from_source")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="portackpt", description="Portable checkpoints in HDF5.")
-    parser.add_argument(
-        "--cmake-dir",
-        action="store_true",
-        help="print the folder to give CMake as portackpt_DIR, for find_package(portackpt)",
-    )
-    if not parser.parse_args(arguments).cmake_dir:
-        parser.error("nothing to do; pass --cmake-dir")
-    print(cmake_dir())
-    return 0
+def _run(arguments: list[str] | None) -> int:
+    options = parse(arguments)
+    if options.version:
+        from ._core import VERSION
+
+        terminal.show([f"portackpt {VERSION}"])
+    elif options.cmake_dir:
+        print(cmake_dir(), flush=True)
+    else:
+        from ._cli.commands import COMMANDS
+
+        return COMMANDS[options.command](options)
+    return terminal.OK
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return terminal.guarded(lambda: _run(arguments))
 
 
 if __name__ == "__main__":

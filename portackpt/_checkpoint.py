@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ._errors import MismatchError, UnsupportedError, naming
+from ._errors import Error, MismatchError, UnsupportedError, naming
 from ._format import dtypes, paths, streams
 from ._format.file import File
 from ._format.node import METADATA, Node
+from ._format.progress import Progress, tracking
+from ._listing.facts import describe
+from ._printable import printable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
 
     from ._tensors.placement import DeviceLike
     from ._tree.trust import Trusted
+
+_LINES_IN_TEXT = 60
+_LINES_IN_HTML = 2000
 
 
 @dataclass(frozen=True)
@@ -82,16 +88,8 @@ class Checkpoint:
 
     def info(self, path: str) -> Info:
         node, _ = self._find(path)
-        has_shape = node.is_tensor or node.type in ("ndarray", "numpy_scalar")
-        return Info(
-            path.strip("/"),
-            node.type,
-            str(node.attrs.get("dtype", node.dtype)) if has_shape else None,
-            node.tensor_shape if has_shape else None,
-            str(node.attrs.get("device", "cpu")) if node.is_tensor else None,
-            sum(each.nbytes for each in paths.datasets(node)),
-            str(node.attrs["class"]) if "class" in node.attrs else None,
-        )
+        nbytes = sum(each.nbytes for each in paths.datasets(node))
+        return Info(path.strip("/"), nbytes=nbytes, **describe(node)._asdict())
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -172,10 +170,27 @@ class Checkpoint:
             )
         return raw.view(dtype).reshape(raw.shape[:-1])
 
-    def __repr__(self) -> str:
+    def _outline(self, longest: int) -> tuple[str, list[str]]:
+        """A title and the lines that `portackpt inspect` prints."""
+        from ._listing.outline import Outline
+
+        title = f"Checkpoint {self._name!r}"
         if self._opened is None:
-            return f"<Checkpoint {self._name!r}, closed>"
-        return f"<Checkpoint {self._name!r}: {len(self)} paths, {self.info('').nbytes:,} bytes>"
+            return f"{title}, closed", []
+        try:
+            outline = Outline(self._opened)
+        except (Error, OSError) as error:  # a debugger or a traceback may be the one that asks
+            return printable(f"{title}: {error}"), []
+        return f"{title}: {outline.summary}", outline.lines(longest)
+
+    def __repr__(self) -> str:
+        title, lines = self._outline(_LINES_IN_TEXT)
+        return "\n  ".join([title, *lines])
+
+    def _repr_html_(self) -> str:
+        from ._listing.notebook import section
+
+        return section(*self._outline(_LINES_IN_HTML), is_open=True)
 
 
 def open(f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> Checkpoint:
@@ -183,7 +198,10 @@ def open(f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> 
     return Checkpoint(f, verify=verify, foreign=foreign)
 
 
-def verify(f: streams.FileLike, *, foreign: bool = False) -> None:
+def verify(f: streams.FileLike, *, foreign: bool = False, progress: Progress = None) -> None:
     """Check every checksum. A CorruptError names what is damaged."""
     with naming(streams.name_of(f)), File(f, foreign=foreign) as file:
-        file.check(node for node in file.nodes if node.children is None)
+        datasets = [node for node in file.nodes if node.children is None]
+        total = sum(node.nbytes for node in datasets if node.data is None)
+        with tracking(progress, f"Verifying {file.name}", total) as file.advance:
+            file.check(datasets)

@@ -3,7 +3,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_SHOWN = 10
+from .._listing.notebook import section
+from .._printable import printable
+
+_SHOWN_IN_TEXT = 10
+_SHOWN_IN_HTML = 2000
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,8 @@ class Difference:
     current: object
 
     def __str__(self) -> str:
-        return f"{self.path or 'the root'}: {self.saved} in the file, {self.current} in the target"
+        where = self.path or "the root"
+        return printable(f"{where}: {self.saved} in the file, {self.current} in the target")
 
 
 @dataclass(repr=False)
@@ -30,7 +35,7 @@ class RestoreReport:
     renamed: dict[str, str] = field(default_factory=dict)  # from the file's path to the target's
     differences: list[Difference] = field(default_factory=list)
 
-    def __repr__(self) -> str:
+    def _unusual(self) -> dict[str, Sequence[object]]:
         sections: dict[str, Sequence[object]] = {
             "missing": self.missing,
             "unexpected": self.unexpected,
@@ -39,10 +44,27 @@ class RestoreReport:
             "renamed": [f"{old} -> {new}" for old, new in self.renamed.items()],
             "differences": self.differences,
         }
+        return {title: entries for title, entries in sections.items() if entries}
+
+    def __repr__(self) -> str:
         lines = [f"RestoreReport: {len(self.restored)} restored"]
-        for title, entries in sections.items():
-            if entries:
-                lines.append(f"  {title} ({len(entries)}):")
-                lines += [f"    {entry}" for entry in entries[:_SHOWN]]
-                lines += [f"    and {len(entries) - _SHOWN} more"] if entries[_SHOWN:] else []
+        for title, entries in self._unusual().items():
+            lines.append(f"  {title} ({len(entries)}):")
+            lines += [f"    {line}" for line in _first(entries, _SHOWN_IN_TEXT)]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        sections = (
+            section(
+                f"{title} ({len(entries)})",
+                _first(entries, _SHOWN_IN_HTML),
+                is_open=entries is not self.restored,
+            )
+            for title, entries in {"restored": self.restored, **self._unusual()}.items()
+        )
+        return f"<div><strong>RestoreReport</strong>{''.join(sections)}</div>"
+
+
+def _first(entries: Sequence[object], count: int) -> list[str]:
+    lines = [printable(str(entry) or "the root") for entry in entries[:count]]
+    return [*lines, f"and {len(entries) - count} more"] if entries[count:] else lines

@@ -1,0 +1,1 @@
+"""The `portackpt` command. Each part is imported when it runs, so that `inspect` starts fast."""

@@ -1,0 +1,81 @@
+"""What the command accepts."""
+
+from __future__ import annotations
+
+import argparse
+from typing import NoReturn
+
+from . import terminal
+
+_FILE = "a checkpoint: a path or an fsspec URL"
+_EXIT_STATUS = (
+    "Exit status: 0 for success, 1 if diff finds a difference or verify finds damage, "
+    "2 for any other failure."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        terminal.tell(f"error: {message}; see `{self.prog} --help`")
+        raise SystemExit(terminal.FAILED)
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    """Abbreviated options are refused, since a later option could change what one means."""
+    parser = _Parser(
+        prog="portackpt",
+        description="Look into, check, compare and convert checkpoints.",
+        epilog=_EXIT_STATUS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.add_argument(
+        "--cmake-dir",
+        action="store_true",
+        help="print the folder to give CMake as portackpt_DIR, for find_package(portackpt)",
+    )
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False
+        )
+
+    inspect = command("inspect", "show paths, dtypes, shapes, devices, ties and sizes")
+    inspect.add_argument("file", metavar="FILE", help=_FILE)
+    inspect.add_argument("--all", action="store_true", help="fold no repeats and cut no values")
+    inspect.add_argument("--json", action="store_true", help="list every path as JSON, for scripts")
+
+    verify = command("verify", "check every checksum")
+    verify.add_argument("files", metavar="FILE", nargs="+", help=_FILE)
+
+    diff = command("diff", "show added, removed and changed paths")
+    diff.add_argument("old", metavar="OLD", help=_FILE)
+    diff.add_argument("new", metavar="NEW", help="the checkpoint to compare it with")
+    diff.add_argument(
+        "--values",
+        action="store_true",
+        help="ignore devices, ties, order, classes, settings and metadata",
+    )
+
+    convert = command("convert", "convert from or to torch, safetensors and NumPy files")
+    convert.add_argument("source", metavar="SRC", help="recognised by its content")
+    convert.add_argument("destination", metavar="DST", help="its extension chooses the format")
+
+    for each in (inspect, verify, diff):
+        each.add_argument(
+            "--foreign",
+            action="store_true",
+            help="also read HDF5 that another program wrote or edited, through h5py",
+        )
+    for each in (verify, diff, convert):
+        each.add_argument(
+            "--progress",
+            action=argparse.BooleanOptionalAction,
+            help="show a progress bar; on by default on a terminal",
+        )
+
+    options = parser.parse_args(arguments)
+    if not (options.command or options.version or options.cmake_dir):
+        parser.error(f"expected a command: {', '.join(commands.choices)}")
+    return options

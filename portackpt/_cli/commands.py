@@ -1,0 +1,102 @@
+"""What each command does. Each returns its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from .._errors import CorruptError, Error, FormatError, naming
+from .._format import streams
+from .._format.collector import collector_paused
+from .._format.file import File
+from . import terminal
+
+
+@contextlib.contextmanager
+def _about(file: str) -> Iterator[None]:
+    """Makes whatever goes wrong name the file."""
+    with naming(streams.name_of(file)):
+        try:
+            yield
+        except (Error, RecursionError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.strerror and error.filename:
+                raise
+            raise Error(terminal.explain(error)) from error
+
+
+def _open(file: str, foreign: bool) -> File:
+    """Edited values are taken as they are, since those are what one wants to look at."""
+    with _about(file):
+        try:
+            return File(file)
+        except FormatError:
+            if not foreign:
+                raise
+        return File(file, foreign=True, verify=False)
+
+
+def _wants_bar(options: Namespace) -> bool:
+    return terminal.is_watched() if options.progress is None else bool(options.progress)
+
+
+@collector_paused()
+def _inspect(options: Namespace) -> int:
+    with _open(options.file, options.foreign) as file, naming(file.name):
+        if options.json:
+            from .._listing.document import document
+
+            terminal.show(document(file))
+        else:
+            from .._listing.outline import Outline
+
+            outline = Outline(file, whole=options.all)
+            terminal.show([f"{file.name}: {outline.summary}", *outline.lines()])
+    return terminal.OK
+
+
+def _verify(options: Namespace) -> int:
+    from .._checkpoint import verify
+
+    status = terminal.OK
+    for file in options.files:
+        try:
+            with _about(file):
+                verify(file, foreign=options.foreign, progress=_wants_bar(options))
+        except (Error, OSError) as error:
+            terminal.tell(f"error: {terminal.explain(error)}")
+            is_damage = isinstance(error, CorruptError)
+            status = max(status, terminal.FOUND if is_damage else terminal.FAILED)
+        else:
+            terminal.show([f"{streams.name_of(file)}: ok"])
+    return status
+
+
+def _diff(options: Namespace) -> int:
+    from .._diff.api import compare
+
+    with _open(options.old, options.foreign) as old, _open(options.new, options.foreign) as new:
+        changes = compare(old, new, values_only=options.values, progress=_wants_bar(options))
+    counts = Counter(change.what for change in changes)
+    summary = ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items()))
+    terminal.show([*map(str, changes), summary or "no differences"])
+    return terminal.FOUND if changes else terminal.OK
+
+
+def _convert(options: Namespace) -> int:
+    from .._convert.api import convert
+
+    for line in convert(options.source, options.destination, progress=_wants_bar(options)):
+        terminal.tell(f"note: {line}")
+    return terminal.OK
+
+
+COMMANDS: dict[str, Callable[[Namespace], int]] = {
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+    "convert": _convert,
+}

@@ -1,0 +1,15 @@
+"""HTML for a notebook. Names come from a file, so all text is escaped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+
+
+def section(title: str, lines: Iterable[str], *, is_open: bool) -> str:
+    """One that folds away, and scrolls if it is long."""
+    body = escape("\n".join(lines))
+    return (
+        f"<details{' open' if is_open else ''}><summary>{escape(title)}</summary>"
+        f'<pre style="max-height: 30em; overflow: auto; white-space: pre">{body}</pre></details>'
+    )
