@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._clone import clone
     from ._core import VERSION as __version__  # noqa: F401
     from ._load.api import load
+    from ._manager.api import CheckpointManager
     from ._move import move
     from ._restore.api import restore
     from ._restore.report import Difference, RestoreReport
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 # Most of these import torch, so each is loaded on first use.
 _HOMES = {
     "Checkpoint": "_checkpoint",
+    "CheckpointManager": "_manager.api",
     "Difference": "_restore.report",
     "Info": "_checkpoint",
     "RNG": "_rng",
@@ -54,6 +56,7 @@ _HOMES = {
 __all__ = [
     "RNG",
     "Checkpoint",
+    "CheckpointManager",
     "CorruptError",
     "DeviceError",
     "Difference",
