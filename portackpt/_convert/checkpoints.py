@@ -1,0 +1,74 @@
+"""A checkpoint as the source: sealed, edited, foreign or sharded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._format import paths
+from .._format.file import File
+from .._format.node import Node
+from .notes import Notes
+from .sealing import PIECE_SIZE, Streamed
+
+# These describe the file that is read. The core states them anew for the one that it writes.
+_OF_THE_FILE = ("format", "format_version", "portackpt_version", "required_features")
+
+
+class Original:
+    """Hands out verified bytes, and knows which datasets nobody has asked for."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._unread = {n: None for n in file.nodes if n.children is None and n.data is None}
+        self.nbytes = sum(node.nbytes for node in self._unread)
+
+    def pieces(self, node: Node) -> Iterator[np.ndarray[Any, Any]]:
+        self._unread.pop(node, None)
+        for start in range(0, node.nbytes, PIECE_SIZE):
+            piece = np.empty(min(PIECE_SIZE, node.nbytes - start), np.uint8)
+            self.file.read_into([(node.id, start, piece.size, piece.ctypes.data)])
+            yield piece
+
+    def check_unread(self) -> None:
+        """A damaged source is an error, even where the target has no room for the damaged part."""
+        self.file.check(self._unread)
+
+    def copy(self) -> Node:
+        """The same tree, of nodes that a writer can number."""
+        copies: dict[Node, Node] = {}
+
+        def copy(node: Node) -> Node:
+            if node not in copies:
+                if node.children is not None:
+                    below = {name: copy(child) for name, child in node.children.items()}
+                    copies[node] = Node(node.attrs, below)
+                else:
+                    data = node.data
+                    if data is None:
+                        data = Streamed(functools.partial(self.pieces, node))
+                    copies[node] = Node(node.attrs, None, node.dtype, node.shape, node.nbytes, data)
+            return copies[node]
+
+        root = copy(self.file.root)
+        root.attrs = {name: v for name, v in root.attrs.items() if name not in _OF_THE_FILE}
+        return root
+
+
+def accept_edits(file: File, notes: Notes) -> None:
+    """In a file that an HDF5 program has written to, a stale checksum is most likely an edit."""
+    if file.edited:
+        file.verifies = False
+        what = "changed since it was saved, by an edit or by damage, and taken as it is now"
+        notes.add(what, *file.paths_of(sorted(file.edited)))
+
+
+def note_foreign_losses(file: File, notes: Notes) -> None:
+    if file.is_foreign and "torch_version" not in file.root.attrs:
+        notes.add("HDF5 attributes that another program set, if any, are not kept")
+        for path, node in paths.walk(file.root):
+            if node.type == "unsupported":
+                notes.add("of a kind that a checkpoint cannot hold, so only marked", path)

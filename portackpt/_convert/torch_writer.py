@@ -1,0 +1,128 @@
+"""Writes torch's two formats. `torch.save` needs every tensor at once, on its real device."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import torch
+
+from .._adapters import torch_private
+from .._errors import UnsupportedError
+from .._rng import RNG
+from .._tensors import reading
+from . import archives
+from .checkpoints import Original
+from .notes import Notes
+from .torch_reader import PICKLE
+from .torch_tree import Outline, note_losses
+
+_PROTOCOL = 2  # the only one that a weights-only load knows
+_OLD_SYSTEM = {
+    "protocol_version": torch.serialization.PROTOCOL_VERSION,
+    "little_endian": True,
+    "type_sizes": {"short": 2, "int": 4, "long": 4},
+}
+
+
+class _Storage:
+    def __init__(self, key: str, memory: Any, dtype: torch.dtype, device: str) -> None:
+        self.key, self.memory, self.dtype, self.device = key, memory, dtype, device
+        self.count: int = memory.nbytes() // dtype.itemsize
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, out: IO[bytes], outline: Outline, *, is_old: bool) -> None:
+        super().__init__(out, _PROTOCOL)
+        self._outline, self._is_old = outline, is_old
+        self.storages: dict[int, _Storage] = {}  # by identity
+
+    def _storage(self, memory: torch.UntypedStorage, dtype: torch.dtype) -> _Storage:
+        view = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+        identity = torch_private.storage_identity(view)
+        if identity not in self.storages:
+            sharers = self._outline.tensors_on.get(identity, ())
+            if not torch_private.storage_class(dtype) or any(t.dtype != dtype for _, t in sharers):
+                dtype = torch.uint8
+            device = self._outline.saved_devices.get(identity, "cpu")
+            self.storages[identity] = _Storage(str(len(self.storages)), memory, dtype, device)
+        return self.storages[identity]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_quantized:
+            storage = self._storage(obj.untyped_storage(), obj.dtype)
+            return torch_private.reduce_tensor(obj, storage, is_typed=storage.dtype == obj.dtype)
+        if isinstance(obj, RNG):  # or the file could be read only where portackpt is installed
+            return dict, (), None, None, iter(obj.state_dict().items())
+        return NotImplemented
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, torch.storage.TypedStorage):  # a quantized tensor's
+            obj = self._storage(torch_private.untyped(obj), obj.dtype)
+        if not isinstance(obj, _Storage):
+            return None
+        saved = "storage", torch_private.storage_class(obj.dtype), obj.key, obj.device, obj.count
+        return (*saved, None) if self._is_old else saved
+
+
+def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:
+    note_losses(original.file, notes)
+    outline, pickled = Outline(original.file), io.BytesIO()
+    pickler = _Pickler(pickled, outline, is_old=is_old)
+    try:
+        pickler.dump(outline.tree)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UnsupportedError(
+            f"it holds a value that torch's format cannot ({error}); load it, and pass the rest "
+            "to torch.save"
+        ) from error
+    storages = {
+        storage: _pieces(original, storage, outline.tensors_on.get(identity, []))
+        for identity, storage in pickler.storages.items()
+    }
+    (_write_old if is_old else _write_zip)(out, pickled.getvalue(), storages)
+
+
+def _write_zip(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+    members = {
+        PICKLE: [pickled],
+        "byteorder": [b"little"],
+        **{f"data/{storage.key}": pieces for storage, pieces in storages.items()},
+        "version": [b"3\n"],
+    }
+    with zipfile.ZipFile(out, "w") as archive:
+        for name, pieces in members.items():
+            with archives.add_member(archive, f"archive/{name}") as member:
+                member.writelines(pieces)
+
+
+def _write_old(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+    for value in torch.serialization.MAGIC_NUMBER, _OLD_SYSTEM["protocol_version"], _OLD_SYSTEM:
+        pickle.dump(value, out, _PROTOCOL)
+    out.write(pickled)
+    pickle.dump([storage.key for storage in storages], out, _PROTOCOL)
+    for storage, pieces in storages.items():
+        out.write(struct.pack("<q", storage.count))
+        out.writelines(pieces)
+
+
+def _pieces(original: Original, storage: _Storage, tensors: list[Any]) -> Iterator[Any]:
+    """Only a storage that no one tensor fills in C order has to be in memory whole."""
+    memory = storage.memory
+    if memory.device.type == "meta":
+        for node, tensor in tensors:
+            if node.nbytes == memory.nbytes() and tensor.is_contiguous():
+                yield from (piece.data for piece in original.pieces(node))
+                return
+        memory = torch.zeros(memory.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+        reading.fill(original.file, [(node, _moved(tensor, memory)) for node, tensor in tensors])
+    yield torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory).numpy().data
+
+
+def _moved(tensor: torch.Tensor, memory: torch.UntypedStorage) -> torch.Tensor:
+    blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return blank.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())

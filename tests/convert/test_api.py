@@ -1,0 +1,170 @@
+import os
+import pathlib
+
+import h5py
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from support.trees import assert_same, bits
+from torch import nn
+
+import portackpt
+from portackpt._convert import checkpoints, sealing, torch_reader
+from portackpt._convert.api import convert
+
+TARGETS = ["out.h5", "out.pt", "out.safetensors", "out.npz", "out.safetensors.index.json"]
+WRITERS = {
+    "checkpoint": portackpt.save,
+    "zip": torch.save,
+    "old": lambda tree, path: torch.save(tree, path, _use_new_zipfile_serialization=False),
+    "safetensors": safetensors.torch.save_file,
+    "npz": lambda tree, path: (np.savez("made.npz", **tree), os.rename("made.npz", path)),
+}
+
+
+class Net(nn.Linear):
+    pass
+
+
+def weights():
+    return {"a": torch.randn(50, 7), "b": torch.randn(3)}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_any_source_under_any_name_converts_to_any_target_in_pieces(kind, monkeypatch):
+    for module in checkpoints, sealing, torch_reader:
+        monkeypatch.setattr(module, "PIECE_SIZE", 256)
+    WRITERS[kind](tree := weights(), "misnamed")
+    for target in TARGETS:
+        assert convert("misnamed", target) == []
+        convert(target, "back.h5")
+        assert_same(portackpt.load("back.h5"), tree)
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_source_that_is_cut_short_is_an_error(kind):
+    WRITERS[kind](weights(), "whole")
+    raw = pathlib.Path("whole").read_bytes()
+    for size in 70, len(raw) // 2, len(raw) - 1:
+        pathlib.Path("cut").write_bytes(raw[:size])
+        with pytest.raises(portackpt.CorruptError, match=r"^cut: .*cut short"):
+            convert("cut", "out.h5")
+    assert sorted(os.listdir()) == ["cut", "whole"]
+
+
+@pytest.mark.unjudged
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("victim", ["tensor", "plain attribute"])
+def test_damage_in_a_sealed_file_leaves_the_destination_as_it_was(target, victim):
+    model = nn.Linear(9, 9)
+    model.hidden = torch.randn(9)
+    portackpt.save(model, "run.h5")
+    raw = bytearray(pathlib.Path("run.h5").read_bytes())
+    raw[raw.index(bits(model.bias if victim == "tensor" else model.hidden))] ^= 1
+    pathlib.Path("run.h5").write_bytes(raw)
+    old = {} if target.endswith(".json") else {target: b"old"}
+    for name, content in old.items():
+        pathlib.Path(name).write_bytes(content)
+    with pytest.raises(portackpt.CorruptError, match=r"run\.h5: the data of (bias|hidden) fails"):
+        convert("run.h5", target, **({} if old else {"shard_size": 1}))
+    assert {p.name: p.read_bytes() for p in pathlib.Path().iterdir()} == {"run.h5": raw, **old}
+
+
+def test_a_checkpoint_is_copied_byte_for_byte_without_trust():
+    model = Net(70, 70)
+    tree = {"model": model, "adam": torch.optim.Adam(model.parameters()), "text": "x" * 5000}
+    portackpt.save(tree, "run.h5", metadata={"loss": 1.0})
+    assert convert("run.h5", "copy.h5") == []
+    assert pathlib.Path("copy.h5").read_bytes() == pathlib.Path("run.h5").read_bytes()
+
+
+def test_an_edited_checkpoint_is_sealed_in_place_and_its_edits_are_named():
+    portackpt.save({"model": (model := Net(2, 2)), "step": 1}, "run.h5")
+    with h5py.File("run.h5", "r+") as file:
+        file["model/bias"][0] = 7
+        file["step"][()] = 2
+    [note] = convert("run.h5", "run.h5")
+    assert note.startswith("changed since it was saved")
+    assert note.endswith(": model/bias")
+    model.bias.data[0] = 7
+    assert_same(portackpt.load("run.h5", trusted=[Net]), {"model": model, "step": 2})
+
+
+def test_foreign_hdf5_is_sealed_but_never_replaced():
+    with h5py.File("keras.h5", "w") as file:
+        file.create_dataset("dense/kernel", data=np.arange(4.0), compression="gzip")
+        file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
+    assert convert("keras.h5", "run.h5") == [
+        "HDF5 attributes that another program set, if any, are not kept",
+        "of a kind that a checkpoint cannot hold, so only marked: table",
+    ]
+    assert portackpt.load("run.h5", select="dense")["dense"]["kernel"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
+        convert("keras.h5", "keras.h5")
+
+
+def test_a_source_is_replaced_only_by_a_checkpoint_that_holds_it_all():
+    torch.save(tree := weights(), "torch.h5")
+    convert("torch.h5", "torch.h5")
+    os.symlink("torch.h5", "link.npz")
+    with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
+        convert("torch.h5", "link.npz")
+    assert_same(portackpt.load("torch.h5"), tree)
+
+
+def test_a_replaced_file_keeps_its_mode_and_a_link_is_followed():
+    portackpt.save(tree := weights(), "run.h5")
+    pathlib.Path("real.pt").touch(0o600)
+    os.symlink("real.pt", "link.pt")
+    convert("run.h5", "link.pt")
+    assert os.stat("real.pt").st_mode & 0o777 == 0o600
+    assert_same(torch.load("real.pt"), tree)
+
+
+@pytest.mark.parametrize("extension", [".h5", ".PT", ".npz", ".safetensors"])
+def test_urls_and_paths_as_people_type_them_work(extension, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    torch.save(tree := weights(), "größe 1")
+    convert("~/größe 1", url := f"memory://convert/out{extension}")
+    convert(url, pathlib.Path("~/zurück.h5"))
+    assert_same(portackpt.load("zurück.h5"), tree)
+    assert sorted(os.listdir()) == ["größe 1", "zurück.h5"]
+
+
+@pytest.mark.parametrize("target", ["out.h5", "out.pt"])
+def test_progress_reaches_the_total(target):
+    portackpt.save(weights(), "run.h5")
+    calls = []
+    convert("run.h5", target, progress=lambda *call: calls.append(call))
+    assert calls == sorted(calls)
+    assert calls[-1] == (4 * 353, 4 * 353)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!DOCTYPE html><title>404</title>", "web page"),
+        (b'{"hidden_size": 8}', "JSON without a weight_map"),
+    ],
+)
+def test_a_file_that_is_no_checkpoint_is_named_for_what_it_is(content, message):
+    pathlib.Path("model.pt").write_bytes(content)
+    with pytest.raises(portackpt.FormatError, match=rf"^model\.pt: .*{message}"):
+        convert("model.pt", "run.h5")
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "message"),
+    [
+        ("out.onnx", {}, r"out\.onnx: the extension chooses the format.*\.npz"),
+        ("out.safetensors", {"shard_size": 9}, r"ends in \.safetensors\.index\.json"),
+        ("out.h5", {"old_format": True}, "only torch has an old format"),
+        ("absent/out.pt", {}, "the folder does not exist"),
+    ],
+)
+def test_a_destination_that_cannot_work_is_refused_first(destination, options, message):
+    with pytest.raises((portackpt.UnsupportedError, FileNotFoundError), match=message):
+        convert("never opened", destination, **options)
