@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,16 +21,16 @@ class Writer:
     """Writes each tensor as it is added. The file appears on `commit`, or when a `with` ends well.
 
     `f` is a path or a seekable binary file object. The result loads as nested dicts. Tensors that
-    are added separately are stored separately, even if they are tied.
+    are added separately are stored separately, even if they are tied. Threads may share it.
     """
 
     def __init__(
         self, f: streams.FileLike, *, metadata: Mapping[str, Any] | None = None, fsync: bool = True
     ) -> None:
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._name = streams.name_of(f)
-        is_path = isinstance(f, (str, bytes, os.PathLike))
-        is_remote = "://" in self._name and not self._name.startswith("file://")
-        if is_remote if is_path else not getattr(f, "seekable", bool)():
+        place = streams.locate(f)
+        if not (getattr(f, "seekable", bool)() if place is None else isinstance(place, bytes)):
             raise UnsupportedError(
                 f"{self._name}: a Writer has to go back to the start of the file, which this "
                 "destination cannot do; write to a local file, or use `save`"
@@ -57,6 +58,10 @@ class Writer:
 
     def add(self, path: str, value: Any) -> None:
         """Write a tensor, an array or a plain value at `path`, such as "model/a/weight"."""
+        with self._turn():
+            self._add(path, value)
+
+    def _add(self, path: str, value: Any) -> None:
         self._require_open()
         with naming(self._name):
             steps = self._free_steps(path)
@@ -76,18 +81,24 @@ class Writer:
                 group.children[name] = child
 
     def commit(self) -> None:
-        stack = self._require_open()
-        with self._discarding_on_error():
-            writing.drain(self._core, self._core.add(self._root, True), None)
-        self._stack = None
-        with naming(self._name):
-            stack.close()
+        with self._turn():
+            stack = self._require_open()
+            with self._discarding_on_error():
+                writing.drain(self._core, self._core.add(self._root, True), None)
+            self._stack = None
+            with naming(self._name):
+                stack.close()
 
     def discard(self) -> None:
         """Leave the destination as it was. Does nothing after `commit`."""
-        stack, self._stack = self._stack, None
-        if stack is not None:
-            stack.__exit__(_Discarded, _Discarded(), None)
+        with self._turn():
+            stack, self._stack = self._stack, None
+            if stack is not None:
+                stack.__exit__(_Discarded, _Discarded(), None)
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """A forked child may find the lock held. It needs none, since the core refuses it."""
+        return self._lock if os.getpid() == self._process else contextlib.nullcontext()
 
     def _require_open(self) -> contextlib.ExitStack:
         if self._stack is None:
