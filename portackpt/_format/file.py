@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,29 +16,69 @@ from .progress import Advance
 
 if TYPE_CHECKING:
     from .._foreign.reader import ForeignReader
+    from .._sharded.reader import ShardedReader
+    from .folders import Folder
 
 Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
 
 
 class File:
-    def __init__(self, f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> None:
+    def __init__(
+        self,
+        f: streams.FileLike,
+        *,
+        verify: bool = True,
+        foreign: bool = False,
+        requires_shards: bool = True,
+    ) -> None:
+        """`f` may be the directory of a sharded checkpoint, which then reads as one file."""
         self.name = streams.name_of(f)
         self.verifies = verify
         self.advance: Advance = None
-        self._converted = False
-        source = streams.open_source(f)
+        self.is_foreign = False
+        self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
+        self.sharded: ShardedReader | None = None
+        self._reader: _core.Reader | ForeignReader | ShardedReader
         try:
-            self._reader: _core.Reader | ForeignReader = _core.Reader(source)
+            self._open_file(streams.open_source(f), foreign)
+            return
+        except IsADirectoryError:
+            from .._sharded import directory
+            from .folders import folder_at
+
+            is_path = isinstance(f, (str, bytes, os.PathLike))
+            if not (is_path and directory.has_index(folder := folder_at(os.fsdecode(f)))):
+                raise
+        self._open_sharded(folder, requires_shards)
+
+    def _open_file(self, source: bytes | streams.Source, foreign: bool) -> None:
+        try:
+            self._use(_core.Reader(source))
         except FormatError as error:
             if not foreign or "foreign=True" not in str(error):
                 raise
-            self._converted = True
-        if self._converted:
+            self.is_foreign = True
+        if self.is_foreign:
             from .._foreign.reader import read_foreign
 
-            self._reader = read_foreign(source)
+            self._use(copy := read_foreign(source))
+            self.edited = copy._edited
+
+    def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
+        from .._sharded import directory, index, reader, shards
+
+        with shards.blaming("the index", directory.INDEX):
+            self._use(file := _core.Reader(streams.open_source(folder.join(directory.INDEX)), True))
         with collector_paused():
-            self.nodes = self._reader.nodes(Node)
+            sharded = reader.ShardedReader(folder, file, index.Index(self.nodes, self.raw))
+        self._reader = self.sharded = sharded
+        if requires_shards:
+            sharded.require_shards()
+
+    def _use(self, reader: _core.Reader | ForeignReader) -> None:
+        self._reader = reader
+        with collector_paused():
+            self.nodes = reader.nodes(Node)
         self.root = self.nodes[-1]
 
     def __enter__(self) -> File:
@@ -48,6 +89,7 @@ class File:
 
     def close(self) -> None:
         vars(self).pop("_reader", None)
+        self.sharded = None
 
     def top(self) -> tuple[Node, Node | None]:
         """The node of the saved object, and its tensor record."""
@@ -136,11 +178,12 @@ class File:
             return
         names = self.paths_of(dict.fromkeys(damaged))
         listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
-        if self._converted:
+        if self.is_foreign:
             raise CorruptError(
                 f"the data of {listed} does not match the checksum that it was saved with, so it "
                 "was edited or damaged; pass verify=False to accept an edit"
             )
+        listed += self.sharded.culprits(damaged) if self.sharded else ""
         raise CorruptError(
             f"the data of {listed} fails its checksum; use another copy of the file, or read the "
             "rest with `select`, or pass verify=False to take the damaged bytes"

@@ -41,7 +41,8 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
     if torch_private.is_sharded(tensor):
         raise UnsupportedError(
             f"{paths.shown(paths.logical(path))} is sharded over processes; save it with "
-            "torch.distributed.checkpoint, or gather it first with full_tensor()"
+            "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter, or gather "
+            "it first with full_tensor()"
         )
     if nn.parameter.is_lazy(tensor):
         return

@@ -1,0 +1,1 @@
+"""Checkpoints that are a directory of shards and an index (spec/sharded.md)."""
