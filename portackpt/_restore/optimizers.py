@@ -13,7 +13,7 @@ from .._format.node import Node
 from .._load.survey import Role
 from .._tree import allowed, optimizers, trust
 from .._tree.walk import substitute, tensors_in
-from . import groups, optimizer_state
+from . import flattened, groups, optimizer_state
 from .findings import describe, describe_node
 from .members import Names, Pairing, Saved, saved_members
 from .plan import Plan, Stage
@@ -33,7 +33,11 @@ class OptimizerMatch:
     def run(self, known: Names) -> None:
         plan, branch, node = self._plan, self._branch, self._branch.node
         plan.consumed.add(branch)
-        stored_groups = node.get("param_groups") if node and node.get("state") else None
+        if node is not None and flattened.is_flat_optimizer(node):
+            node = flattened.nested_optimizer(plan, known, node, self._optimizer, self._path)
+        # torch.distributed.checkpoint drops an empty `state`, as it does every empty dict.
+        is_whole = node and (node.get("state") or len(list(node.items())) == 1)
+        stored_groups = node.get("param_groups") if node and is_whole else None
         if node is None or stored_groups is None:
             plan.findings.mismatched(self._path, describe_node(node), "an optimizer")
             return

@@ -13,6 +13,7 @@ from .._format.node import ATTRIBUTES, Node
 from .._tree import modules, objects, optimizers
 from .._tree.kind import Kind
 from .._tree.walk import tensors_in, walk
+from . import flattened
 from .findings import describe, describe_node, warn_of_positions
 from .plan import Plan
 
@@ -66,6 +67,9 @@ class Comparison:
             is_optimizer = keys and optimizers.is_state_dict(current)
             if is_optimizer and not self._optimizer_fits(node, current, path):
                 return self._standing_for(current)
+            node = flattened.with_integer_keys(node, current)
+            if optimizers.is_state_dict(current):
+                node = flattened.with_positions(node, current)
             return self._mapping(node, current, keys, below, keys_matter)
         if isinstance(current, (list, tuple)) and not node.is_leaf:
             return self._sequence(node, current, keys, below, keys_matter)
@@ -113,6 +117,8 @@ class Comparison:
             if child := children.get(name):
                 nested = self._kind is objects.SCHEDULER and key == "_schedulers"
                 children[name] = self.edited(child, value, (*keys, key), step, keys_matter=nested)
+            elif self._plan.file.sharded and flattened.leaves_nothing(value):
+                children[name] = self._standing_for(value)
             elif is_closed or (keys_matter and self._is_needed(key)):
                 children[name] = self._standing_for(value)
                 if self._plan.source.selects(paths.join(self._saved_path, step)):
