@@ -1,6 +1,7 @@
 """Every use of torch that is not public API. A new torch version breaks things here first.
 
-Each name has a test in tests/adapters/test_torch_private.py.
+Each name has a test in tests/adapters/test_torch_private.py. The keys of state dicts, such as
+`_extra_state`, are not here: torch keeps them stable, since they are in everybody's files.
 """
 
 from __future__ import annotations
@@ -23,6 +24,26 @@ WrappedHook: Any = _WrappedHook
 # The public function spends as long again on finding out that it was given a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 
+# For a tensor subclass that only intercepts operations.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+# What a module keeps in its `__dict__`.
+MEMBER_TABLES = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
+NON_PERSISTENT = "_non_persistent_buffers_set"
+BACKWARD_HOOK_STYLE = "_is_full_backward_hook"
+LOAD_PRE_HOOKS = "_load_state_dict_pre_hooks"
+LOAD_POST_HOOKS = "_load_state_dict_post_hooks"
+SAVE_HOOKS = "_state_dict_hooks"
+# What a module overrides to load and save its own entries.
+LOAD_METHOD = "_load_from_state_dict"
+SAVE_METHOD = "_save_to_state_dict"
+
+OPTIMIZER_HOOK_TABLES = frozenset(
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
+
 CHECKPOINT_CHILD = "_checkpoint_wrapped_module"
 # Each wrapper's module, class and child. A module that was never imported has no instances.
 _WRAPPERS = (
@@ -37,6 +58,32 @@ _WRAPPERS = (
 )
 COMPILED_MARK = "_is_torch_compile"  # what torch.compile leaves on the module that it wraps
 WRAPPER_CHILDREN = frozenset(child for _, _, child in _WRAPPERS)
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, with empty places and with a shared child under each name."""
+    return module._modules
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def optimizer_load_hooks(optimizer: Any) -> tuple[list[Any], list[Any]]:
+    """Those that run before `load_state_dict`, and those that run after it."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
+def coo_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """As they are. The public methods insist on coalescing first."""
+    return {"indices": tensor._indices(), "values": tensor._values()}
 
 
 def _is_a(cls: type, module: str, name: str) -> bool:

@@ -3,11 +3,12 @@ import warnings
 
 import pytest
 import torch
-import transformers
 from support.processes import in_fresh_process
 from support.trees import assert_same, round_trip
 
 import portackpt
+
+transformers = pytest.importorskip("transformers")
 
 TOKENS = torch.tensor([[1, 5, 2, 7]])
 KERNEL = "someone/kernel"

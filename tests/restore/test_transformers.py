@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 import torch
-import transformers
 from support.training import assert_same_training, fresh, train
 
 import portackpt
 from portackpt import PortackptWarning
+
+transformers = pytest.importorskip("transformers")
 
 SIZES = {
     "num_hidden_layers": 1,

@@ -40,8 +40,10 @@ def judge(path):
             if shutil.which(command[0])
         ]
         try:
-            with File(path) as ours, h5py.File(path, "r") as theirs:
-                _compare(ours, ours.root, theirs["/"], "", {})
+            with h5py.File(path, "r") as theirs:
+                if "required_features" not in theirs.attrs:  # an index opens only with its shards
+                    with File(path) as ours:
+                        _compare(ours, ours.root, theirs["/"], "", {})
         finally:
             complaints = [process.communicate()[1] for process in running]
     for process, complaint in zip(running, complaints, strict=True):

@@ -10,13 +10,15 @@ import traceback
 import warnings
 
 import pytest
+from torch.utils import backend_registration
 
 TIMEOUT = 300
 
 # Children are forked from a server that has imported these and done nothing else, which saves
 # each of them several seconds. Optimizers import torch._dynamo.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "h5py"])
+_PRELOADED = "pytest h5py torch torch._dynamo torch.distributed.checkpoint torch.distributed.fsdp"
+_CONTEXT.set_forkserver_preload(_PRELOADED.split())
 
 
 def in_fresh_process(function, *args, **kwargs):
@@ -26,6 +28,8 @@ def in_fresh_process(function, *args, **kwargs):
 
 def with_simulated_device(function, *args, **kwargs):
     """Like `in_fresh_process`, in a process where the device "sim:0" exists."""
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot simulate a device")
     return _call(function, args, kwargs, first="simdevice")
 
 
