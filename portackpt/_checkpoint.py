@@ -11,7 +11,7 @@ from ._format import dtypes, paths, streams
 from ._format.file import File
 from ._format.node import METADATA, Node
 from ._format.progress import Progress, tracking
-from ._listing.facts import describe
+from ._listing.facts import describe, size_of
 from ._printable import printable
 
 if TYPE_CHECKING:
@@ -88,8 +88,7 @@ class Checkpoint:
 
     def info(self, path: str) -> Info:
         node, _ = self._find(path)
-        nbytes = sum(each.nbytes for each in paths.datasets(node))
-        return Info(path.strip("/"), nbytes=nbytes, **describe(node)._asdict())
+        return Info(path.strip("/"), nbytes=size_of(node), **describe(node)._asdict())
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -192,3 +192,30 @@ def test_listing_verifying_and_numpy_need_neither_torch_nor_h5py(run, file):
         "{'torch', 'h5py'} & {*sys.modules})"
     )
     assert run_python("-c", code, file).stdout == "(3, 2) int set()\n"
+
+
+def test_it_prints_as_a_tree_with_names_escaped():
+    with opened({"<b>\u202e": torch.ones(2), "step": 3}) as checkpoint:
+        assert repr(checkpoint).splitlines() == [
+            "Checkpoint '<BytesIO>': 1 tensor, 8 B",
+            r"  <b>\u202e  float32[2]  cpu  8 B",
+            "  step       int                   3",
+        ]
+        page = checkpoint._repr_html_()
+        assert r"&lt;b&gt;\u202e" in page
+        assert ("<b>" in page, "<BytesIO>" in page) == (False, False)
+    assert repr(checkpoint) == "Checkpoint '<BytesIO>', closed"
+
+
+def test_a_long_tree_is_cut_short_but_a_notebook_scrolls():
+    checkpoint = opened({"x" * (n + 1): n for n in range(100)})
+    assert repr(checkpoint).splitlines()[-1].startswith("  and 40 more lines")
+    assert "x" * 100 in checkpoint._repr_html_()
+
+
+@pytest.mark.unjudged
+def test_printing_a_damaged_checkpoint_tells_why_instead_of_raising():
+    file = io.BytesIO()
+    portackpt.save(1, file, metadata={"notes": "z" * 5000})
+    damaged = io.BytesIO(file.getvalue().replace(b"z" * 100, b"y" * 100))
+    assert "fails its checksum" in repr(portackpt.open(damaged))

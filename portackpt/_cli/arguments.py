@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import NoReturn
 
 from . import terminal
@@ -18,6 +19,16 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         terminal.tell(f"error: {message}; see `{self.prog} --help`")
         raise SystemExit(terminal.FAILED)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if match:
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        if size := round(float(number) * (1024 if binary else 1000) ** power):
+            return int(size)
+    raise argparse.ArgumentTypeError(f"expected a size such as 500MB or 2GiB, not {text!r}")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -61,6 +72,15 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert = command("convert", "convert from or to torch, safetensors and NumPy files")
     convert.add_argument("source", metavar="SRC", help="recognised by its content")
     convert.add_argument("destination", metavar="DST", help="its extension chooses the format")
+    convert.add_argument(
+        "--shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="the largest shard, such as 500MB or 2GiB, if DST ends in .safetensors.index.json",
+    )
+    convert.add_argument(
+        "--old-format", action="store_true", help="write the format of torch before 1.6"
+    )
 
     for each in (inspect, verify, diff):
         each.add_argument(

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .._errors import CorruptError, Error, FormatError, naming
+from .._errors import CorruptError, Error, naming
 from .._format import streams
 from .._format.collector import collector_paused
 from .._format.file import File
@@ -31,12 +31,9 @@ def _about(file: str) -> Iterator[None]:
 def _open(file: str, foreign: bool) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
-        try:
-            return File(file)
-        except FormatError:
-            if not foreign:
-                raise
-        return File(file, foreign=True, verify=False)
+        opened = File(file, foreign=foreign)
+    opened.verifies = not opened.is_foreign
+    return opened
 
 
 def _wants_bar(options: Namespace) -> bool:
@@ -89,7 +86,14 @@ def _diff(options: Namespace) -> int:
 def _convert(options: Namespace) -> int:
     from .._convert.api import convert
 
-    for line in convert(options.source, options.destination, progress=_wants_bar(options)):
+    notes = convert(
+        options.source,
+        options.destination,
+        shard_size=options.shard_size,
+        old_format=options.old_format,
+        progress=_wants_bar(options),
+    )
+    for line in notes:
         terminal.tell(f"note: {line}")
     return terminal.OK
 

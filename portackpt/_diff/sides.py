@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .._errors import naming
-from .._format import atoms, paths
+from .._format import atoms
 from .._format.file import File
 from .._format.node import KEYS, METADATA, OBJECT, POSITION, TENSORS, VALUE, Node
+from .._listing.facts import size_of
 from .._listing.labels import ARRAYS, SEQUENCES, kind_of, size_text
 from .._listing.values import SPELLED, WRAPPERS, decoding, is_small_value, preview
 
@@ -53,7 +54,7 @@ class Side(NamedTuple):
 
     def child(self, name: str) -> Side | None:
         node = self.node.get(name)
-        return node and Side(self.file, node, self.node.record(name))
+        return None if node is None else Side(self.file, node, self.node.record(name))
 
     def items(self, path: str) -> dict[str, Side]:
         """Of a group, or of a packed sequence."""
@@ -93,7 +94,7 @@ class Side(NamedTuple):
         node = self.node
         if is_small_value(node) or node.type in SPELLED or node.type in WRAPPERS:
             return f"{kind_of(node)} {self.preview(path)}"
-        return f"{kind_of(node)} ({size_text(sum(each.nbytes for each in paths.datasets(node)))})"
+        return f"{kind_of(node)} ({size_text(size_of(node))})"
 
     def preview(self, path: str) -> str:
         with naming(self.file.name):

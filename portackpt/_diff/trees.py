@@ -101,8 +101,9 @@ class Pairing:
         if old.node.attrs == new.node.attrs and not (old.record or new.record):
             return
         before, after = old.attributes(), new.attributes()
+        names = list(before | after) if before["type"] == after["type"] else ["type"]
         # The axis of a quantized tensor's scales is part of what its values mean.
-        for name in ["axis"] if self._values_only else before | after:
+        for name in ["axis"] if self._values_only else names:
             if before.get(name) != after.get(name):
                 self._note(path, f"{name} {before.get(name)} -> {after.get(name)}")
 

@@ -10,7 +10,7 @@ from typing import Any
 from .._format import paths
 from .._format.file import File
 from .._format.node import METADATA, Node
-from .facts import describe
+from .facts import describe, size_of
 from .values import SPELLED, is_small_value, value_of
 
 _VERSIONS = ("format_version", "portackpt_version", "torch_version")
@@ -19,57 +19,52 @@ _VERSIONS = ("format_version", "portackpt_version", "torch_version")
 def document(file: File) -> Iterator[str]:
     """Its lines, with one for each entry. Only ASCII, so that they are safe on any terminal."""
     stored = file.root.get(METADATA)
-    head = {
+    opening = {
         "file": file.name,
         **{name: file.root.attrs.get(name) for name in _VERSIONS},
         "metadata": {} if stored is None else value_of(file, stored, METADATA),
     }
-    yield json.dumps(head)[:-1] + ', "entries": ['
-    entries = _Entries(file)
-    separator = " "
+    yield json.dumps(opening)[:-1] + ', "entries": ['
+    # Entries are put together from pieces, since `json.dumps` takes all the time `inspect` has.
+    homes: dict[Node, str] = {}
+    heads: dict[tuple[Any, ...], tuple[str, bool]] = {}
+    tensors = nbytes = 0
+    separator, attrs, dtype, head, is_tensor = " ", None, "", "", False
     for path, node in paths.walk(file.root):
-        yield separator + entries.line(path, node)
-        separator = ","
-    yield f'], "tensors": {entries.tensors}, "nbytes": {entries.nbytes}}}'
-
-
-class _Entries:
-    """Written by hand, since `json.dumps` would take all the time that `inspect` has."""
-
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._homes: dict[Node, str] = {}
-        self._fields: dict[tuple[Any, ...], str] = {}
-        self.tensors = self.nbytes = 0
-
-    def line(self, path: str, node: Node) -> str:
-        quoted, attrs = _quoted(path), node.attrs
-        home = self._homes.setdefault(node, quoted)
-        is_first = home is quoted
-        value = ""
-        if node.children is None and "type" not in attrs:
-            shape, nbytes, is_tensor = str(list(node.shape)), str(node.nbytes), True
-            stored = node.nbytes
+        if node.attrs is not attrs or node.dtype != dtype:  # neighbours often share both
+            attrs, dtype = node.attrs, node.dtype
+            key = dtype, attrs.get("type"), attrs.get("class"), attrs.get("device")
+            if "dtype" in attrs or key not in heads:
+                heads[key] = _head(node), node.is_tensor
+            head, is_tensor = heads[key]
+        if node.children is None and is_tensor:
+            size, tail = node.nbytes, f'"shape": {[*node.shape]}, "nbytes": {node.nbytes}'
         else:
-            is_tensor, is_leaf = node.is_tensor, node.is_leaf
-            extents = describe(node).shape if is_leaf else None
-            stored = sum(part.nbytes for part in paths.datasets(node)) if is_leaf else 0
-            shape = "null" if extents is None else str(list(extents))
-            nbytes = str(stored) if is_leaf else "null"
-            if is_small_value(node) or node.type in SPELLED:
-                value = f', "value": {json.dumps(value_of(self._file, node, path))}'
-        if is_first:
-            self.tensors += is_tensor
-            self.nbytes += stored
-        return (
-            f'{{"path": {quoted}, {self._shared_fields(node)}, "shape": {shape}, '
-            f'"nbytes": {nbytes}, "tied_to": {"null" if is_first else home}{value}}}'
-        )
+            size, tail = _tail(file, node, path, is_tensor)
+        quoted, home = _quoted(path), homes.get(node, "null")
+        if home == "null":
+            homes[node] = quoted
+            tensors += is_tensor
+            nbytes += size
+        yield f'{separator}{{"path": {quoted}, {head}, {tail}, "tied_to": {home}}}'
+        separator = ","
+    yield f'], "tensors": {tensors}, "nbytes": {nbytes}}}'
 
-    def _shared_fields(self, node: Node) -> str:
-        key = (node.dtype, *node.attrs.items())
-        if key not in self._fields:
-            kind, dtype, _, device, class_name = describe(node)
-            fields = {"type": kind, "class_name": class_name, "dtype": dtype, "device": device}
-            self._fields[key] = json.dumps(fields)[1:-1]
-        return self._fields[key]
+
+def _head(node: Node) -> str:
+    facts = describe(node)._asdict()
+    return json.dumps({name: value for name, value in facts.items() if name != "shape"})[1:-1]
+
+
+def _tail(file: File, node: Node, path: str, is_tensor: bool) -> tuple[int, str]:
+    """The size of what is no dense tensor, and its fields that vary."""
+    if node.children is not None and not is_tensor:
+        size, tail = 0, '"shape": null, "nbytes": null'
+        has_value = node.attrs.get("type") in SPELLED
+    else:
+        size, shape = size_of(node), describe(node).shape
+        tail = f'"shape": {"null" if shape is None else [*shape]}, "nbytes": {size}'
+        has_value = is_small_value(node)
+    if has_value:
+        tail += f', "value": {json.dumps(value_of(file, node, path))}'
+    return size, tail

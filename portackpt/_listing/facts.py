@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .._format import paths
 from .._format.node import Node
 from .labels import ARRAYS
 
@@ -14,6 +15,11 @@ class Facts(NamedTuple):
     shape: tuple[int, ...] | None
     device: str | None
     class_name: str | None
+
+
+def size_of(node: Node) -> int:
+    """The bytes from `node` down, counting tied ones once."""
+    return node.nbytes if node.children is None else sum(n.nbytes for n in paths.datasets(node))
 
 
 def describe(node: Node) -> Facts:

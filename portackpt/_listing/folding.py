@@ -9,19 +9,27 @@ from collections.abc import Sequence
 _SHORTEST = 4
 _MOST_RUNS = 6
 _MOST_NUMBERS = 8
-# Not the digits of an escape such as %25, and none too long to be a counter.
-_NUMBER = re.compile(r"(?<![0-9%])(?<!%[0-9A-F])([0-9]{1,18})(?![0-9])")
+# The digits of an escape such as %25 are no number.
+_NUMBER = re.compile(r"([0-9](?<!%.)(?<!%..)[0-9]{0,17})")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 Fold = tuple[str, list[int]]  # a label, and the positions of the names that it stands for
 _Split = tuple[list[str], int]  # a name as text, number, text ... text; and its position
 
 
+def unfolded(names: Sequence[str]) -> list[Fold]:
+    return [(name, [position]) for position, name in enumerate(names)]
+
+
 def fold(names: Sequence[str], forms: Sequence[object]) -> list[Fold]:
     """Only names of the same form fold together. A fold takes the place of its first name."""
+    if len(names) < _SHORTEST:
+        return unfolded(names)
     # This first sorting is rough but cheap, and most names that will not fold end with it.
     rough = list(zip("/".join(names).translate(_NO_DIGITS).split("/"), forms, strict=True))
     counts = Counter(rough)
+    if max(counts.values()) < _SHORTEST:
+        return unfolded(names)
     folds: list[Fold] = []
     alike: dict[object, list[_Split]] = {}
     for position, key in enumerate(rough):
@@ -30,8 +38,6 @@ def fold(names: Sequence[str], forms: Sequence[object]) -> list[Fold]:
             folds.append((name, [position]))
         else:
             alike.setdefault((key[1], *parts[::2]), []).append((parts, position))
-    if not alike:
-        return folds
     for members in alike.values():
         folds += _fold_from(members, 0)
     return sorted(folds, key=lambda each: min(each[1]))
@@ -42,6 +48,8 @@ def _fold_from(members: list[_Split], start: int) -> list[Fold]:
     parts, position = members[0]
     if len(members) == 1:
         return [("".join(parts[start:]), [position])]
+    if start + 3 == len(parts):  # the last number, which each member has to itself
+        return _folded(parts[start], {each[-2]: [at] for each, at in members}, parts[-1])
     by_number: dict[str, list[_Split]] = {}
     for member in members:
         by_number.setdefault(member[0][start + 1], []).append(member)
@@ -49,15 +57,16 @@ def _fold_from(members: list[_Split], start: int) -> list[Fold]:
     for number, some in by_number.items():
         for rest, positions in _fold_from(some, start + 2):
             by_rest.setdefault(rest, {})[number] = positions
-    folds: list[Fold] = []
-    for rest, found in by_rest.items():
-        if len(found) < _SHORTEST:
-            folds += [(parts[start] + number + rest, each) for number, each in found.items()]
-            continue
-        numbers = sorted(found, key=int)
-        positions = [position for number in numbers for position in found[number]]
-        folds.append((f"{parts[start]}{{{_ranges(numbers)}}}{rest}", positions))
-    return folds
+    return [each for rest, found in by_rest.items() for each in _folded(parts[start], found, rest)]
+
+
+def _folded(before: str, found: dict[str, list[int]], after: str) -> list[Fold]:
+    """`found` has the positions for each number that stands between the two texts."""
+    if len(found) < _SHORTEST:
+        return [(before + number + after, positions) for number, positions in found.items()]
+    numbers = sorted(found, key=int)
+    positions = [position for number in numbers for position in found[number]]
+    return [(f"{before}{{{_ranges(numbers)}}}{after}", positions)]
 
 
 def _ranges(numbers: list[str]) -> str:

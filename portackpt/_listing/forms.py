@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._format import paths
+from .._format import dtypes
 from .._format.node import TENSOR_GROUPS, VALUE, Node
+from .facts import size_of
 from .labels import SEQUENCES, kind_of, size_text
 from .values import SPELLED, WRAPPERS, is_small_value
 
@@ -44,7 +45,8 @@ class Forms:
             key = node.dtype, node.shape, attrs.get("device", "cpu")
             form = self._known.get(key)
             if form is None:
-                form = self._known[key] = Form(kind_of(node), str(key[2]), node.nbytes)
+                kind = dtypes.describe(node.dtype, node.shape)
+                form = self._known[key] = Form(kind, str(key[2]), node.nbytes)
             return form
         if node.children is None or attrs.get("type") in TENSOR_GROUPS:
             return self._leaf(node)
@@ -62,7 +64,7 @@ class Forms:
     def _leaf(self, node: Node) -> Form:
         self.tensors += node.is_tensor
         is_value = is_small_value(node)
-        nbytes = 0 if is_value else sum(part.nbytes for part in paths.datasets(node))
+        nbytes = 0 if is_value else size_of(node)
         key = kind_of(node), _device(node), nbytes, is_value
         if key not in self._known:
             self._known[key] = Form(*key[:3])

@@ -8,7 +8,7 @@ from .._format import paths
 from .._format.file import File
 from .._format.node import METADATA, VALUE, Node
 from .._printable import printable
-from .folding import Fold, fold
+from .folding import fold, unfolded
 from .forms import Form, Forms
 from .labels import counted, size_text
 from .values import preview
@@ -42,11 +42,13 @@ class Outline:
     def lines(self, longest: int | None = None) -> list[str]:
         rows = self._rows[:longest]
         columns = list(zip(*rows, strict=True))
+        if not all("".join(column).isprintable() for column in columns):
+            columns = [tuple(map(printable, column)) for column in columns]
         name, kind, device, size = (
             max(filter(_WIDEST.__ge__, map(len, column)), default=0) for column in columns[:4]
         )
         layout = f"%-{name}s  %-{kind}s  %-{device}s  %{size}s  %s"
-        lines = [printable((layout % row).rstrip(" ")) for row in rows]
+        lines = [(layout % row).rstrip(" ") for row in zip(*columns, strict=True)]
         if left := len(self._rows) - len(rows):
             lines.append(f"and {counted(left, 'more line')}, which `portackpt inspect` shows")
         return lines
@@ -65,11 +67,7 @@ class Outline:
 
     def _add_children(self, form: Form, nodes: list[Node], indent: str, path: str) -> None:
         names, forms = list(form.children), list(form.children.values())
-        folds: Iterable[Fold]
-        if self._whole or self._in_metadata or len(names) < 2:
-            folds = ((name, [position]) for position, name in enumerate(names))
-        else:
-            folds = fold(names, forms)
+        folds = unfolded(names) if self._whole or self._in_metadata else fold(names, forms)
         groups = [node.children or {} for node in nodes]
         for label, positions in folds:
             name, child = names[positions[0]], forms[positions[0]]

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .._format import atoms, names, paths
+from .._errors import LimitError
+from .._format import atoms, paths
 from .._format.file import File
 from .._format.node import KEYS, VALUE, Node, malformed
 from .labels import ARRAYS, SEQUENCES, kind_of
@@ -23,6 +24,7 @@ WRAPPERS = ("scalar_subclass", "enum")
 
 _NAMED = ("device", "torch_constant", "callable", "reference", "unsupported")
 _LONGEST_PREVIEW = 60
+_MOST_REPEATED = 16 << 20
 # Importing NumPy would take a third of the time that `inspect` has.
 _CODES = {
     **{f"int{8 << i}": code for i, code in enumerate("bhiq")},
@@ -54,12 +56,33 @@ def is_small_value(node: Node) -> bool:
 
 def value_of(file: File, node: Node, path: str) -> Any:
     """None, a bool, a finite number, a string, or lists and dicts of these."""
+    if node.children is not None:
+        _refuse_blow_up(node, path)
+    return _value(file, node, path)
+
+
+def _refuse_blow_up(top: Node, path: str) -> None:
+    """What is shared is written out for each of its paths, and a tiny file can have a million."""
+    seen: set[Node] = set()
+    repeated = 0
+    for below, node in paths.walk(top):
+        if node in seen:
+            repeated += len(below) + (0 if node.is_dense else node.nbytes)
+        if repeated > _MOST_REPEATED:
+            raise LimitError(
+                f"{paths.shown(path)} repeats more than {_MOST_REPEATED >> 20} MiB of shared "
+                "values, which is too much to write out; read it with portackpt.open"
+            )
+        seen.add(node)
+
+
+def _value(file: File, node: Node, path: str) -> Any:
     if node.children is None:
         with decoding(node, path):
             return _dataset(file, node)
     if node.is_tensor:
         return _Bare(kind_of(node))
-    items = {name: value_of(file, child, paths.join(path, name)) for name, child in node.items()}
+    items = {name: _value(file, child, paths.join(path, name)) for name, child in node.items()}
     if node.type in SEQUENCES:
         return list(items.values())
     if node.type in WRAPPERS and "value" in items:
@@ -81,7 +104,11 @@ def _key(file: File, group: Node, name: str, path: str) -> str:
     stored = (group.get(KEYS) or group).get(name) if name.startswith("@=") else None
     if stored is not None and stored.type == "str":
         return file.text(stored, path)
-    return name if name.startswith(("@", "%40")) else names.unescape(name)
+    if "%" not in name or name.startswith(("@", "%40")):
+        return name
+    from .._format.names import unescape  # slow to import, and seldom needed
+
+    return unescape(name)
 
 
 def _scalar(value: Any) -> Any:
@@ -136,5 +163,5 @@ def _spelled(file: File, node: Node) -> str | None:
 
     try:
         return str(build(node))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error):
+    except Exception:  # each constructor refuses in its own way
         return None

@@ -1,3 +1,6 @@
+import builtins
+import sys
+
 import pytest
 import torch
 
@@ -33,3 +36,27 @@ def test_an_error_in_the_callable_ends_the_load(file):
     portackpt.save(torch.ones(3), file)
     with pytest.raises(ZeroDivisionError):
         portackpt.load(file, progress=lambda done, total: 1 / 0)
+
+
+def test_verify_reports_its_progress(file):
+    portackpt.save(TREE, file, fsync=False)
+    reports = []
+    portackpt.verify(file, progress=lambda *report: reports.append(report))
+    assert reports == sorted(reports)
+    assert reports[-1] == (SIZE, SIZE)
+
+
+def test_a_label_is_taken_literally_and_leaves_room_for_the_bar(tmp_path, capsys):
+    portackpt.save(torch.ones(3), tmp_path / ("x" * 100 + "[red]\u202e.h5"), progress=True)
+    err = capsys.readouterr().err
+    assert r"x[red]\u202e.h5" in err
+    assert "100%" in err
+
+
+def test_a_notebook_without_widgets_gets_a_bar_too(file, monkeypatch, capsys, recwarn):
+    shell = type("ZMQInteractiveShell", (), {})
+    monkeypatch.setattr(builtins, "get_ipython", shell, raising=False)
+    monkeypatch.setitem(sys.modules, "ipywidgets", None)
+    portackpt.save(torch.ones(3), file, progress=True)
+    assert "100%" in capsys.readouterr().err
+    assert not recwarn
