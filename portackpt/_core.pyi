@@ -23,7 +23,9 @@ def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 
 class Reader:
-    def __init__(self, source: bytes | Source, /) -> None: ...
+    def __init__(self, source: bytes | Source, is_index: bool = False, /) -> None:
+        """Only with `is_index` is the index of a sharded checkpoint accepted."""
+
     def nodes(self, node_class: type[Node], /) -> list[Node]:
         """Every node, by id. The root is last."""
 
@@ -50,6 +52,8 @@ class Writer:
     def write(self, pieces: Sequence[tuple[int, int]], progress: _Progress, /) -> None:
         """Append each (address, size). A piece may end anywhere and span several datasets."""
 
-    def commit(self) -> None: ...
+    def commit(self) -> None:
+        """A signal that arrives before the rename, and raises, keeps the old file."""
+
     def close(self) -> None:
         """Let go of the file. Without a commit, the destination stays as it was."""

@@ -8,7 +8,6 @@
 namespace portackpt::checkpoint {
 namespace {
 
-constexpr std::uint64_t kLargestGap = 16 << 10;  // cheaper to read than to skip
 constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
 constexpr std::uint64_t kWorthDirectIo = 8 << 20;
 
@@ -37,12 +36,12 @@ std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
   return pieces;
 }
 
-std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces, std::uint64_t task_size) {
+std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces, const ReadPlan& plan) {
   std::vector<Task> tasks;
   for (const ReadExtent& piece : pieces) {
     if (!tasks.empty() && piece.begin >= tasks.back().end() &&
-        piece.begin - tasks.back().end() <= kLargestGap &&
-        piece.end - tasks.back().begin() <= task_size) {
+        piece.begin - tasks.back().end() <= plan.largest_gap &&
+        piece.end - tasks.back().begin() <= plan.request_size) {
       tasks.back().last = &piece;
     } else {
       tasks.push_back({&piece, &piece});
@@ -136,8 +135,10 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::vector<std::uint32_t>& sums) {
   std::uint64_t total = 0;
   for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
-  const std::vector<ReadExtent> pieces = cut_into_pieces(extents, request_size(total));
-  const std::vector<Task> tasks = group_into_tasks(pieces, request_size(total));
+  const io::Appetite appetite = source.appetite();
+  const ReadPlan plan = plan_reads(appetite, total);
+  const std::vector<ReadExtent> pieces = cut_into_pieces(extents, plan.request_size);
+  const std::vector<Task> tasks = group_into_tasks(pieces, plan);
   std::vector<std::uint64_t> middles;
   middles.reserve(tasks.size());
   for (const Task& task : tasks) {
@@ -145,10 +146,11 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   }
   const std::vector<bool> cached = source.cached(middles);
   const bool direct = !options.keep_cached && total >= kWorthDirectIo;
-  const std::size_t workers =
-      std::find(cached.begin(), cached.end(), false) != cached.end()
-          ? std::max(io::usable_cores(), kRequestsInFlight)
-          : std::min<std::size_t>(io::usable_cores(), 1 + total / (1 << 20));
+  const std::size_t workers = std::find(cached.begin(), cached.end(), false) == cached.end()
+                                  ? std::min<std::size_t>(io::usable_cores(), 1 + total / kMebibyte)
+                              : appetite.parallelism != 0
+                                  ? plan.in_flight
+                                  : std::max(io::usable_cores(), plan.in_flight);
 
   std::vector<PartialSums> partial(tasks.size());
   io::WorkerBuffers buffers(workers);

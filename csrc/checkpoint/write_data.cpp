@@ -11,6 +11,8 @@ constexpr std::uint64_t kWorthDirectIo = 1 << 20;
 constexpr std::uint64_t kBufferedWindow = 512 << 10;
 // File systems let one thread at a time into a file's page cache; the others only prepare windows.
 constexpr std::size_t kBufferedWorkers = 3;
+// A sync cannot be interrupted, so no single one may have much to do.
+constexpr std::uint64_t kMostUnsynced = 128 << 20;
 
 }  // namespace
 
@@ -40,6 +42,16 @@ std::uint64_t DataWriter::gather(const std::vector<WriteExtent>& extents, std::u
   return data;
 }
 
+void DataWriter::write_buffered(std::uint64_t offset, std::string_view bytes) {
+  io::write_all(sink_, offset, bytes);
+  if (!durable_) return;
+  const std::lock_guard<std::mutex> others_wait(unsynced_mutex_);
+  unsynced_ += bytes.size();
+  if (unsynced_ < kMostUnsynced) return;
+  unsynced_ = 0;
+  sink_.sync();
+}
+
 void DataWriter::append(const std::vector<WriteExtent>& extents, const io::Progress& progress,
                         std::vector<std::uint32_t>& sums) {
   if (extents.empty()) return;
@@ -61,7 +73,7 @@ void DataWriter::append(const std::vector<WriteExtent>& extents, const io::Progr
     const std::uint64_t data = gather(extents, begin, stop, window, partial[index]);
     const std::string_view pages(window, io::round_down(stop - begin, io::kPage));
     if (!direct || pages.empty() || !sink_.write_direct(begin, pages)) {
-      io::write_all(sink_, begin, pages);
+      write_buffered(begin, pages);
     }
     if (stop == end) rest.assign(window + pages.size(), window + (stop - begin));
     return data;

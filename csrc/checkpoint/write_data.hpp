@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -32,12 +33,15 @@ class DataWriter {
   // Fills `window` with the file's bytes from `begin` to `end`; returns how many are data.
   std::uint64_t gather(const std::vector<WriteExtent>& extents, std::uint64_t begin,
                        std::uint64_t end, char* window, PartialSums& sums) const;
+  void write_buffered(std::uint64_t offset, std::string_view bytes);
 
   io::Sink& sink_;
   std::uint64_t block_size_;
   bool durable_;
   std::uint64_t written_ = 0;  // a whole number of pages
   std::string held_;           // what follows them
+  std::mutex unsynced_mutex_;
+  std::uint64_t unsynced_ = 0;
   io::WorkerBuffers buffers_{io::kMaxWorkers};
 };
 

@@ -1,6 +1,7 @@
 #include "checkpoint/writer.hpp"
 
 #include <cstring>
+#include <portackpt/error.hpp>
 #include <portackpt/version.hpp>
 #include <stdexcept>
 
@@ -84,11 +85,18 @@ void Writer::set_root(std::vector<Child> children, hdf5::Attributes attributes) 
 }
 
 DataWriter& Writer::data() {
+  if (owner_ != io::process_id()) {
+    throw Error(ErrorCode::unsupported,
+                "this writer was inherited through a fork, and the file is the parent's; make a "
+                "writer of its own in each process");
+  }
   if (data_) return *data_;
   head_is_blank_ = !envelope_;
   if (envelope_) sink_->reserve(envelope_->end + kSealSize);
-  return data_.emplace(*sink_, envelope_ ? write_head(*envelope_) : std::string(kHeadSize, '\0'),
-                       options_.block_size, options_.durable);
+  data_ = std::make_unique<DataWriter>(
+      *sink_, envelope_ ? write_head(*envelope_) : std::string(kHeadSize, '\0'),
+      options_.block_size, options_.durable);
+  return *data_;
 }
 
 void Writer::write(const std::vector<std::string_view>& pieces, const io::Progress& progress) {
@@ -109,7 +117,7 @@ void Writer::write(const std::vector<std::string_view>& pieces, const io::Progre
   data().append(extents, progress, checksums_);
 }
 
-void Writer::commit() {
+void Writer::commit(const io::Progress& last_chance) {
   if (!envelope_ || !awaited_.empty()) throw std::logic_error("the checkpoint is not complete");
   Envelope envelope = *envelope_;
   if (!checksums_.empty()) {
@@ -121,6 +129,7 @@ void Writer::commit() {
   io::write_all(*sink_, envelope.end, write_seal(envelope));
   if (head_is_blank_) io::write_all(*sink_, 0, write_head(envelope));
   if (options_.durable) sink_->sync();
+  if (last_chance) last_chance(0);
   sink_->close();
 }
 

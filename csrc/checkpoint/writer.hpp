@@ -13,6 +13,7 @@
 #include "checkpoint/tree.hpp"
 #include "checkpoint/write_data.hpp"
 #include "io/file.hpp"
+#include "io/process.hpp"
 
 namespace portackpt::checkpoint {
 
@@ -36,15 +37,17 @@ class Writer {
   // The next bytes of the datasets. A piece may end anywhere and may span several of them.
   void write(const std::vector<std::string_view>& pieces, const io::Progress& progress);
 
-  // Nothing is visible at the destination before this.
-  void commit();
+  // Nothing is visible at the destination before this. `last_chance` is called once all the slow
+  // work is done, and may throw to keep the old file.
+  void commit(const io::Progress& last_chance = {});
 
  private:
   NodeId add(Node node);
-  DataWriter& data();
+  DataWriter& data();  // the only way to the sink, and closed to a forked child
 
   std::unique_ptr<io::Sink> sink_;
   WriteOptions options_;
+  std::uint64_t owner_ = io::process_id();
   Tree tree_;
   std::unordered_map<std::string, NodeId> orders_;
   std::string metadata_;
@@ -53,7 +56,7 @@ class Writer {
   std::uint64_t data_end_ = kHeadSize;
   std::deque<WriteExtent> awaited_;  // the bytes that write() has yet to be given
   std::optional<Envelope> envelope_;
-  std::optional<DataWriter> data_;
+  std::unique_ptr<DataWriter> data_;
   bool head_is_blank_ = false;
 };
 

@@ -3,6 +3,9 @@
 #include <atomic>
 #include <cerrno>
 
+#include "io/process.hpp"
+#include "io/temporaries.hpp"
+
 namespace portackpt::io {
 namespace {
 
@@ -18,17 +21,14 @@ auto on_behalf_of(const std::string& path, const Call& call) {
 
 class AtomicFile : public Sink {
  public:
-  AtomicFile(FileSystem& file_system, const std::string& path, std::optional<unsigned> mode)
-      : file_system_(file_system),
-        path_(path),
-        target_(file_system.resolve(path)),
-        owner_(file_system.process_tag()) {
-    static std::atomic<unsigned> serial{0};
+  AtomicFile(FileSystem& file_system, const std::string& path,
+             const std::optional<FileSystem::Status>& old)
+      : file_system_(file_system), path_(path), target_(file_system.resolve(path)) {
+    clear_abandoned(file_system, folder());  // first, since this file may need their room
     while (!file_) {
-      const std::string name = ".portackpt." + owner_ + "." + std::to_string(serial++) + ".tmp";
-      temporary_ = folder() + name;
+      temporary_ = temporary_path(file_system, folder());
       try {
-        file_ = file_system.create(temporary_, mode);
+        file_ = file_system.create(temporary_, old);
       } catch (const SystemError& error) {
         if (error.code().value() != EEXIST) throw error.about(path);
       }
@@ -41,7 +41,7 @@ class AtomicFile : public Sink {
     file_.reset();
     try {
       // A forked child holds a copy of this object, but the file is its parent's.
-      if (!renamed_ && owner_ == file_system_.process_tag()) file_system_.remove(temporary_);
+      if (!renamed_ && owner_ == process_id()) file_system_.remove(temporary_);
     } catch (const std::exception&) {
       // The failure that led here is the one to report.
     }
@@ -65,9 +65,14 @@ class AtomicFile : public Sink {
     on_behalf_of(path_, [&] {
       file_->close();
       file_system_.rename(temporary_, target_);
-      renamed_ = true;
-      if (durable_) file_system_.sync_directory(folder());
     });
+    renamed_ = true;
+    try {
+      if (durable_) file_system_.sync_directory(folder());
+    } catch (const SystemError& error) {
+      throw SystemError(error.code().value(), path_,
+                        "the new file is in place, but a power cut could still undo that");
+    }
   }
 
  private:
@@ -76,10 +81,10 @@ class AtomicFile : public Sink {
   FileSystem& file_system_;
   std::string path_;
   std::string target_;
-  std::string owner_;
+  std::uint64_t owner_ = process_id();
   std::string temporary_;
   std::unique_ptr<Sink> file_;
-  bool durable_ = false;
+  std::atomic<bool> durable_{false};
   bool renamed_ = false;
 };
 
@@ -87,9 +92,8 @@ class AtomicFile : public Sink {
 
 std::unique_ptr<Sink> replace_atomically(FileSystem& file_system, const std::string& path) {
   const auto existing = file_system.status(path);
-  if (!existing) return std::make_unique<AtomicFile>(file_system, path, std::nullopt);
-  if (!existing->regular) return file_system.open_stream(path);
-  return std::make_unique<AtomicFile>(file_system, path, existing->mode);
+  if (existing && !existing->regular) return file_system.open_stream(path);
+  return std::make_unique<AtomicFile>(file_system, path, existing);
 }
 
 }  // namespace portackpt::io

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,6 +26,7 @@ class SystemError : public std::system_error {
         path_(std::move(path)),
         advice_(advice) {}
   const std::string& path() const noexcept { return path_; }
+  const char* advice() const noexcept { return advice_; }
   SystemError about(const std::string& path) const { return {code().value(), path, advice_}; }
 
  private:
@@ -32,11 +34,22 @@ class SystemError : public std::system_error {
   const char* advice_;
 };
 
+// Called when a signal has interrupted a wait that may have no end, such as for a pipe's reader. A
+// program that acts on signals later, as Python does, sets it once to a function that may throw.
+inline void (*check_signals)() = [] {};
+
+// How a source likes to be read when its bytes are not in memory. Zero means as a local disk does.
+struct Appetite {
+  std::uint64_t request_size = 0;  // to give one is to say that each request is slow
+  std::size_t parallelism = 0;
+};
+
 // Bytes to read. Every method may be called from many threads at once.
 class Source {
  public:
   virtual ~Source() = default;
   virtual std::uint64_t size() = 0;
+  virtual Appetite appetite() const { return {}; }
   // May read less than asked; reads nothing only at the end.
   virtual std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) = 0;
   // For each offset, whether reading there is a copy from memory rather than a wait for a device.
@@ -63,6 +76,7 @@ class Sink {
   // The counterpart of Source::read_direct.
   virtual bool write_direct(std::uint64_t /*offset*/, std::string_view /*bytes*/) { return false; }
   virtual void reserve(std::uint64_t /*size*/) {}
+  // May be called more than once, and beside writes.
   virtual void sync() {}
   virtual void close() {}
 };
@@ -72,13 +86,17 @@ class FileSystem {
  public:
   struct Status {
     bool regular;
-    unsigned mode;
+    unsigned mode = 0;
+    unsigned owner = 0;
+    unsigned group = 0;
   };
+  using Visit = std::function<void(std::string_view name)>;
 
   virtual ~FileSystem() = default;
   virtual std::unique_ptr<Source> open(const std::string& path) = 0;
-  // Fails if the path exists. Without a mode, the file gets the one that new files usually get.
-  virtual std::unique_ptr<Sink> create(const std::string& path, std::optional<unsigned> mode) = 0;
+  // Fails if the path exists. The file gets the permissions of `like`, or else the usual ones.
+  virtual std::unique_ptr<Sink> create(const std::string& path,
+                                       const std::optional<Status>& like) = 0;
   // For a pipe or a device.
   virtual std::unique_ptr<Sink> open_stream(const std::string& path) = 0;
   // Of a destination, following links: nothing if it is absent, an error if it may not be written.
@@ -89,8 +107,12 @@ class FileSystem {
   virtual void rename(const std::string& from, const std::string& to) = 0;
   virtual void remove(const std::string& path) = 0;
   virtual void sync_directory(const std::string& path) = 0;
-  // Names this host and process, in characters that a file name can hold.
+  // As many of the folder's names as can be read.
+  virtual void list(const std::string& folder, const Visit& visit) = 0;
+  // Names this host and process, in characters that a file name can hold, without a dot.
   virtual std::string process_tag() = 0;
+  // Whether the process with this tag, which wrote the file, is known to be gone.
+  virtual bool is_abandoned(const std::string& path, std::string_view tag) = 0;
 };
 
 FileSystem& native_file_system();

@@ -1,4 +1,4 @@
-// Spreads tasks over threads. No thread outlives a call, so the process can fork at any time.
+// Spreads tasks over threads. No thread outlives a call, so a forked child misses none.
 #pragma once
 
 #include <cstddef>

@@ -4,10 +4,9 @@
 #include <windows.h>
 
 #include <algorithm>
-#include <array>
-#include <cctype>
 
 #include "io/file.hpp"
+#include "io/process.hpp"
 
 namespace portackpt::io {
 namespace {
@@ -60,6 +59,15 @@ std::wstring wide(const std::string& path) {
   check(size > 0, path);
   result.resize(size - 1);
   std::replace(result.begin(), result.end(), L'/', L'\\');
+  return result;
+}
+
+std::string narrow(std::wstring_view path) {
+  std::string result(3 * path.size(), '\0');
+  result.resize(WideCharToMultiByte(CP_UTF8, 0, path.data(), static_cast<int>(path.size()),
+                                    result.data(), static_cast<int>(result.size()), nullptr,
+                                    nullptr));
+  std::replace(result.begin(), result.end(), '\\', '/');
   return result;
 }
 
@@ -150,7 +158,7 @@ class WindowsFileSystem : public FileSystem {
     return std::make_unique<WindowsSource>(path);
   }
   // A new file takes its permissions from its folder.
-  std::unique_ptr<Sink> create(const std::string& path, std::optional<unsigned>) override {
+  std::unique_ptr<Sink> create(const std::string& path, const std::optional<Status>&) override {
     return std::make_unique<WindowsSink>(path, CREATE_NEW);
   }
   std::unique_ptr<Sink> open_stream(const std::string& path) override {
@@ -159,13 +167,13 @@ class WindowsFileSystem : public FileSystem {
 
   std::optional<Status> status(const std::string& path) override {
     const std::wstring name = wide(path);
-    if (name.rfind(LR"(\\.\pipe\)", 0) == 0) return Status{false, 0};
+    if (name.rfind(LR"(\\.\pipe\)", 0) == 0) return Status{false};
     const DWORD attributes = GetFileAttributesW(name.c_str());
     if (attributes == INVALID_FILE_ATTRIBUTES && last_errno() == ENOENT) return std::nullopt;
     check(attributes != INVALID_FILE_ATTRIBUTES, path);
     if ((attributes & FILE_ATTRIBUTE_DIRECTORY) != 0) throw SystemError(EISDIR, path);
     if ((attributes & FILE_ATTRIBUTE_READONLY) != 0) throw SystemError(EACCES, path);
-    return Status{true, 0};
+    return Status{true};
   }
 
   // A link is followed only if its target exists.
@@ -181,12 +189,7 @@ class WindowsFileSystem : public FileSystem {
     }
     if (size == 0) size = GetFullPathNameW(name.c_str(), room, full.data(), nullptr);
     check(size > 0 && size < room, path);
-    std::string result(3 * size, '\0');
-    result.resize(WideCharToMultiByte(CP_UTF8, 0, full.data(), static_cast<int>(size),
-                                      result.data(), static_cast<int>(result.size()), nullptr,
-                                      nullptr));
-    std::replace(result.begin(), result.end(), '\\', '/');
-    return result;
+    return narrow({full.data(), size});
   }
 
   void rename(const std::string& from, const std::string& to) override {
@@ -205,15 +208,21 @@ class WindowsFileSystem : public FileSystem {
   // The rename was written through, and a folder cannot be flushed.
   void sync_directory(const std::string&) override {}
 
-  std::string process_tag() override {
-    std::array<char, MAX_COMPUTERNAME_LENGTH + 1> host{};
-    auto size = static_cast<DWORD>(host.size());
-    GetComputerNameA(host.data(), &size);
-    std::string tag = host.data();
-    std::replace_if(
-        tag.begin(), tag.end(), [](unsigned char c) { return c > 127 || std::isalnum(c) == 0; },
-        '-');
-    return tag + "." + std::to_string(GetCurrentProcessId());
+  void list(const std::string& folder, const Visit& visit) override {
+    WIN32_FIND_DATAW entry{};
+    HANDLE first = FindFirstFileW(wide(folder + "*").c_str(), &entry);
+    if (first == INVALID_HANDLE_VALUE) return;
+    const std::unique_ptr<void, decltype(&FindClose)> search(first, FindClose);
+    do {
+      visit(narrow(entry.cFileName));
+    } while (FindNextFileW(first, &entry));
+  }
+
+  std::string process_tag() override { return tag_of(this_process()); }
+
+  bool is_abandoned(const std::string& /*path*/, std::string_view tag) override {
+    const auto writer = process_tagged(tag);
+    return writer && has_ended(*writer, 0);
   }
 };
 

@@ -8,8 +8,10 @@
 
 #include "checkpoint/dtypes.hpp"
 #include "python/dlpack.hpp"
+#include "python/gil.hpp"
 #include "python/nodes.hpp"
 #include "python/streams.hpp"
+#include "python/writer.hpp"
 
 namespace py = pybind11;
 
@@ -20,11 +22,6 @@ using checkpoint::Dataset;
 using checkpoint::NodeId;
 using checkpoint::Reader;
 using checkpoint::ReadRequest;
-using checkpoint::Writer;
-
-char* pointer_to(std::uintptr_t address) {
-  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr): from data_ptr()
-}
 
 const char* class_name(ErrorCode code) {
   switch (code) {
@@ -49,24 +46,19 @@ void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-
     const py::object type = py::module_::import("portackpt._errors").attr(class_name(error.code()));
     py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
   } catch (const io::SystemError& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path().c_str());
+    std::string words = error.code().message();
+    if (error.advice() != nullptr) words.append(" (").append(error.advice()).append(")");
+    const py::object decode = py::module_::import("os").attr("fsdecode");
+    const py::object raised = py::handle(PyExc_OSError)(
+        error.code().value(), decode(py::bytes(words)), decode(py::bytes(error.path())));
+    py::set_error(py::type::handle_of(raised), raised);
   }
 }
-
-// Lets close() remove the temporary file at once, whoever still refers to the Python object.
-struct OpenWriter {
-  std::optional<Writer> writer;
-  Writer& get() {
-    if (!writer) throw py::value_error("the writer is closed");
-    return *writer;
-  }
-};
 
 std::vector<NodeId> read_requests(const Reader& reader, const std::vector<ReadRequest>& requests,
                                   bool verify, bool keep_cached, py::handle progress) {
   const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress)};
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   return reader.read(requests, options);
 }
 
@@ -135,23 +127,12 @@ void copy(const std::vector<std::tuple<std::uintptr_t, std::uintptr_t, std::size
     }
   }
   const io::Progress interruptions = make_progress(py::none());
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   const auto copy_piece = [&](std::size_t index, std::size_t /*worker*/) {
     std::memcpy(pieces[index].to, pieces[index].from, pieces[index].size);
     return pieces[index].size;
   };
   io::run_parallel(pieces.size(), io::usable_cores(), copy_piece, interruptions);
-}
-
-void write_pieces(OpenWriter& self, const std::vector<std::pair<std::uintptr_t, std::size_t>>& raw,
-                  py::handle progress) {
-  std::vector<std::string_view> pieces;
-  pieces.reserve(raw.size());
-  for (const auto& [address, size] : raw) pieces.emplace_back(pointer_to(address), size);
-  Writer& writer = self.get();
-  const io::Progress report = make_progress(progress);
-  const py::gil_scoped_release released;
-  writer.write(pieces, report);
 }
 
 py::dict dtype_table() {
@@ -167,6 +148,10 @@ py::dict dtype_table() {
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(translate);
+  io::check_signals = check_signals;
+  // Builds the checksum's tables now. A child forked while a thread builds them would wait for
+  // ever.
+  io::crc32c(std::string(64 << 10, '\0'));
   module.attr("VERSION") = PORTACKPT_VERSION;
   module.attr("DTYPES") = dtype_table();
   module.attr("MAX_DEPTH") = checkpoint::kMaxDepth;
@@ -177,31 +162,17 @@ PYBIND11_MODULE(_core, module) {
   module.def("copy", copy);
 
   py::class_<Reader>(module, "Reader")
-      .def(py::init([](const py::object& source) {
-        std::unique_ptr<io::Source> opened = open_source(source);
-        const py::gil_scoped_release released;
-        return std::make_unique<Reader>(std::move(opened));
-      }))
+      .def(py::init([](const py::object& source, bool is_index) {
+             std::unique_ptr<io::Source> opened = open_source(source);
+             const WithoutGil released;
+             return std::make_unique<Reader>(std::move(opened), is_index);
+           }),
+           py::arg("source"), py::arg("is_index") = false)
       .def("nodes", nodes_to_python)
       .def("read_into", read_into)
       .def("read_new", read_new);
 
-  py::class_<OpenWriter>(module, "Writer")
-      .def(py::init([](const py::object& sink, bool durable, std::uint64_t block_size) {
-        auto self = std::make_unique<OpenWriter>();
-        self->writer.emplace(open_sink(sink), checkpoint::WriteOptions{durable, block_size});
-        return self;
-      }))
-      .def("add", [](OpenWriter& self, py::handle node,
-                     bool is_root) { return add_from_python(self.get(), node, is_root); })
-      .def("write", write_pieces)
-      .def("commit",
-           [](OpenWriter& self) {
-             Writer& writer = self.get();
-             const py::gil_scoped_release released;
-             writer.commit();
-           })
-      .def("close", [](OpenWriter& self) { self.writer.reset(); });
+  bind_writer(module);
 }
 
 }  // namespace portackpt::python

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/atomic_file.hpp"
+#include "python/gil.hpp"
 
 namespace py = pybind11;
 
@@ -17,27 +18,37 @@ class Method {
   Method(const Method&) = delete;
   Method& operator=(const Method&) = delete;
   ~Method() {
-    const PyGILState_STATE state = PyGILState_Ensure();
-    Py_DECREF(method_.ptr());
-    PyGILState_Release(state);
+    try {
+      const WithGil gil;
+      parked_at_exit([&] { Py_DECREF(method_.ptr()); });
+    } catch (const std::exception&) {
+      // Python is exiting, and needs nothing back.
+    }
   }
   std::size_t operator()(std::uint64_t offset, const py::object& bytes) const {
-    return method_(offset, bytes).cast<std::size_t>();
+    return call_python(method_, offset, bytes).cast<std::size_t>();
   }
 
  private:
   py::handle method_;
 };
 
+std::size_t wish(const py::object& source, const char* name) {
+  return py::getattr(source, name, py::int_(0)).cast<std::size_t>();
+}
+
 class ObjectSource : public io::Source {
  public:
   explicit ObjectSource(const py::object& source)
-      : read_into_(source, "read_into"), size_(source.attr("size").cast<std::uint64_t>()) {}
+      : read_into_(source, "read_into"),
+        size_(source.attr("size").cast<std::uint64_t>()),
+        appetite_{wish(source, "request_size"), wish(source, "parallelism")} {}
 
   std::uint64_t size() override { return size_; }
+  io::Appetite appetite() const override { return appetite_; }
 
   std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     const auto view = py::memoryview::from_memory(into, static_cast<py::ssize_t>(size));
     try {
       const auto got = read_into_(offset, view);
@@ -52,6 +63,7 @@ class ObjectSource : public io::Source {
  private:
   Method read_into_;
   std::uint64_t size_;
+  io::Appetite appetite_;
 };
 
 class ObjectSink : public io::Sink {
@@ -59,7 +71,7 @@ class ObjectSink : public io::Sink {
   explicit ObjectSink(const py::object& sink) : write_at_(sink, "write_at") {}
 
   std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
-    const py::gil_scoped_acquire gil;
+    const WithGil gil;
     // A copy, since some file objects keep what they are given.
     return write_at_(offset, py::bytes(bytes.substr(0, 8 << 20)));
   }
@@ -73,22 +85,27 @@ class ObjectSink : public io::Sink {
 std::unique_ptr<io::Source> open_source(const py::object& source) {
   if (!py::isinstance<py::bytes>(source)) return std::make_unique<ObjectSource>(source);
   const auto path = source.cast<std::string>();
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   return io::native_file_system().open(path);
 }
 
 std::unique_ptr<io::Sink> open_sink(const py::object& sink) {
   if (!py::isinstance<py::bytes>(sink)) return std::make_unique<ObjectSink>(sink);
   const auto path = sink.cast<std::string>();
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   return io::replace_atomically(io::native_file_system(), path);
+}
+
+void check_signals() {
+  const WithGil gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
 io::Progress make_progress(py::handle callback) {
   return [callback](std::uint64_t bytes) {
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (!callback.is_none()) callback(bytes);
+    const WithGil gil;
+    check_signals();
+    if (!callback.is_none()) call_python(callback, bytes);
   };
 }
 

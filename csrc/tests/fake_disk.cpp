@@ -17,6 +17,7 @@ class FakeDisk::FileSource : public io::Source {
       : disk_(disk), file_(std::move(file)), size_(file_->bytes.size()) {}
 
   std::uint64_t size() override { return size_; }
+  io::Appetite appetite() const override { return disk_.appetite; }
   std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
     return copy("read", offset, into, std::min(size, disk_.largest_transfer));
   }
@@ -78,7 +79,8 @@ class FakeDisk::FileSink : public io::Sink {
 std::unique_lock<std::mutex> FakeDisk::enter(const char* call) {
   std::unique_lock<std::mutex> lock(mutex_);
   calls.emplace_back(call);
-  if (calls.size() == failing_call) throw io::SystemError(EIO, call);
+  const bool is_down = stays_down && calls.size() > failing_call;
+  if (calls.size() == failing_call || is_down) throw io::SystemError(EIO, call);
   return lock;
 }
 
@@ -97,7 +99,7 @@ std::unique_ptr<io::Source> FakeDisk::open(const std::string& path) {
 }
 
 std::unique_ptr<io::Sink> FakeDisk::create(const std::string& path,
-                                           std::optional<unsigned> /*mode*/) {
+                                           const std::optional<Status>& /*like*/) {
   const auto lock = enter("create");
   if (names_.count(path) != 0) throw io::SystemError(EEXIST, path);
   return std::make_unique<FileSink>(*this, names_[path] = std::make_shared<File>());
@@ -127,6 +129,15 @@ void FakeDisk::rename(const std::string& from, const std::string& to) {
 void FakeDisk::remove(const std::string& path) {
   const auto lock = enter("remove");
   names_.erase(path);
+}
+
+void FakeDisk::list(const std::string& folder, const Visit& visit) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  for (const auto& [path, file] : names_) {
+    if (path.rfind(folder, 0) != 0) continue;
+    ++names_listed;
+    visit(std::string_view(path).substr(folder.size()));
+  }
 }
 
 void FakeDisk::sync_directory(const std::string& /*path*/) {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._errors import naming
@@ -31,10 +31,23 @@ def save_async(
     asked for is raised by the next `save_async`, or printed when the program exits. The program
     does not exit before the file is written. The copy's memory is kept for the next call.
     """
+    return start_save(obj, f, metadata, exclude, fsync, progress, then=None)
+
+
+def start_save(
+    obj: Any,
+    f: streams.FileLike,
+    metadata: Mapping[str, Any] | None,
+    exclude: str | Iterable[str],
+    fsync: bool,
+    progress: Progress,
+    then: Callable[[], None] | None,
+) -> concurrent.futures.Future[None]:
+    """`then` runs on the save's thread once the file is in place, under the same future."""
     queue, name = pending.queue, streams.name_of(f)
-    if isinstance(f, (str, bytes, os.PathLike)) and "://" not in (path := os.fsdecode(f)):
+    if isinstance(f, (str, bytes, os.PathLike)) and not streams.is_url(f):
         # The working directory may have changed by the time the file is opened.
-        f = os.path.join(os.getcwd(), os.path.expanduser(path))
+        f = os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(f)))
     with queue.lock:
         queue.wait_for_room()
         if failure := queue.take_failure():
@@ -47,5 +60,7 @@ def save_async(
         def write() -> None:
             with naming(name):
                 write_tree(root, f, fsync, progress)
+            if then:
+                then()
 
         return queue.start(write, f, buffer)

@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 import torch
 
-from .._format.streams import FileLike
+from .._errors import UnsupportedError
+from .._format.streams import FileLike, is_url
 
 # One being written and one waiting. More would only trade memory for a delay that still comes.
 _MOST_SNAPSHOTS = 2
@@ -23,9 +24,18 @@ class _Save(concurrent.futures.Future[None]):
     """Knows whether anybody has asked how it ended."""
 
     was_examined = False
-    destination: object
+
+    def __init__(self, destination: object) -> None:
+        super().__init__()
+        self.destination = destination
+        self._process = os.getpid()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._process != os.getpid() and not self.done():
+            raise UnsupportedError(
+                "this background save was inherited through a fork, and only the parent learns "
+                "how it ends; wait for it there"
+            )
         error = super().exception(timeout)
         self.was_examined = True
         return error
@@ -39,8 +49,8 @@ def _destination(f: FileLike) -> object:
     """Equal for the ways to name one file."""
     if not isinstance(f, (str, bytes, os.PathLike)):
         return id(f)
-    path = os.fsdecode(f)
-    return path if "://" in path else os.path.realpath(os.path.expanduser(path))
+    path = os.fsdecode(f).removeprefix("file://")
+    return path if is_url(path) else os.path.realpath(os.path.expanduser(path))
 
 
 class _Queue:
@@ -70,8 +80,7 @@ class _Queue:
         return None
 
     def start(self, write: Callable[[], None], f: FileLike, buffer: torch.Tensor) -> _Save:
-        save = _Save()
-        save.destination = _destination(f)
+        save = _Save(_destination(f))
         save.set_running_or_notify_cancel()
         earlier = list(self._saves)
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 import torch
 
 from .._adapters import torch_private
-from .._format import dtypes
+from .._format import dtypes, streams
 from .._format.file import File, Request
 from .._format.node import Node
 from . import layout, staging
 
 SLOT_SIZE = 16 << 20
+URL_SLOT_SIZE = 128 << 20  # a slot is all that can be in flight at once
 
 
 def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
@@ -47,7 +48,8 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
         requests.clear()
         copies.clear()
 
-    with staging.Ring(staging.lane_for(t for _, t in targets), min(needed, SLOT_SIZE)) as ring:
+    slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
+    with staging.Ring(staging.lane_for(t for _, t in targets), slot_size) as ring:
         for node, tensor in targets:
             dtype = dtypes.to_torch(node.dtype)
             for piece in staging.pieces(node.shape, dtype.itemsize, ring.slot_size):

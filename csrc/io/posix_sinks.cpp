@@ -1,0 +1,99 @@
+// Writing a file, a pipe or a device on a POSIX system.
+#ifndef _WIN32
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "io/descriptor.hpp"
+
+namespace portackpt::io {
+namespace {
+
+class PosixFile : public Sink {
+ public:
+  // Private until it has the old file's group. What the system refuses to keep is let go: only root
+  // can give a file away, and some file systems have no modes.
+  PosixFile(const std::string& path, const std::optional<FileSystem::Status>& like)
+      : file_(path, O_WRONLY | O_CREAT | O_EXCL, like ? like->mode & 0700U : 0666U) {
+    if (!like) return;
+    uninterrupted([&] { return fchown(file_.fd(), static_cast<uid_t>(-1), like->group); });
+    uninterrupted([&] { return fchmod(file_.fd(), static_cast<mode_t>(like->mode)); });
+    uninterrupted([&] { return fchown(file_.fd(), like->owner, static_cast<gid_t>(-1)); });
+  }
+
+  bool concurrent() const override { return true; }
+
+  std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
+    return static_cast<std::size_t>(checked(file_.path(), [&] {
+      return pwrite(file_.fd(), bytes.data(), std::min(bytes.size(), kLargestCall),
+                    static_cast<off_t>(offset));
+    }));
+  }
+
+  bool write_direct(std::uint64_t offset, std::string_view bytes) override {
+    return file_.directly(bytes.size(), [&](int fd) {
+      return pwrite(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    });
+  }
+
+  // Not posix_fallocate, which writes to every block where the file system cannot reserve. Nor in
+  // memory, where reserving takes as long as writing and Ctrl-C would have to wait for it.
+  void reserve([[maybe_unused]] std::uint64_t size) override {
+#ifdef __linux__
+    if (file_.medium() == Descriptor::Medium::memory) return;
+    const int number = fallocate(file_.fd(), 0, 0, static_cast<off_t>(size)) < 0 ? errno : 0;
+    if (number == ENOSPC || number == EDQUOT || number == EFBIG || number == EIO) {
+      throw SystemError(number, file_.path());
+    }
+#endif
+  }
+
+  void sync() override {
+    if (file_.sync()) return;
+    throw SystemError(ENOTSUP, file_.path(),
+                      "this file system cannot sync a file; save with fsync turned off");
+  }
+  void close() override { file_.close(); }
+
+ private:
+  Descriptor file_;
+};
+
+class PosixStream : public Sink {
+ public:
+  explicit PosixStream(const std::string& path) : file_(path, O_WRONLY) {}
+
+  std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
+    if (offset != position_) throw SystemError(ESPIPE, file_.path());
+    const auto written = static_cast<std::size_t>(cancellable(file_.path(), [&] {
+      return write(file_.fd(), bytes.data(), std::min(bytes.size(), kLargestCall));
+    }));
+    position_ += written;
+    if (written < bytes.size()) check_signals();  // once a byte has gone, there is no EINTR
+    return written;
+  }
+  void sync() override { static_cast<void>(file_.sync()); }  // of these only a block device can
+  void close() override { file_.close(); }
+
+ private:
+  Descriptor file_;
+  std::uint64_t position_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Sink> create_posix_file(const std::string& path,
+                                        const std::optional<FileSystem::Status>& like) {
+  return std::make_unique<PosixFile>(path, like);
+}
+
+std::unique_ptr<Sink> open_posix_stream(const std::string& path) {
+  return std::make_unique<PosixStream>(path);
+}
+
+}  // namespace portackpt::io
+
+#endif
