@@ -1,0 +1,1 @@
+"""What `portackpt.lightning` exports. It uses only what Lightning makes public."""

@@ -1,0 +1,28 @@
+"""Lightning comes as two packages with the same contents, and each accepts only its own classes."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from typing import Any
+
+
+def _installed() -> list[Any]:
+    """All of them, since the caller may not have imported the one that it uses yet."""
+    found, failure = [], None
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(importlib.import_module(name))
+        except ImportError as error:
+            failure = failure or error
+    if not found:
+        raise ImportError("portackpt.lightning needs Lightning; pip install lightning") from failure
+    return found
+
+
+_PACKAGES = _installed()
+
+
+def each(name: str) -> tuple[Any, ...]:
+    """What every package has under a dotted name, such as "plugins.CheckpointIO"."""
+    return tuple(pkgutil.resolve_name(f"{package.__name__}.{name}") for package in _PACKAGES)
