@@ -9,7 +9,10 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from typing import IO, Any, Protocol, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from .remote import Remote
 
 FileLike: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
 
@@ -37,29 +40,22 @@ class _FileSource:
         file.seek(0, os.SEEK_END)
         self.size: int = file.tell() - self._start
         self._lock = threading.Lock()
+        raw = file.raw if type(file) in (io.BufferedReader, io.BufferedRandom) else file
+        # A forked child shares the file's position, so it is best not used.
+        self._is_positional = type(raw) is io.FileIO and hasattr(os, "preadv")
+        if not self._is_positional and not isinstance(file, io.BytesIO):
+            self.parallelism = 1  # a compressed file starts over to go backwards
 
     def read_into(self, offset: int, into: memoryview) -> int:
+        if self._is_positional:
+            return os.preadv(self._file.fileno(), [into], self._start + offset)
         with self._lock:
             self._file.seek(self._start + offset)
             if hasattr(self._file, "readinto"):
                 return int(self._file.readinto(into))
-            return _copy(self._file.read(len(into)), into)
-
-
-class _UrlSource:
-    def __init__(self, system: Any, path: str) -> None:
-        self._system, self._path = system, path
-        system.invalidate_cache(path)
-        self.size: int = system.size(path)
-
-    def read_into(self, offset: int, into: memoryview) -> int:
-        data = self._system.cat_file(self._path, start=offset, end=offset + len(into))
-        return _copy(data, into)
-
-
-def _copy(data: bytes, into: memoryview) -> int:
-    into[: len(data)] = data
-    return len(data)
+            data = self._file.read(len(into))
+        into[: len(data)] = data
+        return len(data)
 
 
 class _FileSink:
@@ -96,25 +92,59 @@ class _FileSink:
                     raise
 
 
+def is_url(f: object) -> bool:
+    if not isinstance(f, (str, bytes, os.PathLike)):
+        return False
+    path = os.fsdecode(f)
+    return "://" in path and bool(_URL.match(path))
+
+
 def name_of(f: FileLike) -> str:
     if isinstance(f, (str, bytes, os.PathLike)):
-        # A URL's password or signature does not belong in a message.
         name = os.fsdecode(f)
-        return re.sub(r"(?<=://)[^/@]*@|\?.*", "", name) if _URL.match(name) else name
-    given = getattr(f, "name", None)
-    return given if isinstance(given, str) else f"<{type(f).__name__}>"
+    else:
+        given = getattr(f, "full_name", None) or getattr(f, "name", None)
+        name = given if isinstance(given, str) else f"<{type(f).__name__}>"
+    if not is_url(name):
+        return name
+    from .remote import without_secrets
+
+    return without_secrets(name.partition("?")[0])
 
 
-def _locate(f: str | bytes | os.PathLike[str]) -> bytes | tuple[Any, str]:
-    """A local path, or a file system and a path on it."""
+def locate(f: FileLike) -> bytes | Remote | None:
+    """A local path, or a place on another file system. None for a file object."""
+    if not isinstance(f, (str, bytes, os.PathLike)):
+        return _place_of_unopened(f) if hasattr(f, "fs") else None
     path = os.fsdecode(f)
-    if "://" in path and _URL.match(path):
-        import fsspec
-        from fsspec.implementations.local import LocalFileSystem
+    if not is_url(path):
+        return _local(path)
+    import fsspec
 
-        system, path = fsspec.core.url_to_fs(path)
-        if not isinstance(system, LocalFileSystem):
-            return system, path
+    system, inner = fsspec.core.url_to_fs(path)
+    return _place_on(system, inner, name_of(f))
+
+
+def _place_of_unopened(f: Any) -> bytes | Remote | None:
+    """What `fsspec.open` returns is a URL with options of its own, such as credentials."""
+    from fsspec.core import OpenFile
+
+    if not isinstance(f, OpenFile):
+        return None
+    if f.compression:
+        raise ValueError(f"{name_of(f)}: a compressed file has to be opened first, in a `with`")
+    return _place_on(f.fs, f.path, name_of(f))
+
+
+def _place_on(system: Any, path: str, name: str) -> bytes | Remote:
+    from fsspec.implementations.local import LocalFileSystem
+
+    from .remote import Remote
+
+    return _local(path) if isinstance(system, LocalFileSystem) else Remote(system, path, name)
+
+
+def _local(path: str) -> bytes:
     if "\0" in path:
         raise ValueError(f"the path {path!r} holds a NUL")
     return os.fsencode(os.path.expanduser(path))
@@ -129,54 +159,36 @@ def _require_binary(f: object, method: str) -> None:
 
 
 def open_source(f: FileLike) -> bytes | Source:
-    if not isinstance(f, (str, bytes, os.PathLike)):
+    place = locate(f)
+    if isinstance(place, bytes):
+        return place
+    if place is None:
         _require_binary(f, "read")
-        return _FileSource(f)
-    place = _locate(f)
-    return place if isinstance(place, bytes) else _UrlSource(*place)
+        if not hasattr(f, "fs"):
+            return _FileSource(f)
+    from .downloads import RangedSource, is_at_start_of_remote_file
+    from .remote import Remote
+
+    if place is not None:
+        return RangedSource(place)
+    file: Any = f
+    if is_at_start_of_remote_file(file):
+        return RangedSource(Remote(file.fs, file.path, name_of(f)), file)
+    return _FileSource(file)
 
 
 @contextlib.contextmanager
 def open_sink(f: FileLike, durable: bool) -> Iterator[bytes | Sink]:
-    if not isinstance(f, (str, bytes, os.PathLike)):
+    place = locate(f)
+    if isinstance(place, bytes):
+        yield place
+    elif place is None:
         _require_binary(f, "write")
         sink = _FileSink(f)
         yield sink
         sink.finish(durable)
-        return
-    place = _locate(f)
-    if isinstance(place, bytes):
-        yield place
-        return
-    system, path = place
-    with (_uploading if system.async_impl else _renaming)(system, path) as file:
-        yield _FileSink(file)
+    else:
+        from .uploads import replacing
 
-
-@contextlib.contextmanager
-def _renaming(system: Any, path: str) -> Iterator[Any]:
-    """On a file system where opening a file for writing destroys what it held."""
-    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
-    try:
-        with system.open(temporary, "wb") as file:
-            yield file
-        system.mv(temporary, path)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            system.rm_file(temporary)
-        raise
-
-
-@contextlib.contextmanager
-def _uploading(system: Any, path: str) -> Iterator[Any]:
-    """An object store shows an upload once it is committed, and cannot rename without a copy."""
-    # Left to itself, fsspec commits a partial file when an exception closes it.
-    upload = system.open(path, "wb", autocommit=False)
-    try:
-        yield upload
-        upload.close()
-    except BaseException:
-        with contextlib.suppress(Exception):
-            upload.discard()
-        raise
-    upload.commit()
+        with replacing(place) as upload:
+            yield _FileSink(upload)

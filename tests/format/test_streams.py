@@ -4,20 +4,14 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 import torch
-from fsspec.spec import AbstractBufferedFile
 from support.judge import judge
 from support.trees import assert_same
 
 import portackpt
 
 TREE = {"weight": torch.arange(100_000.0), "step": 3}
-
-
-def interrupt(done, total):
-    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("spell", [str, os.fsencode, lambda path: f"file://{path}"])
@@ -114,76 +108,10 @@ def test_what_is_not_a_binary_file_is_refused(wrong):
         portackpt.load(wrong)
 
 
-class Upload(AbstractBufferedFile):
-    def _initiate_upload(self):
-        self.parts = []
-
-    def _upload_chunk(self, final=False):
-        self.parts.append(self.buffer.getvalue())
-        if final and self.autocommit:
-            self.commit()
-        return True
-
-    def commit(self):
-        self.fs.objects[self.path] = b"".join(self.parts)
-
-
-class ObjectStore(fsspec.AbstractFileSystem):
-    """Like S3: an object appears when its upload is committed, and there is no rename."""
-
-    protocol = "objects"
-    async_impl = True
-    mirror_sync_methods = False
-
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.objects = {}
-
-    def _open(self, path, mode, block_size, autocommit, **options):
-        return Upload(self, path, mode, autocommit=autocommit)
-
-    def ls(self, path, **options):
-        return [name for name in self.objects if name.startswith(path)]
-
-    def size(self, path):
-        if path not in self.objects:
-            raise FileNotFoundError(path)
-        return len(self.objects[path])
-
-    def cat_file(self, path, start=None, end=None):
-        return self.objects[path][start:end]
-
-
-@pytest.fixture(params=["memory", "objects"])
-def url(request, tmp_path):
-    fsspec.register_implementation("objects", ObjectStore, clobber=True)
-    return f"{request.param}://{tmp_path.name}/run.h5"
-
-
-def test_a_url_is_saved_loaded_and_sliced(url):
-    portackpt.save(TREE, url)
-    assert_same(portackpt.load(url), TREE)
-    with portackpt.open(url) as checkpoint:
-        assert checkpoint.tensor("weight", slice(5, 7)).tolist() == [5, 6]
-
-
-def test_a_failed_save_to_a_url_leaves_the_old_file_and_nothing_else(url):
-    portackpt.save({"step": 1}, url)
-    with pytest.raises(KeyboardInterrupt):
-        portackpt.save(TREE, url, progress=interrupt)
-    assert portackpt.load(url) == {"step": 1}
-    system, path = fsspec.core.url_to_fs(url)
-    assert system.ls(path.rpartition("/")[0], detail=False) == [path]
-
-
-def test_a_missing_file_is_the_systems_error(url, file):
-    for missing in (url, file):
-        with pytest.raises(FileNotFoundError, match=r"run\.h5"):
-            portackpt.load(missing)
-
-
-def test_the_secrets_in_a_url_stay_out_of_messages():
-    with pytest.raises(portackpt.UnsupportedError) as raised:
-        portackpt.save(lambda: 0, "memory://user:secret@bucket/run.h5?signature=secret")
-    assert str(raised.value).startswith("memory://bucket/run.h5: ")
-    assert "secret" not in str(raised.value)
+def test_the_position_of_an_open_file_is_not_shared_with_its_readers(file):
+    """A forked DataLoader worker shares it with its parent."""
+    portackpt.save(TREE, file)
+    with open(file, "rb") as opened, portackpt.open(opened) as checkpoint:
+        os.lseek(opened.fileno(), 7, os.SEEK_SET)
+        assert_same(checkpoint["weight"], TREE["weight"])
+        assert os.lseek(opened.fileno(), 0, os.SEEK_CUR) == 7

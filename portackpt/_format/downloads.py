@@ -1,0 +1,127 @@
+"""Ranged reads of a remote file, all from the version that was there when it was opened."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import errno
+import io
+import os
+import threading
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.spec import AbstractBufferedFile
+
+from .remote import Remote, version_of
+
+
+class _Connection(NamedTuple):
+    info: dict[str, Any]
+    fetch: Callable[[int, int], bytes]
+    by_name: bool = True  # each request looks the file up anew, so it may find another
+
+
+def _is_thread_safe(system: Any) -> bool:
+    """Others may have one socket. A cache answers `async_impl` for what it wraps."""
+    return bool(type(system).async_impl) or isinstance(system, MemoryFileSystem)
+
+
+def _sends_etag(system: Any) -> bool:
+    """An open file of s3fs does with every request, though its `cat_file` does not."""
+    return "s3a" in type(system).protocol
+
+
+def _connect(place: Remote, file: Any = None) -> _Connection:
+    system, path = place.system, place.path
+    if _is_thread_safe(system) and not _sends_etag(system):
+        info = place.info()
+        if info["size"] is None:  # a web server that sends the file as it makes it
+            return _holding(io.BytesIO(system.cat_file(path)))
+        return _Connection(info, lambda start, end: system.cat_file(path, start=start, end=end))
+    if file is None:
+        system.invalidate_cache(path)
+        try:
+            file = system.open(path, "rb")
+        except (OSError, KeyError) as error:
+            if not _sends_etag(system) and system.isdir(path):
+                raise IsADirectoryError(path) from error
+            raise
+    if not isinstance(file, AbstractBufferedFile):
+        return _holding(file)
+    # fsspec asks every back end for this method. `read` would fetch far ahead, in one thread.
+    return _Connection(file.details, file._fetch_range)
+
+
+def _holding(file: IO[bytes]) -> _Connection:
+    """A handle on one file, such as an archive's member or a cached copy."""
+    lock = threading.Lock()
+
+    def fetch(start: int, end: int) -> bytes:
+        with lock:
+            file.seek(start)
+            return file.read(end - start)
+
+    file.seek(0, os.SEEK_END)
+    return _Connection({"type": "file", "size": file.tell()}, fetch, by_name=False)
+
+
+def is_at_start_of_remote_file(file: Any) -> bool:
+    return isinstance(file, AbstractBufferedFile) and file.readable() and not file.tell()
+
+
+class RangedSource:
+    request_size = 8 << 20
+
+    def __init__(self, place: Remote, file: Any = None) -> None:
+        """`file` is `place`, if the caller has opened it."""
+        with place.reporting():
+            self._connection = _connect(place, file)
+            if self._connection.info["type"] == "directory":
+                raise IsADirectoryError(place.path)
+        self._place, self._process = place, os.getpid()
+        self._whole: bytes | None = None
+        self.size: int = self._connection.info["size"]
+        self.parallelism = 16 if _is_thread_safe(place.system) else 1
+
+    def read_into(self, offset: int, into: memoryview) -> int:
+        end = min(offset + len(into), self.size)
+        if offset >= end:
+            return 0
+        with self._place.reporting():
+            if self._process != os.getpid():
+                self._reconnect()
+            data = self._whole[offset:end] if self._whole else self._read(offset, end)
+        into[: len(data)] = data
+        return len(data)
+
+    def _reconnect(self) -> None:
+        """A forked child, such as a DataLoader's worker, cannot use its parent's sockets."""
+        place = dataclasses.replace(self._place, system=copy.copy(self._place.system))
+        connection = _connect(place)
+        self._require_same(connection.info)
+        self._place, self._connection, self._process = place, connection, os.getpid()
+
+    def _read(self, start: int, end: int) -> bytes:
+        try:
+            data = self._connection.fetch(start, end)
+        except Exception:
+            if self._connection.by_name:
+                self._require_same(self._place.info())
+            raise
+        if self._connection.by_name and not _sends_etag(self._place.system):
+            self._require_same(self._place.info())
+        if len(data) == self.size:  # some web servers ignore ranges
+            self._whole = data
+            return data[start:end]
+        # The size is known, so this is the connection's fault, and must not pass for damage.
+        if not 0 < len(data) <= end - start:
+            raise OSError(
+                errno.EIO, f"asked for {end - start} bytes but got {len(data)}; try again"
+            )
+        return data
+
+    def _require_same(self, info: dict[str, Any]) -> None:
+        if version_of(info) != version_of(self._connection.info):
+            raise OSError(errno.ESTALE, "the file was replaced while it was open; read it again")

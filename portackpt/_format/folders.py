@@ -1,0 +1,127 @@
+"""A folder of files, on a disk or behind a URL."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+from . import streams
+from .remote import Remote, version_of
+
+
+class Listed(NamedTuple):
+    version: object  # changes when the file does
+    is_link: bool
+    size: int  # of what a link leads to
+
+
+class LocalFolder:
+    def __init__(self, path: str) -> None:
+        # The working directory may change while the run goes on.
+        self._path = Path(path).absolute()
+        self.name = str(self._path)
+
+    def create(self) -> None:
+        missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
+        self._path.mkdir(parents=True, exist_ok=True)
+        for each in missing:
+            # A file is only as durable as the folders above it. Not every system can sync one.
+            with contextlib.suppress(OSError):
+                descriptor = os.open(each.parent, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def join(self, name: str) -> str:
+        return str(self._path / name)
+
+    def files(self) -> dict[str, Listed]:
+        found: dict[str, Listed] = {}
+        gone, names = set(), os.listdir(self._path)
+        while names:
+            name = names.pop()
+            try:
+                if listed := self._look_at(name):
+                    found[name] = listed
+            except FileNotFoundError:  # whoever removed it may have put another in its place
+                gone.add(name)
+                names = list(set(os.listdir(self._path)) - gone - found.keys())
+        return found
+
+    def _look_at(self, name: str) -> Listed | None:
+        path = self._path / name
+        status = path.lstat()
+        is_link = stat.S_ISLNK(status.st_mode)
+        if is_link and os.path.exists(path):
+            status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        return Listed((status.st_ino, size, status.st_mtime_ns), is_link, size)
+
+    def write(self, name: str, data: bytes) -> None:
+        (self._path / name).write_bytes(data)
+
+    def remove(self, name: str) -> None:
+        (self._path / name).unlink(missing_ok=True)
+
+
+class RemoteFolder:
+    def __init__(self, url: str) -> None:
+        self._url = url if url.endswith("/") else f"{url}/"
+        self.name = streams.name_of(url)
+
+    def _place(self, name: str = "") -> Remote:
+        """Looked up each time, since fsspec gives each thread its own connection where it must."""
+        place = streams.locate(self.join(name))
+        assert isinstance(place, Remote)
+        return place
+
+    def create(self) -> None:
+        place = self._place()
+        if not place.is_object_store:  # where it would make a bucket out of a typing error
+            with place.reporting():
+                place.system.makedirs(place.path, exist_ok=True)
+
+    def join(self, name: str) -> str:
+        return self._url + name
+
+    def files(self) -> dict[str, Listed]:
+        place = self._place()
+        try:
+            with place.reporting():
+                place.system.invalidate_cache(place.path)
+                listing = place.system.ls(place.path, detail=True)
+        except FileNotFoundError:  # an object store has no empty folders
+            return {}
+        return {
+            posixpath.basename(info["name"]): Listed(
+                version_of(info), info["type"] == "link", info["size"] or 0
+            )
+            for info in listing
+            if info["type"] != "directory"
+        }
+
+    def write(self, name: str, data: bytes) -> None:
+        place = self._place(name)
+        with place.reporting():
+            place.system.pipe_file(place.path, data)
+
+    def remove(self, name: str) -> None:
+        place = self._place(name)
+        with contextlib.suppress(FileNotFoundError), place.reporting():
+            place.system.rm_file(place.path)
+
+
+Folder = LocalFolder | RemoteFolder
+
+
+def folder_at(directory: str | os.PathLike[str]) -> Folder:
+    path = os.fsdecode(directory)
+    place = streams.locate(path)
+    return LocalFolder(os.fsdecode(place)) if isinstance(place, bytes) else RemoteFolder(path)

@@ -1,0 +1,1 @@
+"""`CheckpointManager`: a folder of checkpoints, one for each saved step."""

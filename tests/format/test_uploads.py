@@ -1,0 +1,129 @@
+import gc
+
+import fsspec
+import pytest
+import torch
+from fsspec.spec import AbstractBufferedFile
+from support.steps import names_in
+from support.trees import assert_same
+
+import portackpt
+
+TREE = {"weight": torch.arange(100_000.0), "step": 3}
+
+
+def interrupt(done, total):
+    raise KeyboardInterrupt
+
+
+class Upload(AbstractBufferedFile):
+    def _initiate_upload(self):
+        self.fs.unfinished[self.path] = []
+
+    def _upload_chunk(self, final=False):
+        self.fs.unfinished[self.path].append(self.buffer.getvalue())
+        if final and self.autocommit:
+            self.commit()
+        return True
+
+    def commit(self):
+        self.fs.objects[self.path] = b"".join(self.fs.unfinished.pop(self.path))
+
+    def discard(self):
+        self.fs.unfinished.pop(self.path, None)
+
+
+class ObjectStore(fsspec.AbstractFileSystem):
+    """Like S3: an object appears when its upload is committed, and there is no rename."""
+
+    protocol = "objects"
+    async_impl = True
+    mirror_sync_methods = False
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.objects, self.unfinished = {}, {}
+
+    def _open(self, path, mode, block_size, autocommit, **options):
+        return Upload(self, path, mode, autocommit=autocommit)
+
+    def ls(self, path, detail=True, **options):
+        names = [name for name in self.objects if name.startswith(path)]
+        infos = [{"name": name, "size": len(self.objects[name]), "type": "file"} for name in names]
+        return infos if detail else names
+
+    def cat_file(self, path, start=None, end=None):
+        return self.objects[path][start:end]
+
+
+@pytest.fixture
+def store():
+    fsspec.register_implementation("objects", ObjectStore, clobber=True)
+    ObjectStore.clear_instance_cache()
+    return fsspec.filesystem("objects")
+
+
+@pytest.fixture(params=["memory", "objects"])
+def url(request, store, tmp_path):
+    return f"{request.param}://{tmp_path.name}/run [1] é.h5"
+
+
+def test_a_url_is_saved_loaded_and_sliced(url):
+    portackpt.save(TREE, url)
+    assert_same(portackpt.load(url), TREE)
+    with portackpt.open(url) as checkpoint:
+        assert checkpoint.tensor("weight", slice(5, 7)).tolist() == [5, 6]
+
+
+def test_a_failed_save_to_a_url_leaves_the_old_file_and_nothing_else(url, store):
+    portackpt.save({"step": 1}, url)
+    with pytest.raises(KeyboardInterrupt):
+        portackpt.save(TREE, url, progress=interrupt)
+    gc.collect()
+    assert portackpt.load(url) == {"step": 1}
+    assert names_in(url.rpartition("/")[0]) == ["run [1] é.h5"]
+    assert not store.unfinished
+
+
+def test_an_upload_whose_commit_fails_is_discarded(store, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("the service is down")
+
+    monkeypatch.setattr(Upload, "commit", refuse)
+    with pytest.raises(OSError, match=r"the service is down: 'objects://b/run\.h5'"):
+        portackpt.save(TREE, "objects://b/run.h5")
+    assert not store.unfinished
+
+
+def test_a_save_is_no_part_of_the_callers_transaction(store):
+    with store.transaction:
+        portackpt.save(TREE, "objects://b/run.h5")
+    assert_same(portackpt.load("objects://b/run.h5"), TREE)
+
+
+def test_what_fsspec_open_returns_is_replaced_like_a_url(url):
+    portackpt.save({"step": 1}, fsspec.open(url))
+    with pytest.raises(KeyboardInterrupt):
+        portackpt.save(TREE, fsspec.open(url), progress=interrupt)
+    assert portackpt.load(fsspec.open(url)) == {"step": 1}
+    with pytest.raises(ValueError, match="opened first"):
+        portackpt.save(TREE, fsspec.open(url, compression="gzip"))
+
+
+def test_a_missing_file_is_the_systems_error(url):
+    with pytest.raises(FileNotFoundError, match=r"No such file.*run \[1\] é\.h5"):
+        portackpt.load(url)
+
+
+def test_a_folder_is_not_taken_for_a_file(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    portackpt.save(TREE, f"{folder}/run.h5")
+    with pytest.raises(IsADirectoryError, match=tmp_path.name):
+        portackpt.save(TREE, folder)
+
+
+def test_the_secrets_in_a_url_stay_out_of_messages():
+    with pytest.raises(portackpt.UnsupportedError) as raised:
+        portackpt.save(lambda: 0, "memory://user:secret@bucket/run.h5?signature=secret")
+    assert str(raised.value).startswith("memory://bucket/run.h5: ")
+    assert "secret" not in str(raised.value)
