@@ -1,10 +1,8 @@
 import dataclasses
-import errno
 import gc
 import io
 import os
 import resource
-import signal
 import threading
 
 import h5py
@@ -34,31 +32,6 @@ def test_an_interrupted_save_leaves_the_old_file_whole(file):
         portackpt.save(NEW, file, progress=interrupt)
     assert_only_the_old_file(file)
     assert gc.isenabled()
-
-
-def save_with_little_room(file):
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    with pytest.raises(OSError, match=r"run\.h5") as raised:
-        portackpt.save(NEW, file)
-    return raised.value.errno
-
-
-def test_running_out_of_room_is_the_systems_error_and_leaves_the_old_file_whole(file):
-    portackpt.save(OLD, file)
-    assert in_fresh_process(save_with_little_room, file) == errno.EFBIG
-    assert_only_the_old_file(file)
-
-
-def save_and_die(file):
-    portackpt.save(NEW, file, progress=lambda done, total: os._exit(9))
-
-
-def test_dying_during_a_save_leaves_the_old_file_whole(file):
-    portackpt.save(OLD, file)
-    with pytest.raises(pytest.fail.Exception, match="died with the status 9"):
-        in_fresh_process(save_and_die, file)
-    assert portackpt.load(file) == OLD
 
 
 @pytest.mark.parametrize(
@@ -106,18 +79,6 @@ def test_the_root_is_not_told_to_exclude_itself(file):
 def test_a_missing_folder_is_the_systems_error(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent/run\.h5"):
         portackpt.save(OLD, tmp_path / "absent" / "run.h5")
-
-
-def test_a_new_file_has_the_usual_mode_and_an_old_one_keeps_its_own(file):
-    before = os.umask(0o022)
-    try:
-        portackpt.save(OLD, file)
-        assert file.stat().st_mode & 0o777 == 0o644
-        file.chmod(0o660)
-        portackpt.save(NEW, file)
-        assert file.stat().st_mode & 0o777 == 0o660
-    finally:
-        os.umask(before)
 
 
 def test_a_symlink_is_followed_even_before_its_target_exists(tmp_path, file):

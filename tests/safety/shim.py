@@ -1,0 +1,75 @@
+"""Spoiling the system calls of the real core, in a process that has shim.c preloaded."""
+
+import contextlib
+import ctypes
+import functools
+import runpy
+import signal
+import traceback
+from typing import NamedTuple
+
+_FIELDS = (
+    "skip",  # so many such calls go well first
+    "times",  # then so many are spoiled; by default all
+    "error",  # they fail with this errno
+    "works_anyway",  # after doing their work
+    "at_most",  # they move no more bytes than this
+    "delay_ms",
+    "signal",  # they send it to this process
+    "answer",  # of fstatfs, the file system's type; of mincore, "in memory"
+)
+
+
+class Rule(ctypes.Structure):
+    """`call` is a function's name, with "_direct" or "_folder" for such a descriptor."""
+
+    _fields_ = [("call", ctypes.c_char * 32), *((name, ctypes.c_long) for name in _FIELDS)]
+
+    def __init__(self, call, times=2**62, **how):
+        # close always lets go of its descriptor.
+        how.setdefault("works_anyway", call.startswith("close"))
+        super().__init__(call.encode(), times=times, **how)
+
+
+class Call(NamedTuple):
+    name: str
+    size: int
+    running: int  # with this one
+    error: int
+    signal: int
+
+
+def _variable(kind, name):
+    return kind.in_dll(ctypes.CDLL(None), f"shim_{name}")
+
+
+def running():
+    """How many of the core's calls are under way."""
+    return _variable(ctypes.c_long, "running").value
+
+
+@contextlib.contextmanager
+def spoiled(*rules):
+    """Yields a list that holds the core's calls once the block has ended."""
+    table, size = _variable(Rule * 8, "rules"), _variable(ctypes.c_long, "log_size")
+    calls, size.value = [], 0
+    table[: len(rules)] = rules
+    try:
+        yield calls
+    finally:
+        ctypes.memset(table, 0, ctypes.sizeof(table))
+        for line in _variable(ctypes.c_char * size.value, "log").raw.decode().splitlines():
+            name, *numbers = line.split()
+            calls.append(Call(name, *map(int, numbers)))
+
+
+_globals_of = functools.cache(runpy.run_path)
+
+
+def serve(file, name, arguments):
+    """Runs in that process. Returns the function's result, or the text of its failure."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+    try:
+        return _globals_of(file)[name](*arguments), None
+    except BaseException:
+        return None, traceback.format_exc()
