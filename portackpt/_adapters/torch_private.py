@@ -119,6 +119,11 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_fsdp1(module: nn.Module) -> bool:
+    """The older FSDP wrapper, whose `state_dict` and `load_state_dict` need every rank."""
+    return _is_a(type(module), "torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return _is_a(type(tensor), "torch._subclasses.fake_tensor", "FakeTensor")
 
