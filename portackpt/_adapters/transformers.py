@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib.util
 import inspect
 import sys
@@ -67,23 +66,23 @@ def kernel_slots(cls: type) -> dict[str, Any]:
     return {"_kernel_funcs": slots} if slots else {}
 
 
-def construct(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+def construct(module: torch.nn.Module) -> None:
     """Run the base constructor, which enters a model in the tables that capture its outputs.
 
     A model's own constructor is left out. Its layers are rebuilt from the file anyway, and some
-    constructors download backbones or kernels that the config names.
+    constructors download backbones or kernels that the config names. The base constructor gets a
+    blank config, so nothing in the file can steer it; all that it sets is then replaced.
     """
     if not _is_model(module):
         return
-    config = copy.copy(attributes["config"])
-    _drop_kernel_aliases(vars(config))
+    config = sys.modules["transformers.configuration_utils"].PretrainedConfig()
     vars(config).update({name: "eager" for name in _LOCAL_KERNELS if name.endswith("_internal")})
     with torch.device("meta"):
         _model_base().__init__(module, config)
 
 
 def vet_config(config: Any) -> None:
-    _drop_kernel_aliases(vars(config))
+    _drop_unsafe_aliases(config)
     vet(config)
 
 
@@ -100,12 +99,21 @@ def vet(obj: Any) -> None:
         _vet_attributes(vars(config))
 
 
-def _drop_kernel_aliases(attributes: dict[str, Any]) -> None:
-    """A config looks every name up in its `attribute_map` first, which could lead elsewhere."""
-    aliases = attributes.pop("attribute_map", None)
+def _drop_unsafe_aliases(config: Any) -> None:
+    """A config looks every name up in its `attribute_map` first, also a kernel's or a method's."""
+
+    def is_setting(name: Any) -> bool:
+        return (
+            type(name) is str
+            and not name.startswith("_")
+            and name != "attribute_map"
+            and not callable(getattr(type(config), name, None))
+        )
+
+    aliases = vars(config).pop("attribute_map", None)
     if type(aliases) is dict:
-        kept = {old: new for old, new in aliases.items() if "_implementation" not in str(old)}
-        attributes["attribute_map"] = kept
+        kept = {old: new for old, new in aliases.items() if is_setting(old) and is_setting(new)}
+        vars(config)["attribute_map"] = kept
 
 
 def _vet_attributes(attributes: dict[str, Any]) -> None:
@@ -115,7 +123,8 @@ def _vet_attributes(attributes: dict[str, Any]) -> None:
             continue
         if type(value) is str and value == "flash_attention_2" and _has_flash_attention():
             continue
-        warn(f"the kernel {value!r} is not loaded from a file's word; using 'eager' instead")
+        named = repr(value) if type(value) is str else f"in a {type(value).__name__}"
+        warn(f"the kernel {named} is not loaded from a file's word; using 'eager' instead")
         attributes[name] = "eager"
 
 

@@ -46,6 +46,9 @@ def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
     pending = [(path, node)]
     while pending:
         path, node = pending.pop()
+        if node.children is None:  # most nodes, and the properties below are slow
+            yield path, node
+            continue
         if node.type != "value":
             yield path, node
         if not node.is_leaf:

@@ -8,20 +8,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import DeviceError, Error, warn
+from .._errors import DeviceError, warn
 from .._format import atoms, dtypes, names, paths
 from .._format.file import File
 from .._format.node import KEYS, METADATA, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
 from .._tensors import composite, identity
-from .._tree import arrays, containers, objects, optimizers, registry
+from .._tree import arrays, containers, modules, objects, optimizers, registry, screening
+from .._tree.keys import KeyLimits
 from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.trust import Trust
 from . import plain_data, refusals, state_dicts
 from .survey import rebuilds
 from .tensors import TensorLoader, saved_device
+from .vetting import Vetter
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _NOT_EXTRAS = (KEYS, TENSORS, METADATA)
+# Layers that each refer to the next make a chain of any length. From here on it is taken in turns.
+_DEEP = 16
+_SHORT = 64  # a longer value is made once, however many links lead to it
 
 
 class Decoder:
@@ -39,12 +44,19 @@ class Decoder:
         self.made: dict[Node, Any] = {}
         self.optimizers: list[tuple[Any, str]] = []
         self._in_module = False
+        self._vetter, self._key_limits = Vetter(), KeyLimits()
+        self._depth = 0
+        self._waiting: list[tuple[Node, str, Kind, Any]] = []  # modules that are still blank
 
     def child(self, group: Node, name: str, path: str) -> Any:
         children: Any = group.children
         return self.decode(children[name], paths.join(path, name), group.record(name))
 
     def decode(self, node: Node, path: str, record: Node | None = None) -> Any:
+        may_wait = False
+        if node.attrs.get("type") == "reference" and node not in self.made:
+            node, record, home = self._file.follow(node, path)
+            may_wait, path = self._depth > _DEEP and home != paths.logical(path), home
         if (record or node) in self.made:
             return self.made[record or node]
         try:
@@ -55,8 +67,17 @@ class Decoder:
             kind, cls = self._kind_and_class(node, path)
             if kind.has_state_view and not rebuilds(node, self._rebuild):
                 return self.made.setdefault(node, self.state(node, path))
-            return self._object(node, path, kind, cls)
-        except (Error, OSError, RecursionError, MemoryError, Warning):
+            if may_wait and kind is modules.MODULE and cls not in registry.REGISTERED:
+                self._waiting.append((node, path, kind, cls))
+                return self.made.setdefault(node, kind.blank(cls))
+            made = self._object(node, path, kind, cls)
+            while not self._depth and self._waiting:
+                node, path, kind, cls = self._waiting.pop()
+                self._object(node, path, kind, cls)
+            if not self._depth:
+                self._vetter.finish()
+            return made
+        except refusals.PASSED_ON:
             raise
         except Exception as error:
             # The constructors are torch's, NumPy's and the caller's, and each fails in its own way.
@@ -89,7 +110,9 @@ class Decoder:
                 owner = paths.shown(paths.logical(path))
                 warn(f"{self._file.name}: the attribute {name!r} of {owner} was not saved")
             else:
-                vars(data)[names.unescape(name)] = self.child(record or node, name, path)
+                attributes = {names.unescape(name): self.child(record or node, name, path)}
+                screening.check_attributes(type(data), attributes)
+                vars(data).update(attributes)
         return data
 
     def _composite(self, node: Node, path: str) -> torch.Tensor:
@@ -117,18 +140,17 @@ class Decoder:
         raw = self._loaded[node].tobytes() if node in self._loaded else self._file.raw(node)
         if kind in atoms.DECODERS:
             value = atoms.DECODERS[kind](node, raw)
-            return value if node.data is not None else self.made.setdefault(node, value)
+            return value if node.nbytes <= _SHORT else self.made.setdefault(node, value)
         packed = registry.BY_NAME.get(kind)
         if isinstance(packed, containers.Sequence):
             parts = Parts(dict(enumerate(atoms.unpack(node, raw))), {})
+            if isinstance(packed, containers.Set):
+                self._key_limits.check(parts.items.values(), path)
             made = packed.build(packed.base, packed.blank(packed.base), parts)
             return self.made.setdefault(node, made)
         return self._named(node, kind, raw, path)
 
     def _named(self, node: Node, kind: str, raw: bytes, path: str) -> Any:
-        if kind == "reference":
-            target, record, home = self._file.follow(node, path)
-            return self.decode(target, home, record)
         if kind == "unsupported":
             return None
         if kind == "callable":
@@ -172,33 +194,36 @@ class Decoder:
                 builder = registry.REGISTERED.get(cls) or builder
                 if builder is kind:
                     raise refusals.other_kind(node.attrs["class"], "registered", path)
-        blank = builder.blank(cls)
+        blank = self.made[node] if node in self.made else builder.blank(cls)
         if blank is not None:
             self.made[node] = blank
         outer = self._in_module
         self._in_module = node.type == "module" or (outer and not kind.stateful)
+        self._depth += 1
         items = self._items(source, source_path)
         extras = {
             name[1:]: self.child(source, name, source_path)
             for name in source.children or ()
             if name[0] == "." and name not in _NOT_EXTRAS
         }
+        self._depth -= 1
         self._in_module = outer
         if blank is None and node in self.made:
             return self.made[node]  # a cycle through this object has made it meanwhile
-        if node.type in ("set", "frozenset") and not all(
-            map(plain_data.is_hashable, items.values())
-        ):
-            made = self.made[node] = list(items.values())
-            return made
-        made = self.made[node] = builder.build(cls, blank, Parts(items, extras))
-        builder.vet(made)
+        if node.type in ("set", "frozenset"):
+            self._key_limits.check(items.values(), path)
+            if not all(map(plain_data.is_hashable, items.values())):
+                made = self.made[node] = list(items.values())
+                return made
+        made = self._vetter.build(node, path, builder, cls, blank, Parts(items, extras))
+        self.made[node] = made
         if kind is optimizers.OPTIMIZER:
             self.optimizers.append((made, paths.logical(path)))
         return made
 
     def _items(self, group: Node, path: str) -> dict[Any, Any]:
         items: dict[Any, Any] = {}
+        labelled: dict[tuple[str], Any] = {}
         children = group.children or {}
         keys, records = children.get(KEYS), children.get(TENSORS)
         loaded, made = self._loaded, self.made
@@ -217,8 +242,15 @@ class Decoder:
             if first != "@" and "%" not in name:
                 items[name] = value
             elif keys is not None and keys.get(name):
-                key = self.child(keys, name, paths.join(path, KEYS))
-                items[key if plain_data.is_hashable(key) else name] = value
+                items[name,] = value  # no spelled key is a tuple
+                labelled[name,] = self.child(keys, name, paths.join(path, KEYS))
             else:
                 items[names.key_of(name)] = value
-        return items
+        if not labelled:
+            return items
+        self._key_limits.check(labelled.values(), path)
+        usable = {
+            label: key if plain_data.is_hashable(key) else label[0]
+            for label, key in labelled.items()
+        }
+        return {usable.get(name, name): value for name, value in items.items()}

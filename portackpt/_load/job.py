@@ -9,6 +9,7 @@ from .._format.file import File
 from .._format.node import Node
 from .._tree import optimizers
 from .._tree.trust import Trust
+from . import refusals
 from .decoder import Decoder
 from .survey import Survey
 from .tensors import TensorLoader
@@ -56,6 +57,10 @@ class Job:
         decoder = self.run()
         made = decoder.decode(node, path, record)
         for optimizer, where in decoder.optimizers:
-            optimizers.settle(optimizer, where)
+            try:
+                optimizers.settle(optimizer, where)
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+                why = "its groups, options or state are not as torch keeps them"
+                raise refusals.cannot_rebuild(where, why) from error
         self.loader.placement.warn_of_fallback(self._file.name)
         return made

@@ -7,9 +7,16 @@ from .._format import paths
 from .._format.node import Node, malformed
 from .._tree.kind import Unstorable
 
+# What says nothing about the node that was being decoded, or has named it already.
+PASSED_ON = (Error, OSError, RecursionError, MemoryError, Warning)
+
 
 def _shown(path: str) -> str:
     return paths.shown(paths.logical(path))
+
+
+def cannot_load(path: str, why: str) -> Error:
+    return UnsupportedError(f"cannot load {_shown(path)}: {why}; leave it out with `select`")
 
 
 def cannot_rebuild(path: str, why: str) -> Error:
@@ -23,9 +30,12 @@ def failed(node: Node, path: str, error: Exception) -> Error:
     """A class may have changed since the save. For a built-in type, the file is at fault."""
     if isinstance(error, Unstorable):
         return cannot_rebuild(path, f"it is {error}")
+    # An argument may be a value of the file's, which could take for ever to print.
+    said = ", ".join(repr(each)[:300] for each in error.args if isinstance(each, str))
+    problem = f"{type(error).__name__}({said})"
     if "class" in node.attrs:
-        return cannot_rebuild(path, repr(error))
-    return malformed(paths.logical(path), f"it is not a valid {node.type}: {error!r}")
+        return cannot_rebuild(path, problem)
+    return malformed(paths.logical(path), f"it is not a valid {node.type}: {problem}")
 
 
 def unknown_type(kind: str, path: str) -> Error:

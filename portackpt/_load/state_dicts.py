@@ -29,11 +29,14 @@ def members_of(file: File, optimizer: Node, path: str) -> list[Member]:
     groups, states = optimizer.get("param_groups"), optimizer.get("state")
     if groups is None or optimizer.attrs.get("keyed_by") == "own":
         return []
-    return [
-        Member(key, number, position, states.at(key) if states and key else None)
-        for number, (_, group) in enumerate(groups.items())
-        for position, key in enumerate(file.texts(group.get("params"), path))
-    ]
+    members: dict[str, Member] = {}
+    for number, (_, group) in enumerate(groups.items()):
+        for position, key in enumerate(file.texts(group.get("params"), path)):
+            if key in members:
+                raise malformed(path, f"it lists the parameter {key!r} twice")
+            state = states.at(key) if states and key else None
+            members[key] = Member(key, number, position, state)
+    return list(members.values())
 
 
 def parameter_of(file: File, optimizer: Node, member: Member, path: str) -> Node | None:
@@ -46,9 +49,15 @@ def parameter_of(file: File, optimizer: Node, member: Member, path: str) -> Node
     return node if node is not None and node.is_tensor else None
 
 
+def as_dict(value: Any, path: str) -> dict[Any, Any]:
+    if not isinstance(value, dict):
+        raise malformed(paths.logical(path), f"it has a {type(value).__name__} in place of a dict")
+    return value
+
+
 def module_metadata(node: Node, path: str, child: Child) -> dict[str, Any]:
     version = {"version": node.attrs["version"]} if "version" in node.attrs else {}
-    return {**version, **(child(node, INFO, path) if node.get(INFO) else {})}
+    return {**version, **(as_dict(child(node, INFO, path), path) if node.get(INFO) else {})}
 
 
 def module_state_dict(file: File, root: Node, path: str, child: Child) -> Any:
@@ -67,7 +76,9 @@ def module_state_dict(file: File, root: Node, path: str, child: Child) -> Any:
                 value = child(node, name, path)
                 is_lazy = below.type == "uninitialized"
                 entries[key] = (
-                    value.detach() if isinstance(value, torch.Tensor) and not is_lazy else value
+                    torch.Tensor.detach(value)
+                    if isinstance(value, torch.Tensor) and not is_lazy
+                    else value
                 )
 
     add(root, path, "")
@@ -88,5 +99,5 @@ def optimizer_state_dict(file: File, node: Node, path: str, child: Child) -> dic
             above, _, name = f"state/{member.key}".rpartition("/")
             state[number] = child(node.at(above) or node, name, paths.join(path, above))
     if node.get(".unowned"):
-        state.update(child(node, ".unowned", path))
+        state.update(as_dict(child(node, ".unowned", path), path))
     return {"state": state, "param_groups": groups, **rest}  # type: ignore[dict-item]

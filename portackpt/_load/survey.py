@@ -8,9 +8,10 @@ from collections.abc import Container
 
 from .._format import paths
 from .._format.file import File
-from .._format.node import METADATA, OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
-from .._tree import optimizers, registry
+from .._format.node import ATTRIBUTES, INFO, METADATA, OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
+from .._tree import objects, optimizers, registry
 from . import refusals, state_dicts
+from .budget import Budget
 from .selection import Part
 
 
@@ -31,6 +32,12 @@ _STATE_DICT_MARKS = (
     {"last_epoch", "base_lrs"},
     {"scale", "_growth_tracker"},
 )
+# Reserved children whose contents go into the object, rather than they themselves.
+_COPIED = frozenset(
+    {ATTRIBUTES, INFO, OBJECT, PLAIN, ".buffers", ".fields", ".hooks", ".modules"}
+    | {".non_persistent", ".parameters", ".state", ".unowned"}
+)
+_READ_AT_EACH_LINK = ("reference", "callable", "device", "torch_constant")
 
 
 def has_state_view(node: Node) -> bool:
@@ -56,6 +63,8 @@ class Survey:
         self._seen: set[Node] = set()
         self._later: deque[tuple[Node, str, Role]] = deque()
         self._unsupported: list[tuple[Node, str]] = []
+        self._budget = Budget(len(file.nodes))
+        self._state_depth = 0  # how many modules, optimizers and the like are being visited
 
     def add(
         self, node: Node, path: str, record: Node | None = None, role: Role = Role.FREE
@@ -78,12 +87,16 @@ class Survey:
             return
         if node in self._given or (node in self._seen and not visible):
             return
-        self._seen.add(node)
         kind = node.type
-        role = max(role, self._role(node.whole if isinstance(node, Part) else node, path))
+        if node not in self._seen:
+            self._seen.add(node)
+            self._note_work(node, path, visible)
+        whole = node.whole if isinstance(node, Part) else node
+        role = max(role, self._role(whole))
         hidden, skipped = self._other_children(node, path, visible)
         prefix = f"{path}/" if path else ""
-        tensors = self.tensors
+        tensors, is_state = self.tensors, has_state_view(whole)
+        self._state_depth += is_state
         for name, child in node.children.items():
             if name[0] == "." and name != POSITION and name != VALUE:
                 if name == TENSORS or (name in hidden and name != METADATA):
@@ -99,6 +112,28 @@ class Survey:
                 tensors[child] = prefix + name  # by far the most common case
             else:
                 self._visit(child, path if name == VALUE else prefix + name, role, visible)
+        self._state_depth -= is_state
+
+    def _note_work(self, group: Node, path: str, visible: bool) -> None:
+        """Once for each group, as the decoder makes one object of it."""
+        children, kind = group.children or {}, registry.BY_NAME.get(group.type)
+        copies_items = kind is not None and (kind.opaque or kind is objects.PARTIAL)
+        for name in children if copies_items else _COPIED.intersection(children):
+            child = children[name]
+            if child.type == "reference":
+                child = self._file.follow(child, path)[0]
+            if not child.is_tensor:
+                self._budget.copy(child, path)
+        whole = group.whole if isinstance(group, Part) else group
+        if whole.type == "optimizer":
+            self._bind_state(whole, path)
+        elif (
+            group.type == "module"
+            and not self._state_depth
+            and not rebuilds(group, self._rebuild)
+            and not visible
+        ):
+            self._budget.flatten(group, path)
 
     def _other_children(
         self, node: Node, path: str, visible: bool
@@ -126,22 +161,24 @@ class Survey:
                 self.roles[node] = max(role, self.roles.get(node, role))
             return
         kind = node.type
+        if kind in _READ_AT_EACH_LINK:
+            self._budget.copy(node, path)
         if kind == "reference":
             target, record, home = self._file.follow(node, path)
             self._later.extend((each, home, Role.FREE) for each in (target, record) if each)
         elif kind == "callable":
             self.names.setdefault((self._file.text(node, path), True), paths.logical(path))
         elif kind == "unsupported":
+            if visible and not self._state_depth and not self._rebuild:
+                raise refusals.cannot_load(path, f"it is {self._file.text(node, path)}")
             if self._rebuild:
                 self._unsupported.append((node, path))
         elif node.data is None:
             self.values[node] = path
 
-    def _role(self, group: Node, path: str) -> Role:
-        """The role of what is in a group. On the way, notes where optimizer state has to go."""
+    def _role(self, group: Node) -> Role:
+        """The role of what is in a group. On the way, notes the counters of a state dict."""
         kind, children = group.type, group.children or {}
-        if kind == "optimizer":
-            self._bind_state(group, path)
         if kind not in ("dict", "ordered_dict"):
             return _ROLES.get(kind, Role.FREE)
         if optimizers.is_state_dict(children):
@@ -153,7 +190,9 @@ class Survey:
         self.counters.update(child for name, child in state.items() if name in optimizers.COUNTERS)
 
     def _bind_state(self, optimizer: Node, path: str) -> None:
-        for member in state_dicts.members_of(self._file, optimizer, path):
+        members = state_dicts.members_of(self._file, optimizer, path)
+        self._budget.spend(len(members), path)
+        for member in members:
             if member.state is None:
                 continue
             self._note_counters(member.state)

@@ -15,7 +15,7 @@ from .._format import atoms, names, paths
 from .._format.file import File
 from .._format.node import OBJECT, Node
 from .._tensors import copies, layout
-from .._tree import modules, trust
+from .._tree import modules, screening, trust
 from .._tree.attributes import held_tensors, tensor_attributes
 from .._tree.walk import substitute
 from .fills import fits
@@ -67,7 +67,8 @@ class Attributes:
         current = modules.plain_attributes(module)
         for name, saved in branch.children.items():
             key = names.unescape(name)
-            if saved.is_plain and key in current and key not in held and _is_vacant(current[key]):
+            is_open = saved.is_plain and key in current and key not in held
+            if is_open and _is_vacant(current[key]) and not screening.is_guarded(key):
                 self._create(module, key, saved, paths.join(path, name))
         self._fill_meta_buffers(module, branch, path)
 
@@ -193,6 +194,14 @@ def _is_setting(value: Any) -> bool:
     return all(type(item) in atoms.ENCODERS for item in items)
 
 
+def _differ(saved: Any, current: Any) -> bool:
+    """NaN is like NaN."""
+    try:
+        return bool(saved != current and repr(saved) != repr(current))
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return True
+
+
 def compare_settings(
     plan: Plan, module: nn.Module, branch: Branch, path: str, *, mode: bool
 ) -> bool:
@@ -208,7 +217,7 @@ def compare_settings(
         if key in _BOOKKEEPING or not _is_setting(current):
             continue
         saved = _setting(plan.file, _stored(plan.file, branch.node, names.escape(key)))
-        if saved is not _NOT_A_SETTING and saved != current and repr(saved) != repr(current):
+        if saved is not _NOT_A_SETTING and _differ(saved, current):
             other_mode = other_mode or key == "training"
             if mode or key != "training":
                 plan.findings.differs(paths.join(path, names.escape(key)), saved, current)

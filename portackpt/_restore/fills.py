@@ -89,7 +89,7 @@ class Fills:
         if type(tensor) not in _PLAIN and torch_private.is_sharded(tensor):
             raise UnsupportedError(
                 f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
-                "torch.distributed.checkpoint"
+                "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader"
             )
         self.sources[id(tensor)].append(branch)
         if tensor.is_meta and id(tensor) not in self.meta_devices:

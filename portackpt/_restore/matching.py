@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import UserDict, UserList
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,15 @@ def _is_plain_list(branch: Branch | None, obj: Any) -> bool:
     return bool(is_whole_list and isinstance(obj, list) and not _holds_state(obj))
 
 
+def _wraps_what_was_saved(obj: Any, branch: Branch | None) -> bool:
+    """A UserDict or a UserList keeps its items in an attribute, which a saved dict has not."""
+    if branch is None or not isinstance(obj, (UserDict, UserList)):
+        return False
+    saved = registry.BY_NAME.get(branch.type)
+    wanted = containers.Mapping if isinstance(obj, UserDict) else containers.Sequence
+    return isinstance(saved, wanted) and registry.kind_of(obj) is objects.OBJECT
+
+
 def _refill(target: list[Any], items: list[Any]) -> None:
     target[:] = items
 
@@ -71,7 +81,7 @@ class Matcher:
         for optimizer in self._optimizers.values():  # now that every parameter has its paths
             optimizer.run(self._known)
         self._bind_created()
-        self._account_for(plan.source.root, isinstance(self._target, dict))
+        self._account_for(plan.source.root, isinstance(self._target, (dict, UserDict)))
 
     def _excuse_ties(self) -> None:
         """What is restored through one of its paths is not missing at the others."""
@@ -92,6 +102,8 @@ class Matcher:
             return
         if isinstance(obj, nn.Module):
             obj = modules.unwrap(obj)
+        if _wraps_what_was_saved(obj, branch):
+            obj, put = obj.data, functools.partial(setattr, obj, "data")
         kind = registry.kind_of(obj)
         if id(obj) in self._above:
             self._plan.consumed.update([branch] if branch else [])

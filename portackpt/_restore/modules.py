@@ -13,6 +13,7 @@ from torch import nn
 from .._errors import MismatchError
 from .._format import dtypes, names, paths
 from .._format.node import INFO
+from .._load.state_dicts import as_dict
 from .._tensors.layout import CPU
 from .._tree import modules
 from .._tree.walk import tensors_in
@@ -154,7 +155,7 @@ class ModuleMatch:
             node = branch.node if branch.type == "module" else None
             entry = {"version": node.attrs["version"]} if node and "version" in node.attrs else {}
             if more := node.get(INFO) if node else branch.metadata:
-                entry.update(self._plan.read_now(more, branch.path))
+                entry.update(as_dict(self._plan.read_now(more, branch.path), branch.path))
             metadata[prefix] = entry
         return metadata
 

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from .._format import dtypes, paths
-from .._format.node import VALUE, Node
+from .._format.node import VALUE, Node, malformed
+from .._load.decoder import Decoder
 from .._load.job import Job
 from .._load.survey import Role
 from .._tensors import copies, layout
-from .._tree import allowed, objects, trust
-from .._tree.kind import Kind
+from .._tree import allowed, objects, screening, trust
+from .._tree.kind import Kind, Unstorable
+from .._tree.registry import kind_of
 from .findings import describe_node
 from .plan import Plan, Stage
 from .source import Branch
@@ -80,9 +82,21 @@ class StatefulMatch:
         if is_object:
             for name, child in node.items():
                 job.survey.add(child, paths.join(branch.path, name), node.record(name), role)
-            state = plan.decoded(job, lambda decoder: decoder.state(node, branch.path))
         else:
-            state = plan.value(job, node, branch.path, branch.record, role)
+            job.survey.add(node, branch.path, branch.record, role)
+
+        def decode(decoder: Decoder) -> Any:
+            if is_object:
+                saved = decoder.state(node, branch.path)
+            else:
+                saved = decoder.decode(node, branch.path, branch.record)
+            try:
+                _screen(self._obj, saved)
+            except Unstorable as why:
+                raise malformed(branch.path, f"it is the state of {why}") from why
+            return saved
+
+        state = plan.decoded(job, decode)
         plan.findings.restored(self._path, branch.path)
 
         def load() -> None:
@@ -153,6 +167,20 @@ class StatefulMatch:
                 and layout.is_dense(node.shape, own.stride())
             ):
                 loader.into[node] = own.detach()
+
+
+def _screen(obj: Any, state: Any) -> None:
+    """A scheduler takes its state as its attributes, and hands parts of it on to others."""
+    if not isinstance(state, dict):
+        if kind_of(obj) is objects.SCHEDULER and allowed.name_of(type(obj)):
+            raise Unstorable("a scheduler, but is not a dict")
+        return
+    screening.check_attributes(type(obj), state)
+    if kind_of(obj) is objects.SCHEDULER and isinstance(nested := state.get("_schedulers"), list):
+        for each in zip(getattr(obj, "_schedulers", ()), nested, strict=False):
+            _screen(*each)
+    elif kind_of(obj) is objects.SCHEDULER and "_schedulers" in state:
+        raise Unstorable("a scheduler whose parts are not a list")
 
 
 def _regroup(saved: Any, current: Any, sources: list[int | None]) -> None:

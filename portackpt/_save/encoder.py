@@ -23,7 +23,8 @@ from .._format import atoms, names, paths
 from .._format.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
 from .._tensors import identity
 from .._tensors.writing import InMemory
-from .._tree import arrays, registry, trust
+from .._tree import arrays, containers, fields, registry, screening, trust
+from .._tree.keys import KeyLimits
 from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.modules import unwrap
 from . import state_views
@@ -47,6 +48,9 @@ class Encoder:
         self._open: set[Node] = set()
         self._later: deque[Callable[[], None]] = deque()
         self._state_values: dict[str, Any] = {}
+        self._key_limits = KeyLimits()
+        self._markers: dict[Node, tuple[Any, Unstorable]] = {}
+        self._met_again: set[tuple[Node, Tolerance]] = set()
 
     def encode(self, obj: Any, metadata: Any = None) -> Node:
         """The root group."""
@@ -111,13 +115,27 @@ class Encoder:
     def _marker(self, obj: Any, path: str, why: Unstorable) -> Node:
         is_function = isinstance(obj, _FUNCTIONS) and self._tolerance is Tolerance.FUNCTIONS
         if self._tolerance is Tolerance.ANYTHING or is_function:
-            return atoms.text("unsupported", str(why))
+            marker = atoms.text("unsupported", str(why))
+            self._markers[marker] = obj, why
+            return marker
         path = paths.logical(path)
         leave_out = f"leave it out with exclude=[{path!r}], or " if path else ""
         raise UnsupportedError(
             f"{paths.shown(path)} is {why}; {leave_out}say how to store its class with "
             "portackpt.register"
         ) from why.__cause__
+
+    def _meet_markers_again(self, node: Node, path: str) -> None:
+        """A marker that was good enough at a container's first path may not be at this one."""
+        if node in self._markers:
+            obj, why = self._markers[node]
+            self._marker(obj, path, why)
+        elif (node, self._tolerance) not in self._met_again:
+            self._met_again.add((node, self._tolerance))
+            kind = registry.BY_NAME.get(node.type)
+            if node.children and kind is not None and not kind.has_state_view:
+                for name, child in node.children.items():
+                    self._meet_markers_again(child, paths.join(path, name))
 
     def _node(self, obj: Any, path: str) -> Node:
         if encode := atoms.ENCODERS.get(type(obj)):
@@ -126,6 +144,8 @@ class Encoder:
             node = entry[0]
             if self.hidden or node in self._open:
                 return atoms.text("reference", entry[1])
+            if self._markers and self._tolerance is not Tolerance.ANYTHING:
+                self._meet_markers_again(node, path)
             return node
         if self.hidden and self.exclusion.was_left_out(obj):
             raise Unstorable("excluded from the file")
@@ -145,6 +165,10 @@ class Encoder:
         if kind.has_state_view:
             return state_views.encode(self, kind, obj, path)
         parts = kind.split(obj)
+        if kind is not containers.DICT:
+            _check_loadable(kind, obj, parts)
+        if isinstance(kind, containers.Set):
+            self._key_limits.check(parts.items.values(), path)
         packed = self._packed(kind, obj, parts, path)
         if packed is not None:
             return packed
@@ -163,6 +187,7 @@ class Encoder:
         return encode(obj)
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
+        screening.check_attributes(type(tensor), identity.attributes_of(tensor))
         node = self.tensors.node(tensor, path)
         self._memo[id(tensor)] = node, path, tensor
         if is_record(node):
@@ -214,6 +239,8 @@ class Encoder:
         children: Any = node.children
         keys = list(parts.items)
         spelled = list(map(str, keys)) if sequence else names.names_of(keys)
+        if not sequence and spelled != keys:
+            self._key_limits.check([k for k in keys if names.name_of(k) is None], path)
         quick, memo, usual = not self.exclusion.active, self._memo, self.tensors.usual
         for name, key, child in zip(spelled, keys, list(parts.items.values()), strict=True):
             is_new = quick and type(child) in PLAIN and id(child) not in memo
@@ -244,6 +271,11 @@ class Encoder:
             self.fill(group, parts, paths.join(path, OBJECT))
 
         self._later.append(add)
+
+
+def _check_loadable(kind: Kind, obj: Any, parts: Parts) -> None:
+    fields.check_sizes(kind.name, parts)
+    screening.screen(kind.name, type(obj), parts)
 
 
 def _is_stored_once(kind: Kind, parts: Parts) -> bool:

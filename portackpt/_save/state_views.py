@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 
@@ -13,11 +14,26 @@ from .._format.node import INFO, PLAIN, POSITION, VALUE, Node
 from .._tree import modules, optimizers
 from .._tree.attributes import tensor_attributes
 from .._tree.kind import Kind, Parts
-from .tensors import is_record
+from .exclusion import Exclusion
+from .tensors import TensorTable, is_record
 from .tolerance import Tolerance
 
-if TYPE_CHECKING:
-    from .encoder import Encoder
+
+class Encoder(Protocol):
+    """What the views need of the encoder that calls them."""
+
+    tensors: TensorTable
+    exclusion: Exclusion
+    hidden: bool
+    optimizers: list[tuple[Node, Any, str]]
+
+    def known(self, obj: Any) -> tuple[Node, str] | None: ...
+    def tolerating(self, tolerance: Tolerance) -> AbstractContextManager[None]: ...
+    def group(self, kind: Kind, obj: Any, path: str) -> AbstractContextManager[Node]: ...
+    def link(self, group: Node, name: str, obj: Any, path: str) -> None: ...
+    def attach(self, group: Node, name: str, node: Node) -> None: ...
+    def fill(self, node: Node, parts: Parts, path: str) -> None: ...
+    def add_parts_later(self, node: Node, kind: Kind, obj: Any, path: str) -> None: ...
 
 
 def encode(encoder: Encoder, kind: Kind, obj: Any, path: str) -> Node:

@@ -11,12 +11,10 @@ from torch import nn
 from .._adapters import torch_private
 from .._format import dtypes
 from .._tree.kind import Unstorable
+from . import layout, sparse
 
 Components = dict[str, torch.Tensor]
 
-# The compressed layouts, each with the names of its two index tensors.
-_ROWS, _COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
-_COMPRESSED = {"csr": _ROWS, "bsr": _ROWS, "csc": _COLUMNS, "bsc": _COLUMNS}
 # Each quantized dtype: what holds it, and how many values share one of those.
 _QUANTIZED = {
     "qint8": (torch.int8, 1),
@@ -38,18 +36,23 @@ def split(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
         return {"type": "uninitialized", **attrs}, {}
     tensor = tensor.detach()
     more, components = _split_quantized(tensor) if tensor.is_quantized else _split_sparse(tensor)
-    return {**more, **attrs, "shape": tuple(tensor.shape)}, components
+    attrs = {**more, **attrs, "shape": tuple(tensor.shape)}
+    try:
+        (_check_quantized if tensor.is_quantized else sparse.check)(attrs, components)
+    except (ValueError, RuntimeError) as error:
+        raise Unstorable(f"a {attrs['type']} tensor that is not valid ({error})") from error
+    return attrs, components
 
 
 def _split_sparse(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
-    layout = str(tensor.layout).removeprefix("torch.sparse_")
-    attrs: dict[str, Any] = {"type": "sparse", "layout": layout}
-    if layout == "coo":
+    form = str(tensor.layout).removeprefix("torch.sparse_")
+    attrs: dict[str, Any] = {"type": "sparse", "layout": form}
+    if form == "coo":
         attrs["coalesced"] = int(tensor.is_coalesced())
         return attrs, {"indices": tensor._indices(), "values": tensor._values()}
-    if layout not in _COMPRESSED:
+    if form not in sparse.COMPRESSED:
         raise Unstorable(f"a tensor in the layout {tensor.layout}; call to_dense() on it")
-    return attrs, {name: getattr(tensor, name)() for name in (*_COMPRESSED[layout], "values")}
+    return attrs, {name: getattr(tensor, name)() for name in (*sparse.COMPRESSED[form], "values")}
 
 
 def _integers(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,6 +60,8 @@ def _integers(tensor: torch.Tensor) -> torch.Tensor:
     dtype, per_element = _QUANTIZED[str(tensor.dtype).removeprefix("torch.")]
     view = torch.empty(0, dtype=dtype, device=tensor.device)
     if per_element > 1:
+        if tensor.storage_offset() or not tensor.is_contiguous():
+            raise Unstorable(f"a view of a {tensor.dtype} tensor, whose elements share bytes")
         return view.set_(tensor.untyped_storage())
     return view.set_(
         tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -83,37 +88,50 @@ def join(attrs: dict[str, Any], components: Components, device: torch.device) ->
         return lazy
     if attrs["type"] == "quantized":
         return _join_quantized(attrs, components).to(device)
-    values = components["values"]
-    options: dict[str, Any] = {
-        "size": attrs["shape"],
-        "device": device,
-        "check_invariants": device.type != "meta",
-    }
-    if attrs["layout"] == "coo":
-        coalesced = bool(attrs["coalesced"])
-        return torch.sparse_coo_tensor(
-            components["indices"], values, is_coalesced=coalesced, **options
-        )
-    compressed, plain = (components[name] for name in _COMPRESSED[attrs["layout"]])
-    layout = getattr(torch, f"sparse_{attrs['layout']}")
-    return torch.sparse_compressed_tensor(compressed, plain, values, layout=layout, **options)
+    return sparse.join(attrs, components)
+
+
+def _check_quantized(attrs: dict[str, Any], components: Components) -> None:
+    values, scale, zero_point = (components[name] for name in ("values", "scale", "zero_point"))
+    holder, per_element = _QUANTIZED[attrs["dtype"]]
+    shape, axis = attrs["shape"], attrs.get("axis")
+    if per_element == 1:
+        fits = values.shape == shape
+    else:  # each row starts at a byte of its own
+        needed = math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // per_element)
+        fits = values.dim() == 1 and values.numel() >= needed
+    if values.dtype != holder or not fits:
+        raise ValueError("its values do not fit its dtype and shape")
+    if axis is not None and not 0 <= axis < len(shape):
+        raise ValueError("its axis is not one of its dimensions")
+    if not scale.shape == zero_point.shape == (() if axis is None else (shape[axis],)):
+        raise ValueError("it does not have one scale and one zero point, or one for each channel")
+    is_float = axis is not None and zero_point.dtype == torch.float32
+    if scale.dtype not in (torch.float32, torch.float64) or not (
+        is_float or zero_point.dtype in (torch.int32, torch.int64)
+    ):
+        raise ValueError("its scale or its zero point has the wrong dtype")
+    bounds = torch.iinfo(holder)
+    if not is_float and ((zero_point < bounds.min) | (zero_point > bounds.max)).any():
+        raise ValueError("its zero point is outside the range of its dtype")
 
 
 def _join_quantized(attrs: dict[str, Any], components: Components) -> torch.Tensor:
-    values, scale, zero_point = (components[n].cpu() for n in ("values", "scale", "zero_point"))
-    holder, per_element = _QUANTIZED[attrs["dtype"]]
-    shape = attrs["shape"]
-    if values.dtype != holder or values.numel() * per_element < math.prod(shape):
-        raise ValueError("its values do not fit its dtype and shape")
-    scheme: dict[str, Any] = {"device": "cpu"}
+    """It uses the memory of `values`, so a file cannot have one dataset copied over and over."""
+    components = {name: each.cpu() for name, each in components.items()}
+    _check_quantized(attrs, components)
+    values, scale, zero_point = (components[name] for name in ("values", "scale", "zero_point"))
+    shape, scheme = attrs["shape"], dict[str, Any](device="cpu")
     if "axis" in attrs:
-        if not scale.shape == zero_point.shape == (shape[attrs["axis"]],) or attrs["axis"] < 0:
-            raise ValueError("it does not have a scale and a zero point for each channel")
         scheme.update(scales=scale, zero_points=zero_point, axis=attrs["axis"])
     else:
         scheme.update(scale=scale.item(), zero_point=zero_point.item())
-    if not values.is_contiguous() and values.is_contiguous(memory_format=torch.channels_last):
-        scheme["memory_format"] = torch.channels_last
-    tensor = torch_private.empty_quantized(shape, dtypes.to_torch(attrs["dtype"]), **scheme)
-    _integers(tensor).copy_(values)
-    return tensor
+    if _QUANTIZED[attrs["dtype"]][1] == 1:
+        strides = values.stride()
+    else:
+        strides = layout.c_strides(shape)
+        if values.storage_offset() or not values.is_contiguous():
+            values = values.clone(memory_format=torch.contiguous_format)
+    empty = (0,) * len(shape) or (0,)
+    tensor = torch_private.empty_quantized(empty, dtypes.to_torch(attrs["dtype"]), **scheme)
+    return tensor.set_(values.untyped_storage(), values.storage_offset(), shape, strides)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from .._format import dtypes
 Shape = tuple[int, ...]
 
 CPU = torch.device("cpu")
+
+_MOST_WASTE, _MOST_WASTE_IN_ALL = 64 << 10, 64 << 20
 
 
 class Place(NamedTuple):
@@ -152,8 +154,7 @@ class _Storage:
         self.begin = min(begin for begin, _ in extents) // widest * widest
         self.size = -(-(max(end for _, end in extents) - self.begin) // widest) * widest
         sizes = [math.prod(m.shape) * m.dtype.itemsize for m in members.values()]
-        # A few elements strewn over a large storage are not worth its memory.
-        self.is_worthwhile = self.size <= 16 * sum(sizes) + 65536
+        self.waste = max(0, self.size - 16 * sum(sizes))
         first = next(iter(members.values()))
         uniform = all(member.dtype == first.dtype for member in members.values())
         dtype = first.dtype if uniform else torch.uint8
@@ -179,6 +180,15 @@ class _Storage:
             yield index, typed.as_strided(member.shape, strides, offset).detach()
 
 
+def _worthwhile(storages: Iterable[_Storage]) -> Iterator[_Storage]:
+    """A few elements strewn over a large storage are not worth its memory."""
+    spare = _MOST_WASTE_IN_ALL
+    for storage in storages:
+        if storage.waste <= min(_MOST_WASTE, spare):
+            spare -= storage.waste
+            yield storage
+
+
 def is_dense(shape: Shape, strides: Shape | None) -> bool:
     """Whether the elements fill their span, each once."""
     expected = 1
@@ -197,7 +207,7 @@ def arrange(blueprints: Sequence[Blueprint], *, pin: bool = False) -> list[torch
             grouped[each.storage, each.device][index] = each
         elif each.strides is not None:
             grouped[index][index] = each
-    storages = [s for s in map(_Storage, grouped.values()) if s.is_worthwhile]
+    storages = list(_worthwhile(map(_Storage, grouped.values())))
     placed = {index for storage in storages for index in storage.members}
     plain = [index for index in range(len(blueprints)) if index not in placed]
     memory = _allocate([blueprints[i] for i in plain] + [s.blueprint for s in storages], pin)

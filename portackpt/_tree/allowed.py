@@ -1,6 +1,7 @@
 """What a file may name without `trusted`. Every entry is spelled out; no prefix admits anything.
 
-An entry must be harmless whatever attributes a file gives it and whatever it is called with.
+An entry must be harmless whatever it is called with, and with any attributes that screening.py lets
+a file give it. Before adding one, read its code for getattr and setattr with a name that is data.
 """
 
 from __future__ import annotations
@@ -85,6 +86,14 @@ _HOMES = {
 }
 
 
+# These may only be rebuilt. Called, they would make an object that has not been screened.
+_NOT_AS_VALUES = ("torch.nn.ParameterDict", "torch.nn.utils.")
+
+
+def admits(name: str, *, as_value: bool) -> bool:
+    return name in _HOMES and not (as_value and name.startswith(_NOT_AS_VALUES))
+
+
 def is_listed(name: str) -> bool:
     return name in _HOMES
 
@@ -100,6 +109,10 @@ def find(name: str) -> Any:
 @functools.cache
 def _names_by_id() -> dict[int, str]:
     return {id(found): name for name in _HOMES if (found := find(name)) is not None}
+
+
+def classes() -> list[type]:
+    return [found for name in _HOMES if isinstance(found := find(name), type)]
 
 
 def name_of(obj: object) -> str | None:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from .._core import DTYPES, MAX_RANK
 from .._format import atoms, dtypes
 from .._format.node import Node
 from .kind import Kind, Record, Unstorable
+
+_PLAIN_DTYPE = re.compile(r"[<>|]?[A-Za-z]\w*(\[\w+\])?", re.ASCII)
+_MOST_FIELDS = 1 << 14
 
 
 def is_numeric(value: Any) -> bool:
@@ -62,15 +69,38 @@ def _describe(dtype: np.dtype[Any]) -> Any:
     return dtype.str
 
 
-def _dtype(description: Any) -> np.dtype[Any]:
-    if isinstance(description, dict):
-        description = {**description, "formats": [_dtype(f) for f in description["formats"]]}
-        structured: np.dtype[Any] = np.dtype(description)
-        return structured
-    if isinstance(description, tuple):
-        return np.dtype((_dtype(description[0]), description[1]))
-    known = dtypes.to_numpy(description)
+def _integers(values: Any) -> Any:
+    if type(values) not in (list, tuple) or not all(type(each) is int for each in values):
+        raise TypeError("its sizes are not integers")
+    return values
+
+
+def _dtype(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
+    """`fields` counts them, since descriptions that are shared can stand for any number."""
+    if next(fields) > _MOST_FIELDS:
+        raise Unstorable(f"a NumPy dtype of more than {_MOST_FIELDS:,} fields")
+    if type(description) is dict:
+        names, formats = description["names"], description["formats"]
+        if not (type(names) is type(formats) is list and len(names) == len(formats)):
+            raise TypeError("it does not have a name for each field")
+        offsets, [size] = _integers(description["offsets"]), _integers([description["itemsize"]])
+        if len(offsets) != len(names) or not all(type(name) is str for name in names):
+            raise TypeError("it does not have a name and an offset for each field")
+        formats = [_dtype(each, fields) for each in formats]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if type(description) is tuple:
+        return np.dtype((_dtype(description[0], fields), _integers(description[1])))
+    if not _PLAIN_DTYPE.fullmatch(description):  # NumPy has a whole language for other strings
+        raise ValueError("its description is not a dtype")
+    known = dtypes.to_numpy(description) if description in DTYPES else None
     return np.dtype(description) if known is None else known
+
+
+def _description(dtype: np.dtype[Any]) -> dict[str, Any]:
+    description = _describe(dtype)
+    if dtype.kind == "V":
+        _dtype(description, itertools.count())  # raises if `load` would
+    return {"description": description}
 
 
 def _split(value: Any) -> dict[str, Any]:
@@ -85,25 +115,29 @@ def _split(value: Any) -> dict[str, Any]:
 
 def _join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) -> Any:
     # Bytes must never become the pointers of an object array.
+    if len(shape) > MAX_RANK or min(_integers(shape), default=0) < 0:
+        raise ValueError("its shape is not valid")
     count = math.prod(shape)
     if len(data) != (count if dtype.hasobject else count * dtype.itemsize):
         raise ValueError("its data does not fit its shape")
     if dtype.hasobject:
-        if dtype.itemsize > 16:
+        if dtype.kind == "V":
             raise ValueError("it is a structured array that holds objects")
+        if dtype.kind == "T" and not all(type(item) is str for item in data):
+            raise ValueError("its items are not strings")
         array = np.empty(count, dtype)
         for index, item in enumerate(data):
             array[index] = item
     else:
-        array = np.frombuffer(bytearray(data), dtype) if data else np.zeros(count, dtype)
+        array = np.ndarray((count,), dtype, bytearray(b"" + data))
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
 DTYPE = Record(
     "numpy_dtype",
     None,
-    lambda d: {"description": _describe(d)},
-    lambda description: _dtype(description),
+    _description,
+    lambda description: _dtype(description, itertools.count()),
 )
 OTHER = Record("numpy_other", None, _split, _join, keeps_identity=True)
 KINDS: list[Kind] = [DTYPE, OTHER]

@@ -11,6 +11,7 @@ import torch
 
 from .._errors import warn
 from .._rng import RNG, checked_numpy_state, python_state, set_python_state
+from .fields import check_small
 from .kind import Kind, Parts, Unstorable
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -34,12 +35,14 @@ class Generator(Kind):
         return self._state(obj)
 
     def load_state(self, obj: Any, state: Any) -> None:
+        check_small(state)
         self._load(obj, state)
 
     def split(self, obj: Any) -> Parts:
         return Parts(self._state(obj), {})
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        check_small(parts.items)
         made = self._make(parts.items)
         if not isinstance(made, RNG):  # loading one would change the process's own streams
             self._load(made, parts.items)

@@ -18,7 +18,7 @@ from .kind import Kind, Parts, Unstorable
 _MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
 _BLANK = vars(nn.Module())
 _HOOK_TABLES = frozenset(name for name in _BLANK if "_hooks" in name)
-_MACHINERY = frozenset(_BLANK) - {"training"} | {torch_private.COMPILED_MARK}
+MACHINERY = frozenset(_BLANK) - {"training"} | {torch_private.COMPILED_MARK}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -28,7 +28,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _MACHINERY}
+    return {name: value for name, value in vars(module).items() if name not in MACHINERY}
 
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -128,7 +128,7 @@ class Module(Kind):
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         items, extras = dict(parts.items), parts.extras
-        transformers.construct(blank, items)
+        transformers.construct(blank)
         state = {**vars(nn.Module()), **extras.get("hooks", {})}
         state["_non_persistent_buffers_set"] = set(extras.get("non_persistent", ()))
         for role, table in _MEMBERS.items():

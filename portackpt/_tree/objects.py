@@ -183,11 +183,12 @@ STATEFUL = Stateful("stateful")
 SCHEDULER = Stateful("scheduler")
 SCALER = Stateful("scaler")
 ENUM = Enum()
+PARTIAL = Partial()
 SCALAR_SUBCLASS = ScalarSubclass()
 KINDS: list[Kind] = [
     Namespace("namespace", argparse.Namespace),
     Namespace("simple_namespace", types.SimpleNamespace),
-    Partial(),
+    PARTIAL,
     Method(),
     OBJECT,
     STATEFUL,

@@ -109,7 +109,7 @@ class Trust:
     def _resolve(self, name: str, as_value: bool) -> Any:
         if name in self._objects:
             return self._objects[name]
-        if allowed.is_listed(name):
+        if allowed.admits(name, as_value=as_value):
             return allowed.find(name)
         if name in self._names:
             found = _find(name, may_import=True)
@@ -141,7 +141,7 @@ class Trust:
 
     def _would_admit(self, name: str, as_value: bool) -> bool:
         """For a name that was not found: whether it is absent, rather than not trusted."""
-        if allowed.is_listed(name) or name in self._names:
+        if allowed.admits(name, as_value=as_value) or name in self._names:
             return True
         in_package = not as_value and self._in_trusted_package(name)
         return in_package and _find(name, may_import=False) is None

@@ -55,7 +55,7 @@ KINDS: list[Kind] = [
         "bytearray",
         bytearray,
         lambda b: {"bytes": bytes(b)},
-        lambda bytes: bytearray(b"" + bytes),
+        lambda bytes: bytearray(bytes),
         keeps_identity=True,
     ),
     *_path(pathlib.PurePosixPath, pathlib.PosixPath, os.name != "nt"),
@@ -71,13 +71,23 @@ KINDS: list[Kind] = [
         lambda offset, name: dt.timezone(offset) if name is None else dt.timezone(offset, name),
     ),
     Record("zoneinfo", zoneinfo.ZoneInfo, _zone_key, zoneinfo.ZoneInfo),
-    Record("decimal", decimal.Decimal, lambda d: {"value": str(d)}, decimal.Decimal),
+    Record(
+        "decimal",
+        decimal.Decimal,
+        lambda d: {"value": str(d)},
+        lambda value: decimal.Decimal(value),
+    ),
     Record(
         "fraction",
         fractions.Fraction,
         _fields("numerator", "denominator"),
         lambda numerator, denominator: fractions.Fraction(int(numerator), int(denominator)),
     ),
-    Record("uuid", uuid.UUID, _fields("hex"), uuid.UUID),
-    Record("pattern", re.Pattern, _fields("pattern", "flags"), re.compile),
+    Record("uuid", uuid.UUID, _fields("hex"), lambda hex: uuid.UUID(hex)),
+    Record(
+        "pattern",
+        re.Pattern,
+        _fields("pattern", "flags"),
+        lambda pattern, flags: re.compile(pattern, flags & ~re.DEBUG),  # that flag prints
+    ),
 ]

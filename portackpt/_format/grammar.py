@@ -1,0 +1,71 @@
+"""The rules of spec/format.md that the core leaves to us. Code that reads nodes relies on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from .node import KEYS, METADATA, PLAIN, TENSOR_GROUPS, TENSORS, Node, malformed
+
+_ATTRIBUTES = {
+    **dict.fromkeys(("type", "class", "device", "dtype", "layout", "keyed_by"), str),
+    **dict.fromkeys(("storage", "storage_offset", "axis", "version"), int),
+    **dict.fromkeys(("shape", "strides"), tuple),
+}
+_NAMES = {str: "a text", int: "an integer", tuple: "a list of integers"}
+_GROUPS = TENSOR_GROUPS | {"module", "optimizer", "scheduler", "scaler", "stateful", "value"}
+_TEXTS = frozenset({"reference", "callable", "unsupported", "device", "torch_constant"})
+_DATASETS = _TEXTS | {"ndarray", "numpy_scalar"}
+_NAME_LISTS = (PLAIN, ".fields")
+
+
+def check(nodes: Sequence[Node], path_of: Callable[[Node], str]) -> None:
+    attrs = None
+    for node in nodes:
+        if node.attrs is attrs and node.children is None:
+            continue  # like the dataset before it
+        attrs = node.attrs if node.children is None else None
+        if problem := _problem(node):
+            raise malformed(path_of(node), problem)
+    metadata = nodes[-1].get(METADATA)
+    if metadata is not None and (metadata.type != "dict" or metadata.children is None):
+        raise malformed("", f"its {METADATA} is not a dict")
+
+
+def _problem(node: Node) -> str | None:
+    for name, value in node.attrs.items():
+        if type(value) is not _ATTRIBUTES.get(name, type(value)):
+            return f"its attribute {name!r} is not {_NAMES[_ATTRIBUTES[name]]}"
+    kind = node.attrs.get("type")
+    if kind == "tensor" or kind in (_GROUPS if node.children is None else _DATASETS):
+        return f"a {'dataset' if node.children is None else 'group'} cannot have the type {kind!r}"
+    return None if node.children is None else _problem_of_group(node, node.children)
+
+
+def _problem_of_group(group: Node, children: dict[str, Node]) -> str | None:
+    if group.type in TENSOR_GROUPS:
+        if not all(part.is_dense and part.dtype != "string" for _, part in group.items()):
+            return "a part of it is not a dense tensor"
+        if "dtype" not in group.attrs or min(group.attrs.get("shape", ()), default=0) < 0:
+            return "it has no dtype, or a negative size"
+    if any(name in children and children[name].children is None for name in (KEYS, TENSORS)):
+        return f"its {KEYS} or {TENSORS} is not a group"
+    for name, record in children[TENSORS].items() if TENSORS in children else ():
+        if record.type != "tensor_object" or record.children is None:
+            return f"the record of {name!r} is not a tensor_object"
+    name_lists = [children[name] for name in _NAME_LISTS if name in children]
+    if group.type == "optimizer" and group.attrs.get("keyed_by") != "own":
+        groups = children["param_groups"].items() if "param_groups" in children else ()
+        name_lists += filter(None, (each.get("params") for _, each in groups))
+    if not all(map(_is_list_of_texts, name_lists)):
+        return "something else stands where it needs a list of names"
+    return None
+
+
+def _is_list_of_texts(node: Node) -> bool:
+    if node.children is None:
+        return node.dtype == "string" and len(node.shape) == 1
+    items = [child for _, child in node.items()]
+    # One long text under many names would be read once for each.
+    return len(set(items)) == len(items) and all(
+        child.children is None and child.type == "str" for child in items
+    )

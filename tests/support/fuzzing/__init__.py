@@ -1,0 +1,1 @@
+"""A seeded fuzzer for decoding, rebuilding and restoring. It edits the nodes of valid files."""
