@@ -4,6 +4,7 @@
 #include <optional>
 #include <portackpt/error.hpp>
 
+#include "checkpoint/other_files.hpp"
 #include "checkpoint/tree.hpp"
 #include "hdf5/bytes.hpp"
 #include "hdf5/superblock.hpp"
@@ -52,39 +53,10 @@ std::string read_range(io::Source& source, std::uint64_t offset, std::uint64_t s
   return bytes;
 }
 
-[[noreturn]] void throw_unsealed(const std::string& why) {
-  throw Error(ErrorCode::format,
-              why + "; read it with foreign=True, or make a sealed copy with `portackpt convert`");
-}
-
 [[noreturn]] void throw_cut_short(std::uint64_t size, const std::string& expected) {
   throw Error(ErrorCode::corrupt, "the file is cut short: it has " + std::to_string(size) +
                                       " bytes, not " + expected +
                                       "; finish the copy or download, or use another checkpoint");
-}
-
-[[noreturn]] void explain_other_file(std::string_view head) {
-  const auto starts = [&](std::string_view prefix) { return head.rfind(prefix, 0) == 0; };
-  const auto refuse = [](const std::string& found, const char* remedy) {
-    return Error(ErrorCode::format,
-                 "expected a portackpt checkpoint but found " + found + "; " + remedy);
-  };
-  constexpr const char* kConvert = "turn it into one with `portackpt convert`";
-  if (head.empty()) throw refuse("an empty file", "save or download it again");
-  if (head.size() < kHeadSize && starts(hdf5::kSignature.substr(0, head.size()))) {
-    throw_cut_short(head.size(), "even a header");
-  }
-  if (starts(hdf5::kSignature)) {
-    throw_unsealed("this HDF5 file has no portackpt seal, so another program wrote or repacked it");
-  }
-  if (starts("PK")) throw refuse("a zip archive, such as a .pt or .npz file", kConvert);
-  if (head.size() > 8 && head[7] == '\0' && head[8] == '{') {
-    throw refuse("a safetensors file", kConvert);
-  }
-  if (starts("\x80")) throw refuse("a pickle, such as an old .pt file", kConvert);
-  if (starts("version https://git-lfs")) throw refuse("a Git LFS pointer", "run `git lfs pull`");
-  if (starts("<")) throw refuse("a web page, perhaps a download's error page", "download it again");
-  throw refuse("a file that is not HDF5", "check the path");
 }
 
 }  // namespace
@@ -102,6 +74,15 @@ std::string write_seal(const Envelope& envelope) {
   put<std::uint64_t>(seal, envelope.node_count);
   put<std::uint32_t>(seal, envelope.metadata_crc);
   return with_crc(seal);
+}
+
+void check_limits(const Envelope& envelope) {
+  check_limit(envelope.node_count, kMaxNodes, "nodes");
+  check_limit(envelope.end - envelope.metadata, kMaxMetadataSize, "bytes of metadata");
+  // Opening reads these, and unlike headers they could all be a hole in a sparse file.
+  check_limit(envelope.headers - envelope.metadata,
+              kBaseInlineSize + 32 * (envelope.end - envelope.headers),
+              "bytes of inline values and checksums");
 }
 
 void throw_damaged(const std::string& what) {
@@ -124,11 +105,15 @@ Envelope read_envelope(io::Source& source) {
                                             " but this library reads version " +
                                             std::to_string(kFormatVersion) + "; upgrade portackpt");
   }
+  if (size > 0 && size < kHeadSize && head.rfind(hdf5::kSignature.substr(0, size), 0) == 0) {
+    throw_cut_short(size, "even a header");
+  }
   const std::uint64_t tail_size = std::min(size, kSealSize);
-  auto envelope = read_seal(read_range(source, size - tail_size, tail_size));
+  const std::string tail = read_range(source, size - tail_size, tail_size);
+  auto envelope = read_seal(tail);
   const auto superblock = hdf5::read_superblock(head);
   // An archive that holds a checkpoint can end in a seal too, so a seal alone proves nothing.
-  if (!version && !(envelope && superblock)) explain_other_file(head);
+  if (!version && !(envelope && superblock)) explain_other_file(source, head);
   if (!version || !superblock) throw_damaged("the header fails its checksum");
 
   const std::uint64_t end = superblock->end_of_file;
@@ -140,6 +125,11 @@ Envelope read_envelope(io::Source& source) {
   if (size - end > kSealSize) {
     throw_damaged("there are " + std::to_string(size - end - kSealSize) + " bytes too many");
   }
+  if (tail == std::string(kSealSize, '\0')) {
+    throw Error(ErrorCode::corrupt,
+                "the file ends in zeros, as a half-finished download or copy does; finish it, or "
+                "use another checkpoint");
+  }
   if (!envelope) throw_damaged("the seal fails its checksum");
 
   envelope->root = superblock->root;
@@ -147,8 +137,7 @@ Envelope read_envelope(io::Source& source) {
   hdf5::require(kHeadSize <= envelope->metadata && envelope->metadata <= envelope->headers &&
                     envelope->headers <= envelope->root && envelope->root < end,
                 "a seal whose addresses are out of order");
-  check_limit(envelope->node_count, kMaxNodes, "nodes");
-  check_limit(end - envelope->metadata, kMaxMetadataSize, "bytes of metadata");
+  check_limits(*envelope);
   return *envelope;
 }
 

@@ -26,6 +26,8 @@ struct Envelope {
 std::string write_head(const Envelope& envelope);
 std::string write_seal(const Envelope& envelope);
 
+void check_limits(const Envelope& envelope);
+
 // Throws unless the file is sealed, of our version, and sound at both ends.
 Envelope read_envelope(io::Source& source);
 

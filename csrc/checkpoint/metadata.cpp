@@ -39,8 +39,32 @@ void describe(const Dataset& dataset, std::uint64_t metadata_address, hdf5::Obje
                             : dataset.offset + (dataset.is_inline ? metadata_address : 0);
 }
 
+// To pass over one of the wrong kind would give the dataset's bytes another meaning.
+template <typename Value>
+const Value* own_attribute(const hdf5::Object& object, std::string_view name) {
+  const Value* value = nullptr;
+  for (const hdf5::Attribute& attribute : object.attributes) {
+    if (attribute.name != name) continue;
+    require(value == nullptr, "two attributes of one name");
+    value = std::get_if<Value>(&attribute.value);
+    require(value != nullptr, "a dtype, shape or first_block of the wrong kind");
+  }
+  return value;
+}
+
+hdf5::Watcher watcher_of(StoredMetadata& metadata) {
+  return [&metadata](const char* next, const hdf5::Object& so_far) {
+    constexpr std::size_t kOwnAttributes = 3;
+    const std::size_t count = so_far.attributes.size();
+    if (count > kOwnAttributes) {
+      check_limit(count - kOwnAttributes, kMaxAttributes, "or more attributes on one node");
+    }
+    metadata.fetch(next);
+  };
+}
+
 DType dtype_of(const hdf5::Object& object) {
-  const auto* name = hdf5::find<std::string>(object.attributes, kDType);
+  const auto* name = own_attribute<std::string>(object, kDType);
   if (name == nullptr) {
     const auto dtype = dtype_stored_as(object.datatype);
     if (dtype) return *dtype;
@@ -61,13 +85,14 @@ class HeaderReader {
   explicit HeaderReader(const Envelope& envelope)
       : envelope_(envelope), inline_end_(envelope.metadata) {}
 
-  Tree read(std::string_view metadata) {
-    hdf5::Cursor cursor(metadata.substr(envelope_.headers - envelope_.metadata));
+  Tree read(StoredMetadata& metadata) {
+    hdf5::Cursor cursor(metadata.from(envelope_.headers));
+    const hdf5::Watcher watcher = watcher_of(metadata);
     Tree tree;
     while (!cursor.done()) {
       require(tree.size() < envelope_.node_count, "more nodes than the seal counts");
       const std::uint64_t address = envelope_.end - cursor.rest().size();
-      tree.add(node_of(hdf5::read_object(cursor)));
+      tree.add(node_of(hdf5::read_object(cursor, watcher)));
       addresses_.push_back(address);
     }
     require(tree.size() == envelope_.node_count, "fewer nodes than the seal counts");
@@ -105,11 +130,13 @@ class HeaderReader {
     const std::uint32_t text_size = hdf5::string_size(object.datatype).value_or(0);
     Dataset dataset = make_dataset(dtype, std::move(object.shape), text_size);
     require(dataset.size == object.data_size, "a dataset whose size contradicts its shape");
-    if (const auto* shape = hdf5::find<Integers>(object.attributes, kShape)) {
+    if (const auto* shape = own_attribute<Integers>(object, kShape)) {
+      require(shape->size() > hdf5::kMaxRank && dataset.shape.size() == 1,
+              "a shape attribute where the dataspace would do");
       dataset = make_dataset(dtype, hdf5::Shape(shape->begin(), shape->end()), text_size);
       require(dataset.size == object.data_size, "a dataset whose size contradicts its shape");
     }
-    const auto* first_block = hdf5::find<std::int64_t>(object.attributes, kFirstBlock);
+    const auto* first_block = own_attribute<std::int64_t>(object, kFirstBlock);
     dataset.is_inline = first_block == nullptr || dataset.size == 0;
     if (dataset.size == 0) return dataset;
 
@@ -165,14 +192,19 @@ Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& met
     addresses.push_back(address + metadata.size());
     hdf5::write_object(metadata, object);
   }
-  check_limit(metadata.size(), kMaxMetadataSize, "bytes of metadata");
   envelope.root = addresses.back();
   envelope.end = address + metadata.size();
+  check_limits(envelope);
   return envelope;
 }
 
-Tree read_headers(std::string_view metadata, const Envelope& envelope) {
+Tree read_headers(StoredMetadata& metadata, const Envelope& envelope) {
   return HeaderReader(envelope).read(metadata);
+}
+
+hdf5::Attributes read_root_attributes(StoredMetadata& metadata, const Envelope& envelope) {
+  hdf5::Cursor cursor(metadata.from(envelope.root));
+  return hdf5::read_object(cursor, watcher_of(metadata)).attributes;
 }
 
 }  // namespace portackpt::checkpoint

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "checkpoint/envelope.hpp"
+#include "checkpoint/stored_metadata.hpp"
 #include "checkpoint/tree.hpp"
 
 namespace portackpt::checkpoint {
@@ -18,6 +19,9 @@ constexpr std::string_view kOrderName = ".order";
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata);
 
 // Checks every address and size, so that the rest of the reader can trust the tree.
-Tree read_headers(std::string_view metadata, const Envelope& envelope);
+Tree read_headers(StoredMetadata& metadata, const Envelope& envelope);
+
+// Needs no header but the root's to be readable.
+hdf5::Attributes read_root_attributes(StoredMetadata& metadata, const Envelope& envelope);
 
 }  // namespace portackpt::checkpoint

@@ -5,7 +5,6 @@
 #include <stdexcept>
 
 #include "checkpoint/metadata.hpp"
-#include "hdf5/object.hpp"
 
 namespace portackpt::checkpoint {
 namespace {
@@ -19,44 +18,58 @@ const Child* find_child(const Node& group, std::string_view name) {
   return nullptr;
 }
 
-void check_features(const hdf5::Attributes& root) {
+void check_features(const hdf5::Attributes& root, bool is_index) {
   for (const hdf5::Attribute& attribute : root) {
     if (attribute.name != "required_features") continue;
     const auto* features = std::get_if<std::string>(&attribute.value);
     if (features == nullptr) throw hdf5::Malformed("required features that are not text");
-    if (features->empty()) return;
+    if (features->empty() || (is_index && *features == "shards")) return;
+    if (*features == "shards") {
+      throw Error(ErrorCode::unsupported,
+                  "this is the index of a checkpoint whose tensors lie in shards; open its "
+                  "directory from Python, or merge it into one file with "
+                  "`portackpt convert DIRECTORY FILE`");
+    }
     throw Error(ErrorCode::unsupported, "the file needs features that this library lacks: " +
                                             *features + "; upgrade portackpt");
   }
 }
 
-Tree read_tree(std::string_view metadata, const Envelope& envelope) {
+Tree read_tree(StoredMetadata& metadata, const Envelope& envelope, bool is_index) {
   Tree tree;
   try {
     tree = read_headers(metadata, envelope);
   } catch (const std::runtime_error&) {
     // A feature that we lack may be what made a node unreadable, and is then the better report.
-    hdf5::Cursor root(metadata.substr(envelope.root - envelope.metadata));
-    check_features(hdf5::read_object(root).attributes);
+    check_features(read_root_attributes(metadata, envelope), is_index);
     throw;
   }
-  check_features(tree.root().attributes);
+  check_features(tree.root().attributes, is_index);
   return tree;
+}
+
+// Telling damage from a faulty writer would take reading all the rest, and damage is likelier.
+Tree read_unverified_tree(StoredMetadata& metadata, const Envelope& envelope, bool is_index) {
+  try {
+    return read_tree(metadata, envelope, is_index);
+  } catch (const hdf5::Malformed& error) {
+    throw_damaged(std::string("the metadata holds ") + error.what());
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::limit) throw;
+    const std::string message = error.what();
+    throw_damaged("the metadata claims " + message.substr(0, message.find(';')));
+  }
 }
 
 }  // namespace
 
-Reader::Reader(std::unique_ptr<io::Source> source) : source_(std::move(source)) {
+Reader::Reader(std::unique_ptr<io::Source> source, bool is_index) : source_(std::move(source)) {
   try {
     const Envelope envelope = read_envelope(*source_);
-    const std::uint64_t size = envelope.end - envelope.metadata;
-    metadata_ = io::allocate(size);
-    read_present(*source_, envelope.metadata, metadata_.get(), size);
-    const std::string_view metadata(metadata_.get(), size);
-    if (io::crc32c(metadata) != envelope.metadata_crc) {
-      throw_damaged("the metadata fails its checksum");
-    }
-    tree_ = read_tree(metadata, envelope);
+    StoredMetadata metadata(*source_, envelope);
+    tree_ = metadata.is_verified() ? read_tree(metadata, envelope, is_index)
+                                   : read_unverified_tree(metadata, envelope, is_index);
+    metadata_ = metadata.finish();
     check_orders();
     find_checksums();
   } catch (const hdf5::Malformed& error) {
@@ -74,7 +87,8 @@ void Reader::check_orders() const {
     require(expected.has_value() == (order != nullptr), "a missing or needless .order");
     if (!expected || order == nullptr) continue;
     const auto& stored = tree_[order->node].dataset;
-    require(stored && stored->is_inline && inline_bytes(*stored) == *expected,
+    require(stored && stored->is_inline && stored->dtype == DType::string &&
+                stored->shape.empty() && inline_bytes(*stored) == *expected,
             "an .order that contradicts its group");
   }
 }
@@ -85,7 +99,8 @@ void Reader::find_checksums() {
   const Node& table = tree_[child->node];
   const auto* block_size = hdf5::find<std::int64_t>(table.attributes, "block_size");
   if (!table.dataset || !table.dataset->is_inline || table.dataset->dtype != DType::uint32 ||
-      block_size == nullptr || !is_block_size(static_cast<std::uint64_t>(*block_size))) {
+      table.dataset->shape.size() != 1 || block_size == nullptr ||
+      !is_block_size(static_cast<std::uint64_t>(*block_size))) {
     throw hdf5::Malformed("a table of checksums that is not valid");
   }
   checksums_ = inline_bytes(*table.dataset);

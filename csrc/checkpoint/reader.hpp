@@ -22,7 +22,8 @@ struct ReadRequest {
 // A sealed file. All of its metadata is checked on opening. Many threads may use it at once.
 class Reader {
  public:
-  explicit Reader(std::unique_ptr<io::Source> source);
+  // `is_index` says that the caller knows the feature `shards`.
+  explicit Reader(std::unique_ptr<io::Source> source, bool is_index = false);
 
   const Tree& tree() const { return tree_; }
   const Dataset& dataset(NodeId node) const;

@@ -104,18 +104,30 @@ NodeId Tree::add(Node node) {
   check_limit(nodes_.size() + 1, kMaxNodes, "nodes");
   check_attributes(node.attributes);
   Counts counts;
+  std::uint64_t name_bytes = name_bytes_;
   for (const Child& child : node.children) {
     check_limit(child.name.size(), kMaxNameSize, "bytes in a name");
     require(is_name(child.name), "a name that is not valid");
     const Counts& below = counts_.at(child.node);
     counts.depth = std::max(counts.depth, below.depth + 1);
-    if (continues_paths(child.name)) counts.paths += below.paths;
+    counts.longest_path =
+        std::max<std::uint64_t>(counts.longest_path, below.longest_path + child.name.size() + 1);
+    name_bytes += child.name.size();
+    if (!continues_paths(child.name)) continue;
+    // Sharing can make a small file stand for exponentially many paths. Checked link by link, so
+    // that neither sum can overflow.
+    counts.paths += below.paths;
+    check_limit(counts.paths, 1'000'000 + 16 * nodes_.size(),
+                "or more paths, counting shared ones each time");
+    counts.path_bytes += below.path_bytes + below.paths * (child.name.size() + 1);
   }
   require(!names_repeat(node.children), "two links of one name");
   check_limit(counts.depth, kMaxDepth, "levels of nesting");
-  // Sharing can make a small file stand for exponentially many paths.
-  check_limit(counts.paths, 1'000'000 + 16 * nodes_.size(),
-              "paths, counting shared ones each time");
+  check_limit(counts.longest_path, kMaxPathSize, "bytes in one path");
+  // A name is repeated in every path below it.
+  check_limit(counts.path_bytes, (1 << 26) + 1024 * nodes_.size() + 16 * name_bytes,
+              "bytes in all paths together");
+  name_bytes_ = name_bytes;
   for (const Child& child : node.children) ++counts_[child.node].links;
   nodes_.push_back(std::move(node));
   counts_.push_back(counts);

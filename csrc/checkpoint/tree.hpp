@@ -18,9 +18,11 @@ namespace portackpt::checkpoint {
 constexpr std::size_t kMaxDepth = 250;
 constexpr std::size_t kMaxNodes = 1 << 24;
 constexpr std::size_t kMaxNameSize = 4096;
+constexpr std::size_t kMaxPathSize = 1 << 16;
 constexpr std::size_t kMaxRank = 64;
 constexpr std::size_t kMaxAttributes = 64;
 constexpr std::uint64_t kMaxMetadataSize = std::uint64_t{1} << 31;
+constexpr std::uint64_t kBaseInlineSize = 1 << 27;  // more is allowed as the headers grow
 constexpr std::uint64_t kMaxDatasetSize = std::uint64_t{1} << 56;
 
 // Throws the limit error for `what` if `found` is over `limit`.
@@ -88,10 +90,13 @@ class Tree {
   struct Counts {
     std::uint32_t links = 0;
     std::uint32_t depth = 0;
+    std::uint64_t longest_path = 0;
     std::uint64_t paths = 1;  // to it and below it
+    std::uint64_t path_bytes = 0;
   };
   std::vector<Node> nodes_;
   std::vector<Counts> counts_;
+  std::uint64_t name_bytes_ = 0;
 };
 
 }  // namespace portackpt::checkpoint

@@ -1,6 +1,5 @@
 #include "hdf5/attribute.hpp"
 
-#include "hdf5/bytes.hpp"
 #include "hdf5/dataspace.hpp"
 #include "hdf5/datatype.hpp"
 
@@ -49,8 +48,7 @@ void write_attribute(std::string& out, const Attribute& attribute) {
   out += value;
 }
 
-Attribute read_attribute(std::string_view bytes) {
-  Cursor cursor(bytes);
+Attribute read_attribute(Cursor& cursor) {
   cursor.expect(kVersionAndFlags, "an attribute of another version");
   const auto name_size = cursor.get<std::uint16_t>();
   const auto datatype_size = cursor.get<std::uint16_t>();
@@ -59,12 +57,15 @@ Attribute read_attribute(std::string_view bytes) {
   const std::string_view name = cursor.take(name_size);
   require(name_size > 1 && name.find('\0') == name.size() - 1, "an attribute with a broken name");
   const std::string_view datatype = cursor.take(datatype_size);
-  const Shape shape = read_dataspace(cursor.take(dataspace_size));
+  Cursor dataspace(cursor.take(dataspace_size));
+  const Shape shape = read_dataspace(dataspace);
+  require(dataspace.done(), "a dataspace with bytes to spare");
 
   Attribute attribute{std::string(name.substr(0, name.size() - 1)), {}};
   if (const auto size = string_size(datatype); size && shape.empty()) {
     const std::string_view text = cursor.take(*size);
-    attribute.value = std::string(text.substr(0, text.find('\0')));
+    // A NUL within the text stays, to be refused: readers would disagree on where the text ends.
+    attribute.value = std::string(text.substr(0, text.find_last_not_of('\0') + 1));
     return attribute;
   }
   require(datatype == int64_type() && shape.size() <= 1, "an attribute of an unknown type");

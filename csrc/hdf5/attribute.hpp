@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "hdf5/bytes.hpp"
+
 namespace portackpt::hdf5 {
 
 // For the name and the value together; a message's size is a 16-bit field.
@@ -27,7 +29,7 @@ using Attributes = std::vector<Attribute>;
 std::string_view value_bytes(const Attribute& attribute);
 
 void write_attribute(std::string& out, const Attribute& attribute);
-Attribute read_attribute(std::string_view bytes);
+Attribute read_attribute(Cursor& cursor);
 
 // Null if there is none of that name and type.
 template <typename Value>

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "hdf5/bytes.hpp"
@@ -22,8 +21,7 @@ inline void write_dataspace(std::string& out, const Shape& shape) {
   for (const std::uint64_t size : shape) put<std::uint64_t>(out, size);
 }
 
-inline Shape read_dataspace(std::string_view bytes) {
-  Cursor cursor(bytes);
+inline Shape read_dataspace(Cursor& cursor) {
   require(cursor.get<std::uint8_t>() == 2, "a dataspace of another version");
   const auto rank = cursor.get<std::uint8_t>();
   require(rank <= kMaxRank && cursor.get<std::uint8_t>() == 0 &&

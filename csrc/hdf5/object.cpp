@@ -66,14 +66,14 @@ void write_dataset(std::string& out, const Object& object) {
   });
 }
 
-void read_message(Message type, Cursor body, Object& object) {
+void read_message(Message type, Cursor& body, Object& object) {
   switch (type) {
     case Message::dataspace:
-      object.shape = read_dataspace(body.rest());
+      object.shape = read_dataspace(body);
       return;
     case Message::datatype:
       require(!body.done(), "an empty datatype");
-      object.datatype = body.rest();
+      object.datatype = body.take(body.rest().size());
       return;
     case Message::fill_value:
       return body.expect(kNoFillValue, "a fill value");
@@ -81,12 +81,14 @@ void read_message(Message type, Cursor body, Object& object) {
       body.expect(kContiguous, "a dataset that is not contiguous");
       object.data_address = body.get<std::uint64_t>();
       object.data_size = body.get<std::uint64_t>();
+      require(object.data_size > 0 || object.data_address == kUndefinedAddress,
+              "an empty dataset that has an address");
       return;
     case Message::link_info:
     case Message::attribute_info:
       return body.expect(kNoDenseStorage, "links or attributes in dense storage");
     case Message::group_info:
-      return;
+      return body.expect(kAlwaysCompact, "group info of another kind");
     case Message::link: {
       body.expect(kHardLinkWithUtf8Name, "a link that is not a plain hard link");
       const std::string_view name = body.take(body.get<std::uint16_t>());
@@ -94,7 +96,7 @@ void read_message(Message type, Cursor body, Object& object) {
       return;
     }
     case Message::attribute:
-      object.attributes.push_back(read_attribute(body.rest()));
+      object.attributes.push_back(read_attribute(body));
       return;
     case Message::reference_count:
       body.expect(kVersionZero, "a reference count of another version");
@@ -135,22 +137,29 @@ void write_object(std::string& out, const Object& object) {
   put<std::uint32_t>(out, lookup3(std::string_view(out).substr(start)));
 }
 
-Object read_object(Cursor& cursor) {
+Object read_object(Cursor& cursor, const Watcher& watch) {
+  Object object;
+  watch(cursor.rest().data(), object);
   cursor.expect(kHeaderStart, "bytes that are not an object header");
   Cursor messages(cursor.take(cursor.get<std::uint32_t>()));
   cursor.take(4);
 
-  Object object;
   std::uint32_t seen = 0;
   while (!messages.done()) {
+    watch(messages.rest().data(), object);
     const auto type = messages.get<Message>();
     const auto size = messages.get<std::uint16_t>();
     require(messages.get<std::uint8_t>() == 0, "a header message with flags");
-    read_message(type, Cursor(messages.take(size)), object);
+    Cursor body(messages.take(size));
+    read_message(type, body, object);
+    require(body.done(), "a header message with bytes to spare");
     require((seen & mask(type) & ~mask(Message::link, Message::attribute)) == 0,
             "a repeated header message");
     seen |= mask(type);
   }
+  // Without it, HDF5 libraries count no attributes.
+  require(object.attributes.empty() || (seen & mask(Message::attribute_info)) != 0,
+          "attributes without attribute info");
   seen &= ~mask(Message::attribute, Message::attribute_info, Message::reference_count);
   require(
       (seen & ~mask(Message::link)) == mask(Message::link_info, Message::group_info) ||

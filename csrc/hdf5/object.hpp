@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,7 +33,10 @@ struct Object {
 
 void write_object(std::string& out, const Object& object);
 
+// Told of the place that is read next, at the start of a header and of each of its messages.
+using Watcher = std::function<void(const char* next, const Object& so_far)>;
+
 // Consumes one header. Its lookup3 checksum is not compared; the caller has a stronger one.
-Object read_object(Cursor& cursor);
+Object read_object(Cursor& cursor, const Watcher& watch);
 
 }  // namespace portackpt::hdf5

@@ -19,6 +19,11 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// A million nodes take seconds, which Ctrl-C should not have to wait for.
+void allow_interrupt(NodeId id) {
+  if (id % 4096 == 0 && PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 struct Fields {
   static py::object name(const char* text) { return checked(PyUnicode_InternFromString(text)); }
   py::object attrs = name("attrs");
@@ -69,6 +74,7 @@ class TreeImporter {
     const bool is_dataset = py::object(node.attr(fields_.children)).is_none();
     const NodeId id = is_dataset ? add_dataset(node) : add_group(node, depth);
     py::setattr(node, fields_.id, py::int_(id));
+    allow_interrupt(id);
     return id;
   }
 
@@ -163,6 +169,7 @@ py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_
   const checkpoint::Tree& tree = reader.tree();
   py::list nodes(tree.size());
   for (NodeId id = 0; id < tree.size(); ++id) {
+    allow_interrupt(id);
     const checkpoint::Node& source = tree[id];
     const Dataset& dataset = source.dataset ? *source.dataset : group;
     py::object children = py::none();

@@ -87,7 +87,17 @@ TEST(other_files_are_named_for_what_they_are) {
   CHECK_FAILS("format", "Git LFS", load("version https://git-lfs.github.com/spec/v1\n"));
   CHECK_FAILS("format", "web page", load("<!DOCTYPE html>"));
   CHECK_FAILS("format", "no portackpt seal", load("\x89HDF\r\n\x1A\n" + noise(200)));
-  CHECK_FAILS("format", "not HDF5", load("hello"));
+  CHECK_FAILS("format", "web page", load("\xEF\xBB\xBF\r\n <html>"));
+  CHECK_FAILS("format", "found text", load("404: Not Found\n"));
+  CHECK_FAILS("format", "a file that is not HDF5", load(noise(2000)));
+  CHECK_FAILS("format", "user block", load("<" + noise(1023) + "\x89HDF\r\n\x1A\n"));
+}
+
+TEST(a_download_that_was_given_its_full_size_first_is_recognised) {
+  const std::string file = sound_file();
+  CHECK_FAILS("format", "only zeros", load(std::string(file.size(), '\0')));
+  CHECK_FAILS("corrupt", "ends in zeros",
+              load(file.substr(0, 100).append(file.size() - 100, '\0')));
 }
 
 TEST(a_later_version_is_refused_before_anything_else_is_read) {
@@ -103,6 +113,15 @@ TEST(a_required_feature_is_refused_by_name_even_if_it_makes_nodes_unreadable) {
   CHECK_FAILS("unsupported", "shards", load(edited(file, "\3\1" + u64(64), "\3\2" + u64(64))));
   CHECK_FAILS("format", "not text", load(sound_file({{"required_features", std::int64_t{1}}})));
   CHECK(load(sound_file({{"from_the_future", std::int64_t{1}}})).size() == 2);
+}
+
+TEST(an_index_of_shards_opens_only_for_a_caller_that_expects_one) {
+  FakeDisk disk;
+  disk.put(kPath, sound_file({{"required_features", std::string("shards")}}));
+  CHECK(checkpoint::Reader(disk.open(kPath), true).tree().size() == 4);
+  CHECK_FAILS("unsupported", "open its directory", checkpoint::Reader{disk.open(kPath)});
+  disk.put(kPath, sound_file({{"required_features", std::string("shards more")}}));
+  CHECK_FAILS("unsupported", "shards more", checkpoint::Reader(disk.open(kPath), true));
 }
 
 TEST(metadata_that_lies_is_refused) {

@@ -64,6 +64,8 @@ TEST(each_limit_can_be_reached_but_not_passed) {
   CHECK_FAILS("limit", "levels of nesting", save_chain(251, {"a"}));
   save_chain(1, {std::string(4096, 'a')});
   CHECK_FAILS("limit", "bytes in a name", save_chain(1, {std::string(4097, 'a')}));
+  save_chain(16, {std::string(4095, '.')});
+  CHECK_FAILS("limit", "bytes in one path", save_chain(16, {std::string(4096, '.')}));
   save_chain(1, {"a"}, {{"a", std::string(63'999, 'a')}});
   CHECK_FAILS("limit", "one attribute", save_chain(1, {"a"}, {{"a", std::string(64'000, 'a')}}));
   hdf5::Attributes many;
@@ -80,6 +82,12 @@ TEST(each_limit_can_be_reached_but_not_passed) {
 TEST(sharing_cannot_stand_for_exponentially_many_paths) {
   save_chain(18, {"a", "b"});
   CHECK_FAILS("limit", "paths", save_chain(19, {"a", "b"}));
+}
+
+TEST(long_names_cannot_be_repeated_in_a_great_many_paths) {
+  const std::vector<std::string> names{std::string(4096, 'a'), std::string(4096, 'b')};
+  save_chain(9, names);
+  CHECK_FAILS("limit", "bytes in all paths", save_chain(10, names));
 }
 
 TEST(a_dataset_with_too_many_checksums_is_refused_before_they_are_allocated) {

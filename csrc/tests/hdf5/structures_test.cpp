@@ -23,7 +23,7 @@ std::string header_of(const std::string& messages) {
 
 hdf5::Object parse(const std::string& bytes) {
   hdf5::Cursor cursor(bytes);
-  return hdf5::read_object(cursor);
+  return hdf5::read_object(cursor, [](const char*, const hdf5::Object&) {});
 }
 
 const std::string kGroupMessages =
@@ -102,7 +102,12 @@ TEST(hdf5_outside_the_subset_is_refused) {
   CHECK_FAILS("other", "type 255", with("FF 0000 00"));
   CHECK_FAILS("other", "hard link", with("06 0800 00 0108 01 0161 0100 62"));  // a soft link
   CHECK_FAILS("other", "flags", with("16 0500 02 00 02000000"));
-  CHECK_FAILS("other", "repeated", with("0A 0000 00"));
+  CHECK_FAILS("other", "repeated", with("0A 0600 00 0001 FFFF 0600"));
+  CHECK_FAILS("other", "group info", with("0A 0600 00 0001 0800 0600"));
+  CHECK_FAILS("other", "to spare", with("16 0600 00 00 02000000 00"));
+  CHECK_FAILS("other", "has an address", with("08 1200 00 0301 4000000000000000 0000000000000000"));
+  CHECK_FAILS("other", "attribute info",
+              with("0C 1800 00 0300 0200 0800 0400 01 6100 1311000001000000 02000000 62"));
   CHECK_FAILS("other", "neither", with("05 0200 00 030A"));
   CHECK_FAILS("other", "contiguous", with("08 0200 00 0302"));
   CHECK_FAILS("other", "fixed shape", with("01 0400 00 02 21 00 01"));
