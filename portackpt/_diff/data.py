@@ -16,8 +16,8 @@ from .._format.progress import Advance
 
 # A multiple of every block size, so that no block is read twice.
 PIECE = 16 << 20
-# Elements at a time, which bounds the arrays that the arithmetic makes.
-_STRETCH = 1 << 17
+# Elements at a time, so few that the arithmetic's arrays stay in the cache and off fresh pages.
+_STRETCH = 1 << 13
 
 Pair = tuple[Node, Node]
 _Array = np.ndarray[Any, Any]

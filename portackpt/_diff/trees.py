@@ -135,12 +135,13 @@ class Pairing:
         before, after = old.settings(), new.settings()
         is_optimizer = old.node.type == "optimizer"
         for name in olds.keys() | news.keys():
-            twins = before.get(name), after.get(name)
-            refer = all(twin is None or twin.node.type == "reference" for twin in twins)
+            # An object's parts repeat its items, mostly by reference, and those are compared.
+            first, second = before.pop(name, None), after.pop(name, None)
             is_repeat = is_optimizer and name in _REPEATED_BY_OPTIMIZERS
-            if refer or is_repeat or name not in olds or name not in news:
-                before.pop(name, None)
-                after.pop(name, None)
+            if first and second and name in olds and name in news and not is_repeat:
+                if first.node.data is None or first.node.data != second.node.data:
+                    first, second = first.followed(path), second.followed(path)
+                before[name], after[name] = first, second
         steps = _steps(path, before, after, True)
         if (old_keys := old.child(KEYS)) and (new_keys := new.child(KEYS)):
             home = paths.join(path, KEYS)

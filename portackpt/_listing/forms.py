@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._format import dtypes
+from .._format import dtypes, paths
 from .._format.node import TENSOR_GROUPS, VALUE, Node
 from .facts import size_of
 from .labels import SEQUENCES, kind_of, size_text
 from .values import SPELLED, WRAPPERS, is_small_value
+
+_NONE: dict[str, Form] = {}
 
 
 class Form:
@@ -19,47 +21,55 @@ class Form:
     def __init__(self, kind: str, device: str = "", nbytes: int = 0) -> None:
         self.kind, self.device, self.nbytes = kind, device, nbytes
         self.size = size_text(nbytes) if nbytes else ""
-        self.children: dict[str, Form] = {}
+        self.children = _NONE
         self.is_value = False  # it can be shown without reading any of the file's data
         self.is_tie = False
 
 
 class Forms:
-    def __init__(self) -> None:
+    """Those of one tree, whose top lies at `path`."""
+
+    def __init__(self, top: Node, path: str) -> None:
         self.tensors = 0
+        self._path = path
         self._known: dict[tuple[Any, ...], Form] = {}
-        self._homes: dict[Node, tuple[str, str]] = {}
+        self._parents: dict[Node, Node] = {}
+        self._names: dict[Node, dict[Node, str]] = {}
+        self._top = top
+        self.top = self._of(top)
 
     def home(self, node: Node) -> str:
-        """The first path that led to a node."""
-        return "".join(self._homes[node])
+        """The first path that leads to a node. Few are asked for, so none is kept."""
+        if node is self._top:
+            return self._path
+        parent = self._parents[node]
+        if parent not in self._names:
+            self._names[parent] = {child: name for name, child in reversed([*parent.items()])}
+        above, name = self.home(parent), self._names[parent][node]
+        return above if name == VALUE else paths.join(above, name)
 
-    def of(self, node: Node, name: str = "", prefix: str = "") -> Form:
-        """This runs once for every path, so the usual cases make few calls."""
-        if node in self._homes:
-            return self._tie(node)
-        self._homes[node] = prefix, name
-        attrs = node.attrs
-        if node.children is None and "type" not in attrs:
-            self.tensors += 1
-            key = node.dtype, node.shape, attrs.get("device", "cpu")
-            form = self._known.get(key)
-            if form is None:
-                kind = dtypes.describe(node.dtype, node.shape)
-                form = self._known[key] = Form(kind, str(key[2]), node.nbytes)
-            return form
-        if node.children is None or attrs.get("type") in TENSOR_GROUPS:
+    def _of(self, node: Node) -> Form:
+        attrs, known, parents = node.attrs, self._known, self._parents
+        kind = attrs.get("type")
+        if node.children is None or kind in TENSOR_GROUPS:
             return self._leaf(node)
-        below = f"{prefix}{name}/" if name else prefix
-        children = {
-            name: self.of(child, "" if name == VALUE else name, below)
-            for name, child in node.items()
-        }
-        likeness = attrs.get("type"), attrs.get("class"), *children.items()
-        form = self._known.get(likeness)
-        if form is None:
-            form = self._known[likeness] = _group(node, children)
-        return form
+        children = {}
+        for name, child in node.items():
+            if child in parents:
+                form = self._tie(child)
+            elif child.children is None and "type" not in child.attrs:
+                # What `_leaf` would do, but this is where the time of `inspect` goes.
+                self.tensors += 1
+                key = child.dtype, child.shape, child.attrs.get("device", "cpu")
+                if (found := known.get(key)) is None:
+                    text = dtypes.describe(child.dtype, child.shape)
+                    found = known[key] = Form(text, str(key[2]), child.nbytes)
+                form, parents[child] = found, node
+            else:
+                form, parents[child] = self._of(child), node
+            children[name] = form
+        likeness = kind, attrs.get("class"), *children, *children.values()
+        return known.get(likeness) or known.setdefault(likeness, _group(node, children))
 
     def _leaf(self, node: Node) -> Form:
         self.tensors += node.is_tensor

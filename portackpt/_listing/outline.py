@@ -26,18 +26,18 @@ class Outline:
     def __init__(self, file: File, *, whole: bool = False) -> None:
         self._file, self._whole = file, whole
         self._rows: list[_Row] = []
-        self._forms = Forms()
         self._in_metadata = False
         top = file.top()[0]
-        form = self._forms.of(top)
+        self._forms = Forms(top, "")
+        form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
         if form.children and "class" not in top.attrs:
             self._add_children(form, [top], "", "")
         else:
             self._add("/", form, [top], "", "")
         if (metadata := file.root.get(METADATA)) is not None:
-            self._forms, self._in_metadata = Forms(), True
-            self._add(METADATA, self._forms.of(metadata, METADATA), [metadata], "", METADATA)
+            self._forms, self._in_metadata = Forms(metadata, METADATA), True
+            self._add(METADATA, self._forms.top, [metadata], "", METADATA)
 
     def lines(self, longest: int | None = None) -> list[str]:
         rows = self._rows[:longest]

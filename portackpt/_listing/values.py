@@ -102,7 +102,7 @@ def preview(file: File, node: Node, path: str, *, whole: bool = False) -> str:
 def _key(file: File, group: Node, name: str, path: str) -> str:
     """A string is itself, unless it could be taken for the name of another kind of key."""
     stored = (group.get(KEYS) or group).get(name) if name.startswith("@=") else None
-    if stored is not None and stored.type == "str":
+    if stored is not None and stored.children is None and stored.type == "str":
         return file.text(stored, path)
     if "%" not in name or name.startswith(("@", "%40")):
         return name

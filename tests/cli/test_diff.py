@@ -13,6 +13,7 @@ from torch import nn
 
 import portackpt
 from portackpt._diff import api, data
+from portackpt._format import atoms
 from portackpt._format.file import File
 
 pytestmark = pytest.mark.unjudged
@@ -215,3 +216,13 @@ def test_it_needs_no_torch(diff):
         "print(main(['diff', 'old.h5', 'new.h5']), 'torch' in sys.modules)"
     )
     assert run_python("-c", code).stdout.endswith("1 False\n")
+
+
+def test_a_part_that_only_load_would_use_is_compared(command):
+    root = forging.nodes_of({"net": nn.Linear(1, 1), "other": t([5.0])})
+    forging.write(root, "old.h5")
+    root.at("net/.object").children["bias"] = atoms.text("reference", "other")
+    forging.write(root, "new.h5")
+    assert "changed net/bias: 1 of 1 elements differ" in " ".join(
+        command("diff", "old.h5", "new.h5").rows
+    )
