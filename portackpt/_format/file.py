@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._errors import CorruptError, FormatError
-from . import atoms, paths, streams
+from . import atoms, grammar, paths, streams
 from .collector import collector_paused
 from .node import VALUE, Node, malformed
 from .progress import Advance
@@ -62,7 +62,7 @@ class File:
             from .._foreign.reader import read_foreign
 
             self._use(copy := read_foreign(source))
-            self.edited = copy._edited
+            self.edited = copy.edited
 
     def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
         from .._sharded import directory, index, reader, shards
@@ -80,6 +80,7 @@ class File:
         with collector_paused():
             self.nodes = reader.nodes(Node)
         self.root = self.nodes[-1]
+        grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
 
     def __enter__(self) -> File:
         return self

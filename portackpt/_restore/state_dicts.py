@@ -9,7 +9,7 @@ import torch
 
 from .._adapters import torch_private
 from .._format import names, paths
-from .._format.node import ATTRIBUTES, Node
+from .._format.node import ATTRIBUTES, Node, malformed
 from .._tree import modules, objects, optimizers
 from .._tree.kind import Kind
 from .._tree.walk import tensors_in, walk
@@ -74,8 +74,10 @@ class Comparison:
         if isinstance(current, (list, tuple)) and not node.is_leaf:
             return self._sequence(node, current, keys, below, keys_matter)
         is_algorithm = self._kind.opaque and keys[-1:] == ("bit_generator",)
-        if is_algorithm and (saved := self._plan.read_now(node, path)) != current:
-            self._refuse(path, saved, current)
+        if is_algorithm:
+            saved = self._plan.read_now(node, path) if node.type == "str" else describe_node(node)
+            if saved != current:
+                self._refuse(path, saved, current)
         return node
 
     def _refuse(self, path: str, saved: str, current: str) -> None:
@@ -138,8 +140,10 @@ class Comparison:
         """Whether load hooks might turn other keys into those of this module state dict."""
         stored = node.at(f"{ATTRIBUTES}/_metadata")
         saved = self._plan.read_now(stored, self._saved_path) if stored else {}
+        if not (isinstance(saved, dict) and all(isinstance(each, dict) for each in saved.values())):
+            raise malformed(self._saved_path, "its _metadata is not a dict of dicts")
         return any(
-            saved.get(prefix, {}).get("version", 1) != entry.get("version", 1)
+            _version(saved.get(prefix, {})) != _version(entry)
             for prefix, entry in current._metadata.items()
             if prefix in saved or not saved
         ) or any(
@@ -184,6 +188,11 @@ class Comparison:
             key.startswith("_") or key in ("verbose", "default_min_lr")
         )
         return not (self._kind is objects.SCHEDULER and is_new and key != "_schedulers")
+
+
+def _version(metadata: dict[str, Any]) -> int | None:
+    version = metadata.get("version", 1)
+    return version if type(version) is int else None
 
 
 def _with_children(node: Node, children: dict[str, Node]) -> Node:

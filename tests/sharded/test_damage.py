@@ -165,7 +165,7 @@ LIES = [
     (lambda root: _tensor(root, shards=[1, 0]), FormatError, "lacks the float32"),
     (lambda root: _tensor(root, dtype="int32"), FormatError, "lacks the int32"),
     (lambda root: _tensor(root, dtype="string"), UnsupportedError, "unknown dtype"),
-    (lambda root: _tensor(root, shape="4"), FormatError, "lacks a dtype or a shape"),
+    (lambda root: _tensor(root, shape=(-4, 3)), FormatError, "lacks a dtype or a shape"),
     (_declared(2**40), CorruptError, "more data in the shard"),
     (_declared(2**62), LimitError, "larger than the format allows"),
     (lambda root: _column(root, "paths", lambda _: "x\nstep"), FormatError, "has no node"),
