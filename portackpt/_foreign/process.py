@@ -14,7 +14,7 @@ from .._errors import CorruptError, LimitError, UnsupportedError
 
 MEMORY = 4 << 30
 SECONDS = 60.0
-SECONDS_PER_MIB = 2.0
+SECONDS_PER_MIB = 10.0  # a MiB can hold 5,000 small datasets, and each takes up to a millisecond
 
 # The search path is set before any import, so nothing comes from the working directory.
 _PROGRAM = (

@@ -23,11 +23,12 @@ class ForeignReader:
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
     def __init__(self, copy: _core.Reader, edited: Iterable[int]) -> None:
-        self._copy, self._edited = copy, frozenset(edited)
+        self._copy, self.edited = copy, frozenset(edited)
+        self._edited = self.edited
 
     def nodes(self, node_class: type[Node]) -> list[Node]:
         nodes = self._copy.nodes(node_class)
-        for node in (nodes[i] for i in self._edited):
+        for node in (nodes[i] for i in self.edited):
             node.attrs = {name: v for name, v in node.attrs.items() if name not in _LAYOUT}
         return nodes
 
@@ -48,7 +49,7 @@ class ForeignReader:
         return capsules, (self._edited_among(ids) if verify else []) + damaged
 
     def _edited_among(self, ids: Iterable[int | None]) -> list[int]:
-        return [i for i in ids if i is not None and i in self._edited]
+        return [i for i in ids if i is not None and i in self.edited]
 
 
 def read_foreign(source: bytes | Source) -> ForeignReader:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from h5py import h5d, h5l, h5t, h5z
+from h5py import h5d, h5t, h5z
 
 from .._errors import CorruptError, Error, FormatError, LimitError, UnsupportedError
 from .._format import paths
@@ -51,30 +51,20 @@ def cycle(path: str) -> FormatError:
     return FormatError(f"{path} is part of a cycle of links; remove that link with h5py")
 
 
-def _outside(path: str, what: str) -> UnsupportedError:
+def outside(path: str, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"{paths.shown(path)} {what}, and other files are never opened; if you trust the file, "
         "copy the values into it with h5py"
     )
 
 
-def check_links(root: Any) -> None:
-    """The visit follows only hard links. After it, no soft link can lead out of the file."""
-
-    def leaving(name: bytes, info: Any) -> bytes | None:
-        return None if info.type in (h5l.TYPE_HARD, h5l.TYPE_SOFT) else name
-
-    if name := root.links.visit(leaving, info=True):
-        raise _outside(name.decode(errors="replace"), "is an external link")
-
-
 def check_storage(dataset: Any, path: str) -> None:
     """Comes first, since even asking a virtual dataset for its shape can open other files."""
     properties = dataset.get_create_plist()
     if properties.get_layout() == h5d.VIRTUAL:
-        raise _outside(path, "is a virtual dataset")
+        raise outside(path, "is a virtual dataset")
     if properties.get_external_count():
-        raise _outside(path, "has external storage")
+        raise outside(path, "has external storage")
     for code, *_ in map(properties.get_filter, range(properties.get_nfilters())):
         if code not in _BUILT_IN_FILTERS or not h5z.filter_avail(code):
             raise UnsupportedError(

@@ -40,6 +40,11 @@ def to_list(node: Node | None) -> list[str]:
         return []
 
 
+def is_utf8(text: str) -> bool:
+    """For text that was decoded with surrogateescape."""
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+
+
 def _decoded(value: Any) -> Any:
     try:
         return value.decode() if isinstance(value, bytes) else value

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5t
+from h5py import h5d, h5g, h5o, h5r, h5t
 
 from .. import _core
 from .._errors import FormatError, LimitError, UnsupportedError
-from .._format import atoms, names, paths
+from .._format import atoms, names
 from .._format.node import Node
-from . import edits, refusals, strings
+from . import attributes, edits, links, refusals, strings
 from .datasets import Stored, dtype_of
 
 CHECKSUMS = ".checksums"
@@ -29,6 +28,7 @@ class Survey:
     def __init__(self, file: Any, size: int) -> None:
         self._file, self._budget = file, refusals.Budget(size)
         self._nodes: dict[Any, Node | None] = {}  # by address; None while a group is being read
+        self._is_closed = False  # whether the file is known to have no external link
         self.is_ours = False
         self.block_size = _core.BLOCK_SIZE
         self.checksums: np.ndarray[Any, Any] = np.empty(0, np.uint32)
@@ -38,8 +38,7 @@ class Survey:
     def run(self) -> Node:
         with refusals.reading(""):
             group = h5o.open(self._file.id, b"/")
-            refusals.check_links(group)
-            attrs = _attributes(group)
+            attrs = attributes.read(group)
             self.is_ours = attrs.get("format") == "portackpt"
             if self.is_ours and attrs.get("format_version") != 1:
                 raise UnsupportedError(
@@ -54,7 +53,7 @@ class Survey:
         address = h5g.get_objinfo(obj).objno
         if address not in self._nodes:
             self._nodes[address] = None
-            attrs = _attributes(obj) if self.is_ours else {}
+            attrs = attributes.read(obj) if self.is_ours else {}
             if isinstance(obj, h5d.DatasetID):
                 self._nodes[address] = self._dataset(obj, attrs, path)
             else:
@@ -70,15 +69,12 @@ class Survey:
                 f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; flatten it"
             )
         children: dict[str, Node] = {}
-        for link in h5py.Group(group):
-            raw = link if isinstance(link, bytes) else link.encode("utf-8", "surrogateescape")
-            given = raw.decode("utf-8", "surrogateescape")
-            below = paths.join(path, raw.decode(errors="replace"))
-            name = self._name(given, below)
+        for link in links.listed(group, path):
+            name = self._name(link.name.decode(errors="surrogateescape"), link.path)
             if name in children:
-                raise FormatError(f"{below} spells the same key as another name; rename it")
-            with refusals.reading(below):
-                if child := self._child(group, raw, below, depth + 1):
+                raise FormatError(f"{link.path} spells the same key as another name; rename it")
+            with refusals.reading(link.path):
+                if child := self._child(group, link, depth + 1):
                     children[name] = child
         node = Node(attrs, children)
         if self.is_ours:
@@ -91,7 +87,7 @@ class Survey:
     def _name(self, given: str, path: str) -> str:
         if self.is_ours and (
             names.name_of(names.key_of(given)) == given
-            or (given.startswith((".", "@=")) and _is_utf8(given))
+            or (given.startswith((".", "@=")) and strings.is_utf8(given))
         ):
             return given
         name = names.name_of(given)
@@ -101,17 +97,21 @@ class Survey:
             )
         return name
 
-    def _child(self, group: Any, link: bytes, path: str, depth: int) -> Node | None:
-        try:
-            obj = h5o.open(group, link)
-        except (KeyError, RuntimeError) as error:
-            if group.links.get_info(link).type != h5l.TYPE_SOFT:
-                raise
-            if "too many links" in str(error):
-                raise refusals.cycle(path) from None
-            return atoms.text("unsupported", "a soft link that leads nowhere")
+    def _child(self, group: Any, link: links.Link, depth: int) -> Node | None:
+        if link.address is not None:
+            obj = h5r.dereference(link.reference, self._file.id)
+        else:
+            if not self._is_closed:
+                links.refuse_external(h5o.open(self._file.id, b"/"))
+                self._is_closed = True
+            try:
+                obj = h5o.open(group, link.name)
+            except (KeyError, RuntimeError) as error:
+                if "too many links" in str(error):
+                    raise refusals.cycle(link.path) from None
+                return atoms.text("unsupported", "a soft link that leads nowhere")
         # A named datatype holds no value.
-        return None if isinstance(obj, h5t.TypeID) else self._node(obj, path, depth)
+        return None if isinstance(obj, h5t.TypeID) else self._node(obj, link.path, depth)
 
     def _dataset(self, dataset: Any, attrs: dict[str, Any], path: str) -> Node:
         refusals.check_storage(dataset, path)
@@ -122,7 +122,7 @@ class Survey:
         first_block, true_shape = attrs.pop("first_block", None), attrs.pop("shape", None)
         annotation = attrs.pop("dtype", None)
         if datatype.get_class() == h5t.OPAQUE:
-            annotation = _attributes(dataset).get("dtype")
+            annotation = attributes.read(dataset).get("dtype")
         if datatype.get_class() == h5t.STRING:
             if "type" not in attrs or datatype.is_variable_str():
                 node = strings.read(dataset)
@@ -153,27 +153,3 @@ class Survey:
         if table.dtype == "uint32" and table.is_dense and block_size in _BLOCK_SIZES:
             self.block_size = block_size
             self.checksums = np.frombuffer(table.data.whole(self._file), "<u4")
-
-
-def _is_utf8(text: str) -> bool:
-    return not any("\ud800" <= letter <= "\udfff" for letter in text)
-
-
-def _attributes(obj: Any) -> dict[str, Any]:
-    """Those that the format can hold: texts, integers and lists of integers."""
-    manager = h5py.AttributeManager(h5py.HLObject(obj))
-    kept: dict[str, Any] = {}
-    for name in manager:
-        attribute = manager.get_id(name)
-        kind, shape = attribute.get_type().get_class(), attribute.shape
-        if not (isinstance(name, str) and _is_utf8(name)) or shape is None:
-            continue
-        if kind == h5t.STRING and shape == ():
-            value = manager[name]
-            text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-            if _is_utf8(text) and "\0" not in text and len(text) <= _core.MAX_NAME_SIZE:
-                kept[name] = text
-        elif kind in (h5t.INTEGER, h5t.ENUM) and len(shape) <= 1 and sum(shape) <= _core.MAX_RANK:
-            numbers = np.asarray(manager[name]).astype(np.int64).tolist()
-            kept[name] = tuple(numbers) if shape else numbers
-    return kept

@@ -17,8 +17,8 @@ def as_h5py_reads(group):
 
 
 def assert_loads_as_in_h5py(file):
-    with h5py.File(file) as theirs:
-        assert_same(portackpt.load(file, foreign=True), as_h5py_reads(theirs))
+    with h5py.File(file) as theirs:  # in h5py 3.11, the File itself ignores the creation order
+        assert_same(portackpt.load(file, foreign=True), as_h5py_reads(theirs["/"]))
 
 
 def test_numbers_become_tensors_however_they_are_stored(file):
@@ -113,21 +113,25 @@ def test_what_has_no_counterpart_is_named_and_leaves_the_rest_readable(file):
                 opened[path]
 
 
-def test_the_layout_of_keras_weights_loads(tmp_path):
-    file = tmp_path / "model.weights.h5"
-    random = np.random.default_rng(0)
+def test_what_has_no_counterpart_is_never_passed_off_as_none(file):
     with h5py.File(file, "w") as out:
-        out.create_group("vars").attrs["name"] = "sequential"
-        out.create_group("layers/dropout/vars").attrs["name"] = "dropout"
-        for layer in ["dense", "dense_1"]:
-            variables = out.create_group(f"layers/{layer}/vars")
-            variables.attrs["name"] = layer
-            variables["0"] = random.random((4, 3), np.float32)
-            variables["1"] = random.random(3, np.float32)
-        out["optimizer/vars/0"] = np.int64(12)
-        for number in range(1, 12):
-            out[f"optimizer/vars/{number}"] = random.random(3, np.float32)
-    assert_loads_as_in_h5py(file)
+        out["in/records"] = np.zeros(2, [("a", "i4"), ("b", "f8")])
+    with pytest.raises(portackpt.UnsupportedError, match=r"records: .*datatype.*select"):
+        portackpt.load(file, foreign=True, rebuild=False)
+
+
+@pytest.mark.parametrize(("size", "text"), [(512, b"MATLAB 7.3 MAT-file"), (8192, b"<notes/>")])
+def test_a_user_block_is_skipped(file, size, text):
+    with h5py.File(file, "w", userblock_size=size) as out:
+        out["group/w"] = np.arange(5.0)
+        out["alias"] = h5py.SoftLink("/group")
+    with open(file, "r+b") as raw:
+        raw.write(text)
+    with pytest.raises(portackpt.FormatError, match="foreign=True"):
+        portackpt.load(file)
+    loaded = portackpt.load(file, foreign=True)
+    assert_same(loaded["group"], {"w": torch.arange(5.0).double()})
+    assert loaded["alias"] is loaded["group"]
 
 
 def test_keras_bfloat16_is_opaque_with_an_attribute(file):

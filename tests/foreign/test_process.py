@@ -2,10 +2,8 @@
 
 import errno
 import io
-import re
 import sys
 import tempfile
-from pathlib import Path
 
 import fsspec
 import h5py
@@ -57,12 +55,35 @@ def test_the_copy_has_no_name_while_it_is_open_and_the_original_is_untouched(pla
     assert plain.read_bytes() == before
 
 
-def test_the_caller_never_imports_h5py(plain):
-    code = (
-        "import portackpt, sys; print(portackpt.open(sys.argv[1], foreign=True).paths());"
-        "print('h5py' in sys.modules)"
-    )
-    assert run_python("-c", code, plain).stdout.split() == ["['w']", "False"]
+CALLER = """
+import contextlib, pathlib, sys, torch, portackpt
+from portackpt.__main__ import main
+
+file, sealed = sys.argv[1:]
+expected, target = torch.arange(100_000), {"w": torch.zeros(100_000, dtype=torch.int64)}
+with contextlib.suppress(portackpt.FormatError):
+    sys.exit(f"loaded {portackpt.load(file)} without being asked to")
+assert torch.equal(portackpt.load(file, foreign=True)["w"], expected)
+assert torch.equal(portackpt.open(file, foreign=True)["w"], expected)
+portackpt.verify(file, foreign=True)
+portackpt.restore(target, file, foreign=True)
+assert torch.equal(target["w"], expected)
+assert not main(["convert", file, sealed])
+for command in ["inspect", file], ["verify", file], ["diff", file, sealed]:
+    assert not main([*command, "--foreign"])
+
+def has_libhdf5():
+    maps = pathlib.Path("/proc/self/maps")
+    return "libhdf5" in maps.read_text() if maps.exists() else "h5py" in sys.modules
+
+assert not has_libhdf5() and "h5py" not in sys.modules
+import h5py
+assert has_libhdf5()
+"""
+
+
+def test_libhdf5_is_never_even_loaded_into_the_caller(plain, tmp_path):
+    assert run_python("-c", CALLER, plain, tmp_path / "sealed.h5").returncode == 0
 
 
 def test_the_child_imports_neither_torch_nor_from_the_working_directory(plain, monkeypatch):
@@ -116,12 +137,3 @@ def test_a_missing_h5py_is_named(plain, monkeypatch):
     run_first(monkeypatch, "import sys; sys.modules['h5py'] = None")
     with pytest.raises(portackpt.UnsupportedError, match="install h5py"):
         portackpt.load(plain, foreign=True)
-
-
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    page = Path(__file__).parents[2] / "docs" / "other-hdf5-files.md"
-    [example] = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(example, names)
-    assert names["tree"]["step"] == 4

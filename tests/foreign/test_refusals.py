@@ -18,6 +18,10 @@ def external_link(group, other):
     group.file["a"] = h5py.SoftLink("/in/x")
 
 
+def external_link_alone(group, other):
+    group["x"] = h5py.ExternalLink(other, "/w")
+
+
 def external_storage(group, other):
     group.create_dataset("x", (4,), "u1", external=[(other, 0, 4)])
 
@@ -76,6 +80,7 @@ def doubling(group, other):
     ("write", "error", "message"),
     [
         (external_link, UnsupportedError, "in/x is an external link"),
+        (external_link_alone, UnsupportedError, "in/x is an external link"),
         (external_storage, UnsupportedError, "in/x has external storage"),
         (virtual, UnsupportedError, "in/x is a virtual dataset"),
         (plug_in, UnsupportedError, "in/x needs the filter plug-in 32015"),
@@ -87,7 +92,7 @@ def doubling(group, other):
         (soft_cycle, FormatError, "in/x is part of a cycle"),
         (soft_loop, FormatError, "in/x is part of a cycle"),
         (deep, LimitError, "in/x/x.* is nested more than 250"),
-        (doubling, LimitError, r"\d+ paths"),
+        (doubling, LimitError, r"\d+ or more paths"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_path(file, tmp_path, write, error, message):
