@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -71,6 +73,9 @@ class _Queue:
         if running := [save for save in list(self._saves) if not save.done()]:
             concurrent.futures.wait([s for s in running if s.destination == _destination(f)])
 
+    def wait_for_all(self) -> None:
+        concurrent.futures.wait(list(self._saves))
+
     def take_failure(self) -> BaseException | None:
         """The oldest error that nobody has seen."""
         while self._failures:
@@ -119,6 +124,12 @@ def _report_failures() -> None:
         print("portackpt: a background save failed, and nothing has checked:", file=sys.stderr)
         traceback.print_exception(error)
 
+
+# Python ends its thread pools before it joins other threads, and an upload needs one to resolve a
+# name. These hooks run last to first, so the pools' own must be there already.
+with contextlib.suppress(RuntimeError):  # Python is exiting already
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(lambda: queue.wait_for_all())  # type: ignore[attr-defined]
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parents_saves)

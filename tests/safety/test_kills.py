@@ -1,5 +1,6 @@
 """Saves that are killed, and the temporary files that they leave."""
 
+import gc
 import mmap
 import os
 import random
@@ -43,13 +44,14 @@ def save_until_killed(file, trees, number, fsync, counters, ready):
 def kill_saves(file, kills):
     """The counters are in shared memory, so they tell which save was under way."""
     torch.set_num_threads(1)
-    trees = [generation(number, 2 * MIB + 999) for number in range(3)]
+    trees = [generation(number, MIB + 99_999) for number in range(3)]
     counters, moments = memoryview(mmap.mmap(-1, 16)).cast("q"), random.Random(0)
     durations = []
     for _ in range(9):
         start = time.perf_counter()
         portackpt.save({"count": 0, "tree": trees[0]}, file)
         durations.append(time.perf_counter() - start)
+    gc.freeze()  # or each child would copy the pages that a collection touches
     number, tally = 0, Counter()
     while tally["old"] + tally["new"] < kills:
         waiting, ready = os.pipe()

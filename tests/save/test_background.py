@@ -114,11 +114,13 @@ def test_an_error_is_raised_by_the_future_or_else_by_the_next_call(file, tmp_pat
 def test_the_program_exits_only_after_the_write_and_reports_what_failed(file, tmp_path):
     script = f"""
 import atexit, threading, torch, portackpt
+exiting = threading.Event()
 def wait_for_exit(done, total):
-    threading.main_thread().join()
+    exiting.wait()
 atexit.register(lambda: portackpt.save_async(7, {str(tmp_path / "last.h5")!r}))
 portackpt.save_async(torch.ones(10), {str(file)!r}, progress=wait_for_exit)
 portackpt.save_async(1, {str(tmp_path / "absent" / "run.h5")!r})
+threading._register_atexit(exiting.set)  # the first thing that an exit does
 """
     errors = run_python("-c", script).stderr
     assert_same(portackpt.load(file), torch.ones(10))
