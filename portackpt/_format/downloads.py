@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import errno
-import io
 import os
 import threading
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from .remote import Remote, version_of
 class _Connection(NamedTuple):
     info: dict[str, Any]
     fetch: Callable[[int, int], bytes]
-    by_name: bool = True  # each request looks the file up anew, so it may find another
+    watch: bool = True  # whether to ask if the file has been replaced
 
 
 def _is_thread_safe(system: Any) -> bool:
@@ -30,66 +30,70 @@ def _is_thread_safe(system: Any) -> bool:
 
 def _sends_etag(system: Any) -> bool:
     """An open file of s3fs does with every request, though its `cat_file` does not."""
-    return "s3a" in type(system).protocol
+    return "s3a" in system.protocol
 
 
-def _connect(place: Remote, file: Any = None) -> _Connection:
+def _connect(place: Remote) -> _Connection:
     system, path = place.system, place.path
     if _is_thread_safe(system) and not _sends_etag(system):
         info = place.info()
         if info["size"] is None:  # a web server that sends the file as it makes it
-            return _holding(io.BytesIO(system.cat_file(path)))
+            whole = system.cat_file(path)
+            return _Connection({**info, "size": len(whole)}, lambda a, b: whole[a:b], watch=False)
         return _Connection(info, lambda start, end: system.cat_file(path, start=start, end=end))
-    if file is None:
-        system.invalidate_cache(path)
-        try:
-            file = system.open(path, "rb")
-        except (OSError, KeyError) as error:
-            if not _sends_etag(system) and system.isdir(path):
-                raise IsADirectoryError(path) from error
-            raise
-    if not isinstance(file, AbstractBufferedFile):
-        return _holding(file)
-    # fsspec asks every back end for this method. `read` would fetch far ahead, in one thread.
-    return _Connection(file.details, file._fetch_range)
+    system.invalidate_cache(path)
+    try:
+        file = system.open(path, "rb")
+    except (OSError, KeyError) as error:
+        if not _sends_etag(system) and system.isdir(path):
+            raise IsADirectoryError(path) from error
+        raise
+    return _through(file, watch=True) if isinstance(file, AbstractBufferedFile) else _holding(file)
+
+
+def _through(file: Any, *, watch: bool) -> _Connection:
+    """fsspec asks every back end for `_fetch_range`. `read` fetches far ahead, in one thread."""
+    return _Connection(file.details, file._fetch_range, watch)
 
 
 def _holding(file: IO[bytes]) -> _Connection:
     """A handle on one file, such as an archive's member or a cached copy."""
-    lock = threading.Lock()
 
     def fetch(start: int, end: int) -> bytes:
-        with lock:
-            file.seek(start)
-            return file.read(end - start)
+        file.seek(start)
+        return file.read(end - start)
 
     file.seek(0, os.SEEK_END)
-    return _Connection({"type": "file", "size": file.tell()}, fetch, by_name=False)
+    return _Connection({"type": "file", "size": file.tell()}, fetch, watch=False)
 
 
 def is_at_start_of_remote_file(file: Any) -> bool:
-    return isinstance(file, AbstractBufferedFile) and file.readable() and not file.tell()
+    is_readable = isinstance(file, AbstractBufferedFile) and file.readable()
+    return is_readable and file.size is not None and not file.tell()
 
 
 class RangedSource:
     request_size = 8 << 20
 
     def __init__(self, place: Remote, file: Any = None) -> None:
-        """`file` is `place`, if the caller has opened it."""
+        """`file` is `place` as the caller opened it, maybe with headers that `info` would lack."""
         with place.reporting():
-            self._connection = _connect(place, file)
+            self._connection = (
+                _connect(place) if file is None else _through(file, watch=_sends_etag(file.fs))
+            )
             if self._connection.info["type"] == "directory":
                 raise IsADirectoryError(place.path)
         self._place, self._process = place, os.getpid()
         self._whole: bytes | None = None
         self.size: int = self._connection.info["size"]
         self.parallelism = 16 if _is_thread_safe(place.system) else 1
+        self._turn = contextlib.nullcontext() if self.parallelism > 1 else threading.Lock()
 
     def read_into(self, offset: int, into: memoryview) -> int:
         end = min(offset + len(into), self.size)
         if offset >= end:
             return 0
-        with self._place.reporting():
+        with self._turn, self._place.reporting():
             if self._process != os.getpid():
                 self._reconnect()
             data = self._whole[offset:end] if self._whole else self._read(offset, end)
@@ -107,10 +111,10 @@ class RangedSource:
         try:
             data = self._connection.fetch(start, end)
         except Exception:
-            if self._connection.by_name:
+            if self._connection.watch:
                 self._require_same(self._place.info())
             raise
-        if self._connection.by_name and not _sends_etag(self._place.system):
+        if self._connection.watch and not _sends_etag(self._place.system):
             self._require_same(self._place.info())
         if len(data) == self.size:  # some web servers ignore ranges
             self._whole = data
@@ -123,5 +127,6 @@ class RangedSource:
         return data
 
     def _require_same(self, info: dict[str, Any]) -> None:
-        if version_of(info) != version_of(self._connection.info):
+        fields = zip(version_of(self._connection.info), version_of(info), strict=True)
+        if any(old is not None and old != new for old, new in fields):
             raise OSError(errno.ESTALE, "the file was replaced while it was open; read it again")

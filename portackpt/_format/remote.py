@@ -70,7 +70,7 @@ class Remote:
     def _explain(self, error: BaseException) -> tuple[int, str]:
         # Over HTTP, fsspec calls a file missing whatever went wrong, a refused connection too.
         status = getattr(error.__cause__, "status", None)
-        if self.path.startswith("http") and error.__cause__ and status != 404:
+        if self.path.startswith(("http://", "https://")) and error.__cause__ and status != 404:
             error = error.__cause__
         code = getattr(error, "errno", None)
         if not isinstance(code, int) or code <= 0:

@@ -33,7 +33,8 @@ class _FileSource:
     """The checkpoint runs from the file object's position to its end."""
 
     def __init__(self, file: Any) -> None:
-        if not (hasattr(file, "seekable") and file.seekable()):
+        # fsspec's streams claim that they can seek, but have no size.
+        if not (hasattr(file, "seekable") and file.seekable()) or getattr(file, "size", 0) is None:
             file = io.BytesIO(file.read())  # the index is at the end
         self._file = file
         self._start = file.tell()

@@ -2,6 +2,7 @@ import errno
 import http.server
 import io
 import threading
+import time
 import zipfile
 import zlib
 
@@ -76,6 +77,31 @@ def test_a_web_server_without_ranges_sends_the_file_once(web):
 def test_a_web_server_need_not_know_the_size(web):
     web.has_ranges = web.has_length = False
     assert_same(portackpt.load(web.url), TREE)
+    with fsspec.filesystem("http").open(web.url) as file:
+        assert_same(portackpt.load(file), TREE)
+
+
+def test_an_open_fsspec_file_does_not_read_ahead(web):
+    with fsspec.filesystem("http").open(web.url) as file:
+        assert_same(portackpt.load(file, select="bias"), {"bias": TREE["bias"]})
+    assert web.sent < TREE["bias"].nbytes + 4096
+
+
+def test_a_back_end_with_one_connection_gets_one_request_at_a_time():
+    tree = {"weight": torch.arange(5_000_000.0)}
+    data, busy = saved(tree), threading.Lock()
+
+    class OneSocket(fsspec.AbstractFileSystem):
+        def info(self, path):
+            return {"name": path, "size": len(data), "type": "file"}
+
+        def cat_file(self, path, start, end):
+            assert busy.acquire(blocking=False)
+            time.sleep(0.01)
+            busy.release()
+            return data[start:end]
+
+    assert_same(portackpt.load(fsspec.core.OpenFile(OneSocket(), "run.h5")), tree)
 
 
 @pytest.mark.parametrize(("status", "words"), [(404, "No such"), (403, "Forbidden"), (503, "503")])

@@ -58,8 +58,16 @@ def traffic(s3, monkeypatch):
             answer = await call(self, method, *arguments, **options)
         finally:
             seen.now -= 1
-        seen.bytes += answer["ContentLength"] if method == "get_object" else 0
+        if body := answer.get("Body"):
+            answer["Body"] = types.SimpleNamespace(
+                read=functools.partial(read, body), close=body.close
+            )
         return answer
+
+    async def read(body, *size):
+        data = await body.read(*size)
+        seen.bytes += len(data)
+        return data
 
     monkeypatch.setattr(type(s3), "_call_s3", counted)
     yield seen

@@ -14,7 +14,8 @@ import portackpt
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "managed_training.py")
 # Runs the example as a script. The fork server has only imported torch, which saves seconds.
 SCRIPT = """
-import os, runpy, sys
+import os, runpy, sys, torch
+torch.set_num_threads(1)
 sys.stdout = os.fdopen(os.dup(output.fileno()), "w")
 sys.argv = [example, directory]
 runpy.run_path(example, run_name="__main__")
