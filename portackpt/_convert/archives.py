@@ -17,6 +17,7 @@ ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the name and the extra fields
 _EXTRA_FIELD = struct.Struct("<2sH")
 _ZIP64_FIELD_SIZE = 20
+_DIRECTORY_ENTRY = b"PK\1\2"
 
 
 @contextlib.contextmanager
@@ -41,19 +42,18 @@ def reading() -> Iterator[None]:
         ) from error
 
 
-def open_archive(path: str) -> zipfile.ZipFile:
-    with reading():
-        archive = zipfile.ZipFile(path)
+def check_directory(archive: zipfile.ZipFile) -> None:
     for member in archive.infolist():
+        # No checksum covers the directory, and zipfile does not count its entries.
+        if _DIRECTORY_ENTRY in member.comment:
+            raise zipfile.BadZipFile(f"the entry of {member.filename} hides the next one")
         # Other methods can inflate a small file without bound.
         is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
         if member.flag_bits & 1 or not is_usual:
-            archive.close()
             raise UnsupportedError(
                 f"{member.filename} is encrypted, or compressed otherwise than by deflate; unpack "
                 "the archive and zip it again"
             )
-    return archive
 
 
 def data_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:

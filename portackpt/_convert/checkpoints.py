@@ -11,6 +11,7 @@ import numpy as np
 from .._format import paths
 from .._format.file import File
 from .._format.node import Node
+from .._tensors.writing import datasets_under
 from .notes import Notes
 from .sealing import PIECE_SIZE, Streamed
 
@@ -23,7 +24,7 @@ class Original:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self._unread = {n: None for n in file.nodes if n.children is None and n.data is None}
+        self._unread = {node: None for node in datasets_under(file.root) if node.data is None}
         self.nbytes = sum(node.nbytes for node in self._unread)
 
     def pieces(self, node: Node) -> Iterator[np.ndarray[Any, Any]]:

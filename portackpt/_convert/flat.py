@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import UnsupportedError
 from .._format import dtypes, names, paths
 from .._format.file import File
-from .._format.node import METADATA, OBJECT, PLAIN, TENSOR_GROUPS, Node
+from .._format.node import METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS, Node
 from .._load.job import Job
 from .._load.tensors import TensorLoader
 from .._tensors.placement import Placement
@@ -85,8 +85,11 @@ def _note_group(path: str, node: Node, notes: Notes) -> None:
         notes.add("objects lost their classes and settings", paths.shown(path))
     elif not any(node.items()) and path:
         notes.add("left out, as it is empty", path)
-    elif path:
-        notes.add("nesting became names joined by dots", path)
+    elif path or node.type not in ("dict", "ordered_dict"):
+        notes.add("nesting became names joined by dots", paths.shown(path))
+    for name, record in (node.get(TENSORS) or Node({})).items():
+        if record.children or "class" in record.attrs:
+            notes.add("a tensor's own class or attributes are not kept", paths.join(path, name))
     if node.at(".attributes/_metadata"):
         notes.add("a state dict's module versions (_metadata) are not kept", paths.shown(path))
 

@@ -68,8 +68,9 @@ def _parse(path: str) -> tuple[dict[str, str], dict[str, Any]]:
     is_index = isinstance(homes, dict) and isinstance(metadata, dict)
     if not (is_index and all(isinstance(name, str) for name in homes.values())):
         raise FormatError(
-            "expected an index of shards but found JSON without a weight_map of file names; name "
-            f"a file such as model{EXTENSION}"
+            "expected an index of shards but found JSON without a weight_map of file names, "
+            "perhaps a download's error message; download it again, or name a file such as "
+            f"model{EXTENSION}"
         )
     return homes, metadata
 

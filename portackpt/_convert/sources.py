@@ -20,7 +20,7 @@ from .sealing import PIECE_SIZE, Contents
 from .torch_reader import PICKLE, TorchReader
 
 _HEAD_SIZE = 64
-_OLD_TORCH = pickle.encode_long(torch.serialization.MAGIC_NUMBER)  # type: ignore[attr-defined]
+_OLD_TORCH = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
 
 
 def format_of(head: bytes) -> str | None:
@@ -85,7 +85,7 @@ class Importer:
             case "old torch":
                 return self._torch.read_old(path)
             case "zip":
-                return self._zip(path, self._stack.enter_context(archives.open_archive(path)))
+                return self._zip(path)
             case "pickle":
                 raise UntrustedError(
                     "this is a pickle that torch.save did not write, and unpickling it could run "
@@ -97,7 +97,10 @@ class Importer:
             "pointer, run `git lfs pull`, or else download it again"
         )
 
-    def _zip(self, path: str, archive: zipfile.ZipFile) -> Contents:
+    def _zip(self, path: str) -> Contents:
+        with archives.reading():
+            archive = self._stack.enter_context(zipfile.ZipFile(path))
+            archives.check_directory(archive)
         names = archive.namelist()
         if all(name.endswith(npz.EXTENSION) for name in names):
             return npz.read(archive)

@@ -93,7 +93,7 @@ class StandIns:
         for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
             by_name[f"{module}._reconstruct"] = Array
             by_name[f"{module}.scalar"] = lambda dtype, raw: _array(dtype.value, (), raw)[()]
-        self.allowed = [(value, name) for name, value in by_name.items()]
+        self.allowed: list[Any] = [(value, name) for name, value in by_name.items()]
 
     def _plain_dict(self, name: str) -> type:
         def new(cls: type) -> dict[Any, Any]:

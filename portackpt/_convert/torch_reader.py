@@ -17,6 +17,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from .._adapters import torch_private
@@ -157,7 +158,8 @@ def _mapped(mapping: mmap.mmap, offset: int, size: int) -> Any:
 def _pieces(tensor: torch.Tensor, mapping: mmap.mmap | None) -> Iterator[Any]:
     values = torch_private.bare(tensor)
     for piece in staging.pieces(tuple(values.shape), values.itemsize, PIECE_SIZE):
-        room = torch.empty(piece.size, dtype=torch.uint8, device="cpu")
+        # NumPy's memory, since freed blocks of torch's alignment are seldom used again.
+        room = torch.from_numpy(np.empty(piece.size, np.uint8))
         layout.copy_values(room.view(values.dtype).view(piece.shape), staging.part(values, piece))
         if mapping is not None:
             with contextlib.suppress(AttributeError):  # Windows has no madvise

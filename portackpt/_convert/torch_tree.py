@@ -11,14 +11,16 @@ from .._format import paths
 from .._format.file import File
 from .._format.node import OBJECT, PLAIN, TENSOR_GROUPS, Node
 from .._load.job import Job
-from .._load.survey import Survey
-from .._load.tensors import TensorLoader, saved_device
+from .._load.survey import Role, Survey
+from .._load.tensors import TensorLoader
 from .._tensors import composite
 from .._tensors.layout import CPU
 from .._tensors.placement import Placement
 from .._tree.trust import Trust
 from . import flat
 from .notes import Notes
+
+Tensors = list[tuple[Node, torch.Tensor]]
 
 
 class Outline(TensorLoader):
@@ -30,12 +32,8 @@ class Outline(TensorLoader):
         composites = [node for node in file.nodes if node.type in TENSOR_GROUPS]
         for node in composites:  # torch needs their values to make them
             self.devices.update({part: CPU for _, part in node.items()})
-        for node in file.nodes:
-            if node.type == "torch_generator":
-                self.devices.update({part: CPU for _, part in node.items()})
-        # By the identity of a storage.
-        self.tensors_on: dict[int, list[tuple[Node, torch.Tensor]]] = {}
-        self.saved_devices: dict[int, str] = {}
+        # By the identity of a storage. Its tensors are held, so that no other gets that identity.
+        self.tensors_on: dict[int, Tensors] = {}
         top, record = file.top()
         job = Job(file, Trust(()), self, rebuild=False)
         job.survey.add(top, "", record)
@@ -45,20 +43,19 @@ class Outline(TensorLoader):
         for node in composites:
             if node in decoder.made:
                 for name, part in composite.split(decoder.made[node])[1].items():
-                    self._place(part, node.get(name) or node)
+                    self._place(node.get(name) or node, part)
 
     def load(self, survey: Survey) -> dict[Node, Any]:
+        # A random generator, too, is made from its state's values.
+        self.devices.update({n: CPU for n, role in survey.roles.items() if role is Role.HOST})
         loaded = super().load(survey)
         for node in survey.tensors:
-            self.tensors_on.setdefault(self._place(loaded[node], node), []).append(
-                (node, loaded[node])
-            )
+            self._place(node, loaded[node])
         return loaded
 
-    def _place(self, tensor: torch.Tensor, node: Node) -> int:
+    def _place(self, node: Node, tensor: torch.Tensor) -> None:
         identity = torch_private.storage_identity(tensor)
-        self.saved_devices[identity] = saved_device(node)
-        return identity
+        self.tensors_on.setdefault(identity, []).append((node, tensor))
 
 
 def note_losses(file: File, notes: Notes) -> None:

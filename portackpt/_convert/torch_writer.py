@@ -13,13 +13,14 @@ import torch
 
 from .._adapters import torch_private
 from .._errors import UnsupportedError
+from .._load.tensors import saved_device
 from .._rng import RNG
 from .._tensors import reading
 from . import archives
 from .checkpoints import Original
 from .notes import Notes
 from .torch_reader import PICKLE
-from .torch_tree import Outline, note_losses
+from .torch_tree import Outline, Tensors, note_losses
 
 _PROTOCOL = 2  # the only one that a weights-only load knows
 _OLD_SYSTEM = {
@@ -30,8 +31,9 @@ _OLD_SYSTEM = {
 
 
 class _Storage:
-    def __init__(self, key: str, memory: Any, dtype: torch.dtype, device: str) -> None:
-        self.key, self.memory, self.dtype, self.device = key, memory, dtype, device
+    def __init__(self, key: str, memory: Any, dtype: torch.dtype, tensors: Tensors) -> None:
+        self.key, self.memory, self.dtype, self.tensors = key, memory, dtype, tensors
+        self.device = saved_device(tensors[0][0]) if tensors else "cpu"
         self.count: int = memory.nbytes() // dtype.itemsize
 
 
@@ -39,30 +41,32 @@ class _Pickler(pickle.Pickler):
     def __init__(self, out: IO[bytes], outline: Outline, *, is_old: bool) -> None:
         super().__init__(out, _PROTOCOL)
         self._outline, self._is_old = outline, is_old
-        self.storages: dict[int, _Storage] = {}  # by identity
+        self.storages: dict[tuple[int, bool], _Storage] = {}
 
-    def _storage(self, memory: torch.UntypedStorage, dtype: torch.dtype) -> _Storage:
+    def _storage(self, memory: Any, dtype: torch.dtype, *, is_quantized: bool) -> _Storage:
+        """A storage has one dtype in the file. Bytes serve any tensor that is not quantized."""
         view = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
         identity = torch_private.storage_identity(view)
-        if identity not in self.storages:
-            sharers = self._outline.tensors_on.get(identity, ())
-            if not torch_private.storage_class(dtype) or any(t.dtype != dtype for _, t in sharers):
+        key = identity, is_quantized
+        if key not in self.storages:
+            tensors = self._outline.tensors_on.get(identity, [])
+            is_uniform = is_quantized or all(tensor.dtype == dtype for _, tensor in tensors)
+            if not (is_uniform and torch_private.storage_class(dtype)):
                 dtype = torch.uint8
-            device = self._outline.saved_devices.get(identity, "cpu")
-            self.storages[identity] = _Storage(str(len(self.storages)), memory, dtype, device)
-        return self.storages[identity]
+            self.storages[key] = _Storage(str(len(self.storages)), memory, dtype, tensors)
+        return self.storages[key]
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_quantized:
-            storage = self._storage(obj.untyped_storage(), obj.dtype)
+            storage = self._storage(obj.untyped_storage(), obj.dtype, is_quantized=False)
             return torch_private.reduce_tensor(obj, storage, is_typed=storage.dtype == obj.dtype)
         if isinstance(obj, RNG):  # or the file could be read only where portackpt is installed
             return dict, (), None, None, iter(obj.state_dict().items())
         return NotImplemented
 
     def persistent_id(self, obj: Any) -> Any:
-        if isinstance(obj, torch.storage.TypedStorage):  # a quantized tensor's
-            obj = self._storage(torch_private.untyped(obj), obj.dtype)
+        if isinstance(obj, torch.storage.TypedStorage):
+            obj = self._storage(torch_private.untyped(obj), obj.dtype, is_quantized=True)
         if not isinstance(obj, _Storage):
             return None
         saved = "storage", torch_private.storage_class(obj.dtype), obj.key, obj.device, obj.count
@@ -80,10 +84,7 @@ def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> 
             f"it holds a value that torch's format cannot ({error}); load it, and pass the rest "
             "to torch.save"
         ) from error
-    storages = {
-        storage: _pieces(original, storage, outline.tensors_on.get(identity, []))
-        for identity, storage in pickler.storages.items()
-    }
+    storages = {storage: _pieces(original, storage) for storage in pickler.storages.values()}
     (_write_old if is_old else _write_zip)(out, pickled.getvalue(), storages)
 
 
@@ -110,9 +111,9 @@ def _write_old(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator
         out.writelines(pieces)
 
 
-def _pieces(original: Original, storage: _Storage, tensors: list[Any]) -> Iterator[Any]:
+def _pieces(original: Original, storage: _Storage) -> Iterator[Any]:
     """Only a storage that no one tensor fills in C order has to be in memory whole."""
-    memory = storage.memory
+    memory, tensors = storage.memory, storage.tensors
     if memory.device.type == "meta":
         for node, tensor in tensors:
             if node.nbytes == memory.nbytes() and tensor.is_contiguous():

@@ -48,7 +48,7 @@ def to_numpy(name: str) -> np.dtype[Any] | None:
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
-    return np.dtype(name) if hasattr(np, name) or name == "bool" else None
+    return np.dtype(name) if name == "bool" or hasattr(np, name) else None
 
 
 def describe(dtype: object, shape: tuple[int, ...]) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support.sharding import grid, save_cut
 from support.trees import assert_same, bits
 from torch import nn
 
@@ -168,3 +169,15 @@ def test_a_file_that_is_no_checkpoint_is_named_for_what_it_is(content, message):
 def test_a_destination_that_cannot_work_is_refused_first(destination, options, message):
     with pytest.raises((portackpt.UnsupportedError, FileNotFoundError), match=message):
         convert("never opened", destination, **options)
+
+
+@pytest.mark.unjudged
+def test_a_sharded_directory_is_merged(monkeypatch, tmp_path):
+    monkeypatch.setattr(checkpoints, "PIECE_SIZE", 256)
+    tree = weights()
+    save_cut(tree, tmp_path / "shards", {"a": grid([0, 20, 50], [0, 3, 7])})
+    assert convert("shards", "run.h5") == convert("shards", "run.pt") == []
+    assert_same(portackpt.load("run.h5"), tree)
+    assert_same(torch.load("run.pt"), tree)
+    with pytest.raises(portackpt.UnsupportedError, match="is a part of it"):
+        convert("shards", next(pathlib.Path("shards").glob("*.h5")))

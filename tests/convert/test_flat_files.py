@@ -82,10 +82,12 @@ def test_a_module_becomes_its_state_dict_and_every_loss_is_reported():
 def test_what_safetensors_cannot_hold_is_reported(monkeypatch):
     pairs = torch.randn(2, dtype=torch.complex128)
     tree = {"step": 3, "n": {"c": pairs, "t": torch.randn(2, 3).t()}, "s": torch.eye(2).to_sparse()}
+    pairs.unit = "volt"
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
     torch.save(tree, "in.pt")
     assert convert("in.pt", "out.safetensors") == [
         "nesting became names joined by dots: n",
+        "a tensor's own class or attributes are not kept: n/c",
         "the saved device cuda:0 is not kept: n.c, n.t, s.indices, s.values",
         "stored in C order and in memory of its own, unlike the original: n.t",
         "sparse tensors became their dense parts: s",
@@ -236,3 +238,12 @@ def test_a_flipped_bit_in_an_npz_is_an_error():
     with pytest.raises(portackpt.CorruptError, match=r"in\.npz: .*w\.npy"):
         convert("in.npz", "run.h5")
     assert os.listdir() == ["in.npz"]
+
+
+def test_damage_that_hides_an_array_from_numpy_is_an_error():
+    np.savez("in.npz", a=np.zeros(1), b=np.zeros(1))
+    raw = bytearray(pathlib.Path("in.npz").read_bytes())
+    raw[raw.index(b"PK\1\2") + 33] ^= 1  # the length of the first entry's comment
+    pathlib.Path("in.npz").write_bytes(raw)
+    with pytest.raises(portackpt.CorruptError, match="damaged"):
+        convert("in.npz", "run.h5")

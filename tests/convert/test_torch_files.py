@@ -41,6 +41,7 @@ def tensors_of_every_kind():
     model, optimizer = trained()
     base, marked = torch.randn(6, 4), torch.ones(2)
     marked.note = "kept"
+    scales, zeros = torch.tensor([0.1, 0.2]), torch.tensor([0, 1])
     return {
         "model": model.state_dict(),
         "optimizer": optimizer.state_dict(),
@@ -62,6 +63,7 @@ def tensors_of_every_kind():
         "coo": torch.eye(3).to_sparse(),
         "csr": torch.eye(3).to_sparse_csr(),
         "quantized": torch.quantize_per_tensor(torch.randn(4), 0.1, 2, torch.qint8),
+        "per channel": torch.quantize_per_channel(torch.randn(2, 3), scales, zeros, 0, torch.qint8),
         7: (torch.Size([2]), torch.float16, torch.device("cuda:1"), b"\xff", {1}, None),
     }
 
@@ -123,6 +125,8 @@ def test_devices_that_are_not_here_are_kept_both_ways(is_old, monkeypatch):
 @FORMATS
 def test_the_plain_values_of_real_checkpoints_convert(is_old):
     shared = np.arange(6.0).reshape(2, 3)
+    marked = torch.ones(1)
+    marked.mean_of = shared
     counts = collections.defaultdict(list, a=[np.float32(1)], b=collections.deque([shared], 3))
     tree = {
         "args": argparse.Namespace(lr=np.float64(0.1), out=pathlib.Path("runs"), mean=shared),
@@ -136,6 +140,8 @@ def test_the_plain_values_of_real_checkpoints_convert(is_old):
         "empty": np.empty((0, 2)),
         "dtype": np.dtype("int16"),
         "counts": counts,
+        "marked": marked,
+        "nested": collections.defaultdict(dict, a=collections.defaultdict(int, b=1)),
         "when": datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc),
         "others": [range(3), slice(1, 2), frozenset({1}), collections.Counter("aab")],
         np.int64(3): 2**70,
@@ -176,6 +182,15 @@ def test_objects_become_state_dicts_that_torch_accepts():
     assert_same(found["optimizer"], optimizer.state_dict())
     assert torch.equal(found["rng"]["torch"], torch.get_rng_state())
     assert torch.equal(found["g"].get_state(), generator.get_state())
+
+
+def test_lazy_layers_and_conjugated_views_convert():
+    torch.save(view := torch.randn(3, dtype=torch.complex64).conj(), "in.pt")
+    convert("in.pt", "run.h5")
+    assert torch.equal(portackpt.load("run.h5"), view)
+    portackpt.save(lazy := nn.LazyLinear(2), "run.h5")
+    convert("run.h5", "out.pt")
+    assert_same(torch.load("out.pt", weights_only=False), lazy.state_dict())
 
 
 class Settings:
