@@ -24,7 +24,6 @@ class ForeignReader:
 
     def __init__(self, copy: _core.Reader, edited: Iterable[int]) -> None:
         self._copy, self.edited = copy, frozenset(edited)
-        self._edited = self.edited
 
     def nodes(self, node_class: type[Node]) -> list[Node]:
         nodes = self._copy.nodes(node_class)
