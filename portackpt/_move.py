@@ -12,6 +12,7 @@ from torch import nn
 from ._adapters import torch_private
 from ._errors import DeviceError
 from ._format import paths
+from ._printable import listed
 from ._tensors import copies, identity
 from ._tensors.placement import DeviceSpec, Placement
 from ._tree import optimizers
@@ -141,9 +142,9 @@ class Mover:
             gc.collect()  # a graph that nobody can reach any more pins nothing
             stuck = [each for each in stuck if is_stuck(each.tensor, each.device)]
         if stuck:
-            more = f" and {len(stuck) - 1} more" if stuck[1:] else ""
+            names = listed([paths.shown(each.path) for each in stuck], 1)
             raise DeviceError(
-                f"cannot move {paths.shown(stuck[0].path)}{more} to {stuck[0].device}: an autograd "
+                f"cannot move {names} to {stuck[0].device}: an autograd "
                 "graph, a view or a weak reference outside the tree still holds it; call "
                 "backward() or delete the outputs that were computed from it, or use clone"
             )

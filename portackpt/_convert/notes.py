@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from .._printable import listed
+
 _MOST_NAMED = 5
 
 
@@ -18,11 +20,6 @@ class Notes:
 
     def lines(self) -> list[str]:
         return [
-            f"{what}: {listed(list(names))}" if names else what
+            f"{what}: {listed(list(names), _MOST_NAMED)}" if names else what
             for what, names in self._names.items()
         ]
-
-
-def listed(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .._format import streams
+from .._format.folders import sync_folder
 
 
 class _Appending(io.RawIOBase):
@@ -54,9 +55,4 @@ def _renaming(path: str) -> Iterator[IO[bytes]]:
         with contextlib.suppress(OSError):
             os.remove(temporary)
         raise
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync_folder(folder)

@@ -10,13 +10,13 @@ import zipfile
 
 import torch
 
-from .._errors import CorruptError, FormatError, UnsupportedError, UntrustedError
+from .._errors import FormatError, UnsupportedError, UntrustedError
 from .._format import streams
 from .._format.node import Node
 from .._format.progress import Progress
 from . import archives, indexes, npz, safetensors_files
 from .notes import Notes
-from .sealing import PIECE_SIZE, Contents
+from .sealing import Contents
 from .torch_reader import PICKLE, TorchReader
 
 _HEAD_SIZE = 64
@@ -65,13 +65,7 @@ class Importer:
     def _download(self, source: streams.Source) -> str:
         folder = tempfile.TemporaryDirectory(prefix=".portackpt-", dir=self._scratch)
         path = os.path.join(self._stack.enter_context(folder), "download")
-        buffer = memoryview(bytearray(PIECE_SIZE))
-        with open(path, "wb") as file:
-            while (offset := file.tell()) < source.size:
-                count = source.read_into(offset, buffer[: source.size - offset])
-                if not count:
-                    raise CorruptError("the download ended early; try again")
-                file.write(buffer[:count])
+        streams.download(source, path)
         return path
 
     def _shard(self, path: str) -> Contents:

@@ -8,13 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .. import _core
-from .._errors import CorruptError
 from .._format.node import Node
 from .._format.progress import Advance
-from .._format.streams import Source
+from .._format.streams import Source, download
 from . import process
 
-_DOWNLOAD_PIECE = 16 << 20
 # Were these reapplied to edited values, whatever shares their memory would overwrite the edit.
 _LAYOUT = ("strides", "storage", "storage_offset")
 
@@ -59,20 +57,7 @@ def read_foreign(source: bytes | Source) -> ForeignReader:
             original = os.path.realpath(os.fsdecode(source))  # the child has another /dev/fd
         else:
             original = os.path.join(folder, "original.h5")
-            _download(source, original)
+            download(source, original)
         copy = os.path.join(folder, "sealed.h5")
         edited = process.convert(original, copy)
         return ForeignReader(_core.Reader(os.fsencode(copy)), edited)
-
-
-def _download(source: Source, path: str) -> None:
-    buffer = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE)))
-    with open(path, "wb") as file:
-        while (offset := file.tell()) < source.size:
-            count = source.read_into(offset, buffer[: source.size - offset])
-            if not count:
-                raise CorruptError(
-                    f"the file ended after {offset} of its {source.size} bytes while it was being "
-                    "read; try again, or use another copy"
-                )
-            file.write(buffer[:count])

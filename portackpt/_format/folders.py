@@ -19,6 +19,15 @@ class Listed(NamedTuple):
     size: int  # of what a link leads to
 
 
+def sync_folder(path: str | Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 class LocalFolder:
     def __init__(self, path: str) -> None:
         # The working directory may change while the run goes on.
@@ -29,13 +38,7 @@ class LocalFolder:
         missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
         self._path.mkdir(parents=True, exist_ok=True)
         for each in missing:
-            # A file is only as durable as the folders above it. Not every system can sync one.
-            with contextlib.suppress(OSError):
-                descriptor = os.open(each.parent, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+            sync_folder(each.parent)  # a file is only as durable as the folders above it
 
     def join(self, name: str) -> str:
         return str(self._path / name)

@@ -11,11 +11,14 @@ import threading
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from .._errors import CorruptError
+
 if TYPE_CHECKING:
     from .remote import Remote
 
 FileLike: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
 
+_DOWNLOAD_PIECE = 16 << 20
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 
 
@@ -176,6 +179,20 @@ def open_source(f: FileLike) -> bytes | Source:
     if is_at_start_of_remote_file(file):
         return RangedSource(Remote(file.fs, file.path, name_of(f)), file)
     return _FileSource(file)
+
+
+def download(source: Source, path: str) -> None:
+    """For libraries that read only local files."""
+    buffer = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE)))
+    with open(path, "wb") as file:
+        while (offset := file.tell()) < source.size:
+            count = source.read_into(offset, buffer[: source.size - offset])
+            if not count:
+                raise CorruptError(
+                    f"the file ended after {offset} of its {source.size} bytes while it was being "
+                    "read; try again, or use another copy"
+                )
+            file.write(buffer[:count])
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import MismatchError
+from .._printable import listed
 from .._tree import modules
 
 Names = list[list[str]]  # of each parameter of each group
@@ -67,16 +68,12 @@ def matched(
                 moved[left.pop(name)] = len(moved)
         if left or lacking or in_file != in_target:
             raise MismatchError(
-                f"{path}/param_groups/{number} has {_listed(list(left))} only in the file and "
-                f"{_listed(lacking)} only in the optimizer; make configure_optimizers build the "
-                "saved groups in their order, or change param_names in on_load_checkpoint"
+                f"{path}/param_groups/{number} has [{listed(list(left), _LISTED)}] only in the "
+                f"file and [{listed(lacking, _LISTED)}] only in the optimizer; make "
+                "configure_optimizers build the saved groups in their order, or change "
+                "param_names in on_load_checkpoint"
             )
         groups.append({**group, "params": list(range(start, len(moved)))})
     # Keys that are no parameter's stay as they are.
     states = {moved.get(key, key): value for key, value in state["state"].items()}
     return {**state, "state": states, "param_groups": groups}
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if names[_LISTED:] else ""
-    return f"[{', '.join(names[:_LISTED])}{more}]"
