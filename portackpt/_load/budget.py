@@ -10,11 +10,12 @@ _BYTES_IN_A_STEP = 64
 
 
 class Budget:
-    """As many steps as the format allows paths. `save` writes at most one for each node or path."""
+    """As many steps as the format allows paths. What `save` writes stays far below that."""
 
     def __init__(self, node_count: int) -> None:
         self._left = 1_000_000 + 16 * node_count
         self._copied: set[Node] = set()
+        self._flattened: set[Node] = set()
         self._entries: dict[Node, int] = {}
 
     def spend(self, steps: int, path: str) -> None:
@@ -35,8 +36,10 @@ class Budget:
         self._copied.add(node)
 
     def flatten(self, module: Node, path: str) -> None:
-        """A module that has no path of its own becomes a state dict."""
-        self.spend(self._count_entries(module), path)
+        """A module that is reached by a reserved name or a reference becomes a state dict."""
+        if module not in self._flattened:
+            self._flattened.add(module)
+            self.spend(self._count_entries(module), path)
 
     def _count_entries(self, module: Node) -> int:
         if module not in self._entries:

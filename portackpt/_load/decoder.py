@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import DeviceError, warn
+from .._errors import warn
 from .._format import atoms, dtypes, names, paths
 from .._format.file import File
 from .._format.node import KEYS, METADATA, OBJECT, TENSOR_GROUPS, TENSORS, VALUE, Node, malformed
-from .._tensors import composite, identity
-from .._tree import arrays, containers, modules, objects, optimizers, registry, screening
+from .._tensors import identity
+from .._tree import arrays, containers, modules, optimizers, registry, screening
 from .._tree.keys import KeyLimits
 from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.trust import Trust
 from . import plain_data, refusals, state_dicts
+from .classes import kind_and_class
 from .survey import rebuilds
-from .tensors import TensorLoader, saved_device
+from .tensors import TensorLoader
 from .vetting import Vetter
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -64,7 +65,7 @@ class Decoder:
                 return self._tensor(node, path, record)
             if node.children is None:
                 return self._dataset(node, path)
-            kind, cls = self._kind_and_class(node, path)
+            kind, cls = kind_and_class(node, path, self._trust, rebuild=self._rebuild)
             if kind.has_state_view and not rebuilds(node, self._rebuild):
                 return self.made.setdefault(node, self.state(node, path))
             if may_wait and kind is modules.MODULE and cls not in registry.REGISTERED:
@@ -94,7 +95,7 @@ class Decoder:
     def _tensor(self, node: Node, path: str, record: Node | None) -> torch.Tensor:
         attrs = (record or node).attrs
         if node.type in TENSOR_GROUPS:
-            data = self._composite(node, path)
+            data = self._loader.joined(node, path, self._loaded)
         else:
             data = self._loaded[node] if record is None else self._loaded[node].detach()
         cls: Any = nn.Parameter if attrs.get("parameter") else torch.Tensor
@@ -114,20 +115,6 @@ class Decoder:
                 screening.check_attributes(type(data), attributes)
                 vars(data).update(attributes)
         return data
-
-    def _composite(self, node: Node, path: str) -> torch.Tensor:
-        components = {name: self._loaded[child].detach() for name, child in node.items()}
-        attrs = node.attrs
-        if node.type == "quantized" and any(each.is_meta for each in components.values()):
-            raise DeviceError(
-                f"{paths.shown(paths.logical(path))} is quantized, which the meta device cannot "
-                "hold; send it to 'cpu' with `device`"
-            )
-        if "values" in components:
-            return composite.join(attrs, components, components["values"].device)
-        dtype = dtypes.torch_names()[self._loader.converted(dtypes.to_torch(attrs["dtype"]))]
-        device = self._loader.placement.named(saved_device(node), paths.logical(path), remap=True)
-        return composite.join({**attrs, "dtype": dtype}, components, device)
 
     def _dataset(self, node: Node, path: str) -> Any:
         kind = node.type
@@ -166,25 +153,6 @@ class Decoder:
                 raise Unstorable(f"torch.{atoms.read_text(node, raw)}, which this torch lacks")
             return constant
         raise refusals.unknown_type(kind, path)
-
-    def _kind_and_class(self, node: Node, path: str) -> tuple[Kind, Any]:
-        kind = registry.BY_NAME.get(node.type)
-        if kind is None and node.type != "registered":
-            raise refusals.unknown_type(node.type, path)
-        if kind is not None and kind.has_state_view and not rebuilds(node, self._rebuild):
-            return kind, None
-        if "class" not in node.attrs:
-            if kind is None or kind in objects.NEED_A_CLASS:
-                raise malformed(path, "it names no class")
-            return kind, kind.base
-        cls = self._trust.find(str(node.attrs["class"]), as_value=False)
-        if cls is None:  # only without `rebuild`; otherwise the survey has refused the file
-            plain = plain_data.stand_in(kind)
-            return plain, plain.base
-        actual = registry.kind_of_class(cls) if isinstance(cls, type) else None
-        if actual is None or actual.name != node.type:
-            raise refusals.other_kind(node.attrs["class"], node.type, path)
-        return actual, cls
 
     def _object(self, node: Node, path: str, kind: Kind, cls: Any) -> Any:
         source, source_path, builder = node, path, kind

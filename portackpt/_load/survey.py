@@ -37,6 +37,7 @@ _COPIED = frozenset(
     {ATTRIBUTES, INFO, OBJECT, PLAIN, ".buffers", ".fields", ".hooks", ".modules"}
     | {".non_persistent", ".parameters", ".state", ".unowned"}
 )
+_STEPS_FOR_A_MEMBER = 8
 _READ_AT_EACH_LINK = ("reference", "callable", "device", "torch_constant")
 
 
@@ -85,12 +86,15 @@ class Survey:
         if node.children is None:
             self._dataset(node, path, role, visible)
             return
+        is_hidden_root = not (visible or self._state_depth or node in self._given)
+        if is_hidden_root and node.type == "module" and not rebuilds(node, self._rebuild):
+            self._budget.flatten(node, path)
         if node in self._given or (node in self._seen and not visible):
             return
         kind = node.type
         if node not in self._seen:
             self._seen.add(node)
-            self._note_work(node, path, visible)
+            self._note_work(node, path)
         whole = node.whole if isinstance(node, Part) else node
         role = max(role, self._role(whole))
         hidden, skipped = self._other_children(node, path, visible)
@@ -114,7 +118,7 @@ class Survey:
                 self._visit(child, path if name == VALUE else prefix + name, role, visible)
         self._state_depth -= is_state
 
-    def _note_work(self, group: Node, path: str, visible: bool) -> None:
+    def _note_work(self, group: Node, path: str) -> None:
         """Once for each group, as the decoder makes one object of it."""
         children, kind = group.children or {}, registry.BY_NAME.get(group.type)
         copies_items = kind is not None and (kind.opaque or kind is objects.PARTIAL)
@@ -127,13 +131,6 @@ class Survey:
         whole = group.whole if isinstance(group, Part) else group
         if whole.type == "optimizer":
             self._bind_state(whole, path)
-        elif (
-            group.type == "module"
-            and not self._state_depth
-            and not rebuilds(group, self._rebuild)
-            and not visible
-        ):
-            self._budget.flatten(group, path)
 
     def _other_children(
         self, node: Node, path: str, visible: bool
@@ -191,7 +188,7 @@ class Survey:
 
     def _bind_state(self, optimizer: Node, path: str) -> None:
         members = state_dicts.members_of(self._file, optimizer, path)
-        self._budget.spend(len(members), path)
+        self._budget.spend(_STEPS_FOR_A_MEMBER * len(members), path)
         for member in members:
             if member.state is None:
                 continue

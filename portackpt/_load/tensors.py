@@ -9,11 +9,11 @@ import torch
 
 from .. import _core
 from .._adapters import torch_private
-from .._errors import warn
+from .._errors import DeviceError, warn
 from .._format import dtypes, paths
 from .._format.file import File
 from .._format.node import Node, malformed
-from .._tensors import layout, reading
+from .._tensors import composite, layout, reading
 from .._tensors.layout import CPU, Blueprint
 from .._tensors.placement import Placement
 from .._tree import arrays
@@ -166,6 +166,21 @@ class TensorLoader:
         )
         loaded.update(buffers)
         return loaded
+
+    def joined(self, node: Node, path: str, loaded: dict[Node, Any]) -> torch.Tensor:
+        """A sparse, quantized or uninitialised tensor, from the parts that `load` gave."""
+        components = {name: loaded[child].detach() for name, child in node.items()}
+        attrs = node.attrs
+        if node.type == "quantized" and any(each.is_meta for each in components.values()):
+            raise DeviceError(
+                f"{paths.shown(paths.logical(path))} is quantized, which the meta device cannot "
+                "hold; send it to 'cpu' with `device`"
+            )
+        if "values" in components:
+            return composite.join(attrs, components, components["values"].device)
+        dtype = dtypes.torch_names()[self.converted(dtypes.to_torch(attrs["dtype"]))]
+        device = self.placement.named(saved_device(node), paths.logical(path), remap=True)
+        return composite.join({**attrs, "dtype": dtype}, components, device)
 
 
 def _buffer_for(node: Node) -> np.ndarray[Any, Any]:

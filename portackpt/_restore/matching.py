@@ -15,6 +15,7 @@ from .._format.node import ATTRIBUTES
 from .._tree import containers, modules, objects, optimizers, registry
 from .._tree.kind import Kind, Unstorable
 from .._tree.walk import named_children, walk
+from . import flattened
 from .attributes import NOTHING
 from .findings import describe, describe_node
 from .members import Names
@@ -193,6 +194,10 @@ class Matcher:
         for name, key, child in named_children(kind, obj):
             put = functools.partial(kind.put, obj, key) if kind.mutable else None
             below = branch.child(positions.get(name, name)) if branch else None
+            if below is None and branch is not None and flattened.is_flattened(self._plan.file):
+                if flattened.leaves_nothing(child):
+                    continue
+                below = branch.child(name.removeprefix("@"))
             is_absent = below is None and branch is not None
             if is_absent and (key in transient or (callable(child) and not _holds_state(child))):
                 continue  # it was never state

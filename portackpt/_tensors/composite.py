@@ -31,7 +31,10 @@ def is_composite(tensor: torch.Tensor) -> bool:
 
 def split(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
     """The group's attributes and children."""
-    attrs = {"device": str(tensor.device), "dtype": str(tensor.dtype).removeprefix("torch.")}
+    attrs: dict[str, Any] = {
+        "device": str(tensor.device),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+    }
     if nn.parameter.is_lazy(tensor):
         return {"type": "uninitialized", **attrs}, {}
     tensor = tensor.detach()

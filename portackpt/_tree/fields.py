@@ -83,7 +83,7 @@ def check(kind: str, parts: Parts) -> None:
     for name, value in extras.items():
         if not isinstance(value, _EXTRAS.get(name, object)):
             raise TypeError(f"its '.{name}' is a {type(value).__name__}")
-        if name in _NAME_LISTS and not all(isinstance(each, str) for each in value):
+        if name in _NAME_LISTS and not all(isinstance(each, str) for each in extras[name]):
             raise TypeError(f"its '.{name}' is not a list of names")
     if not all(type(each) is collections.OrderedDict for each in extras.get("hooks", {}).values()):
         raise TypeError("its '.hooks' holds something that is not a table of hooks")

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._adapters import torch_private, transformers
+from .._errors import UnsupportedError
 from . import hooks
 from .kind import Kind, Parts, Unstorable
 
@@ -73,6 +74,12 @@ def split_key(key: str, prefixes: dict[str, Any]) -> tuple[str, str]:
 
 def state_by_mount(root: nn.Module) -> dict[str, tuple[Mount, dict[str, Any], dict[str, Any]]]:
     """For each of our prefixes: the mount, its own entries of the state dict, and its metadata."""
+    # Its state_dict() is a collective, so on one rank alone it would hang.
+    if any(map(torch_private.is_fsdp1, root.modules())):
+        raise UnsupportedError(
+            f"the {type(root).__name__} is sharded over processes; save it with "
+            "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter"
+        )
     parameters = inspect.signature(root.state_dict).parameters.values()
     keeps = any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)
     flat = root.state_dict(keep_vars=True) if keeps else root.state_dict()

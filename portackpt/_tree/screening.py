@@ -73,7 +73,7 @@ def check_attributes(cls: type, attributes: Mapping[Any, Any]) -> None:
         if not callable(value):
             continue
         is_special = name == _NEXT_CLASS or (isinstance(name, str) and name.startswith("__"))
-        if (is_special or name in _methods(cls)) and not _is_trusted_function(value):  # type: ignore[arg-type]
+        if (is_special or name in _methods(cls)) and not _is_trusted_function(value):
             raise Unstorable(f"a {cls.__name__} whose attribute {name!r} hides a method")
 
 
@@ -87,7 +87,7 @@ def _check_module(cls: type, parts: Parts) -> None:
     attributes = {name: value for name, value in items.items() if name not in members}
     check_attributes(cls, attributes)
     own_tables = (MACHINERY - {"_is_full_backward_hook"}) & attributes.keys()
-    if own_tables or not MACHINERY.issuperset(extras.get("hooks", ())):
+    if own_tables or not _has_only_hook_tables(parts):
         raise Unstorable("a module that has something else in place of one of torch's tables")
     if issubclass(cls, nn.ParameterDict):
         keys = items.get(_TABLE_KEYS, {})
@@ -95,8 +95,8 @@ def _check_module(cls: type, parts: Parts) -> None:
             raise Unstorable("a ParameterDict with a key that is not one of its items")
     if issubclass(cls, nn.RNNBase):
         # Otherwise torch makes up names for as many layers as the file says.
-        for layers in (items.get("_all_weights"), items.get("all_weights", [[""]])):
-            if not (_is_list_of(layers, list) and _is_list_of(layers[0], str)):
+        for layers in (items.get("_all_weights", 0), items.get("all_weights", [[""]])):
+            if not (_is_list_of(layers, list) and layers and _is_list_of(layers[0], str)):
                 raise Unstorable("a recurrent layer without the names of its weights")
     if extras.get("parametrized"):
         table = items.get("parametrizations")
@@ -106,19 +106,23 @@ def _check_module(cls: type, parts: Parts) -> None:
             raise Unstorable("a module with parametrizations of something that is not a tensor")
 
 
+def _has_only_hook_tables(parts: Parts) -> bool:
+    return all(type(name) is str and "_hooks" in name for name in parts.extras.get("hooks", ()))
+
+
 def _is_list_of(value: Any, base: type) -> bool:
     return isinstance(value, list) and all(isinstance(each, base) for each in value)
 
 
 def _check_optimizer(cls: type, parts: Parts) -> None:
-    items, hooks = parts.items, parts.extras.get("hooks", {})
+    items = parts.items
     check_attributes(cls, items)
     groups = items.get("param_groups", [])
     if not (
         _is_list_of(groups, dict)
         and all(_is_list_of(group.get("params"), torch.Tensor) for group in groups)
         and isinstance(items.get("state", {}), dict)
-        and all(str(name).endswith("_hooks") for name in hooks)
+        and _has_only_hook_tables(parts)
     ):
         raise Unstorable("an optimizer whose groups or state are not as torch keeps them")
 

@@ -197,3 +197,18 @@ def test_a_files_config_cannot_make_transformers_fetch_a_kernel(edit, fetched):
     assert loaded.config._experts_implementation in ("eager", None)
     warned = any("using 'eager' instead" in str(each.message) for each in caught)
     assert warned == (edit is not name_it_under_an_alias)
+
+
+def test_a_config_with_a_billion_layers_builds_none():
+    model = make("gpt2")
+    model.config.n_layer = 10**9
+    loaded = round_trip(model, trusted="transformers")
+    assert (loaded.config.n_layer, len(loaded.transformer.h)) == (10**9, 2)
+
+
+def test_a_config_cannot_make_one_method_stand_for_another():
+    config = make("gpt2").config
+    aliases = {"update": "to_json_file", "name_or_path": "save_pretrained", "width": "n_embd"}
+    vars(config)["attribute_map"] = aliases
+    loaded = round_trip(config, trusted="transformers")
+    assert (loaded.attribute_map, loaded.update.__name__) == ({"width": "n_embd"}, "update")

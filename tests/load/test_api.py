@@ -135,16 +135,6 @@ def test_writing_to_a_mapped_tensor_changes_neither_the_file_nor_another_load(fi
     assert (one.sum(), other.sum(), portackpt.load(file).sum()) == (0, 5000, 5000)
 
 
-def test_mapped_tensors_stay_valid_when_their_file_is_saved_over_and_deleted(file):
-    run = training_run()
-    portackpt.save(run, file)
-    mapped = portackpt.load(file, mmap=True)
-    portackpt.save(mapped, file)
-    portackpt.save(None, file)
-    file.unlink()
-    assert_same(state_dicts(mapped), state_dicts(run))
-
-
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 

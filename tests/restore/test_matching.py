@@ -310,3 +310,15 @@ def test_state_that_is_restored_in_inference_mode_can_step(file):
     for each in (tree, target):
         train(*each.values())
     assert_same_training(target, tree)
+
+
+@pytest.mark.parametrize("is_root", [False, True])
+def test_a_user_dict_takes_a_saved_dict(is_root, file):
+    saved = {"weight": torch.ones(2), "plain": {"step": 3}, "list": [torch.ones(1)]}
+    portackpt.save(saved if is_root else {"a": saved}, file)
+    weight, plain = torch.zeros(2), collections.UserDict(step=0)
+    target = collections.UserDict(
+        weight=weight, plain=plain, list=collections.UserList([torch.zeros(1)])
+    )
+    portackpt.restore(target if is_root else {"a": target}, file)
+    assert (weight.tolist(), plain["step"], target["list"][0].item()) == ([1, 1], 3, 1)

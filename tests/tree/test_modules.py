@@ -1,4 +1,5 @@
 import functools
+import threading
 import warnings
 
 import pytest
@@ -213,3 +214,11 @@ def test_what_cannot_be_rebuilt_still_has_its_state_saved(file, change, message)
     with pytest.raises(UnsupportedError, match=rf"run\.h5: cannot rebuild {message}.*`restore`"):
         portackpt.load(file)
     assert_same(portackpt.load(file, rebuild=False)["model"], model.state_dict())
+
+
+def test_what_a_module_may_hold_unstored_still_fails_the_save_at_a_path_of_its_own(file):
+    layer = nn.Identity()
+    layer.cache = {"tensor": torch.ones(1), "more": [threading.Lock()]}
+    with pytest.raises(UnsupportedError, match=r"run\.h5: cache/more/0 is a lock"):
+        portackpt.save({"model": layer, "cache": layer.cache}, file)
+    portackpt.save({"model": layer, "again": layer}, file)

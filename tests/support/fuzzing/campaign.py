@@ -30,7 +30,7 @@ def limit_memory():
 
 
 def _too_slow(*_):
-    raise checks.Finding("the case takes too long")
+    raise checks.TooSlow("the case takes too long")
 
 
 class Campaign:
@@ -73,6 +73,7 @@ class Campaign:
                 self.run_case(number)
             except (Exception, checks.Finding) as error:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+                self._watch.is_on = False
                 sender.send((checks.describe(error), number, traceback.format_exc(-6)[-2000:]))
 
     def findings(self, numbers, seconds=float("inf")):

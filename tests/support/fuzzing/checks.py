@@ -1,5 +1,6 @@
 """What is done with each file, and what counts as a finding."""
 
+import contextlib
 import functools
 import gc
 import sys
@@ -22,6 +23,10 @@ _OWN_PACKAGES = ("torch", "numpy", "ml_dtypes", "tzdata", "encodings", "portackp
 
 class Finding(BaseException):
     """No Exception, so that the code under test cannot turn it into one of its own errors."""
+
+
+class TooSlow(Finding):
+    pass
 
 
 class Watch:
@@ -96,6 +101,20 @@ def _check_result(result, trusted):
                 raise Finding(f"the result holds {obj!r}")
 
 
+def _use(result, watch):
+    """The first forward and step may fail or take long, as the file chose their sizes."""
+    found = list(_reachable(result))
+    watch.is_on = True
+    with contextlib.suppress(TooSlow):
+        for obj in found:
+            with contextlib.suppress(Exception):
+                if isinstance(obj, torch.nn.Module):
+                    obj(torch.ones(2, 2)).sum().backward()
+                elif isinstance(obj, (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)):
+                    obj.step()
+    watch.is_on = False
+
+
 def _inspect(file, random, attempt):
     checkpoint = attempt(functools.partial(portackpt.open, file), checked=False)
     if checkpoint is None:
@@ -143,12 +162,13 @@ def exercise(file, make_target, random, watch):
 
     load = functools.partial(portackpt.load, file)
     options = [{}, {"dtype": torch.float16}, {"mmap": True}, {"device": "meta"}, {"select": "*/*"}]
-    attempt(functools.partial(load, trusted=TRUSTED))
+    loaded = attempt(functools.partial(load, trusted=TRUSTED))
     attempt(functools.partial(load, rebuild=False, **random.choice(options)))
     attempt(functools.partial(load, **random.choice(options)))
     _inspect(file, random, attempt)
     restore = functools.partial(portackpt.restore, make_target(), file, trusted=TRUSTED)
     attempt(functools.partial(restore, strict=random.random() < 0.3), checked=False)
+    _use(loaded, watch)
     return successes
 
 

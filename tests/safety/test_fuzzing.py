@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+from support import forging
+from support.fuzzing import campaign, mutations, samples
+from support.processes import in_fresh_process
+
+import portackpt
+from portackpt._tree import registry
+
+pytestmark = [
+    pytest.mark.unjudged,
+    pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer needs fork and /proc"),
+]
+
+
+def fuzz(folder, numbers):
+    running = campaign.Campaign(folder)
+    return list(running.findings(numbers)), running.totals
+
+
+@pytest.mark.parametrize(
+    "numbers", [range(60), pytest.param(range(60, 700), marks=pytest.mark.slow)], ids=str
+)
+def test_edited_files_are_loaded_or_refused(numbers, tmp_path):
+    findings, totals = in_fresh_process(fuzz, tmp_path, numbers)
+    assert findings == []
+    assert totals["successful calls"] > totals["files"] > 0.9 * len(numbers)
+
+
+def fuzz_a_load_that_runs_code(folder):
+    running = campaign.Campaign(folder)
+    portackpt.load = lambda *_, **__: eval("1")
+    return [details for _, _, details in running.findings(range(1))]
+
+
+@pytest.mark.slow
+def test_the_fuzzer_notices_code_that_runs(tmp_path):
+    [details] = in_fresh_process(fuzz_a_load_that_runs_code, tmp_path)
+    assert "the file caused compile" in details
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_samples_use_every_type():
+    roots = [forging.nodes_of(make()) for make in samples.SAMPLES]
+    links = [link for root in roots for link in mutations.places(root)]
+    used = {group.children[name].type for group, name, _ in links}
+    assert registry.BY_NAME.keys() - used == {"pure_posix_path", "windows_path"}  # as the other two
