@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch
 
 from .._errors import UnsupportedError
-from .._format.streams import FileLike, is_url
+from .._format.streams import FileLike, is_url, name_of
 
 # One being written and one waiting. More would only trade memory for a delay that still comes.
 _MOST_SNAPSHOTS = 2
@@ -49,9 +49,9 @@ class _Save(concurrent.futures.Future[None]):
 
 def _destination(f: FileLike) -> object:
     """Equal for the ways to name one file."""
-    if not isinstance(f, (str, bytes, os.PathLike)):
+    if not isinstance(f, (str, bytes, os.PathLike)) and not hasattr(f, "fs"):
         return id(f)
-    path = os.fsdecode(f).removeprefix("file://")
+    path = name_of(f).removeprefix("file://")
     return path if is_url(path) else os.path.realpath(os.path.expanduser(path))
 
 

@@ -1,6 +1,7 @@
 import io
 import threading
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -74,12 +75,13 @@ def test_saves_land_in_order_each_with_its_own_snapshot(file):
     assert_same(portackpt.load(file), torch.full((1000,), 5.0))
 
 
-def test_save_waits_for_an_earlier_background_save_to_the_same_file(file):
+@pytest.mark.parametrize("spell", [str, "file://{}".format, lambda p: fsspec.open(p, "wb")])
+def test_save_waits_for_an_earlier_background_save_to_the_same_file(file, spell):
     first = Held()
     portackpt.save_async(0, first)
     older = portackpt.save_async("older", file)
     threading.Timer(0.2, first.let_go.set).start()
-    portackpt.save("newer", file.parent / "." / file.name)
+    portackpt.save("newer", spell(f"{file.parent}/./{file.name}"))
     older.result()
     assert portackpt.load(file) == "newer"
 
