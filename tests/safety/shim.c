@@ -29,6 +29,7 @@ struct rule shim_rules[8];
 char shim_log[1 << 22];
 long shim_log_size;
 long shim_running;
+_Atomic long shim_delayed;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
@@ -61,7 +62,11 @@ static struct rule enter(const char* name, const char* variety, size_t size) {
   pthread_mutex_unlock(&mutex);
   if (found.signal) kill(getpid(), (int)found.signal);
   struct timespec rest = {found.delay_ms / 1000, found.delay_ms % 1000 * 1000000};
-  while (found.delay_ms && nanosleep(&rest, &rest) < 0) continue;
+  if (found.delay_ms) {
+    ++shim_delayed;
+    while (nanosleep(&rest, &rest) < 0) continue;
+    --shim_delayed;
+  }
   return found;
 }
 
@@ -112,6 +117,10 @@ int open(const char* path, int flags, ...) {
   LAST_ARGUMENT(mode_t, flags);
   SPOIL(open, suffix(flags), 0, -1, REAL(open)(path, flags, last));
 }
+// What a fortified build calls when it gives no mode.
+int __open_2(const char* path, int flags) {
+  SPOIL(open, suffix(flags), 0, -1, REAL(open)(path, flags));
+}
 int close(int fd) { SPOIL(close, kind(fd), 0, -1, REAL(close)(fd)); }
 int fsync(int fd) { SPOIL(fsync, kind(fd), 0, -1, REAL(fsync)(fd)); }
 off_t lseek(int fd, off_t at, int from) { SPOIL(lseek, "", 0, -1, REAL(lseek)(fd, at, from)); }
@@ -143,7 +152,8 @@ void* mmap(void* at, size_t size, int access, int flags, int fd, off_t offset) {
         REAL(mmap)(at, size, access, flags, fd, offset));
 }
 int mincore(void* at, size_t size, unsigned char* into) {
-  SPOIL(mincore, "", 0, -1, rule.answer ? (*into = 1, 0) : REAL(mincore)(at, size, into));
+  SPOIL(mincore, "", 0, -1,
+        rule.answer ? (*into = (unsigned char)rule.answer, 0) : REAL(mincore)(at, size, into));
 }
 int fstatfs(int fd, struct statfs* into) {
   SPOIL(fstatfs, "", 0, -1,

@@ -8,6 +8,9 @@ import signal
 import traceback
 from typing import NamedTuple
 
+IN_MEMORY, ON_DISK = 1, 2
+_EXT4 = 0xEF53
+
 _FIELDS = (
     "skip",  # so many such calls go well first
     "times",  # then so many are spoiled; by default all
@@ -16,7 +19,7 @@ _FIELDS = (
     "at_most",  # they move no more bytes than this
     "delay_ms",
     "signal",  # they send it to this process
-    "answer",  # of fstatfs, the file system's type; of mincore, "in memory"
+    "answer",  # of fstatfs, the file system's type; of mincore, IN_MEMORY or ON_DISK
 )
 
 
@@ -48,12 +51,18 @@ def running():
     return _variable(ctypes.c_long, "running").value
 
 
+def delayed():
+    """How many of them a rule is holding up."""
+    return _variable(ctypes.c_long, "delayed").value
+
+
 @contextlib.contextmanager
 def spoiled(*rules):
     """Yields a list that holds the core's calls once the block has ended."""
     table, size = _variable(Rule * 8, "rules"), _variable(ctypes.c_long, "log_size")
     calls, size.value = [], 0
-    table[: len(rules)] = rules
+    # The first rule that fits counts. The last keeps tests alike where /tmp is in memory.
+    table[: len(rules) + 1] = [*rules, Rule("fstatfs", answer=_EXT4)]
     try:
         yield calls
     finally:

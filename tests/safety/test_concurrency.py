@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safety.generations import MIB, evict, generation, number_of, only_generation
-from safety.shim import Rule, running, spoiled
+from safety.shim import Rule, delayed, spoiled
 from support.processes import TIMEOUT, in_fresh_process, run_python
 
 import portackpt
@@ -129,11 +129,11 @@ def fork_during_direct_reads(file):
     evict(file)
 
     def child():
-        assert running() == 0
+        assert delayed() == 0
 
     with spoiled(Rule("pread_direct", delay_ms=150)) as calls, ThreadPoolExecutor(1) as pool:
         loading = pool.submit(portackpt.load, file)
-        while running() < 2 and not loading.done():
+        while not delayed() and not loading.done():
             time.sleep(0.001)
         in_a_child(child)
     return number_of(loading.result()), any(call.name == "pread_direct" for call in calls)

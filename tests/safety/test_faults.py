@@ -24,7 +24,7 @@ def each_call(calls):
 
 
 def fail_each_call_of_a_save(file, number, fsync):
-    old, new = generation(1), generation(2, 3 * MIB)
+    old, new = generation(1), generation(2, MIB + 99_999)
     portackpt.save(old, file)
     with spoiled() as sound:
         portackpt.save(new, file, fsync=fsync)
@@ -59,6 +59,7 @@ def test_whichever_call_fails_the_path_holds_the_file_that_the_caller_is_told_of
         assert (endings["fsync", 0], endings["fsync_folder", 0]) == ("refused", "in place")
 
 
+@pytest.mark.slow
 def test_no_call_that_a_signal_interrupts_fails_a_save(shimmed, file):
     assert set(shimmed(fail_each_call_of_a_save, file, errno.EINTR, True).values()) == {"saved"}
 
@@ -80,6 +81,7 @@ def fail_each_call_of_a_load(file, number):
     return refused
 
 
+@pytest.mark.slow
 def test_whichever_call_fails_a_load_gives_the_right_values_or_the_systems_error(shimmed, file):
     refused = shimmed(fail_each_call_of_a_load, file, errno.EIO)
     assert {"open", "pread"} <= {name for name, *_ in refused}

@@ -12,8 +12,8 @@ import h5py
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from safety.generations import MIB, evict, generation, number_of, only_generation
-from safety.shim import Rule, spoiled
+from safety.generations import MIB, generation, number_of, only_generation
+from safety.shim import IN_MEMORY, ON_DISK, Rule, spoiled
 from support.processes import TIMEOUT, in_fresh_process
 
 import portackpt
@@ -80,10 +80,10 @@ def layers():
 
 
 DISKS = {
-    "local": {},
-    "NFS": {"fstatfs": {"answer": 0x6969}},
+    "local": {"mincore": {"answer": ON_DISK}},
+    "NFS": {"mincore": {"answer": ON_DISK}, "fstatfs": {"answer": 0x6969}},
     # As Linux treats a process that may only read the file.
-    "hiding its cache": {"mincore": {"answer": 1}, "preadv2": {"error": errno.EAGAIN}},
+    "hiding its cache": {"mincore": {"answer": IN_MEMORY}, "preadv2": {"error": errno.EAGAIN}},
     "FUSE without a cache": {
         "fstatfs": {"answer": 0x65735546},
         "mmap": {"error": errno.ENODEV},
@@ -94,9 +94,8 @@ DISKS = {
 
 def load_from_a_slow_disk(file, disk):
     portackpt.save(tree := layers(), file)
-    evict(file)
     rules = [Rule(name, **how) for name, how in DISKS[disk].items()]
-    rules += [Rule("pread", skip=3, delay_ms=100), Rule("pread_direct", delay_ms=100)]
+    rules += [Rule("pread", skip=3, delay_ms=200), Rule("pread_direct", delay_ms=200)]
     with spoiled(*rules) as calls:
         assert all(map(torch.equal, portackpt.load(file), tree))
     reads = [call for call in calls if call.name in ("pread", "pread_direct")]
