@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._errors import CorruptError, FormatError
+from .._printable import listed
 from . import atoms, grammar, paths, streams
 from .collector import collector_paused
 from .node import VALUE, Node, malformed
@@ -46,8 +47,9 @@ class File:
             from .._sharded import directory
             from .folders import folder_at
 
-            is_path = isinstance(f, (str, bytes, os.PathLike))
-            if not (is_path and directory.has_index(folder := folder_at(os.fsdecode(f)))):
+            if not isinstance(f, (str, bytes, os.PathLike)):
+                raise
+            if not directory.has_index(folder := folder_at(os.fsdecode(f))):
                 raise
         self._open_sharded(folder, requires_shards)
 
@@ -178,14 +180,14 @@ class File:
         if not damaged:
             return
         names = self.paths_of(dict.fromkeys(damaged))
-        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if names[20:] else "")
+        which = listed(names, 20)
         if self.is_foreign:
             raise CorruptError(
-                f"the data of {listed} does not match the checksum that it was saved with, so it "
+                f"the data of {which} does not match the checksum that it was saved with, so it "
                 "was edited or damaged; pass verify=False to accept an edit"
             )
-        listed += self.sharded.culprits(damaged) if self.sharded else ""
+        which += self.sharded.culprits(damaged) if self.sharded else ""
         raise CorruptError(
-            f"the data of {listed} fails its checksum; use another copy of the file, or read the "
+            f"the data of {which} fails its checksum; use another copy of the file, or read the "
             "rest with `select`, or pass verify=False to take the damaged bytes"
         )

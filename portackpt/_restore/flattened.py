@@ -8,11 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._format import atoms, names, paths
+from .._format.file import File
 from .._format.node import Node
 from .members import Names, Pairing, Saved
 from .plan import Plan
 
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def is_flattened(file: File) -> bool:
+    """A file that was merged from shards still is."""
+    return file.root.attrs.get("flattened") == 1
 
 
 def with_integer_keys(node: Node, current: Mapping[Any, Any]) -> Node:

@@ -48,6 +48,7 @@ class Comparison:
     def __init__(self, plan: Plan, kind: Kind, obj: Any, saved_path: str, path: str) -> None:
         self._obj = obj
         self._plan, self._kind, self._saved_path, self._path = plan, kind, saved_path, path
+        self._is_flattened = flattened.is_flattened(plan.file)
         self.fits = True
         self.tensors: list[tuple[Keys, Node, torch.Tensor, str]] = []  # those that are restored
 
@@ -67,8 +68,9 @@ class Comparison:
             is_optimizer = keys and optimizers.is_state_dict(current)
             if is_optimizer and not self._optimizer_fits(node, current, path):
                 return self._standing_for(current)
-            node = flattened.with_integer_keys(node, current)
-            if optimizers.is_state_dict(current):
+            if self._is_flattened:
+                node = flattened.with_integer_keys(node, current)
+            if self._is_flattened and optimizers.is_state_dict(current):
                 node = flattened.with_positions(node, current)
             return self._mapping(node, current, keys, below, keys_matter)
         if isinstance(current, (list, tuple)) and not node.is_leaf:
@@ -119,7 +121,7 @@ class Comparison:
             if child := children.get(name):
                 nested = self._kind is objects.SCHEDULER and key == "_schedulers"
                 children[name] = self.edited(child, value, (*keys, key), step, keys_matter=nested)
-            elif self._plan.file.sharded and flattened.leaves_nothing(value):
+            elif self._is_flattened and flattened.leaves_nothing(value):
                 children[name] = self._standing_for(value)
             elif is_closed or (keys_matter and self._is_needed(key)):
                 children[name] = self._standing_for(value)

@@ -97,6 +97,7 @@ class Index:
         if (
             boxes is None
             or shards is None
+            or not self.tensors.keys().isdisjoint((boxes.id, shards.id))
             or (shards.dtype, len(shards.shape)) != ("uint32", 1)
             or (boxes.dtype, boxes.shape) != ("int64", (*shards.shape, 2, len(shape)))
         ):

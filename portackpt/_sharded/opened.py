@@ -7,8 +7,8 @@ import io
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import LoadPlanner, ReadItem
 from torch.distributed.checkpoint import metadata as described
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from .._errors import MismatchError
 from .._format import dtypes, paths

@@ -63,7 +63,7 @@ class ShardedReader:
     def culprits(self, ids: Iterable[int]) -> str:
         """The shards in which these tensors were found damaged, for a message."""
         names = {name for each in ids for name in self._culprits.get(each, ())}
-        return f" in {shards.listed(names)}" if names else ""
+        return f" in {shards.named(names)}" if names else ""
 
     def read_into(
         self, requests: Sequence[Request], verify: bool, keep_cached: bool, progress: Advance

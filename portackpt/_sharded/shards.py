@@ -12,6 +12,7 @@ from .._format import dtypes, streams
 from .._format.collector import collector_paused
 from .._format.folders import Folder, LocalFolder
 from .._format.node import Node
+from .._printable import listed
 from .index import Index, Tensor, chunk_name
 
 IDENTITY = "shard"
@@ -21,20 +22,19 @@ _MOST_KEPT_OPEN = 128
 _REMEDY = "copy the directory again, or use another checkpoint"
 
 
-def listed(names: Iterable[str]) -> str:
+def named(names: Iterable[str]) -> str:
     """As in "the shard a" and "the shards a, b"."""
     names = sorted(names)
-    more = f" and {len(names) - 8} more" if names[8:] else ""
-    return f"the shard{'s' if names[1:] else ''} {', '.join(names[:8])}{more}"
+    return f"the shard{'s' if names[1:] else ''} {listed(names, 8)}"
 
 
 def require_all(folder: Folder, index: Index) -> None:
     """After this, no tensor is larger than the files that hold it, so memory can be set aside."""
     present, needed = folder.files(), index.bytes_by_file()
     if missing := [name for name in needed if name not in present]:
-        raise CorruptError(f"it lacks {listed(missing)}; {_REMEDY}")
+        raise CorruptError(f"it lacks {named(missing)}; {_REMEDY}")
     if short := [name for name, size in needed.items() if present[name].size < size]:
-        raise CorruptError(f"the index places more data in {listed(short)} than fits; {_REMEDY}")
+        raise CorruptError(f"the index places more data in {named(short)} than fits; {_REMEDY}")
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
 from .._errors import CorruptError, naming
@@ -14,9 +15,10 @@ from .._format.collector import collector_paused
 from .._tree.trust import Trust, Trusted
 from .directory import INDEX, is_location
 from .opened import Opened
+from .planners import gives_views
 
 
-class StorageReader(dcp.StorageReader):
+class StorageReader(storage.StorageReader):
     """For `torch.distributed.checkpoint.load`, on any number of ranks.
 
     Each rank reads and verifies only the blocks that it needs. `trusted` is as for `load`, and
@@ -45,21 +47,21 @@ class StorageReader(dcp.StorageReader):
         return self._opened
 
     # With **kwargs, torch would take a failure as a sign that the ranks are not to communicate.
-    def read_metadata(self) -> dcp.Metadata:
+    def read_metadata(self) -> Metadata:
         self._opened = None
         with naming(self.checkpoint_id), collector_paused():
             return self._open().metadata()
 
     def set_up_storage_reader(
-        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         pass
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         with naming(self.checkpoint_id):
             return dataclasses.replace(plan, storage_data=self._open().save_id)
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         with naming(self.checkpoint_id):
             opened = self._open()
             if others := [n for n, plan in enumerate(plans) if plan.storage_data != opened.save_id]:
@@ -70,23 +72,15 @@ class StorageReader(dcp.StorageReader):
             opened.reader.require_shards()  # here, so that one rank lists the directory
         return plans
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         with naming(self.checkpoint_id), collector_paused():
             opened, self._opened = self._open(), None
             with opened.file:
                 values = [item for item in plan.items if item.type == LoadItemType.BYTE_IO]
                 opened.read_values(values, planner)
                 tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-                # A planner's own code may lend one buffer to each tensor in turn.
-                for batch in [tensors] if _gives_views(planner) else ([t] for t in tensors):
+                for batch in [tensors] if gives_views(planner) else ([t] for t in tensors):
                     opened.read_tensors(batch, planner)
         done: Future[None] = Future()
         done.set_result(None)
         return done
-
-
-def _gives_views(planner: dcp.LoadPlanner) -> bool:
-    return all(
-        getattr(type(planner), method, None) is getattr(dcp.DefaultLoadPlanner, method)
-        for method in ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
-    )

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import storage
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
@@ -26,7 +27,7 @@ from .write_index import IndexDraft
 from .write_shard import write_shard
 
 
-class StorageWriter(dcp.StorageWriter, BlockingAsyncStager):
+class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
     """For `torch.distributed.checkpoint.save` and `async_save`.
 
     `directory` is a path or an fsspec URL that all ranks share. A checkpoint that is there already
@@ -67,24 +68,24 @@ class StorageWriter(dcp.StorageWriter, BlockingAsyncStager):
                 "checkpoint is whole, so none could commit it; leave that option out"
             )
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         # The plans carry no names, since a planner may cache a plan and use it for a later save.
         folder = folder_at(self._location)
         with naming(folder.name):
             folder.create()
             present = folder.files()
-            if INDEX in present and _is_something_else(folder.join(INDEX)):
+            self._old_shards = list(filter(SHARD_NAME.fullmatch, present))
+            if INDEX in present and _is_something_else(folder.join(INDEX), bool(self._old_shards)):
                 raise FormatError(
                     f"its {INDEX} is not an index of shards, and saving would replace it; move it "
                     "away, or save to another directory"
                 )
-        self._old_shards = list(filter(SHARD_NAME.fullmatch, present))
         return plans
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         folder = folder_at(self._location)
         done: Future[list[WriteResult]] = Future()
         with naming(folder.name), collector_paused():
@@ -98,7 +99,7 @@ class StorageWriter(dcp.StorageWriter, BlockingAsyncStager):
             draft = IndexDraft(metadata, results)
             if unseen := absent(folder, draft.files):
                 raise Error(
-                    f"the coordinator cannot see {shards.listed(unseen)}; save to a directory "
+                    f"the coordinator cannot see {shards.named(unseen)}; save to a directory "
                     "that all ranks share, and one checkpoint at a time"
                 )
             write_tree(draft.root, folder.join(INDEX), self._fsync, None)
@@ -117,13 +118,10 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone() if tensor.device.type == "cpu" else tensor
 
 
-def _is_something_else(path: str) -> bool:
-    """A file that is damaged is worth nothing to anyone, whatever it was."""
-    source = streams.open_source(path)
+def _is_something_else(path: str, has_shards: bool) -> bool:
+    """A file that does not open is taken for a damaged index if there are shards beside it."""
     try:
-        root = _core.Reader(source, True).nodes(Node)[-1]
-    except CorruptError:
-        return False
-    except FormatError as error:
-        return "an empty file" not in str(error)
+        root = _core.Reader(streams.open_source(path), True).nodes(Node)[-1]
+    except (CorruptError, FormatError):
+        return not has_shards
     return root.attrs.get("required_features") != FEATURE

@@ -37,7 +37,7 @@ class IndexDraft:
         self._boxes: dict[Any, Node] = {}
         self._shards: dict[tuple[int, ...], Node] = {}
         self._encoder, self._lists = Encoder(), list[Node]()
-        self.root = Node({"required_features": FEATURE}, {})
+        self.root = Node({"required_features": FEATURE, "flattened": 1}, {})
         self._fill(metadata)
 
     def _fill(self, metadata: Metadata) -> None:

@@ -7,8 +7,7 @@ import pickle
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, SavePlanner
-from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from .._errors import MismatchError, UnsupportedError
@@ -21,6 +20,7 @@ from .._tensors import writing
 from .._tree.kind import Unstorable
 from .directory import new_shard_name
 from .index import chunk_name
+from .planners import gives_views
 from .shards import IDENTITY
 from .tiling import Point
 
@@ -57,8 +57,8 @@ def write_shard(
         return results
     name = new_shard_name(rank)
     children: dict[str, Node] = {}
-    # A planner's own code may make a copy of each tensor, so those are held one at a time.
-    is_streamed = isinstance(folder, LocalFolder) and not _gives_views(planner)
+    # An upload cannot go back to write the head, so it needs every tensor up front.
+    is_streamed = isinstance(folder, LocalFolder) and not gives_views(planner)
     table = TensorTable()
     with core_writer(folder.join(name), fsync) as writer:
         for item in chunks:
@@ -74,17 +74,17 @@ def write_shard(
     return results
 
 
-def _gives_views(planner: SavePlanner) -> bool:
-    return all(
-        getattr(type(planner), method, None) is getattr(DefaultSavePlanner, method)
-        for method in ("resolve_data", "lookup_object", "transform_object")
-    )
-
-
 def _is_composite(item: WriteItem) -> bool:
     """Sparse and quantized tensors have no boxes to cut out, so they are stored like values."""
-    properties = item.tensor_data.properties  # type: ignore[union-attr]
-    return properties.layout != torch.strided or str(properties.dtype).startswith("torch.q")
+    data: Any = item.tensor_data
+    if data.properties.layout == torch.strided and "torch.q" not in str(data.properties.dtype):
+        return False
+    if data.chunk.sizes != data.size:
+        raise UnsupportedError(
+            f"{item.index.fqn} is sharded but sparse or quantized; put its parts in the state "
+            "dict as dense tensors"
+        )
+    return True
 
 
 def _value(item: WriteItem, planner: Any) -> Value:

@@ -147,7 +147,15 @@ def _declared(rows):
     return lambda root: _tensor(root, halves, shape=(rows, 3))
 
 
+def _boxes_in_a_shard(root):
+    """The first tensor stands for a dataset that could be the second one's boxes."""
+    second = Node(root.get("w").attrs, {**root.get("w").children, "boxes": root.get("w")})
+    root.children["step"] = second
+    _tensor(root, [[[0, 0, 0], [2, 2, 2]]], [0], dtype="int64", shape=(2, 2, 2))
+
+
 LIES = [
+    (_boxes_in_a_shard, FormatError, "one box and one shard"),
     (_files(lambda text: "../" + text), FormatError, "not a shard's name"),
     (_files(lambda text: "/" + text), FormatError, "not a shard's name"),
     (_files(lambda text: text + "/.."), FormatError, "not a shard's name"),

@@ -8,6 +8,7 @@ from support.trees import assert_same
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import portackpt
+from portackpt.__main__ import main
 
 pytestmark = pytest.mark.unjudged
 
@@ -95,11 +96,13 @@ class Holder:
             each.load_state_dict(state[name])
 
 
-def test_a_stateful_object_gets_its_positions_and_empty_dicts_back(directory):
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_stateful_object_gets_its_positions_and_empty_dicts_back(directory, file, merged):
     source, target = trained(), fresh(Net(seed=9))
     save({"app": Holder(source)}, directory)
+    assert main(["convert", str(directory), str(file)]) == 0
     with pytest.warns(portackpt.PortackptWarning, match="position"):
-        portackpt.restore({"app": Holder(target)}, directory)
+        portackpt.restore({"app": Holder(target)}, file if merged else directory)
     assert_continues(target, source)
 
 
@@ -107,3 +110,13 @@ def test_load_shows_what_flattening_loses(directory):
     save({"table": {1: "a"}, "empty": {}, "list": [{}, {"a": 1}], "kept": ({1: {}},)}, directory)
     expected = {"table": {"1": "a"}, "list": [None, {"a": 1}], "kept": ({1: {}},)}
     assert_same(portackpt.load(directory), expected)
+
+
+def test_integer_keys_and_empty_dicts_of_the_target_are_matched(directory):
+    source, target = (
+        {"heads": {1: Net(seed=seed), -2: Net(seed=seed + 1)}, "cache": {}} for seed in (0, 5)
+    )
+    save({"heads": {n: net.state_dict() for n, net in source["heads"].items()}}, directory)
+    portackpt.restore(target, directory)
+    for key, net in source["heads"].items():
+        assert_same(target["heads"][key].state_dict(), net.state_dict())

@@ -211,6 +211,19 @@ def test_someone_elses_index_is_not_replaced(directory):
     assert portackpt.load(directory / "index.h5") == {"mine": 1}
 
 
+def test_an_index_that_a_power_cut_has_blanked_is_replaced(directory):
+    save({"w": torch.zeros(2)}, directory)
+    (directory / "index.h5").write_bytes(bytes(900))
+    save({"w": torch.ones(2)}, directory)
+    assert_same(portackpt.load(directory), {"w": torch.ones(2)})
+
+
+def test_a_part_of_a_quantized_tensor_is_not_stored_as_the_whole(directory):
+    tensor = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, torch.qint8)
+    with pytest.raises(portackpt.UnsupportedError, match="sharded but sparse or quantized"):
+        save_cut({"w": tensor}, directory, {"w": grid([0, 2, 4])})
+
+
 def test_nothing_is_committed_if_the_coordinator_cannot_see_a_shard(directory):
     class Elsewhere(StorageWriter):
         def write_data(self, plan, planner):
@@ -223,8 +236,14 @@ def test_nothing_is_committed_if_the_coordinator_cannot_see_a_shard(directory):
 
 
 def test_a_part_of_a_tensor_is_not_committed_as_the_whole(directory):
-    with pytest.raises(portackpt.MismatchError, match=r"w \[4\] exactly once"):
-        save_cut({"w": torch.ones(4)}, directory, {"w": grid([0, 2])}, count=1)
+    class Half(dcp.DefaultSavePlanner):
+        def create_global_plan(self, plans):
+            plans, metadata = super().create_global_plan(plans)
+            metadata.state_dict_metadata["w"].size = torch.Size([4])
+            return plans, metadata
+
+    with pytest.raises(dcp.CheckpointException, match=r"w \[4\] exactly once"):
+        save({"w": torch.ones(2)}, directory, planner=Half())
     assert not (directory / "index.h5").exists()
 
 
@@ -267,3 +286,15 @@ def test_the_reader_points_a_single_file_to_load(file):
     portackpt.save({"w": torch.ones(2)}, file)
     with pytest.raises(NotADirectoryError, match=r"portackpt\.load"):
         StorageReader(file).read_metadata()
+
+
+@pytest.mark.slow
+def test_the_index_grows_no_faster_than_the_number_of_shards(tmp_path):
+    state, sizes = {name: torch.randn(1024, 2) for name in "abc"}, {}
+    for count in (64, 1024):
+        cuts = dict.fromkeys(state, grid(range(0, 1025, 1024 // count), [0, 2]))
+        directory = save_cut(state, tmp_path / str(count), cuts, count)
+        assert len(shards_of(directory)) == count
+        sizes[count] = (directory / "index.h5").stat().st_size
+    assert sizes[1024] / 1024 <= sizes[64] / 64
+    assert_same(portackpt.load(directory), state)
