@@ -1,22 +1,56 @@
 import os
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
 from support.processes import in_fresh_process
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
 
 
-def run_in(folder, code):
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_in(folder, examples):
+    """Raises what an example raises. Their own assertions say what the page claims."""
     os.chdir(folder)
-    exec(code, {"__name__": "example"})
-    return os.listdir()
+    module = sys.modules["example"] = types.ModuleType("example")
+    for example in examples:
+        exec(example, vars(module))
+    return set(vars(module))
+
+
+def marks(page):
+    return [pytest.mark.slow] if "import lightning" in page.read_text() else []
 
 
 @pytest.mark.parametrize(
-    "page", ["../README.md", "saving-and-loading.md", "rebuilding.md", "resuming.md"]
+    "page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples_of(p)]
 )
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert "run.h5" in in_fresh_process(run_in, tmp_path, "\n".join(examples))
+    if marks(page):
+        pytest.importorskip("lightning")
+    assert "torch" in in_fresh_process(run_in, tmp_path, examples_of(page))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[0].read_text()))
+    assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
