@@ -39,6 +39,13 @@ void describe(const Dataset& dataset, std::uint64_t metadata_address, hdf5::Obje
                             : dataset.offset + (dataset.is_inline ? metadata_address : 0);
 }
 
+// A copy would lose the real dtype and type.
+void refuse_unknown_dtype(const hdf5::Attributes& attributes) {
+  const auto* type = hdf5::find<std::string>(attributes, "type");
+  if (type == nullptr || !has_unknown_dtype(*type)) return;
+  throw Error(ErrorCode::unsupported, "cannot store the unknown " + *type + "; upgrade portackpt");
+}
+
 // To pass over one of the wrong kind would give the dataset's bytes another meaning.
 template <typename Value>
 const Value* own_attribute(const hdf5::Object& object, std::string_view name) {
@@ -63,21 +70,25 @@ hdf5::Watcher watcher_of(StoredMetadata& metadata) {
   };
 }
 
-DType dtype_of(const hdf5::Object& object) {
-  const auto* name = own_attribute<std::string>(object, kDType);
-  if (name == nullptr) {
-    const auto dtype = dtype_stored_as(object.datatype);
-    if (dtype) return *dtype;
-    require(hdf5::string_size(object.datatype).has_value(), "a datatype outside the subset");
-    return DType::string;
+// A later dtype makes its dataset one of an unknown type, which no reader decodes.
+void mark_unknown_dtype(hdf5::Attributes& attributes, const std::string& name) {
+  hdf5::Attribute mark{"type", std::string(kUnknownDType) + name};
+  const auto is_type = [](const hdf5::Attribute& each) { return each.name == "type"; };
+  attributes.erase(std::remove_if(attributes.begin(), attributes.end(), is_type), attributes.end());
+  attributes.push_back(std::move(mark));
+}
+
+DType dtype_of(hdf5::Object& object) {
+  if (const auto* name = own_attribute<std::string>(object, kDType)) {
+    if (const auto dtype = dtype_named(*name)) {
+      require(info(*dtype).datatype == object.datatype, "a dtype that contradicts its datatype");
+      return *dtype;
+    }
+    mark_unknown_dtype(object.attributes, *name);
   }
-  const auto dtype = dtype_named(*name);
-  if (!dtype) {
-    throw Error(ErrorCode::unsupported,
-                "the file holds the unknown dtype \"" + *name + "\"; upgrade portackpt");
-  }
-  require(info(*dtype).datatype == object.datatype, "a dtype that contradicts its datatype");
-  return *dtype;
+  if (const auto dtype = dtype_stored_as(object.datatype)) return *dtype;
+  require(hdf5::string_size(object.datatype).has_value(), "a datatype outside the subset");
+  return DType::string;
 }
 
 class HeaderReader {
@@ -183,6 +194,7 @@ Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& met
     }
     std::string text_type;
     if (node.dataset) {
+      refuse_unknown_dtype(node.attributes);
       describe(*node.dataset, address, object);
       object.datatype = info(node.dataset->dtype).datatype;
       if (object.datatype.empty()) {

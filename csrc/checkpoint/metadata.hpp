@@ -14,6 +14,11 @@ namespace portackpt::checkpoint {
 constexpr std::string_view kChecksumsName = ".checksums";
 constexpr std::string_view kOrderName = ".order";
 
+// A dataset of a dtype that we lack is shown with this type, followed by the dtype's name.
+constexpr std::string_view kUnknownDType = "dtype ";
+
+inline bool has_unknown_dtype(std::string_view type) { return type.rfind(kUnknownDType, 0) == 0; }
+
 // Appends the headers to `metadata`, which holds the inline values and will be written at
 // `address`. The result lacks only the metadata's checksum.
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata);

@@ -22,6 +22,12 @@ void collect_tensors(const OpenFile& file, NodeId id, std::string_view path,
   }
 }
 
+// Bits of an unknown dtype must not pass for the integers that hold them.
+bool holds(const OpenFile& file, NodeId id, DType dtype) {
+  const auto& dataset = file.node(id).dataset;
+  return dataset && dataset->dtype == dtype && !checkpoint::has_unknown_dtype(file.type(id));
+}
+
 // To use any other byte as a bool is undefined behaviour.
 void check_booleans(const OpenFile& file, std::string_view path, const void* data,
                     std::uint64_t size) {
@@ -82,7 +88,7 @@ std::vector<std::string> Reader::tensors(std::string_view path) const {
 std::shared_ptr<const void> Reader::map(std::string_view path, DType dtype) const {
   const NodeId id = file_->at(path);
   const auto& dataset = file_->node(id).dataset;
-  if (!dataset || dataset->dtype != dtype) file_->refuse(path, id, std::string(name_of(dtype)));
+  if (!holds(*file_, id, dtype)) file_->refuse(path, id, std::string(name_of(dtype)));
   std::shared_ptr<const void> data = file_->map(id);
   if (dtype == DType::boolean) check_booleans(*file_, path, data.get(), dataset->size);
   return data;
@@ -91,7 +97,7 @@ std::shared_ptr<const void> Reader::map(std::string_view path, DType dtype) cons
 void Reader::read(std::string_view path, DType dtype, void* into, std::uint64_t nbytes) const {
   const NodeId id = file_->at(path);
   const auto& dataset = file_->node(id).dataset;
-  if (!dataset || dataset->dtype != dtype || dataset->size != nbytes) {
+  if (!holds(*file_, id, dtype) || dataset->size != nbytes) {
     file_->refuse(path, id, std::to_string(nbytes) + " bytes of " + std::string(name_of(dtype)));
   }
   if (into == nullptr && nbytes > 0) throw std::invalid_argument("the destination is null");

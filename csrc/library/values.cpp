@@ -73,6 +73,7 @@ Scalar scalar_of(const OpenFile& file, NodeId id) {
   const auto& dataset = file.node(id).dataset;
   const std::string_view type = file.type(id);
   if (!dataset || library::is_sequence(type) || type == "unsupported") return {};
+  if (checkpoint::has_unknown_dtype(type)) return {};
   if (dataset->dtype == DType::string && type == "int") return {};  // beyond 64 bits
   if (dataset->dtype == DType::uint8 && (type == "str" || type == "bytes")) {
     return bytes_of(file, id, 0, dataset->size);

@@ -49,7 +49,8 @@
   X(bits4x2, 1, bits)            \
   X(bits8, 1, bits)              \
   X(bits16, 2, bits)             \
-  X(string, 0, text)
+  X(string, 0, text)             \
+  X(bcomplex32, 4, bits)
 
 namespace portackpt {
 
