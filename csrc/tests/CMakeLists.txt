@@ -6,6 +6,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 file(GLOB sources CONFIGURE_DEPENDS *.cpp */*_test.cpp)
 add_executable(core_tests ${sources})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+set_source_files_properties(vectors_test.cpp PROPERTIES
+                            COMPILE_DEFINITIONS VECTORS="${PROJECT_SOURCE_DIR}/spec/vectors")
 target_link_libraries(core_tests PRIVATE portackpt::portackpt Threads::Threads)
 
 add_executable(c_tests programs/c_tests.c)
@@ -19,3 +21,14 @@ add_test(NAME core COMMAND core_tests)
 add_test(NAME core_with_portable_crc COMMAND core_tests)
 set_tests_properties(core_with_portable_crc PROPERTIES ENVIRONMENT PORTACKPT_PORTABLE_CRC=1)
 add_test(NAME c_abi COMMAND c_tests)
+
+add_custom_target(sanitized DEPENDS core_tests)
+# The library is compiled once, for the fuzzer and the tests alike.
+if(PORTACKPT_SANITIZE MATCHES address)
+  target_compile_options(portackpt PRIVATE -fsanitize=fuzzer-no-link)
+  add_executable(fuzz_reader fuzz/target.cpp fuzz/mutator.cpp)
+  set_source_files_properties(fuzz/mutator.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  target_include_directories(fuzz_reader PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_link_libraries(fuzz_reader PRIVATE portackpt::portackpt -fsanitize=fuzzer)
+  add_dependencies(sanitized fuzz_reader)
+endif()

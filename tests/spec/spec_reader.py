@@ -66,9 +66,10 @@ PLAIN_DTYPES = {
     **{_complex(2 * n, e): f"complex{16 * n}" for n, e in _FLOATS},
 }
 _NAMED = {"bfloat16": _float(2, 8), "float8_e5m2": _float(1, 5), "bits16": _integer(2, False)}
-_STRING = b"\x13\x11\0\0"
+_NAMED["bcomplex32"] = _integer(4, False)
+STRING = b"\x13\x11\0\0"
 _NOT_DENSE = b"\0\0" + b"\xff" * 16
-_CONSTANT = {0x02: _NOT_DENSE, 0x15: _NOT_DENSE, 0x05: b"\3\x0a", 0x0A: b"\0\1\xff\xff\6\0"}
+CONSTANT = {0x02: _NOT_DENSE, 0x15: _NOT_DENSE, 0x05: b"\3\x0a", 0x0A: b"\0\1\xff\xff\6\0"}
 
 
 class Node:
@@ -93,7 +94,7 @@ def _attribute(body):
     layout = f"{name_size}s{type_size}s{space_size}s"
     name, datatype, space = struct.unpack_from(layout, body, 9)
     name, value = name[:-1].decode(), body[9 + struct.calcsize(layout) :]
-    if datatype.startswith(_STRING):
+    if datatype.startswith(STRING):
         return name, value.rstrip(b"\0").decode()
     assert datatype == _integer(8, True)
     numbers = struct.unpack(f"<{len(value) // 8}q", value)
@@ -124,7 +125,7 @@ def _node(file, messages, earlier):
         elif kind == 0x16:
             node.counted = struct.unpack("<xI", body)[0]
         else:
-            assert body == _CONSTANT[kind]
+            assert body == CONSTANT[kind]
     own = [0x02, 0x0A] + [0x06] * len(node.links) if node.data is None else [0x01, 0x03, 0x05, 0x08]
     attributes = [0x15] * bool(node.attrs) + [0x0C] * len(node.attrs)
     assert kinds == own + attributes + [0x16] * (node.counted > 1)
@@ -134,7 +135,7 @@ def _node(file, messages, earlier):
             node.dtype = node.attrs["dtype"]
             assert datatype == _NAMED.get(node.dtype, _integer(1, False))
         else:
-            node.dtype = "string" if datatype.startswith(_STRING) else PLAIN_DTYPES[datatype]
+            node.dtype = "string" if datatype.startswith(STRING) else PLAIN_DTYPES[datatype]
     return node
 
 

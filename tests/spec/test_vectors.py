@@ -1,0 +1,98 @@
+"""Every reader on spec/vectors/, node by node. csrc/tests/vectors_test.cpp does the same in C++."""
+
+import hashlib
+import re
+import shutil
+
+import pytest
+from spec.make_vectors import VECTORS
+
+import portackpt
+from portackpt._format.file import File
+from spec import h5py_reader, make_vectors
+
+VALID = sorted((VECTORS / "valid").glob("*.h5"))
+ROWS = [row.split("\t") for row in (VECTORS / "invalid/verdicts.txt").read_text().splitlines()]
+ERRORS = {
+    **dict.fromkeys(["other", "unsealed", "invalid"], portackpt.FormatError),
+    "damaged": portackpt.CorruptError,
+    "unsupported": portackpt.UnsupportedError,
+    "limit": portackpt.LimitError,
+}
+# The hash of the first n lines of SHA256SUMS. A release that adds vectors adds a row.
+RELEASED = {49: "35c058041d60a5967526c32617a4c2dd6d9326ceaa4c513ce93d3670517747a6"}
+
+pytestmark = pytest.mark.unjudged
+
+
+def expected_listing(path):
+    return path.with_suffix(".txt").read_bytes().decode()
+
+
+def lines_of(file, node, path, seen):
+    if seen.setdefault(node, path) != path:
+        yield f"/{path}\t= /{seen[node]}\n"
+    elif node.children is None:
+        yield h5py_reader.line(path, node.attrs, node.dtype, node.shape, file.raw(node))
+    else:
+        yield h5py_reader.line(path, node.attrs)
+        for name in sorted(node.children, key=lambda name: name if name[0] == "." else ""):
+            yield from lines_of(file, node.children[name], f"{path}/{name}".lstrip("/"), seen)
+
+
+def test_the_valid_vectors_have_not_changed():
+    lines = (VECTORS / "SHA256SUMS").read_bytes().splitlines(keepends=True)
+    for count, digest in RELEASED.items():
+        assert hashlib.sha256(b"".join(lines[:count])).hexdigest() == digest
+    pinned = dict(reversed(line.decode().split()) for line in lines)
+    files = {f"{f.parent.name}/{f.name}": f for f in VECTORS.glob("*/*")}
+    kept = {name: f.read_bytes() for name, f in files.items() if not name.startswith("invalid/")}
+    assert {name: hashlib.sha256(data).hexdigest() for name, data in kept.items()} == pinned
+
+
+def test_the_script_leaves_valid_vectors_alone_and_makes_the_same_invalid_ones(tmp_path):
+    folder = shutil.copytree(VECTORS, tmp_path / "vectors", ignore=lambda *_: ["invalid"])
+    (folder / "invalid").mkdir()
+    (folder / "valid/keys.h5").write_bytes(b"kept")
+    make_vectors.main(folder)
+    with pytest.raises(FileExistsError):
+        make_vectors.pin(folder, "valid/keys.h5", b"new")
+    made = {f.relative_to(folder): f.read_bytes() for f in folder.glob("*/*")}
+    there = {f.relative_to(VECTORS): f.read_bytes() for f in VECTORS.glob("*/*")}
+    assert made == {**there, (folder / "valid/keys.h5").relative_to(folder): b"kept"}
+
+
+def test_the_vectors_use_every_type_dtype_attribute_and_reserved_name_of_the_specification():
+    page = (VECTORS.parent / "format.md").read_text(encoding="utf-8")
+    tables = re.findall(r"^\| (?:Type|Dtype|Name|Attribute) \|.*\n((?:\|.*\n)+)", page, re.M)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    specified = set(re.findall(r"`([^`]+)`", " ".join(cells)))
+    specified |= {"module", "optimizer", "scheduler", "scaler", "stateful", "tensor_object"}
+    assert len(specified) > 120
+    listings = "".join(map(expected_listing, VALID))
+    used = re.findall(r'type="(\w+)"|\t(\w+)\[|(\w+)=|/(\.\w+)', listings)
+    # A listing leaves out the first two, which every reader needs; a dict has no attribute.
+    assert specified - {word for words in used for word in words} <= {
+        ".checksums",
+        ".order",
+        "dict",
+    }
+
+
+@pytest.mark.parametrize("path", VALID, ids=lambda path: path.stem)
+def test_h5py_and_python_read_what_a_valid_vector_holds(path):
+    assert h5py_reader.listing(path) == expected_listing(path)
+    with File(path) as file:
+        assert "".join(lines_of(file, file.root, "", {})) == expected_listing(path)
+
+
+@pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])
+def test_an_invalid_vector_gets_its_verdict(name, verdict, words):
+    path = VECTORS / f"invalid/{name}.h5"
+    for read in (portackpt.load, portackpt.verify):
+        with pytest.raises(ERRORS[verdict], match=f"{name}.h5: .*{re.escape(words)}") as refusal:
+            read(path)
+        assert ("foreign=True" in str(refusal.value)) == (verdict == "unsealed")
+    if verdict not in ("invalid", "limit"):
+        with pytest.raises(h5py_reader.Refused, match=verdict):
+            h5py_reader.listing(path)
