@@ -7,12 +7,19 @@ string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
 option(PORTACKPT_INSTALL "Add the install rules" ${is_top_level})
 option(PORTACKPT_BUILD_TESTS "Build the C++ tests" OFF)
 option(PORTACKPT_WERROR "Treat compiler warnings as errors" OFF)
+set(PORTACKPT_SANITIZE "" CACHE STRING "Clang's sanitizers: address,undefined or thread")
 
 if(is_top_level AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 if(PORTACKPT_WERROR)
   add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Werror)
+endif()
+if(PORTACKPT_SANITIZE)
+  # The standard library's assertions see an overrun of a view that stays inside its allocation.
+  add_compile_options(-fsanitize=${PORTACKPT_SANITIZE} -fno-sanitize-recover=all
+                      -gline-tables-only -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${PORTACKPT_SANITIZE})
 endif()
 
 include(GNUInstallDirs)
@@ -26,7 +33,8 @@ file(GLOB sources CONFIGURE_DEPENDS
 add_library(portackpt STATIC ${sources})
 add_library(portackpt::portackpt ALIAS portackpt)
 target_compile_features(portackpt PUBLIC cxx_std_17)
-target_compile_definitions(portackpt PRIVATE $<$<PLATFORM_ID:Windows>:NOMINMAX>)
+target_compile_definitions(portackpt PRIVATE
+                           _FILE_OFFSET_BITS=64 $<$<PLATFORM_ID:Windows>:NOMINMAX>)
 target_include_directories(portackpt PUBLIC ${headers} PRIVATE csrc)
 target_link_libraries(portackpt PRIVATE Threads::Threads)
 

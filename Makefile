@@ -12,6 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
 .PHONY: build test test-slow demo bench lint lint-python lint-native
+.PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
 .PHONY: native test-core test-cpp test-libtorch test-julia release-check
 
 $(VENV)/.dependencies: requirements-dev.txt
@@ -44,6 +45,7 @@ bench: build $(VENV)/.peers
 	  --folder build --json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/properties.py --folder build
+	$(BIN)/python benchmarks/refusals.py --folder build
 
 lint: lint-python lint-native
 
@@ -57,6 +59,9 @@ lint-native: $(VENV)/.dependencies
 	@printf '%s\n' $(filter-out csrc/tests/%,$(wildcard csrc/*/*.cpp)) | xargs -P $(JOBS) -I{} \
 	  clang-tidy --quiet {} -- -std=c++17 $(WARNINGS) -Icsrc -Icsrc/include $(PYBIND_INCLUDES)
 
+vectors: build
+	PYTHONPATH=tests $(BIN)/python -m spec.make_vectors
+
 # The targets from here on need CMake.
 native:
 	cmake -S . -B build/native -DPORTACKPT_BUILD_TESTS=ON -DPORTACKPT_WERROR=ON
@@ -64,6 +69,34 @@ native:
 
 test-core: native
 	cd build/native && ctest --output-on-failure
+
+# These need Clang and its runtimes: on Debian 12, clang and libclang-rt-14-dev.
+asan: SANITIZE := address,undefined
+tsan: SANITIZE := thread
+asan tsan:
+	cmake -S . -B build/$@ -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-O1 \
+	  -DPORTACKPT_BUILD_TESTS=ON -DPORTACKPT_SANITIZE=$(SANITIZE)
+	cmake --build build/$@ --target sanitized
+
+test-asan test-tsan: test-%: %
+	build/$*/core_tests
+
+FUZZ_SECONDS ?= 1200
+FUZZ := build/asan/fuzz_reader -max_len=16384 -timeout=60 -print_final_stats=1 \
+  -artifact_prefix=build/asan/
+SEEDS := spec/vectors/valid spec/vectors/invalid
+
+# libFuzzer adds to the first folder that it is given.
+fuzz-short: asan
+	rm -rf build/asan/short-corpus && mkdir build/asan/short-corpus
+	$(FUZZ) -seed=1 -runs=10000 -verbosity=0 build/asan/short-corpus $(SEEDS)
+
+fuzz: asan
+	mkdir -p build/asan/corpus
+	$(FUZZ) -max_total_time=$(FUZZ_SECONDS) build/asan/corpus $(SEEDS)
+
+test-sanitizers: test-asan fuzz-short test-tsan
 
 test-cpp test-libtorch test-julia: test-%: build
 	$(BIN)/pytest tests/native/test_$*.py
