@@ -33,9 +33,9 @@ _STATE_DICT_MARKS = (
     {"scale", "_growth_tracker"},
 )
 # Reserved children whose contents go into the object, rather than they themselves.
-_COPIED = frozenset(
-    {ATTRIBUTES, INFO, OBJECT, PLAIN, ".buffers", ".fields", ".hooks", ".modules"}
-    | {".non_persistent", ".parameters", ".state", ".unowned"}
+_COPIED = (
+    *(ATTRIBUTES, INFO, OBJECT, PLAIN, ".buffers", ".fields", ".hooks", ".modules"),
+    *(".non_persistent", ".parameters", ".state", ".unowned"),
 )
 _STEPS_FOR_A_MEMBER = 8
 _READ_AT_EACH_LINK = ("reference", "callable", "device", "torch_constant")
@@ -122,8 +122,7 @@ class Survey:
         """Once for each group, as the decoder makes one object of it."""
         children, kind = group.children or {}, registry.BY_NAME.get(group.type)
         copies_items = kind is not None and (kind.opaque or kind is objects.PARTIAL)
-        for name in children if copies_items else _COPIED.intersection(children):
-            child = children[name]
+        for child in children.values() if copies_items else filter(None, map(group.get, _COPIED)):
             if child.type == "reference":
                 child = self._file.follow(child, path)[0]
             if not child.is_tensor:

@@ -12,7 +12,7 @@ from .._format import dtypes, names, paths
 from .._format.node import Node
 from .._load.tensors import TensorLoader
 from .._tensors import layout
-from .._tree import optimizers
+from .._tree import optimizers, screening
 from .members import Saved
 
 # Factored statistics have a 1 in place of one dimension.
@@ -96,6 +96,7 @@ def _is_like(own: Any, wanted: layout.Blueprint) -> TypeGuard[torch.Tensor]:
 
 def hand_over(optimizer: Any, state_dict: dict[str, Any]) -> None:
     """`load_state_dict`, except that state keeps its dtype and is not copied."""
+    screening.check_optimizer_state(state_dict["state"])
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         _through_override(optimizer, state_dict, parameters)

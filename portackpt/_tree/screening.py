@@ -22,6 +22,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._adapters import torch_private
 from . import allowed
+from .fields import check_small
 from .kind import Parts, Unstorable
 from .modules import MACHINERY
 
@@ -33,6 +34,7 @@ _ADDRESSES = ("__array_interface__", "__cuda_array_interface__")
 # Hooks that assign to the attribute which one of their own names.
 _ASSIGNING = {prune.BasePruningMethod: "_tensor_name", WeightNorm: "name", SpectralNorm: "name"}
 _TABLE_KEYS = "_keys"  # a ParameterDict hands out its attribute of each of these names
+_STATE_SCALARS = ("step", "eta", "mu", "mu_product")
 _SCALARS = (type(None), bool, int, float, complex, str)
 
 
@@ -93,17 +95,27 @@ def _check_module(cls: type, parts: Parts) -> None:
         keys = items.get(_TABLE_KEYS, {})
         if not isinstance(keys, dict) or not all(k in items and not hasattr(cls, k) for k in keys):
             raise Unstorable("a ParameterDict with a key that is not one of its items")
-    if issubclass(cls, nn.RNNBase):
-        # Otherwise torch makes up names for as many layers as the file says.
-        for layers in (items.get("_all_weights", 0), items.get("all_weights", [[""]])):
-            if not (_is_list_of(layers, list) and layers and _is_list_of(layers[0], str)):
-                raise Unstorable("a recurrent layer without the names of its weights")
+    if issubclass(cls, nn.RNNBase) and not _names_its_weights(items):
+        raise Unstorable("a recurrent layer without the names of its weights")
     if extras.get("parametrized"):
         table = items.get("parametrizations")
         if type(table) is not nn.ModuleDict or any(
             name.startswith("__") or name == _NEXT_CLASS for name in table
         ):
             raise Unstorable("a module with parametrizations of something that is not a tensor")
+
+
+def _names_its_weights(items: dict[Any, Any]) -> bool:
+    """Otherwise torch makes up names for as many layers as the file says."""
+    by_layer = (value for name, value in items.items() if name in ("_all_weights", "all_weights"))
+    return (
+        _is_list_of(items.get("_flat_weights_names"), str)
+        and all(
+            _is_list_of(layers, list) and layers and _is_list_of(layers[0], str)
+            for layers in by_layer
+        )
+        and isinstance(items.get("_all_weights"), list)
+    )
 
 
 def _has_only_hook_tables(parts: Parts) -> bool:
@@ -122,9 +134,20 @@ def _check_optimizer(cls: type, parts: Parts) -> None:
         _is_list_of(groups, dict)
         and all(_is_list_of(group.get("params"), torch.Tensor) for group in groups)
         and isinstance(items.get("state", {}), dict)
+        and isinstance(items.get("defaults", {}), dict)
         and _has_only_hook_tables(parts)
     ):
         raise Unstorable("an optimizer whose groups or state are not as torch keeps them")
+    check_optimizer_state(items.get("state", {}))
+
+
+def check_optimizer_state(state: Mapping[Any, Any]) -> None:
+    """Torch makes tensors of these scalars, and would do so of a range of any length too."""
+    for entry in state.values():
+        if isinstance(entry, nn.Module):
+            raise Unstorable("an optimizer with a module as a parameter's state")
+        for name in _STATE_SCALARS if isinstance(entry, dict) else ():
+            check_small(entry.get(name))
 
 
 def _check_object(cls: type, parts: Parts) -> None:

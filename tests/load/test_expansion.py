@@ -77,6 +77,14 @@ def optimizers_with_the_same_members():
     return {str(n): group("optimizer", {"param_groups": groups}) for n in range(1000)}
 
 
+def endless_optimizer_state():
+    layer = nn.Linear(1, 1)
+    optimizer = torch.optim.ASGD(layer.parameters())
+    optimizer.state[layer.weight].update(step=1, eta=ENDLESS, mu=1)
+    root = forging.nodes_of({"layer": layer, "optimizer": optimizer})
+    return root.children
+
+
 def strewn_tensors():
     tensor = with_attrs(torch.ones(2), strides=(16_000,))["a"]
     return {"a": group("list", [forging.copied(tensor) for _ in range(5000)])}
@@ -154,9 +162,18 @@ FILES = {
         "Unsupported",
     ),
     "a billion layers": (
-        lambda: {"a": module("torch.nn.GRU", _all_weights=[[0]], num_layers=10**9)},
+        lambda: {
+            "a": module(
+                "torch.nn.GRU", _all_weights=[[0]], _flat_weights_names=[], num_layers=10**9
+            )
+        },
         "Unsupported",
     ),
+    "a range as a layer's names": (
+        lambda: {"a": module("torch.nn.GRU", _all_weights=[["a"]], _flat_weights_names=ENDLESS)},
+        "Unsupported",
+    ),
+    "a range as an optimizer's scalar": (endless_optimizer_state, "Unsupported"),
     "copies of one dataset": (copies_of_one_dataset, "Limit"),
     "links to one text": (linked_text, "loaded"),
     "hidden state dicts": (hidden_state_dicts, "Limit"),

@@ -184,7 +184,10 @@ def state_dicts():
 
 def lone_optimizers():
     named = optim.Adagrad(nn.Linear(1, 1).named_parameters())
-    return [named, _trained(nn.Linear(1, 1), optim.LBFGS)["optimizer"]]
+    return [
+        named,
+        *(_trained(nn.Linear(1, 1), each)["optimizer"] for each in (optim.LBFGS, optim.ASGD)),
+    ]
 
 
 def hooks():
