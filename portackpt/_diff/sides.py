@@ -28,6 +28,8 @@ class Side(NamedTuple):
     file: File
     node: Node
     record: Node | None = None
+    # For a prefix that some dotted keys of `node` share: their values, by the rest of each key.
+    gathered: dict[str, Side] | None = None
 
     @property
     def is_array(self) -> bool:
@@ -59,6 +61,8 @@ class Side(NamedTuple):
     def items(self, path: str) -> dict[str, Side]:
         """Of a group, or of a packed sequence."""
         file, node = self.file, self.node
+        if self.gathered is not None:
+            return self.gathered
         if node.children is not None:
             return {name: Side(file, child, node.record(name)) for name, child in node.items()}
         with naming(file.name), decoding(node, path):
@@ -83,6 +87,11 @@ class Side(NamedTuple):
             for name, child in parts.children.items()
             if name not in _NO_SETTINGS
         }
+
+    def unwrapped(self) -> Side:
+        """An object's state dict, where that lies one reserved name further down."""
+        value = self.child(VALUE)
+        return value if value and sum(1 for _ in self.node.items()) == 1 else self
 
     def followed(self, path: str) -> Side:
         if self.node.type != "reference":

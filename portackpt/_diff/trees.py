@@ -10,6 +10,7 @@ from .._format.node import KEYS, METADATA, VALUE, Node
 from .._listing.labels import kind_of
 from .._listing.values import is_small_value
 from .data import Pair
+from .dotted_keys import lined_up
 from .sides import Side
 
 # Under `.object`, an optimizer has these once more, keyed by parameter.
@@ -57,6 +58,10 @@ class Pairing:
             if only := old or new:
                 self._note(path, only.described(path), "removed" if old else "added")
             return []
+        if old.gathered is not None or new.gathered is not None:
+            return _steps(path, *lined_up(old, new, old.items(path), new.items(path)), hidden)
+        if self._values_only:
+            old, new = old.unwrapped(), new.unwrapped()
         if (old.node.type == "reference") != (new.node.type == "reference"):
             old, new, hidden = old.followed(path), new.followed(path), True
         if hidden:
@@ -75,8 +80,12 @@ class Pairing:
             items = old.items(path), new.items(path)
         else:
             self._compare_datasets(path, old, new)
-        steps = _steps(path, *items, hidden)
+        olds, news = items if hidden else lined_up(old, new, *items)
+        steps = _steps(path, olds, news, hidden)
         if not self._values_only:
+            for sides, change in (olds, "dotted keys -> nested"), (news, "nested -> dotted keys"):
+                for name in (name for name, side in sides.items() if side.gathered is not None):
+                    self._note(paths.join(path, name), change)
             steps += self._compare_layout(path, old, new, *items)
         return steps
 
