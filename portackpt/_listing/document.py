@@ -27,44 +27,44 @@ def document(file: File) -> Iterator[str]:
     yield json.dumps(opening)[:-1] + ', "entries": ['
     # Entries are put together from pieces, since `json.dumps` takes all the time `inspect` has.
     homes: dict[Node, str] = {}
-    heads: dict[tuple[Any, ...], tuple[str, bool]] = {}
+    heads: dict[tuple[Any, ...], str] = {}
+    known: dict[tuple[Any, ...], tuple[str, int, bool]] = {}
     tensors = nbytes = 0
-    separator, attrs, dtype, head, is_tensor = " ", None, "", "", False
+    separator = " "
     for path, node in paths.walk(file.root):
-        if node.attrs is not attrs or node.dtype != dtype:  # neighbours often share both
-            attrs, dtype = node.attrs, node.dtype
-            key = dtype, attrs.get("type"), attrs.get("class"), attrs.get("device")
-            if "dtype" in attrs or key not in heads:
-                heads[key] = _head(node), node.is_tensor
-            head, is_tensor = heads[key]
-        if node.children is None and is_tensor:
-            size, tail = node.nbytes, f'"shape": {[*node.shape]}, "nbytes": {node.nbytes}'
-        else:
-            size, tail = _tail(file, node, path, is_tensor)
+        likeness = id(node.attrs), node.dtype, node.shape  # equal attributes are mostly shared
+        if (found := known.get(likeness)) is None:
+            found = _fields(file, node, path, heads)
+            if node.is_dense or not (node.is_leaf or node.type in SPELLED):
+                known[likeness] = found
+        fields, size, is_tensor = found
         quoted, home = _quoted(path), homes.get(node, "null")
         if home == "null":
             homes[node] = quoted
             tensors += is_tensor
             nbytes += size
-        yield f'{separator}{{"path": {quoted}, {head}, {tail}, "tied_to": {home}}}'
+        yield f'{separator}{{"path": {quoted}, {fields}, "tied_to": {home}}}'
         separator = ","
     yield f'], "tensors": {tensors}, "nbytes": {nbytes}}}'
 
 
-def _head(node: Node) -> str:
-    facts = describe(node)._asdict()
-    return json.dumps({name: value for name, value in facts.items() if name != "shape"})[1:-1]
-
-
-def _tail(file: File, node: Node, path: str, is_tensor: bool) -> tuple[int, str]:
-    """The size of what is no dense tensor, and its fields that vary."""
-    if node.children is not None and not is_tensor:
-        size, tail = 0, '"shape": null, "nbytes": null'
-        has_value = node.attrs.get("type") in SPELLED
-    else:
+def _fields(
+    file: File, node: Node, path: str, heads: dict[tuple[Any, ...], str]
+) -> tuple[str, int, bool]:
+    """All but the path and the tie, then the node's size and whether it is a tensor."""
+    get = node.attrs.get
+    key = node.dtype, get("type"), get("class"), get("device"), get("dtype")
+    if key not in heads:
+        facts = describe(node)._asdict()
+        del facts["shape"]
+        heads[key] = json.dumps(facts)[1:-1]
+    if node.is_dense:
+        return f'{heads[key]}, "shape": {[*node.shape]}, "nbytes": {node.nbytes}', node.nbytes, True
+    if node.is_leaf:
         size, shape = size_of(node), describe(node).shape
-        tail = f'"shape": {"null" if shape is None else [*shape]}, "nbytes": {size}'
-        has_value = is_small_value(node)
-    if has_value:
-        tail += f', "value": {json.dumps(value_of(file, node, path))}'
-    return size, tail
+        fields = f'{heads[key]}, "shape": {"null" if shape is None else [*shape]}, "nbytes": {size}'
+    else:
+        size, fields = 0, f'{heads[key]}, "shape": null, "nbytes": null'
+    if is_small_value(node) or (not node.is_leaf and node.type in SPELLED):
+        fields += f', "value": {json.dumps(value_of(file, node, path))}'
+    return fields, size, node.is_tensor

@@ -11,6 +11,7 @@ _MOST_RUNS = 6
 _MOST_NUMBERS = 8
 # The digits of an escape such as %25 are no number.
 _NUMBER = re.compile(r"([0-9](?<!%.)(?<!%..)[0-9]{0,17})")
+_NUMERAL = re.compile(r"[0-9]{1,18}")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 Fold = tuple[str, list[int]]  # a label, and the positions of the names that it stands for
@@ -25,6 +26,8 @@ def fold(names: Sequence[str], forms: Sequence[object]) -> list[Fold]:
     """Only names of the same form fold together. A fold takes the place of its first name."""
     if len(names) < _SHORTEST:
         return unfolded(names)
+    if len(set(forms)) == 1 and all(map(_NUMERAL.fullmatch, names)):  # as in a long ModuleList
+        return _folded("", {name: [position] for position, name in enumerate(names)}, "")
     # This first sorting is rough but cheap, and most names that will not fold end with it.
     rough = list(zip("/".join(names).translate(_NO_DIGITS).split("/"), forms, strict=True))
     counts = Counter(rough)

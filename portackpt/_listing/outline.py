@@ -26,6 +26,7 @@ class Outline:
     def __init__(self, file: File, *, whole: bool = False) -> None:
         self._file, self._whole = file, whole
         self._rows: list[_Row] = []
+        self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
         self._in_metadata = False
         top = file.top()[0]
         self._forms = Forms(top, "")
@@ -41,14 +42,16 @@ class Outline:
 
     def lines(self, longest: int | None = None) -> list[str]:
         rows = self._rows[:longest]
-        columns = list(zip(*rows, strict=True))
+        distinct = dict.fromkeys(rows)
+        columns = list(zip(*distinct, strict=True))
         if not all("".join(column).isprintable() for column in columns):
             columns = [tuple(map(printable, column)) for column in columns]
         name, kind, device, size = (
             max(filter(_WIDEST.__ge__, map(len, column)), default=0) for column in columns[:4]
         )
         layout = f"%-{name}s  %-{kind}s  %-{device}s  %{size}s  %s"
-        lines = [(layout % row).rstrip(" ") for row in zip(*columns, strict=True)]
+        texts = [(layout % row).rstrip(" ") for row in zip(*columns, strict=True)]
+        lines = list(map(dict(zip(distinct, texts, strict=True)).__getitem__, rows))
         if left := len(self._rows) - len(rows):
             lines.append(f"and {counted(left, 'more line')}, which `portackpt inspect` shows")
         return lines
@@ -63,7 +66,11 @@ class Outline:
             note = _listed(shown)
         self._rows.append((indent + label, form.kind, form.device, form.size, note))
         if form.children:
+            start = len(self._rows)
             self._add_children(form, nodes, indent + "  ", path)
+            # Rows without a note say only what the form does, so they serve for each repeat.
+            if not any(row[-1] for row in self._rows[start:]):
+                self._plain_rows[form, indent] = self._rows[start:]
 
     def _add_children(self, form: Form, nodes: list[Node], indent: str, path: str) -> None:
         names, forms = list(form.children), list(form.children.values())
@@ -71,8 +78,10 @@ class Outline:
         groups = [node.children or {} for node in nodes]
         for label, positions in folds:
             name, child = names[positions[0]], forms[positions[0]]
-            if not (child.children or child.is_value or child.is_tie or self._in_metadata):
+            below = self._plain_rows.get((child, indent)) if name != VALUE else None
+            if below or not (child.children or child.is_value or child.is_tie or self._in_metadata):
                 self._rows.append((indent + label, child.kind, child.device, child.size, ""))
+                self._rows += below or ()
                 continue
             members = [group[names[position]] for group in groups for position in positions]
             if name == VALUE and child.children:
