@@ -10,6 +10,13 @@ from ._printable import printable
 
 _INSIDE = ("portackpt.", "contextlib")
 
+# Tags, for what our own code has to know of an error beyond its class. Messages are for people.
+UNSEALED = "unsealed"  # HDF5 that `foreign` reads
+OTHER_FORMAT = "other format"  # a file that `portackpt convert` may read
+DAMAGED_DATA = "damaged data"
+EDITED_DATA = "edited data"
+PARTLY_RESTORED = "partly restored"
+
 
 class Error(Exception):
     """The base of every error that portackpt raises. What the system reports stays an OSError."""
@@ -48,6 +55,15 @@ class LimitError(Error):
 
 class PortackptWarning(UserWarning):
     """Something was done differently from how it was saved or asked for."""
+
+
+def tagged(error: Exception, tag: str) -> Exception:
+    vars(error)["_tag"] = tag
+    return error
+
+
+def tag_of(error: Exception) -> str:
+    return str(vars(error).get("_tag", ""))
 
 
 def _safe_to_print(message: str) -> str:
