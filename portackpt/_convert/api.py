@@ -121,6 +121,8 @@ def _folder_of(destination: str) -> str | None:
         raise FileNotFoundError(errno.ENOENT, "the folder does not exist; create it first", folder)
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, "this is a folder; name a file in it", path)
+    if os.path.exists(path) and not os.access(path, os.W_OK):  # a rename would not ask
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     return folder
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from .._format import paths
 from .._format.file import File
 from .._format.node import Node
 from .._tensors.writing import datasets_under
@@ -70,6 +69,5 @@ def accept_edits(file: File, notes: Notes) -> None:
 def note_foreign_losses(file: File, notes: Notes) -> None:
     if file.is_foreign and "torch_version" not in file.root.attrs:
         notes.add("HDF5 attributes that another program set, if any, are not kept")
-        for path, node in paths.walk(file.root):
-            if node.type == "unsupported":
-                notes.add("of a kind that a checkpoint cannot hold, so only marked", path)
+    if file.dropped:
+        notes.add("not kept, as a checkpoint cannot hold its kind", *file.dropped)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -31,10 +32,11 @@ class Contents(NamedTuple):
     metadata: dict[str, Any]
 
     def root(self) -> Node:
-        entries = self.tree if type(self.tree) is dict else {}
+        entries = self.tree if isinstance(self.tree, dict) else {}
         if not any(isinstance(value, Node) for value in entries.values()):
             return encode(self.tree, self.metadata, ())
-        others = {key: None if isinstance(v, Node) else v for key, v in entries.items()}
+        others = copy.copy(entries)  # with a state dict's module versions
+        others.update({key: None for key, value in entries.items() if isinstance(value, Node)})
         root = encode(others, self.metadata, ())
         children: Any = root.children
         for name, value in zip(names.names_of(list(entries)), entries.values(), strict=True):

@@ -12,15 +12,19 @@ from .. import _core
 from . import strings
 
 
-def read(obj: Any) -> dict[str, Any]:
+def read(obj: Any) -> tuple[dict[str, Any], list[str]]:
+    """Those that can be held, and the names of the others."""
     names: list[bytes] = []
     h5a.iterate(obj, names.append)
     kept: dict[str, Any] = {}
+    dropped = []
     for raw in names:
         name = raw.decode(errors="surrogateescape")
         if strings.is_utf8(name) and (value := _value(obj, raw)) is not None:
             kept[name] = value
-    return kept
+        else:
+            dropped.append(raw.decode(errors="replace"))
+    return kept, dropped
 
 
 def _value(obj: Any, name: bytes) -> Any:

@@ -25,7 +25,7 @@ def main(argument: str) -> None:
     _limit(job["memory"], job["seconds"])
     outcome: dict[str, Any]
     try:
-        outcome = {"edited": _convert(job["original"], job["copy"])}
+        outcome = _convert(job["original"], job["copy"])
     except Error as error:
         outcome = {"error": type(error).__name__, "arguments": [str(error)]}
     except MemoryError:
@@ -52,7 +52,7 @@ def _limit(memory: int, seconds: float) -> None:
                 resource.setrlimit(kind, (lowest, lowest))
 
 
-def _convert(original: str, copy: str) -> list[int | None]:
+def _convert(original: str, copy: str) -> dict[str, Any]:
     with refusals.reading(""):
         file = h5py.File(original, "r")
     with file:
@@ -69,7 +69,8 @@ def _convert(original: str, copy: str) -> list[int | None]:
                 for piece in data.pieces(file) if is_stored else [np.frombuffer(data, np.uint8)]:
                     out.write([(piece.ctypes.data, piece.nbytes)], None)
             out.commit()
-    return _edited(streamed, survey, copy) if survey.first_blocks else []
+    edited = _edited(streamed, survey, copy) if survey.first_blocks else []
+    return {"edited": edited, "dropped": survey.dropped}
 
 
 def _edited(streamed: list[Node], survey: Survey, copy: str) -> list[int | None]:

@@ -29,8 +29,11 @@ _ENVIRONMENT = {
 _REMEDY = "use another copy, or, if you trust this one, read it with h5py and save what you need"
 
 
-def convert(original: str, copy: str) -> list[int]:
-    """Write a sealed copy. Returns the ids of its datasets that fail their old checksums."""
+def convert(original: str, copy: str) -> tuple[list[int], list[str]]:
+    """Write a sealed copy.
+
+    Returns the ids of its datasets that fail their old checksums, and the names of what it lacks.
+    """
     seconds = SECONDS + SECONDS_PER_MIB * os.path.getsize(original) / 2**20
     report = Path(f"{copy}.json")
     job = {
@@ -59,7 +62,7 @@ def convert(original: str, copy: str) -> list[int]:
         raise _crash(ended.returncode, ended.stderr.decode(errors="replace"))
     outcome = json.loads(report.read_text())
     if "edited" in outcome:
-        return list(outcome["edited"])
+        return outcome["edited"], outcome["dropped"]
     if outcome["error"] == "MemoryError":
         raise LimitError(f"reading it with h5py ran out of memory ({MEMORY >> 20} MiB); {_REMEDY}")
     if outcome["error"] == "OSError":
@@ -71,7 +74,7 @@ def _crash(status: int, output: str) -> _errors.Error:
     last_line = output.strip().rpartition("\n")[2][:300]
     if last_line.startswith(("ImportError", "ModuleNotFoundError")):
         return UnsupportedError(
-            f"foreign=True needs h5py, but {sys.executable} reports {last_line}; install h5py there"
+            f"reading it needs h5py, but {sys.executable} reports {last_line}; install h5py there"
         )
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     said = f": {last_line}" if last_line else ""

@@ -20,8 +20,8 @@ _LAYOUT = ("strides", "storage", "storage_offset")
 class ForeignReader:
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
-    def __init__(self, copy: _core.Reader, edited: Iterable[int]) -> None:
-        self._copy, self.edited = copy, frozenset(edited)
+    def __init__(self, copy: _core.Reader, edited: Iterable[int], dropped: list[str]) -> None:
+        self._copy, self.edited, self.dropped = copy, frozenset(edited), dropped
 
     def nodes(self, node_class: type[Node]) -> list[Node]:
         nodes = self._copy.nodes(node_class)
@@ -59,5 +59,5 @@ def read_foreign(source: bytes | Source) -> ForeignReader:
             original = os.path.join(folder, "original.h5")
             download(source, original)
         copy = os.path.join(folder, "sealed.h5")
-        edited = process.convert(original, copy)
-        return ForeignReader(_core.Reader(os.fsencode(copy)), edited)
+        edited, dropped = process.convert(original, copy)
+        return ForeignReader(_core.Reader(os.fsencode(copy)), edited, dropped)

@@ -10,7 +10,7 @@ from h5py import h5d, h5g, h5o, h5r, h5t
 
 from .. import _core
 from .._errors import FormatError, LimitError, UnsupportedError
-from .._format import atoms, names
+from .._format import atoms, names, paths
 from .._format.node import Node
 from . import attributes, edits, links, refusals, strings
 from .datasets import Stored, dtype_of
@@ -34,11 +34,12 @@ class Survey:
         self.checksums: np.ndarray[Any, Any] = np.empty(0, np.uint32)
         self.first_blocks: dict[Node, int] = {}
         self.added: set[Node] = set()  # numeric datasets that an edit made
+        self.dropped: list[str] = []  # what no node can hold
 
     def run(self) -> Node:
         with refusals.reading(""):
             group = h5o.open(self._file.id, b"/")
-            attrs = attributes.read(group)
+            attrs, _ = attributes.read(group)
             self.is_ours = attrs.get("format") == "portackpt"
             if self.is_ours and attrs.get("format_version") != 1:
                 raise UnsupportedError(
@@ -53,7 +54,8 @@ class Survey:
         address = h5g.get_objinfo(obj).objno
         if address not in self._nodes:
             self._nodes[address] = None
-            attrs = attributes.read(obj) if self.is_ours else {}
+            attrs, dropped = attributes.read(obj) if self.is_ours else ({}, [])
+            self.dropped += [f"the attribute {name} of {paths.shown(path)}" for name in dropped]
             if isinstance(obj, h5d.DatasetID):
                 self._nodes[address] = self._dataset(obj, attrs, path)
             else:
@@ -109,9 +111,15 @@ class Survey:
             except (KeyError, RuntimeError) as error:
                 if "too many links" in str(error):
                     raise refusals.cycle(link.path) from None
-                return atoms.text("unsupported", "a soft link that leads nowhere")
-        # A named datatype holds no value.
-        return None if isinstance(obj, h5t.TypeID) else self._node(obj, link.path, depth)
+                return self._marked(link.path, "a soft link that leads nowhere")
+        if isinstance(obj, h5t.TypeID):  # a named datatype holds no value
+            self.dropped.append(link.path)
+            return None
+        return self._node(obj, link.path, depth)
+
+    def _marked(self, path: str, why: str) -> Node:
+        self.dropped.append(path)
+        return atoms.text("unsupported", why)
 
     def _dataset(self, dataset: Any, attrs: dict[str, Any], path: str) -> Node:
         refusals.check_storage(dataset, path)
@@ -122,7 +130,7 @@ class Survey:
         first_block, true_shape = attrs.pop("first_block", None), attrs.pop("shape", None)
         annotation = attrs.pop("dtype", None)
         if datatype.get_class() == h5t.OPAQUE:
-            annotation = attributes.read(dataset).get("dtype")
+            annotation = attributes.read(dataset)[0].get("dtype")
         if datatype.get_class() == h5t.STRING:
             if "type" not in attrs or datatype.is_variable_str():
                 node = strings.read(dataset)
@@ -132,7 +140,7 @@ class Survey:
         elif found := dtype_of(datatype, annotation):
             dtype, read_as = found
         else:
-            return atoms.text("unsupported", "a dataset whose datatype is neither number nor text")
+            return self._marked(path, "a dataset whose datatype is neither number nor text")
         if isinstance(true_shape, tuple) and math.prod(true_shape) == math.prod(shape):
             shape = tuple(map(abs, true_shape))
         stored, nbytes = Stored(dataset, read_as, path), math.prod(shape) * read_as.get_size()

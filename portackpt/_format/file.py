@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._errors import CorruptError, FormatError
+from .._errors import DAMAGED_DATA, EDITED_DATA, CorruptError, FormatError, tagged
 from .._printable import listed
 from . import atoms, grammar, paths, streams
 from .collector import collector_paused
@@ -38,6 +37,7 @@ class File:
         self.advance: Advance = None
         self.is_foreign = False
         self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
+        self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
         self._reader: _core.Reader | ForeignReader | ShardedReader
         try:
@@ -64,7 +64,7 @@ class File:
             from .._foreign.reader import read_foreign
 
             self._use(copy := read_foreign(source))
-            self.edited = copy.edited
+            self.edited, self.dropped = copy.edited, copy.dropped
 
     def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
         from .._sharded import directory, index, reader, shards
@@ -141,6 +141,8 @@ class File:
         size = node.nbytes - start if size is None else size
         if node.data is not None:
             return bytes(node.data[start : start + size])
+        import ctypes  # slow to import, and `inspect` seldom gets here
+
         buffer = ctypes.create_string_buffer(size)
         self.read_into([(node.id, start, size, ctypes.addressof(buffer))])
         return buffer.raw
@@ -182,12 +184,14 @@ class File:
         names = self.paths_of(dict.fromkeys(damaged))
         which = listed(names, 20)
         if self.is_foreign:
-            raise CorruptError(
+            message = (
                 f"the data of {which} does not match the checksum that it was saved with, so it "
                 "was edited or damaged; pass verify=False to accept an edit"
             )
+            raise tagged(CorruptError(message), EDITED_DATA)
         which += self.sharded.culprits(damaged) if self.sharded else ""
-        raise CorruptError(
+        message = (
             f"the data of {which} fails its checksum; use another copy of the file, or read the "
             "rest with `select`, or pass verify=False to take the damaged bytes"
         )
+        raise tagged(CorruptError(message), DAMAGED_DATA)

@@ -92,13 +92,48 @@ def test_an_edited_checkpoint_is_sealed_in_place_and_its_edits_are_named():
     assert_same(portackpt.load("run.h5", trusted=[Net]), {"model": model, "step": 2})
 
 
+def test_what_an_edit_added_and_a_checkpoint_cannot_hold_is_reported_and_never_lost():
+    portackpt.save({"w": torch.ones(2)}, "run.h5")
+    with h5py.File("run.h5", "r+") as file:
+        file.attrs["accuracy"] = 0.5
+        file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
+    assert convert("run.h5", "sealed.h5") == [
+        "not kept, as a checkpoint cannot hold its kind: the attribute accuracy of the root, table"
+    ]
+    with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
+        convert("run.h5", "run.h5")
+
+
+def test_a_write_protected_destination_is_refused_as_save_refuses_it(monkeypatch):
+    portackpt.save(weights(), "run.h5")
+    pathlib.Path("out.pt").write_text("precious")
+    os.chmod("out.pt", 0o444)
+    if os.access("out.pt", os.W_OK):  # root may write anything
+        monkeypatch.setattr(os, "access", lambda path, mode: os.stat(path).st_mode & 0o200)
+    with pytest.raises(PermissionError, match=r"out\.pt"):
+        convert("run.h5", "out.pt")
+    assert pathlib.Path("out.pt").read_text() == "precious"
+
+
+def test_shards_of_two_formats_make_one_state_dict():
+    torch.save(first := nn.Linear(2, 2).state_dict(), "a.bin")
+    safetensors.torch.save_file({"extra": torch.ones(3)}, "b.safetensors")
+    homes = '{"weight": "a.bin", "extra": "b.safetensors", "bias": "a.bin"}'
+    pathlib.Path("index.json").write_text(f'{{"weight_map": {homes}}}')
+    assert convert("index.json", "out.h5") == []
+    tree = portackpt.load("out.h5")
+    assert list(tree) == ["weight", "extra", "bias"]
+    assert_same(tree.pop("extra"), torch.ones(3))
+    assert_same(tree, first)
+
+
 def test_foreign_hdf5_is_sealed_but_never_replaced():
     with h5py.File("keras.h5", "w") as file:
         file.create_dataset("dense/kernel", data=np.arange(4.0), compression="gzip")
         file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
     assert convert("keras.h5", "run.h5") == [
         "HDF5 attributes that another program set, if any, are not kept",
-        "of a kind that a checkpoint cannot hold, so only marked: table",
+        "not kept, as a checkpoint cannot hold its kind: table",
     ]
     assert portackpt.load("run.h5", select="dense")["dense"]["kernel"].tolist() == [0, 1, 2, 3]
     with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
