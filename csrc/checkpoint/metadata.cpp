@@ -100,6 +100,8 @@ class HeaderReader {
     hdf5::Cursor cursor(metadata.from(envelope_.headers));
     const hdf5::Watcher watcher = watcher_of(metadata);
     Tree tree;
+    // The count is only the file's word so far.
+    tree.reserve(static_cast<std::size_t>(std::min<std::uint64_t>(envelope_.node_count, 1 << 18)));
     while (!cursor.done()) {
       require(tree.size() < envelope_.node_count, "more nodes than the seal counts");
       const std::uint64_t address = envelope_.end - cursor.rest().size();
@@ -115,6 +117,7 @@ class HeaderReader {
  private:
   Node node_of(hdf5::Object object) {
     Node node;
+    node.children.reserve(object.links.size());
     for (const hdf5::Link& link : object.links) {
       const auto found = std::lower_bound(addresses_.begin(), addresses_.end(), link.address);
       require(found != addresses_.end() && *found == link.address,

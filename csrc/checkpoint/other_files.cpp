@@ -1,7 +1,6 @@
 #include "checkpoint/other_files.hpp"
 
 #include <algorithm>
-#include <portackpt/error.hpp>
 
 #include "hdf5/superblock.hpp"
 
@@ -25,28 +24,34 @@ bool is_printable(char byte) {
   return (byte >= ' ' && byte <= '~') || kWhiteSpace.find(byte) != std::string_view::npos;
 }
 
+std::string found_instead(const std::string& found, const char* remedy) {
+  return "expected a portackpt checkpoint but found " + found + "; " + remedy;
+}
+
 [[noreturn]] void refuse(const std::string& found, const char* remedy) {
-  throw Error(ErrorCode::format,
-              "expected a portackpt checkpoint but found " + found + "; " + remedy);
+  throw Error(ErrorCode::format, found_instead(found, remedy));
+}
+
+[[noreturn]] void refuse_format(const std::string& found) {
+  throw Convertible(false, found_instead(found, "turn it into one with `portackpt convert`"));
 }
 
 }  // namespace
 
 void throw_unsealed(const std::string& why) {
-  throw Error(ErrorCode::format,
-              why + "; read it with foreign=True, or make a sealed copy with `portackpt convert`");
+  throw Convertible(
+      true, why + "; read it with foreign=True, or make a sealed copy with `portackpt convert`");
 }
 
 void explain_other_file(io::Source& source, std::string_view head) {
   const auto starts = [&](std::string_view prefix) { return head.rfind(prefix, 0) == 0; };
-  constexpr const char* kConvert = "turn it into one with `portackpt convert`";
   if (head.empty()) refuse("an empty file", "save or download it again");
   if (starts(hdf5::kSignature)) {
     throw_unsealed("this HDF5 file has no portackpt seal, so another program wrote or repacked it");
   }
-  if (starts("PK")) refuse("a zip archive, such as a .pt or .npz file", kConvert);
-  if (head.size() > 8 && head[7] == '\0' && head[8] == '{') refuse("a safetensors file", kConvert);
-  if (starts("\x80")) refuse("a pickle, such as an old .pt file", kConvert);
+  if (starts("PK")) refuse_format("a zip archive, such as a .pt or .npz file");
+  if (head.size() > 8 && head[7] == '\0' && head[8] == '{') refuse_format("a safetensors file");
+  if (starts("\x80")) refuse_format("a pickle, such as an old .pt file");
   if (has_user_block(source)) {
     throw_unsealed("this HDF5 file starts with a user block, so another program wrote it");
   }

@@ -82,6 +82,7 @@ Dataset make_dataset(DType dtype, hdf5::Shape shape, std::uint32_t text_size) {
 
 std::optional<std::string> explicit_order(const std::vector<Child>& children) {
   std::vector<std::string_view> names;
+  names.reserve(children.size());
   for (const Child& child : children) {
     if (!is_reserved(child.name)) names.push_back(child.name);
   }
@@ -98,6 +99,11 @@ std::optional<std::string> explicit_order(const std::vector<Child>& children) {
   std::string order;
   for (const std::string_view name : names) order.append(order.empty() ? "" : "/").append(name);
   return order;
+}
+
+void Tree::reserve(std::size_t count) {
+  nodes_.reserve(count);
+  counts_.reserve(count);
 }
 
 NodeId Tree::add(Node node) {

@@ -77,6 +77,7 @@ std::optional<std::string> explicit_order(const std::vector<Child>& children);
 // Children come before their parents, so there are no cycles, and the root is last.
 class Tree {
  public:
+  void reserve(std::size_t count);
   NodeId add(Node node);
   // Checks what can only be known once the root is there.
   void finish() const;

@@ -78,8 +78,9 @@ std::string string_type(std::uint32_t size) {
 
 std::optional<std::uint32_t> string_size(std::string_view datatype) {
   if (datatype.size() != 8) return std::nullopt;
+  static const std::string before_size = string_type(0).substr(0, 4);
   const auto size = Cursor(datatype.substr(4)).get<std::uint32_t>();
-  if (size == 0 || datatype != string_type(size)) return std::nullopt;
+  if (size == 0 || datatype.substr(0, 4) != before_size) return std::nullopt;
   return size;
 }
 
