@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ._adapters import torch_private
 from ._errors import UnsupportedError
 from ._format import atoms
 from ._format.collector import collector_paused
@@ -109,6 +110,7 @@ class _Cloner:
             made = obj
         if isinstance(obj, torch.jit.ScriptModule):  # it copies its tensors by itself
             for old, new in zip(obj.modules(), made.modules(), strict=True):
-                for name, tensor in [*old._parameters.items(), *old._buffers.items()]:
-                    modules.MODULE.put(new, name, self.copy(tensor))
+                for table in (torch_private.parameters(old), torch_private.buffers(old)):
+                    for name, tensor in table.items():
+                        modules.MODULE.put(new, name, self.copy(tensor))
         return self._remember(obj, made)

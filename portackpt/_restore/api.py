@@ -6,19 +6,22 @@ from typing import Any
 
 import torch
 
-from .._errors import Error, naming, warn
+from .._errors import PARTLY_RESTORED, Error, naming, tagged, warn
 from .._format import paths, streams
 from .._format.collector import collector_paused
 from .._format.file import File
 from .._format.progress import Progress, tracking
 from .._move import Mover
+from .._printable import listed
 from .._tensors.placement import DeviceSpec, Placement
-from .._tree.trust import Trust, Trusted
+from .._tree.trust import Trusted
 from .._tree.walk import tensors_in
 from .matching import Matcher
+from .no_match import nothing_matches
 from .plan import Plan
 from .report import RestoreReport
 from .source import Rename, Source
+from .target_trust import TargetTrust
 
 
 def restore(
@@ -40,14 +43,17 @@ def restore(
     path prefixes to the target's, or is a function of a whole path. `select` takes paths or globs
     of the file. With `strict=False`, what is missing, unexpected or of another shape is skipped and
     reported. `device` moves the target, gives its meta tensors memory, and places whatever has to
-    be created; only that needs `trusted`.
+    be created; only that needs `trusted`, and not for the classes of the objects that it replaces.
+    Plain values, such as a step count, are replaced in the target, so read them back from it.
     """
     with naming(streams.name_of(f)), collector_paused():
-        trust, placement = Trust(trusted), Placement(device)
+        trust, placement = TargetTrust(trusted), Placement(device)
         with File(f, verify=verify, foreign=foreign) as file:
             plan = Plan(file, Source(file, rename, select), trust, placement, strict=strict)
             Matcher(plan, target).run()
-            plan.findings.raise_if_unfit(plan.source.root)
+            if plan.findings.is_blank():
+                raise nothing_matches(plan.source, target, plan.findings.report.missing)
+            plan.findings.raise_if_unfit()
             mover = None
             if device is not None or plan.fills.meta_devices:
                 mover = Mover(target, placement, plan.fills.meta_devices)
@@ -73,10 +79,9 @@ def _warn_of_meta_tensors(plan: Plan, target: Any) -> None:
     known = plan.fills.meta_devices.keys() | plan.fills.unrestored
     left = [path for path, t in tensors_in(target) if t.is_meta and id(t) not in known]
     if left:
-        more = f" and {len(left) - 1} more" if left[1:] else ""
         warn(
-            f"{plan.file.name} has no values for {left[0]}{more}, left on the meta device (a "
-            "state dict lacks non-persistent buffers); compute them before using the model, or "
+            f"{plan.file.name} has no values for {listed(left, 1)}, left on the meta device "
+            "(a state dict lacks non-persistent buffers); compute them before using the model, or "
             "save the model itself"
         )
 
@@ -102,12 +107,15 @@ def _changing(file: str) -> Iterator[None]:
     notice = "the target is partly restored, so restore it again or build it anew"
     try:
         yield
-    except OSError as error:
-        if error.errno is None:
-            raise OSError(f"{file}: {error}; {notice}") from error
-        raise OSError(error.errno, f"{error.strerror}; {notice}", error.filename or file) from error
     except Error as error:
-        error.args = (f"{error}; {notice}",)
+        tagged(error, PARTLY_RESTORED).args = (f"{error}; {notice}",)
         raise
     except Exception as error:
-        raise Error(f"{type(error).__name__}: {error}; {notice}") from error
+        failure: Exception
+        if not isinstance(error, OSError):
+            failure = Error(f"{type(error).__name__}: {error}; {notice}")
+        elif error.errno is None:
+            failure = OSError(f"{file}: {error}; {notice}")
+        else:
+            failure = OSError(error.errno, f"{error.strerror}; {notice}", error.filename or file)
+        raise tagged(failure, PARTLY_RESTORED) from error

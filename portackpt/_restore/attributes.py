@@ -54,9 +54,7 @@ class Attributes:
             if saved is not None and not (saved.is_plain or any_entry):
                 saved = None
             for below, tensor in held_tensors(value):
-                leaf = saved
-                for step in below.split("/") if below else ():
-                    leaf = leaf.child(step) if leaf else None
+                leaf = saved.at(below) if saved else None
                 here = paths.join(path, paths.join(name, below).rstrip("/"))
                 if id(tensor) in self._members:
                     self._plan.consumed.update([leaf] if leaf else [])
@@ -129,7 +127,7 @@ class Attributes:
     def _fill_meta_buffers(self, module: nn.Module, branch: Branch, path: str) -> None:
         """A non-persistent buffer is left alone, unless that would leave it without data."""
         state = modules.state_tensors(module)
-        for key, buffer in module._buffers.items():
+        for key, buffer in torch_private.buffers(module).items():
             if buffer is None or key in state or not buffer.is_meta:
                 continue
             name = names.escape(key)

@@ -25,7 +25,7 @@ class Entries:
 
     def _add(self, branch: Branch, module: nn.Module | None, prefix: str) -> None:
         branch = self.groups[prefix] = self._unwrapped(branch, module, prefix)
-        children = dict(module._modules.items()) if module is not None else {}
+        children = dict(torch_private.submodules(module).items()) if module is not None else {}
         for name, child in branch.children.items():
             step = names.unescape(name) if name[0] != "@" else name[1:]
             key = prefix + step
@@ -47,7 +47,7 @@ class Entries:
             [(step, inner)] = branch.children.items()
             if step not in torch_private.WRAPPER_CHILDREN or inner.node is not None:
                 break
-            is_real = module is not None and step in module._modules
+            is_real = module is not None and step in torch_private.submodules(module)
             if is_real and self._hits(inner, prefix) <= self._hits(branch, prefix):
                 break
             branch = inner

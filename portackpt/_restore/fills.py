@@ -24,7 +24,7 @@ _COMPARED_AT_ONCE = 8 << 20
 _PLAIN = (torch.Tensor, nn.Parameter)
 
 
-def is_usual(node: Node | None, tensor: torch.Tensor) -> bool:
+def _is_usual(node: Node | None, tensor: torch.Tensor) -> bool:
     """The common case, which needs no other check: an ordinary tensor just like the saved one."""
     return (
         type(tensor) in _PLAIN
@@ -38,10 +38,13 @@ def is_usual(node: Node | None, tensor: torch.Tensor) -> bool:
 
 
 def fits(node: Node | None, tensor: torch.Tensor) -> bool:
-    """Whether `load_state_dict` could copy the one into the other."""
-    if is_usual(node, tensor):
+    """Whether `load_state_dict` could copy the one into the other, and keep the kind of value."""
+    if _is_usual(node, tensor):
         return True
     if node is None or not node.is_tensor or node.dtype == "string":
+        return False
+    saved, current = node.attrs.get("dtype", node.dtype), str(tensor.dtype).removeprefix("torch.")
+    if not keeps_kind(saved, tensor.dtype):
         return False
     if nn.parameter.is_lazy(tensor) or node.type == "uninitialized":
         return nn.parameter.is_lazy(tensor) and node.type in ("tensor", "uninitialized")
@@ -51,9 +54,14 @@ def fits(node: Node | None, tensor: torch.Tensor) -> bool:
     layout_name = f"sparse_{node.attrs.get('layout')}" if node.type == "sparse" else "strided"
     if str(tensor.layout) != f"torch.{layout_name}":
         return False
-    saved, current = node.attrs.get("dtype", node.dtype), str(tensor.dtype).removeprefix("torch.")
-    is_lossless = tensor.is_complex() or not saved.startswith("complex")
-    return bool(saved == current or (_is_numeric(saved) and _is_numeric(current) and is_lossless))
+    return bool(saved == current or (_is_numeric(saved) and _is_numeric(current)))
+
+
+def keeps_kind(saved: object, own: torch.dtype) -> bool:
+    """Whether a cast from one dtype to the other keeps fractions and imaginary parts."""
+    if "complex" in str(saved):
+        return own.is_complex
+    return "float" not in str(saved) or own.is_floating_point or own.is_complex
 
 
 def _identity(tensor: torch.Tensor) -> Any:

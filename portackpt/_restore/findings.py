@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from .report import Difference, RestoreReport
 from .source import Branch
 
 _HINTS = 30  # finding near names is slow, so only the first few missing ones get one
+_EMPTY_IT = "empty it first to take the saved items"
 _NAMES = {"none": "None", "stateful": "an object with a state dict", "ndarray": "a NumPy array"}
 
 
@@ -49,8 +52,8 @@ def warn_of_positions(file: str, path: str) -> None:
 
 
 class Findings:
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
+    def __init__(self, file: str, strict: bool) -> None:
+        self._file, self.strict = file, strict
         self.report = RestoreReport()
         self._refusals: list[str] = []  # errors even with strict=False
         self._misfits: list[str] = []
@@ -79,16 +82,27 @@ class Findings:
     def refuse(self, message: str) -> None:
         self._refusals.append(message)
 
-    def raise_if_unfit(self, root: Branch) -> None:
+    def other_length(self, path: str, saved: int, current: int) -> None:
+        found = f"{paths.shown(path)} has {saved} items in the file but {current} in the target"
+        self.misfit(f"{found}; {_EMPTY_IT}")
+        if not self.strict:
+            warn(f"{self._file}: {found}, and keeps its length; {_EMPTY_IT}")
+
+    @contextlib.contextmanager
+    def among_items(self, path: str) -> Iterator[None]:
+        """Adds the remedy to the last of what the block finds wrong with the items of a list."""
+        before = [(lines, len(lines)) for lines in (self._refusals, self._misfits)]
+        yield
+        for lines, count in before:
+            if lines[count:] and not lines[-1].endswith(_EMPTY_IT):
+                lines[-1] += f"; {paths.shown(path)} is filled item by item, so {_EMPTY_IT}"
+
+    def is_blank(self) -> bool:
+        return not (self.report.restored or self._refusals or self._misfits)
+
+    def raise_if_unfit(self) -> None:
         report = self.report
         lines = list(self._refusals)
-        if not report.restored and not lines and not self._misfits:
-            saved = [leaf.path for leaf in root.leaves()]
-            raise MismatchError(
-                f"nothing matches: the file has {_some(saved)}, and the target has "
-                f"{_some(report.missing)}; check the file, give the target the same outer keys, or "
-                "map one onto the other with `rename`"
-            )
         if self.strict or not report.restored:
             lines += self._misfits
             for count, path in enumerate(report.missing):
@@ -101,12 +115,10 @@ class Findings:
             remedy = "; pass strict=False to skip it"
             if not report.restored:
                 remedy = "; check the file, or build the target as it was when it was saved"
-            raise MismatchError(lines[0] + ("" if self._refusals else remedy))
-        remedy = "use `rename` for what has moved, and `select` or strict=False to skip the rest"
+            has_remedy = self._refusals or lines[0].endswith(_EMPTY_IT)
+            raise MismatchError(lines[0] + ("" if has_remedy else remedy))
+        remedy = "; use `rename` for what has moved, and `select` or strict=False to skip the rest"
+        if all(line.endswith(_EMPTY_IT) for line in lines):
+            remedy = ""
         listed = "".join(f"\n  {line}" for line in lines)
-        raise MismatchError(f"{len(lines)} mismatches, so nothing was restored; {remedy}:{listed}")
-
-
-def _some(found: list[str]) -> str:
-    listed = ", ".join(map(paths.shown, found[:4])) or "no state"
-    return listed + (f" and {len(found) - 4} more" if found[4:] else "")
+        raise MismatchError(f"{len(lines)} mismatches, so nothing was restored{remedy}:{listed}")

@@ -10,6 +10,7 @@ import torch
 
 from .._format import paths
 from .._format.node import Node, malformed
+from .._printable import listed
 from .members import Pairing
 from .plan import Plan
 
@@ -17,7 +18,6 @@ Options = dict[str, Any]
 
 # These say how this process runs the step, or name its parameters, so they stay the target's.
 _OWN_OPTIONS = ("fused", "foreach", "capturable", "param_names")
-_LISTED = 6
 
 
 def read_groups(plan: Plan, stored: Node, path: str, optimizer: Any) -> list[Options]:
@@ -49,8 +49,7 @@ def lacking_option(groups: list[Options], optimizer: Any) -> str | None:
 
 
 def _listed(labels: list[str]) -> str:
-    more = f" and {len(labels) - _LISTED} more" if labels[_LISTED:] else ""
-    return f"[{', '.join(labels[:_LISTED])}{more}]"
+    return f"[{listed(labels, 6)}]"
 
 
 class GroupMatch:

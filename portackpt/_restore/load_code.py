@@ -8,10 +8,16 @@ from typing import Any
 
 from torch import nn
 
+from .._adapters import torch_private
 from .._tree import modules
 
-_HOOK_TABLES = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
-_METHODS = ("_load_from_state_dict", "set_extra_state", "_save_to_state_dict", "state_dict")
+# In both, the first is the one that sees the values before torch copies from them.
+_HOOK_TABLES = (
+    torch_private.LOAD_PRE_HOOKS,
+    torch_private.LOAD_POST_HOOKS,
+    torch_private.SAVE_HOOKS,
+)
+_METHODS = (torch_private.LOAD_METHOD, torch_private.SAVE_METHOD, "set_extra_state", "state_dict")
 
 
 def _has(module: nn.Module, tables: Iterable[str], methods: Iterable[str]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import UserDict, UserList
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import nn
 from .._format import names, paths
 from .._format.node import ATTRIBUTES
 from .._tree import containers, modules, objects, optimizers, registry
-from .._tree.kind import Kind, Unstorable
+from .._tree.kind import Kind
 from .._tree.walk import named_children, walk
 from . import flattened
+from . import target_parts as parts
 from .attributes import NOTHING
 from .findings import describe, describe_node
 from .members import Names
@@ -31,39 +32,9 @@ Put = Callable[[Any], None] | None
 _NOT_VALUES = ("reference", "callable", "unsupported")
 
 
-def _holds_state(obj: Any) -> bool:
-    if isinstance(registry.kind_of(obj), registry.Registered):
-        return False  # it can only be made anew
-    return any(visit.kind is None or visit.kind.stateful for visit in walk(obj))
-
-
-def _is_plain_list(branch: Branch | None, obj: Any) -> bool:
-    is_whole_list = branch and branch.type == "list" and branch.is_whole and not branch.is_reshaped
-    return bool(is_whole_list and isinstance(obj, list) and not _holds_state(obj))
-
-
-def _wraps_what_was_saved(obj: Any, branch: Branch | None) -> bool:
-    """A UserDict or a UserList keeps its items in an attribute, which a saved dict has not."""
-    if branch is None or not isinstance(obj, (UserDict, UserList)):
-        return False
-    saved = registry.BY_NAME.get(branch.type)
-    wanted = containers.Mapping if isinstance(obj, UserDict) else containers.Sequence
-    return isinstance(saved, wanted) and registry.kind_of(obj) is objects.OBJECT
-
-
-def _refill(target: list[Any], items: list[Any]) -> None:
-    target[:] = items
-
-
-def _transient(kind: Kind, obj: Any) -> set[Any]:
-    """The attributes that an object's `__getstate__` leaves out."""
-    if kind is not objects.OBJECT:
-        return set()
-    try:
-        items, extras = kind.split(obj)
-    except Unstorable:
-        return set()
-    return set() if extras else objects.own_attributes(obj).keys() - items.keys()
+def _refill(target: Any, items: Any) -> None:
+    target.clear()
+    target.extend(items)
 
 
 class Matcher:
@@ -103,7 +74,7 @@ class Matcher:
             return
         if isinstance(obj, nn.Module):
             obj = modules.unwrap(obj)
-        if _wraps_what_was_saved(obj, branch):
+        if parts.wraps_what_was_saved(obj, branch):
             obj, put = obj.data, functools.partial(setattr, obj, "data")
         kind = registry.kind_of(obj)
         if id(obj) in self._above:
@@ -112,10 +83,13 @@ class Matcher:
             self._module(branch, above, obj, path)
         elif kind is not None and kind.stateful:
             self._stateful(branch, above, kind, obj, path)
-        elif not path and _is_plain_list(branch, obj):
+        elif not path and parts.are_lists(branch, obj) and not parts.holds_state(obj):
             self._replace(branch or above, obj, path, functools.partial(_refill, obj))
         elif kind is not None and self._goes_inside(branch, kind, obj, path):
-            self._container(branch, above, kind, obj, path)
+            if branch is not None and parts.are_lists(branch, obj) and parts.is_data(obj):
+                self._list_of_data(branch, kind, obj, path)
+            else:
+                self._container(branch, above, kind, obj, path)
         elif branch is None:
             self._plan.findings.missing(path, above)
         else:
@@ -136,7 +110,7 @@ class Matcher:
         is_intact = branch is None or (
             branch.node is not None and branch.is_whole and not branch.is_reshaped
         )
-        return not path or not is_intact or _holds_state(obj)
+        return not path or not is_intact or parts.holds_state(obj)
 
     def _module(self, branch: Branch | None, above: Branch, module: nn.Module, path: str) -> None:
         plan = self._plan
@@ -190,7 +164,7 @@ class Matcher:
             return
         self._plan.entered.update([branch] if branch else [])
         self._above.add(id(obj))
-        transient, positions = _transient(kind, obj), self._saved_positions(branch, obj)
+        transient, positions = parts.transient(kind, obj), self._saved_positions(branch, obj)
         for name, key, child in named_children(kind, obj):
             put = functools.partial(kind.put, obj, key) if kind.mutable else None
             below = branch.child(positions.get(name, name)) if branch else None
@@ -199,12 +173,26 @@ class Matcher:
                     continue
                 below = branch.child(name.removeprefix("@"))
             is_absent = below is None and branch is not None
-            if is_absent and (key in transient or (callable(child) and not _holds_state(child))):
+            if is_absent and (
+                key in transient or (callable(child) and not parts.holds_state(child))
+            ):
                 continue  # it was never state
             self._match(below, branch or above, child, paths.join(path, name), put)
         if branch is not None and branch.is_whole:
             self._container_attributes(branch, obj, path)
         self._above.remove(id(obj))
+
+    def _list_of_data(self, branch: Branch, kind: Kind, items: Any, path: str) -> None:
+        """Such as a replay buffer. It is filled item by item, unless the caller empties it."""
+        findings = self._plan.findings
+        is_packed = branch.node is not None and branch.node.is_leaf
+        if not is_packed and len(branch.children) != len(items):
+            findings.other_length(path, len(branch.children), len(items))
+            if findings.strict:  # that says it all
+                self._plan.consumed.add(branch)
+                return
+        with findings.among_items(path):
+            self._container(branch, branch, kind, items, path)
 
     def _saved_positions(self, branch: Branch | None, obj: Any) -> dict[str, str]:
         """For each position in a named tuple, where the file has the field of that name."""
@@ -240,6 +228,7 @@ class Matcher:
                 "hold it in a dict or a list, or use `load`"
             )
         else:
+            plan.trust.admit_classes_in(obj)
             value = plan.value(plan.early, branch.node, branch.path, branch.record)
             plan.actions[Stage.VALUES].append(lambda: put(value()))
             plan.findings.restored(path, branch.path)
@@ -253,9 +242,7 @@ class Matcher:
         ):
             return
         for visit in walk(self._target):
-            if visit.kind is None and (
-                visit.obj.requires_grad or isinstance(visit.obj, nn.Parameter)
-            ):
+            if visit.kind is None and parts.is_trained(visit.obj):
                 for source in plan.fills.sources.get(id(visit.obj), ()):
                     plan.given.update(
                         {node: visit.obj for node in (source.node, source.record) if node}

@@ -86,9 +86,7 @@ class ModuleMatch:
         originals = Originals(list(self.slots.values()) if keys else None)
         for key in keys:
             for below, alias in tensors_in(self._expected[key]):
-                leaf: Branch | None = self._leaves[key]
-                for step in below.split("/") if below else ():
-                    leaf = leaf.child(step) if leaf else None
+                leaf = self._leaves[key].at(below)
                 if leaf is None or (tensor := originals.of(alias)) is None:
                     continue
                 path = paths.join(self.path_of(key), below).rstrip("/")

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
+from .._adapters import torch_private
 from .._format import dtypes, names, paths
 from .._format.node import Node
 from .._load.tensors import TensorLoader
@@ -101,7 +102,8 @@ def hand_over(optimizer: Any, state_dict: dict[str, Any]) -> None:
     if type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict:
         _through_override(optimizer, state_dict, parameters)
         return
-    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+    before, after = torch_private.optimizer_load_hooks(optimizer)
+    for hook in before:
         state_dict = hook(optimizer, state_dict) or state_dict
     numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
     owners = dict(zip(numbers, parameters, strict=True))
@@ -113,7 +115,7 @@ def hand_over(optimizer: Any, state_dict: dict[str, Any]) -> None:
         group.update(options, params=members)
     # This is where torch upgrades the state and the options of older versions.
     optimizer.__setstate__({"state": state, "param_groups": optimizer.param_groups})
-    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+    for hook in after:
         hook(optimizer)
 
 

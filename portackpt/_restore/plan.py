@@ -16,10 +16,10 @@ from .._load.job import Job
 from .._load.survey import Role
 from .._load.tensors import TensorLoader
 from .._tensors.placement import Placement
-from .._tree.trust import Trust
 from .fills import Fills
 from .findings import Findings
 from .source import Branch, Source
+from .target_trust import TargetTrust
 
 # State that the target's own code has to see is read ahead, as a second copy, up to this size.
 SPARE_BYTES = 32 << 20
@@ -37,17 +37,17 @@ class Stage(enum.IntEnum):
 
 class Plan:
     def __init__(
-        self, file: File, source: Source, trust: Trust, placement: Placement, *, strict: bool
+        self, file: File, source: Source, trust: TargetTrust, placement: Placement, *, strict: bool
     ) -> None:
-        self.file, self.source, self.placement, self._trust = file, source, placement, trust
-        self.findings = Findings(strict)
+        self.file, self.source, self.placement, self.trust = file, source, placement, trust
+        self.findings = Findings(file.name, strict)
         self.fills = Fills(file, self.findings, placement)
         self.consumed: set[Branch] = set()  # accounted for, with all that is under them
         self.entered: set[Branch] = set()
         # Saved objects for which the target has its own; whatever refers to them gets those.
         self.given: dict[Node, Any] = {}
-        self.early = self._job(self.given)  # read and decoded before anything changes
-        self.late = self._job(self.given)  # only verified by then, as it may be large
+        self.early = self._job()  # read and decoded before anything changes
+        self.late = self._job()  # only verified by then, as it may be large
         self.lacking: dict[str, Any] = {}  # by path: tensors and objects that may have another
         self.spare_bytes = SPARE_BYTES
         self.before_reading: list[Callable[[], None]] = []
@@ -56,8 +56,9 @@ class Plan:
         self._early_values: list[Callable[[Decoder], None]] = []
         self._late_values: list[Callable[[Decoder], None]] = []
 
-    def _job(self, given: dict[Node, Any] | None = None) -> Job:
-        return Job(self.file, self._trust, TensorLoader(self.file, self.placement), given=given)
+    def _job(self) -> Job:
+        loader = TensorLoader(self.file, self.placement)
+        return Job(self.file, self.trust, loader, given=self.given)
 
     def lacks(self, obj: Any, path: str, above: Branch) -> None:
         """The file has nothing for `obj` at `path`. It may yet be restored through a tie."""
@@ -67,7 +68,7 @@ class Plan:
 
     def read_now(self, node: Node, path: str, record: Node | None = None) -> Any:
         """A value that matching itself needs, with its tensors on the CPU."""
-        job = Job(self.file, self._trust, TensorLoader(self.file, Placement("cpu")))
+        job = Job(self.file, self.trust, TensorLoader(self.file, Placement("cpu")))
         return job.load(node, path, record)
 
     def decoded(self, job: Job, decode: Callable[[Decoder], Any]) -> Callable[[], Any]:

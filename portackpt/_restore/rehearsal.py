@@ -21,6 +21,7 @@ from torch import nn
 from .._adapters import torch_private
 from .._errors import Error
 from .._tree import modules
+from .fills import keeps_kind
 from .load_code import call_load
 
 
@@ -29,7 +30,7 @@ class Placeholder(torch.Tensor):
     read: Callable[[], torch.Tensor]
     value: torch.Tensor | None  # set once a hook has used it
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     @staticmethod
     def make(key: str, shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[], Any]) -> Any:
@@ -101,14 +102,15 @@ class _Shadows:
         shadow = self._made[id(module)] = object.__new__(type(module))
         attributes = vars(shadow)
         attributes.update({name: self._value(value) for name, value in vars(module).items()})
-        before = [*map(self._rebound, module._load_state_dict_pre_hooks.values())]
+        pre, post = torch_private.LOAD_PRE_HOOKS, torch_private.LOAD_POST_HOOKS
+        before = [*map(self._rebound, getattr(module, pre).values())]
         before.append(functools.partial(self._inspect, shadow))
         after = [
             functools.partial(_if_keys_remain, self._rebound(hook))
-            for hook in module._load_state_dict_post_hooks.values()
+            for hook in getattr(module, post).values()
         ]
-        attributes["_load_state_dict_pre_hooks"] = OrderedDict(enumerate(before))
-        attributes["_load_state_dict_post_hooks"] = OrderedDict(enumerate(after))
+        attributes[pre] = OrderedDict(enumerate(before))
+        attributes[post] = OrderedDict(enumerate(after))
         attributes["set_extra_state"] = lambda state: None
         return shadow
 
@@ -140,6 +142,7 @@ class _Shadows:
             if nn.parameter.is_lazy(tensor) or (
                 isinstance(value, torch.Tensor)
                 and not nn.parameter.is_lazy(value)
+                and keeps_kind(value.dtype, tensor.dtype)
                 and (value.shape == tensor.shape or (value.shape == (1,) and not tensor.dim()))
             ):
                 self._outcome.arrives[key] = saved

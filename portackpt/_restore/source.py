@@ -49,6 +49,12 @@ class Branch:
             branch = branch.children.get(step) if branch else None
         return branch
 
+    def at(self, path: str) -> Branch | None:
+        branch: Branch | None = self
+        for step in path.split("/") if path else ():
+            branch = branch.child(step) if branch else None
+        return branch
+
     def leaves(self) -> Iterator[Branch]:
         if not self.children:
             yield self
@@ -121,7 +127,11 @@ class Source:
         self.root = _grow(file, Branch("", *file.top()))
         if rename or select is not None:
             self.root = self._rearranged(self.root)
-            self._prefixes.check_all_matched(path for path, _ in paths.walk(file.root))
+            try:
+                self._prefixes.check_all_matched(path for path, _ in paths.walk(file.root))
+            except MismatchError as error:
+                error.args = (f"{error}; its keys are the file's paths, its values the target's",)
+                raise
         if self._select is not None:
             self._select.check_all_matched(path for path, _ in paths.walk(file.root))
 

@@ -149,7 +149,7 @@ class Comparison:
             for prefix, entry in current._metadata.items()
             if prefix in saved or not saved
         ) or any(
-            visit.obj._load_state_dict_pre_hooks
+            getattr(visit.obj, torch_private.LOAD_PRE_HOOKS)
             for visit in walk(self._obj)
             if visit.kind is modules.MODULE
         )

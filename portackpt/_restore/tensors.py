@@ -13,18 +13,14 @@ from .plan import Plan, Stage
 from .source import Branch
 
 
-def match_tensor(
-    plan: Plan, branch: Branch, tensor: torch.Tensor, path: str, *, live: bool = False
-) -> bool:
-    """False if it does not fit."""
+def match_tensor(plan: Plan, branch: Branch, tensor: torch.Tensor, path: str) -> None:
     plan.consumed.add(branch)
     if not fits(branch.node, tensor):
         plan.fills.reject(branch, tensor, path)
-        return False
+        return
     plan.findings.restored(path, branch.path)
-    plan.fills.note_settings(branch, tensor, path, live=live)
+    plan.fills.note_settings(branch, tensor, path, live=False)
     schedule(plan, branch, tensor, path)
-    return True
 
 
 def schedule(plan: Plan, branch: Branch, tensor: torch.Tensor, path: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .. import _core
-from .._errors import UnsupportedError, naming
+from .._errors import UnsupportedError, naming, warn
 from .._format import paths, streams
 from .._format.collector import collector_paused
 from .._format.node import METADATA, Node
@@ -31,9 +31,20 @@ def save(
     reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
     save is faster but may not survive a power cut.
     """
+    name = streams.name_of(f)
+    warn_of_suffix(name)
     pending.queue.wait_for(f)
-    with naming(streams.name_of(f)), collector_paused():
+    with naming(name), collector_paused():
         write_tree(encode(obj, metadata, exclude), f, fsync, progress)
+
+
+def warn_of_suffix(name: str) -> None:
+    """Not for .pt or .ckpt, which scripts and frameworks keep whatever writes them."""
+    if name.lower().endswith((".safetensors", ".npz")):
+        warn(
+            f"{name}: this is written as HDF5, whatever its name; save to a name that ends in .h5, "
+            "and make the other format from that with `portackpt convert`"
+        )
 
 
 def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:
