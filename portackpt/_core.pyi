@@ -26,8 +26,12 @@ class Reader:
     def __init__(self, source: bytes | Source, is_index: bool = False, /) -> None:
         """Only with `is_index` is the index of a sharded checkpoint accepted."""
 
-    def nodes(self, node_class: type[Node], /) -> list[Node]:
-        """Every node, by id. The root is last."""
+    def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
+        """Every node, by id. The root is last.
+
+        Links named `without` are left out, and so are the nodes that only they lead to. A node's
+        place in the list is then not its id.
+        """
 
     def read_into(
         self,

@@ -7,6 +7,7 @@
 #include <portackpt/version.hpp>
 
 #include "checkpoint/dtypes.hpp"
+#include "checkpoint/other_files.hpp"
 #include "python/dlpack.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
@@ -39,19 +40,28 @@ const char* class_name(ErrorCode code) {
   return "Error";
 }
 
+py::object to_python(const Error& error, const py::module_& errors) {
+  const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
+  return errors.attr(class_name(error.code()))(message);
+}
+
+void set_raised(const py::object& error) { py::set_error(py::type::handle_of(error), error); }
+
 void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-value-param)
   try {
     if (failure) std::rethrow_exception(failure);
+  } catch (const checkpoint::Convertible& error) {
+    const py::module_ errors = py::module_::import("portackpt._errors");
+    const py::object tag = errors.attr(error.is_hdf5() ? "UNSEALED" : "OTHER_FORMAT");
+    set_raised(errors.attr("tagged")(to_python(error, errors), tag));
   } catch (const Error& error) {
-    const py::object type = py::module_::import("portackpt._errors").attr(class_name(error.code()));
-    py::set_error(type, py::bytes(error.what()).attr("decode")("utf-8", "replace"));
+    set_raised(to_python(error, py::module_::import("portackpt._errors")));
   } catch (const io::SystemError& error) {
     std::string words = error.code().message();
     if (error.advice() != nullptr) words.append(" (").append(error.advice()).append(")");
     const py::object decode = py::module_::import("os").attr("fsdecode");
-    const py::object raised = py::handle(PyExc_OSError)(
-        error.code().value(), decode(py::bytes(words)), decode(py::bytes(error.path())));
-    py::set_error(py::type::handle_of(raised), raised);
+    set_raised(py::handle(PyExc_OSError)(error.code().value(), decode(py::bytes(words)),
+                                         decode(py::bytes(error.path()))));
   }
 }
 
@@ -168,7 +178,7 @@ PYBIND11_MODULE(_core, module) {
              return std::make_unique<Reader>(std::move(opened), is_index);
            }),
            py::arg("source"), py::arg("is_index") = false)
-      .def("nodes", nodes_to_python)
+      .def("nodes", nodes_to_python, py::arg("node_class"), py::arg("without") = "")
       .def("read_into", read_into)
       .def("read_new", read_new);
 

@@ -63,6 +63,20 @@ class AttributeDicts {
   std::deque<std::pair<const hdf5::Attributes*, py::object>> recent_;
 };
 
+// Parents come after their children, so one pass from the root finds all.
+std::vector<bool> reached_without(const checkpoint::Tree& tree, std::string_view name) {
+  std::vector<bool> reached(tree.size(), name.empty());
+  if (name.empty()) return reached;
+  reached.back() = true;
+  for (auto id = static_cast<NodeId>(tree.size()); id-- > 0;) {
+    if (!reached[id]) continue;
+    for (const Child& child : tree[id].children) {
+      if (child.name != name) reached[child.node] = true;
+    }
+  }
+  return reached;
+}
+
 class TreeImporter {
  public:
   explicit TreeImporter(checkpoint::Writer& writer) : writer_(writer) {}
@@ -157,7 +171,8 @@ Dataset dataset_from_python(py::handle dtype, py::handle shape) {
   return checkpoint::make_dataset(*known, shape.cast<hdf5::Shape>(), 1);
 }
 
-py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_class) {
+py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_class,
+                         std::string_view without) {
   const Fields fields;
   AttributeDicts attribute_dicts;
   std::vector<py::str> dtype_names;
@@ -167,18 +182,23 @@ py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_
   py::tuple last_shape;
 
   const checkpoint::Tree& tree = reader.tree();
-  py::list nodes(tree.size());
+  const std::vector<bool> is_wanted = reached_without(tree, without);
+  std::vector<py::handle> by_id(tree.size());
+  py::list nodes;
   for (NodeId id = 0; id < tree.size(); ++id) {
     allow_interrupt(id);
+    if (!is_wanted[id]) continue;
     const checkpoint::Node& source = tree[id];
     const Dataset& dataset = source.dataset ? *source.dataset : group;
     py::object children = py::none();
     if (!source.dataset) {
       children = py::dict();
       for (const Child& child : source.children) {
-        if (child.name == checkpoint::kOrderName || child.name == checkpoint::kChecksumsName)
+        if (child.name == checkpoint::kOrderName || child.name == checkpoint::kChecksumsName ||
+            child.name == without) {
           continue;
-        children[py::str(child.name)] = nodes[child.node];
+        }
+        children[py::str(child.name)] = by_id[child.node];
       }
     }
     if (dataset.shape != *last_extents) last_shape = to_tuple(dataset.shape);
@@ -197,7 +217,8 @@ py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_
         node, fields.data,
         dataset.is_inline ? py::object(py::bytes(reader.inline_bytes(dataset))) : py::none());
     py::setattr(node, fields.id, py::int_(id));
-    nodes[id] = node;
+    nodes.append(node);
+    by_id[id] = node;
   }
   return nodes;
 }

@@ -8,8 +8,10 @@
 
 namespace portackpt::python {
 
-// Every node of the file as a `node_class`, by id. Equal attributes share one dict.
-pybind11::list nodes_to_python(const checkpoint::Reader& reader, const pybind11::type& node_class);
+// Every node of the file as a `node_class`, by id. Equal attributes share one dict. Links named
+// `without` are left out, and so are the nodes that only they lead to.
+pybind11::list nodes_to_python(const checkpoint::Reader& reader, const pybind11::type& node_class,
+                               std::string_view without);
 
 // Adds those nodes under `top` that have no id yet, and gives them one. Returns the nodes whose
 // bytes the writer now awaits, in order.
