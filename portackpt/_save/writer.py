@@ -30,7 +30,7 @@ class Writer:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._name = streams.name_of(f)
         place = streams.locate(f)
-        if not (getattr(f, "seekable", bool)() if place is None else isinstance(place, bytes)):
+        if not (_can_go_back(f) if place is None else isinstance(place, bytes)):
             raise UnsupportedError(
                 f"{self._name}: a Writer has to go back to the start of the file, which this "
                 "destination cannot do; write to a local file, or use `save`"
@@ -151,3 +151,8 @@ class Writer:
 
 class _Discarded(Exception):
     """Thrown into the open destination, which then cleans up as after any failure."""
+
+
+def _can_go_back(file: Any) -> bool:
+    """A file that is open for appending seeks, and then writes at its end all the same."""
+    return bool(getattr(file, "seekable", bool)()) and "a" not in str(getattr(file, "mode", ""))

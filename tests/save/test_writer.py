@@ -87,10 +87,10 @@ def test_a_path_that_is_taken_is_refused_and_the_writer_goes_on(file, path):
         writer.add("c", 1)
 
 
-def test_a_destination_that_cannot_seek_is_refused_at_once():
+def test_a_destination_that_cannot_seek_is_refused_at_once(tmp_path):
     reading, writing = os.pipe()
-    with open(reading, "rb"), open(writing, "wb") as pipe:
-        for destination in (pipe, "memory://run.h5"):
+    with open(reading, "rb"), open(writing, "wb") as pipe, open(tmp_path / "log", "ab") as log:
+        for destination in (pipe, log, "memory://run.h5"):
             with pytest.raises(portackpt.UnsupportedError, match="go back to the start"):
                 portackpt.Writer(destination)
 
