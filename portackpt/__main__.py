@@ -32,6 +32,7 @@ def _run(arguments: list[str] | None) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Without `arguments` this is the process's command, and it may end the process."""
     return terminal.guarded(lambda: _run(arguments))
 
 

@@ -78,13 +78,8 @@ class Checkpoint:
         return isinstance(path, str) and self._file.find(path) is not None
 
     def _find(self, path: str) -> tuple[Node, Node | None]:
-        found = self._file.find(path)
-        if found is None:
-            raise MismatchError(
-                f"{self._name}: there is nothing at {path!r}{paths.near(path, self.paths())}; "
-                "paths() lists what there is"
-            )
-        return found
+        with naming(self._name):
+            return self._file.require(path, "paths() lists what there is")
 
     def info(self, path: str) -> Info:
         node, _ = self._find(path)
@@ -177,7 +172,7 @@ class Checkpoint:
         if self._opened is None:
             return f"{title}, closed", []
         try:
-            outline = Outline(self._opened)
+            outline = Outline(self._opened, self._opened.top()[0], "")
         except (Error, OSError) as error:  # a debugger or a traceback may be the one that asks
             return printable(f"{title}: {error}"), []
         return f"{title}: {outline.summary}", outline.lines(longest)

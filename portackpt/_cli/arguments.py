@@ -54,6 +54,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
     inspect = command("inspect", "show paths, dtypes, shapes, devices, ties and sizes")
     inspect.add_argument("file", metavar="FILE", help=_FILE)
+    inspect.add_argument("path", metavar="PATH", nargs="?", default="", help="show only this part")
     inspect.add_argument("--all", action="store_true", help="fold no repeats and cut no values")
     inspect.add_argument("--json", action="store_true", help="list every path as JSON, for scripts")
 
@@ -72,6 +73,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert = command("convert", "convert from or to torch, safetensors and NumPy files")
     convert.add_argument("source", metavar="SRC", help="recognised by its content")
     convert.add_argument("destination", metavar="DST", help="its extension chooses the format")
+    convert.add_argument(
+        "--subtree",
+        default="",
+        metavar="PATH",
+        help="export only what is at this path, such as model, without the path in its names",
+    )
     convert.add_argument(
         "--shard-size",
         type=_size,
@@ -95,7 +102,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             help="show a progress bar; on by default on a terminal",
         )
 
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(arguments, argparse.Namespace(owns_process=arguments is None))
     if not (options.command or options.version or options.cmake_dir):
         parser.error(f"expected a command: {', '.join(commands.choices)}")
     return options

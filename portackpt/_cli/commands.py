@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -28,10 +29,10 @@ def _about(file: str) -> Iterator[None]:
             raise Error(terminal.explain(error)) from error
 
 
-def _open(file: str, foreign: bool) -> File:
+def _open(file: str, foreign: bool, *, only_lists: bool = False) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
-        opened = File(file, foreign=foreign)
+        opened = File(file, foreign=foreign, only_lists=only_lists)
     opened.verifies = not opened.is_foreign
     return opened
 
@@ -42,16 +43,21 @@ def _wants_bar(options: Namespace) -> bool:
 
 @collector_paused()
 def _inspect(options: Namespace) -> int:
-    with _open(options.file, options.foreign) as file, naming(file.name):
+    with _open(options.file, options.foreign, only_lists=True) as file, naming(file.name):
+        path = options.path.strip("/")
+        top, _ = file.require(path, "leave the path out to see what there is")
         if options.json:
             from .._listing.document import document
 
-            terminal.show(document(file))
+            terminal.show(document(file, top, path))
         else:
             from .._listing.outline import Outline
 
-            outline = Outline(file, whole=options.all)
+            outline = Outline(file, top, path, whole=options.all)
             terminal.show([f"{file.name}: {outline.summary}", *outline.lines()])
+        if options.owns_process:
+            # All is written, and freeing a large tree would take a tenth of the time.
+            os._exit(terminal.OK)
     return terminal.OK
 
 
@@ -83,12 +89,14 @@ def _diff(options: Namespace) -> int:
     return terminal.FOUND if changes else terminal.OK
 
 
+@terminal.unwinding_if_terminated()
 def _convert(options: Namespace) -> int:
     from .._convert.api import convert
 
     notes = convert(
         options.source,
         options.destination,
+        subtree=options.subtree,
         shard_size=options.shard_size,
         old_format=options.old_format,
         progress=_wants_bar(options),

@@ -8,17 +8,25 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from .._errors import Error
+from .._errors import DAMAGED_DATA, EDITED_DATA, UNSEALED, Error, tag_of
 from .._printable import printable
 
 OK = 0
 FOUND = 1  # a difference, or damage
 FAILED = 2
-# What a shell reports for SIGINT and SIGPIPE.
+# What a shell reports for SIGINT, SIGPIPE and SIGTERM.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+TERMINATED = 143
+
+# In place of those that name the library's arguments.
+_REMEDIES = {
+    UNSEALED: "read it with --foreign, or make a sealed copy with `portackpt convert`",
+    DAMAGED_DATA: "use another copy of the file",
+    EDITED_DATA: "to accept an edit, seal the file with `portackpt convert`",
+}
 
 
 class _PipeClosed(BaseException):
@@ -50,13 +58,31 @@ def is_watched() -> bool:
 def explain(error: Exception) -> str:
     """Back ends raise errors of their own classes, often with no more than a path in them."""
     if isinstance(error, Error):
-        return str(error).replace("foreign=True", "--foreign")
+        remedy = _REMEDIES.get(tag_of(error))
+        return f"{str(error).rpartition('; ')[0]}; {remedy}" if remedy else str(error)
     if isinstance(error, OSError) and error.strerror:
         where = error.filename
         return f"{where}: {error.strerror}" if isinstance(where, str) else str(error.strerror)
     if isinstance(error, FileNotFoundError):
         return f"there is no such file ({error})"
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+@contextlib.contextmanager
+def unwinding_if_terminated() -> Iterator[None]:
+    """SIGTERM, which schedulers and `timeout` send, would leave large temporary files behind."""
+    import signal
+    import threading
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def guarded(work: Callable[[], int]) -> int:

@@ -28,24 +28,31 @@ def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     *,
+    subtree: str = "",
     shard_size: int | None = None,
     old_format: bool = False,
     progress: Progress = None,
 ) -> list[str]:
     """Convert a file, known by its content, to the format that `destination`'s extension names.
 
-    Returns a line for each thing that the result does not hold as the source did.
+    Returns a line for each thing that the result does not hold as the source did. With
+    `subtree`, what is at that path takes the place of the whole.
     """
     source, destination = os.fspath(source), os.fspath(destination)
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
+        if subtree.strip("/") and target == "checkpoint":
+            raise UnsupportedError(
+                "a subtree can only be exported to another format; for a checkpoint of it, run "
+                f"portackpt.save(portackpt.open(source).load({subtree!r}, rebuild=False), ...)"
+            )
     pending.queue.wait_for(source)
     pending.queue.wait_for(destination)
     folder, losses, edits = _folder_of(destination), Notes(), Notes()
     with naming(streams.name_of(source)), contextlib.ExitStack() as stack:
         opened = _open(source)
         if isinstance(opened, File):
-            original = Original(stack.enter_context(opened))
+            original = Original(stack.enter_context(opened), subtree)
             checkpoints.accept_edits(opened, edits)
             checkpoints.note_foreign_losses(opened, losses)
             root, parts = original.copy(), _files_in(source)
@@ -62,7 +69,7 @@ def convert(
             scratch = tempfile.TemporaryDirectory(prefix=".portackpt-", dir=folder)
             between = os.path.join(stack.enter_context(scratch), "between.h5")
             seal(root, between, progress, durable=False)
-            original = Original(stack.enter_context(File(between)))
+            original = Original(stack.enter_context(File(between)), subtree)
         label = f"Writing {streams.name_of(destination)}"
         with tracking(progress, label, original.nbytes) as original.file.advance:
             _export(original, destination, target, losses, shard_size, old_format)

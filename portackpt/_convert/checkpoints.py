@@ -19,10 +19,16 @@ _OF_THE_FILE = ("format", "format_version", "portackpt_version", "required_featu
 
 
 class Original:
-    """Hands out verified bytes, and knows which datasets nobody has asked for."""
+    """Hands out verified bytes, and knows which datasets nobody has asked for.
 
-    def __init__(self, file: File) -> None:
-        self.file = file
+    `top` is the node to export, which lies at `path` and may have a tensor's `record`.
+    """
+
+    def __init__(self, file: File, subtree: str) -> None:
+        self.file, self.path = file, subtree.strip("/")
+        self.top, self.record = file.require(self.path, "`portackpt inspect` lists what there is")
+        if self.top.type == "reference":
+            self.top, self.record, self.path = file.follow(self.top, self.path)
         self._unread = {node: None for node in datasets_under(file.root) if node.data is None}
         self.nbytes = sum(node.nbytes for node in self._unread)
 

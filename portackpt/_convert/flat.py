@@ -13,6 +13,7 @@ from .._load.job import Job
 from .._load.tensors import TensorLoader
 from .._tensors.placement import Placement
 from .._tree.trust import Trust
+from .checkpoints import Original
 from .notes import Notes
 
 NOT_STATE = "left out, as it is no part of its module's state dict"
@@ -34,11 +35,11 @@ def is_array(node: Node) -> bool:
     return node.type in ("tensor", "ndarray", "numpy_scalar") and node.dtype not in ("", "string")
 
 
-def flatten(file: File, notes: Notes) -> dict[str, Node]:
+def flatten(original: Original, notes: Notes) -> dict[str, Node]:
     """Every value under its path with dots, which for a module is its `state_dict()` key."""
     entries: dict[str, Node] = {}
     origins: dict[str, str] = {}
-    for path, node in _leaves(file, notes):
+    for path, node in _leaves(original.file, original.top, notes):
         steps = [str(names.key_of(step)) for step in path.split("/")] if path else []
         key = ".".join(steps) if steps else _NAME_OF_THE_ROOT
         if origins.setdefault(key, path) != path:
@@ -59,9 +60,9 @@ def flatten(file: File, notes: Notes) -> dict[str, Node]:
     return entries
 
 
-def _leaves(file: File, notes: Notes) -> Iterator[tuple[str, Node]]:
+def _leaves(file: File, top: Node, notes: Notes) -> Iterator[tuple[str, Node]]:
     outside: tuple[str, ...] = ()  # paths under which nothing is wanted
-    for path, node in paths.walk(file.root):
+    for path, node in paths.walk(top):
         if f"{path}/".startswith(outside):
             continue
         if node.children is None:

@@ -80,7 +80,7 @@ def _pieces(
 
 
 def write(original: Original, out: IO[bytes], notes: Notes) -> None:
-    entries = flat.flatten(original.file, notes)
+    entries = flat.flatten(original, notes)
     flat.note_ties(entries, notes)
     if metadata := flat.metadata_of(original.file):
         notes.add("metadata is not kept", *map(str, metadata))

@@ -90,7 +90,7 @@ class Entry(NamedTuple):
 
 
 def entries_of(original: Original, metadata: dict[str, str], notes: Notes) -> dict[str, Entry]:
-    nodes = flat.flatten(original.file, notes)
+    nodes = flat.flatten(original, notes)
     if _METADATA in nodes:
         raise UnsupportedError(
             f"safetensors reserves the name {_METADATA}; rename that entry, or convert to .pt"

@@ -18,6 +18,7 @@ from .._tensors.layout import CPU
 from .._tensors.placement import Placement
 from .._tree.trust import Trust
 from . import flat
+from .checkpoints import Original
 from .notes import Notes
 
 Tensors = list[tuple[Node, torch.Tensor]]
@@ -26,7 +27,8 @@ Tensors = list[tuple[Node, torch.Tensor]]
 class Outline(TensorLoader):
     """Dense tensors are on the meta device, with the strides and the sharing that were saved."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, original: Original) -> None:
+        file = original.file
         super().__init__(file, Placement("cpu"))
         self.devices = {node: torch.device("meta") for node in file.nodes if node.is_dense}
         composites = [node for node in file.nodes if node.type in TENSOR_GROUPS]
@@ -34,12 +36,12 @@ class Outline(TensorLoader):
             self.devices.update({part: CPU for _, part in node.items()})
         # By the identity of a storage. Its tensors are held, so that no other gets that identity.
         self.tensors_on: dict[int, Tensors] = {}
-        top, record = file.top()
+        top, path, record = original.top, original.path, original.record
         job = Job(file, Trust(()), self, rebuild=False)
-        job.survey.add(top, "", record)
+        job.survey.add(top, path, record)
         job.check()
         decoder = job.run()
-        self.tree = decoder.decode(top, "", record)
+        self.tree = decoder.decode(top, path, record)
         for node in composites:
             if node in decoder.made:
                 for name, part in composite.split(decoder.made[node])[1].items():
@@ -58,16 +60,16 @@ class Outline(TensorLoader):
         self.tensors_on.setdefault(identity, []).append((node, tensor))
 
 
-def note_losses(file: File, notes: Notes) -> None:
-    trust = Trust(())
+def note_losses(original: Original, notes: Notes) -> None:
+    file, trust = original.file, Trust(())
     if metadata := flat.metadata_of(file):
         notes.add("metadata is not kept", *map(str, metadata))
-    for path, node in paths.walk(file.root):
+    for path, node in paths.walk(original.top, original.path):
         name = node.attrs.get("class")
         if node.type == "callable":
             name = file.text(node, path)
         if node.get(OBJECT) or node.type == "rng":
-            if not (node.type == "module" and _is_in_module(file, path)):
+            if node is original.top or not (node.type == "module" and _is_in_module(file, path)):
                 notes.add("objects became their state dicts", paths.shown(path))
         elif name and trust.find(str(name), as_value=node.type == "callable") is None:
             notes.add("classes and functions of your own became plain data", paths.shown(path))

@@ -74,8 +74,8 @@ class _Pickler(pickle.Pickler):
 
 
 def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:
-    note_losses(original.file, notes)
-    outline, pickled = Outline(original.file), io.BytesIO()
+    note_losses(original, notes)
+    outline, pickled = Outline(original), io.BytesIO()
     pickler = _Pickler(pickled, outline, is_old=is_old)
     try:
         pickler.dump(outline.tree)

@@ -23,9 +23,9 @@ class ForeignReader:
     def __init__(self, copy: _core.Reader, edited: Iterable[int], dropped: list[str]) -> None:
         self._copy, self.edited, self.dropped = copy, frozenset(edited), dropped
 
-    def nodes(self, node_class: type[Node]) -> list[Node]:
-        nodes = self._copy.nodes(node_class)
-        for node in (nodes[i] for i in self.edited):
+    def nodes(self, node_class: type[Node], without: str) -> list[Node]:
+        nodes = self._copy.nodes(node_class, without)
+        for node in (each for each in nodes if each.id in self.edited):
             node.attrs = {name: v for name, v in node.attrs.items() if name not in _LAYOUT}
         return nodes
 

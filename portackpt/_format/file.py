@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._errors import DAMAGED_DATA, EDITED_DATA, CorruptError, FormatError, tagged
+from .._errors import (
+    DAMAGED_DATA,
+    EDITED_DATA,
+    UNSEALED,
+    CorruptError,
+    FormatError,
+    MismatchError,
+    tag_of,
+    tagged,
+)
 from .._printable import listed
 from . import atoms, grammar, paths, streams
 from .collector import collector_paused
-from .node import VALUE, Node, malformed
+from .node import OBJECT, VALUE, Node, malformed
 from .progress import Advance
 
 if TYPE_CHECKING:
@@ -30,8 +40,13 @@ class File:
         verify: bool = True,
         foreign: bool = False,
         requires_shards: bool = True,
+        only_lists: bool = False,
     ) -> None:
-        """`f` may be the directory of a sharded checkpoint, which then reads as one file."""
+        """`f` may be the directory of a sharded checkpoint, which then reads as one file.
+
+        With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
+        are most of the nodes.
+        """
         self.name = streams.name_of(f)
         self.verifies = verify
         self.advance: Advance = None
@@ -41,7 +56,7 @@ class File:
         self.sharded: ShardedReader | None = None
         self._reader: _core.Reader | ForeignReader | ShardedReader
         try:
-            self._open_file(streams.open_source(f), foreign)
+            self._open_file(streams.open_source(f), foreign, only_lists)
             return
         except IsADirectoryError:
             from .._sharded import directory
@@ -50,14 +65,14 @@ class File:
             if not isinstance(f, (str, bytes, os.PathLike)):
                 raise
             if not directory.has_index(folder := folder_at(os.fsdecode(f))):
-                raise
+                raise IsADirectoryError(errno.EISDIR, _advice_on(folder), self.name) from None
         self._open_sharded(folder, requires_shards)
 
-    def _open_file(self, source: bytes | streams.Source, foreign: bool) -> None:
+    def _open_file(self, source: bytes | streams.Source, foreign: bool, only_lists: bool) -> None:
         try:
-            self._use(_core.Reader(source))
+            self._use(_core.Reader(source), OBJECT if only_lists else "")
         except FormatError as error:
-            if not foreign or "foreign=True" not in str(error):
+            if not foreign or tag_of(error) != UNSEALED:
                 raise
             self.is_foreign = True
         if self.is_foreign:
@@ -77,10 +92,10 @@ class File:
         if requires_shards:
             sharded.require_shards()
 
-    def _use(self, reader: _core.Reader | ForeignReader) -> None:
+    def _use(self, reader: _core.Reader | ForeignReader, without: str = "") -> None:
         self._reader = reader
         with collector_paused():
-            self.nodes = reader.nodes(Node)
+            self.nodes = reader.nodes(Node, without)
         self.root = self.nodes[-1]
         grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
 
@@ -115,6 +130,14 @@ class File:
                 return None
             node = child
         return node, parent.record(name)
+
+    def require(self, path: str, remedy: str) -> tuple[Node, Node | None]:
+        """Like `find`, for a path that the user gave."""
+        found = self.find(path)
+        if found is None:
+            known = (each for each, _ in paths.walk(self.root))
+            raise MismatchError(f"there is nothing at {path!r}{paths.near(path, known)}; {remedy}")
+        return found
 
     def follow(self, reference: Node, path: str) -> tuple[Node, Node | None, str]:
         """The node that a reference names, its tensor record and its path."""
@@ -176,7 +199,8 @@ class File:
             for name, child in (parent.children or {}).items():
                 if parent in found and child not in found:
                     found[child] = paths.join(found[parent], name)
-        return [paths.shown(paths.logical(found.get(self.nodes[i], ""))) for i in ids]
+        by_id = {node.id: path for node, path in found.items()}
+        return [paths.shown(paths.logical(by_id.get(i, ""))) for i in ids]
 
     def _refuse(self, damaged: list[int]) -> None:
         if not damaged:
@@ -195,3 +219,11 @@ class File:
             "rest with `select`, or pass verify=False to take the damaged bytes"
         )
         raise tagged(CorruptError(message), DAMAGED_DATA)
+
+
+def _advice_on(folder: Folder) -> str:
+    """A manager's names sort by step, so the last is its latest."""
+    last = max((name for name in folder.files() if name.endswith(".h5")), default=None)
+    if last is None:
+        return "this is a folder, and no sharded checkpoint; name a file in it"
+    return f"this is a folder; name a file in it, such as {last}"

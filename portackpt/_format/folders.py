@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import posixpath
 import stat
@@ -36,7 +37,11 @@ class LocalFolder:
 
     def create(self) -> None:
         missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
-        self._path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError as error:
+            reason = "expected a folder for checkpoints, but this is none; name a folder"
+            raise FileExistsError(errno.EEXIST, reason, error.filename) from None
         for each in missing:
             sync_folder(each.parent)  # a file is only as durable as the folders above it
 

@@ -158,7 +158,7 @@ def _require_binary(f: object, method: str) -> None:
     if isinstance(f, io.TextIOBase) or not hasattr(f, method):
         raise TypeError(
             f"expected a path, a URL or a binary file object that can {method}, "
-            f"but got {type(f).__name__}"
+            f"but got {type(f).__name__}; in `save` and `restore`, the file comes second"
         )
 
 

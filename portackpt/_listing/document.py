@@ -16,8 +16,8 @@ from .values import SPELLED, is_small_value, value_of
 _VERSIONS = ("format_version", "portackpt_version", "torch_version")
 
 
-def document(file: File) -> Iterator[str]:
-    """Its lines, with one for each entry. Only ASCII, so that they are safe on any terminal."""
+def document(file: File, top: Node, start: str) -> Iterator[str]:
+    """A line for each entry from `top` down, which lies at `start`. ASCII is safe on a terminal."""
     stored = file.root.get(METADATA)
     opening = {
         "file": file.name,
@@ -31,7 +31,7 @@ def document(file: File) -> Iterator[str]:
     known: dict[tuple[Any, ...], tuple[str, int, bool]] = {}
     tensors = nbytes = 0
     separator = " "
-    for path, node in paths.walk(file.root):
+    for path, node in paths.walk(top, start):
         likeness = id(node.attrs), node.dtype, node.shape  # equal attributes are mostly shared
         if (found := known.get(likeness)) is None:
             found = _fields(file, node, path, heads)

@@ -21,22 +21,21 @@ _Row = tuple[str, str, str, str, str]
 
 
 class Outline:
-    """With `whole`, nothing is folded and no value is cut."""
+    """Of `top`, which lies at `path`. With `whole`, nothing is folded and no value is cut."""
 
-    def __init__(self, file: File, *, whole: bool = False) -> None:
+    def __init__(self, file: File, top: Node, path: str, *, whole: bool = False) -> None:
         self._file, self._whole = file, whole
         self._rows: list[_Row] = []
         self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
         self._in_metadata = False
-        top = file.top()[0]
-        self._forms = Forms(top, "")
+        self._forms = Forms(top, path)
         form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
-        if form.children and "class" not in top.attrs:
+        if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [top], "", "")
         else:
-            self._add("/", form, [top], "", "")
-        if (metadata := file.root.get(METADATA)) is not None:
+            self._add(path or "/", form, [top], "", path)
+        if not path and (metadata := file.root.get(METADATA)) is not None:
             self._forms, self._in_metadata = Forms(metadata, METADATA), True
             self._add(METADATA, self._forms.top, [metadata], "", METADATA)
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, SupportsFloat
 
-from .._errors import CorruptError, Error, warn
+from .._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
 from .._format import streams
 from .._format.folders import folder_at
+from .._printable import listed
 from .._restore.api import restore
+from .._restore.report import RestoreReport
 from .._save.api import checked_metadata, save
 from .._save.background import start_save
 from .catalog import Catalog, file_name, is_damage, signature
@@ -47,6 +49,7 @@ class CheckpointManager:
         self._catalog = Catalog(self._folder)
         self._complaints: list[str] = []
         self._step: int | None = None  # the last to be saved or restored
+        self._report: RestoreReport | None = None
 
     def __enter__(self) -> CheckpointManager:
         return self
@@ -61,6 +64,11 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._folder.name!r}>"
+
+    @property
+    def report(self) -> RestoreReport | None:
+        """What the last `restore_latest` restored and skipped. None if it restored no file."""
+        return self._report
 
     def save(
         self,
@@ -107,17 +115,18 @@ class CheckpointManager:
         is raised, and so is a CorruptError if every file is damaged.
         """
         self.wait()
+        self._report = None
         steps = self._catalog.refresh()
         for step in reversed(steps):
             try:
-                restore(target, self.path(step), **options)
+                self._report = restore(target, self.path(step), **options)
             except FileNotFoundError as error:
                 # A run that is still going may have saved a later step and deleted this one.
-                if _has_changed_target(error) or step in self._catalog.refresh():
+                if tag_of(error) == PARTLY_RESTORED or step in self._catalog.refresh():
                     raise
                 return self.restore_latest(target, **options)
             except Error as error:
-                if _has_changed_target(error) or not is_damage(error):
+                if tag_of(error) == PARTLY_RESTORED or not is_damage(error):
                     raise
                 self._catalog.found(step, str(error))
                 if step == steps[0]:
@@ -131,6 +140,12 @@ class CheckpointManager:
                     self._catalog.found(step, None)
                 self._step = step
                 return step
+        if others := self._catalog.misnamed():
+            warn(
+                f"{self._folder.name}: nothing is restored, since a manager reads only names such "
+                f"as {file_name(500)}, and not {listed(others, 3)}; to resume from one, copy it "
+                "to manager.path(step) with `portackpt convert`"
+            )
         return None
 
     def steps(self) -> list[int]:
@@ -145,6 +160,11 @@ class CheckpointManager:
 
     def path(self, step: int) -> str:
         """The path or URL of a step's file, for `load`, `restore` or `open`."""
+        if step is None:
+            raise TypeError(
+                "expected a step but got None, which best_step() gives until a step is saved "
+                "with a `metric`, and restore_latest() while there is no checkpoint"
+            )
         return self._catalog.path(_checked_step(step))
 
     def _prepare_for(self, step: int) -> None:
@@ -183,10 +203,6 @@ class CheckpointManager:
             yield
         except OSError as error:
             self._complaints.append(f"step {step} is saved, but older files may be left: {error}")
-
-
-def _has_changed_target(error: Exception) -> bool:
-    return "partly restored" in str(error)
 
 
 def _checked_step(step: int) -> int:

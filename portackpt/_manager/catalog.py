@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._checkpoint import Checkpoint
-from .._errors import CorruptError, Error, FormatError
+from .._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError, tag_of
 from .._format.folders import Folder, Listed
 
 _KEY = "checkpoint_manager"  # in a file's metadata
 _DIGITS = 9
 _NOTE = ".damaged"
+_ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 _NAME = re.compile(r"step-x*([0-9]+)\.h5")
 
 
@@ -35,7 +36,7 @@ def signature(step: int, metric: float | None) -> dict[str, Any]:
 def is_damage(error: Exception) -> bool:
     """A crash can leave an empty or zeroed file. One that can be converted is somebody's work."""
     if isinstance(error, FormatError):
-        return "portackpt convert" not in str(error)
+        return tag_of(error) not in (UNSEALED, OTHER_FORMAT)
     return isinstance(error, CorruptError)
 
 
@@ -72,6 +73,11 @@ class Catalog:
             if step in self._files and self._files[step].version == record.version
         }
         return sorted(self._files)
+
+    def misnamed(self) -> list[str]:
+        """The files that look like checkpoints, but do not have a step's name."""
+        names = (name for name in self.folder.files() if _step_of(name) is None)
+        return sorted(name for name in names if name.lower().endswith(_ENDINGS))
 
     def found(self, step: int, damage: str | None) -> None:
         self._findings[step] = damage

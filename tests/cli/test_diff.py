@@ -161,6 +161,45 @@ def test_ties_devices_and_metadata_count_unless_only_values_are_asked_for(comman
     assert command("diff", "old.h5", "gpu.h5", "--values").status == 0
 
 
+def test_a_flat_state_dict_is_compared_with_a_module_tensor_by_tensor(diff):
+    inner = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(2), nn.Sequential(nn.Dropout()))
+    model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": inner, "c": nn.Tanh()})
+    flat = copy.deepcopy(model.state_dict())
+    assert diff({"model": flat}, {"model": model}, "--values") == []
+    assert diff(model, flat, "--values") == []
+    flat["b.1.bias"][0] += 2
+    flat["b.1.extra"] = flat["d.weight"] = t([1])
+    del flat["a.bias"]
+    assert diff(model, flat, "--values") == [
+        "removed a/bias: float32[2] (8 B)",
+        "changed b/1/bias: 1 of 2 elements differ, by at most 2",
+        "added b/1/extra: int64[1] (8 B)",
+        "added d.weight: int64[1] (8 B)",
+    ]
+
+
+def test_dotted_keys_match_nesting_but_hide_no_difference(diff):
+    assert diff({"a.b": {"c": 1}}, {"a": {"b.c": 1}}, "--values") == []
+    assert diff({"a.b": 1}, {"a": {"b": 2}}) == [
+        "changed a: dotted keys -> nested",
+        "changed a/b: 1 -> 2",
+    ]
+    both = {"a": {"b": 1}, "a.b": 2, "a..value": 3}
+    assert diff({"a": {"b": 1}}, both, "--values") == ["added a.b: int 2", "added a..value: int 3"]
+
+
+class Counter:
+    def state_dict(self):
+        return collections.OrderedDict(count=3)
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_an_object_has_the_values_of_its_state_dict(diff):
+    assert diff({"x": Counter()}, {"x": Counter().state_dict()}, "--values") == []
+
+
 class Metered(io.BytesIO):
     total = 0
 
@@ -194,6 +233,7 @@ def test_damage_is_an_error_that_names_its_file(command, diff, tmp_path):
     status, out, err = command("diff", "old.h5", "new.h5", "--foreign")
     assert (status, out) == (2, "")
     assert err.startswith("portackpt: error: new.h5: the data of w fails its checksum")
+    assert err.endswith("checksum; use another copy of the file\n")
 
 
 def test_an_edit_made_with_h5py_shows_with_foreign(command, diff):
@@ -207,6 +247,7 @@ def test_an_edit_made_with_h5py_shows_with_foreign(command, diff):
     assert command("inspect", "--foreign", "new.h5").rows[1] == "w float32[4] cpu 16 B"
     status, _, err = command("verify", "--foreign", "new.h5")
     assert (status, "edited or damaged" in err) == (1, True)
+    assert err.endswith("; to accept an edit, seal the file with `portackpt convert`\n")
 
 
 def test_it_needs_no_torch(diff):

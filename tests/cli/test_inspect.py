@@ -232,3 +232,26 @@ def test_shared_metadata_cannot_blow_up(command):
     assert len(command("inspect", "run.h5").rows) < 50
     status, _, err = command("inspect", "run.h5", "--json")
     assert (status, ".metadata repeats more than 16 MiB" in err) == (2, True)
+
+
+def test_a_path_narrows_the_listing(command):
+    tree = {"run": {"net": nn.Linear(2, 1), "step": 3}, "other": torch.ones(9)}
+    portackpt.save(tree, "run.h5", metadata={"a": 1})
+    assert command("inspect", "run.h5", "run/net/").rows == [
+        "run.h5: 2 tensors, 12 B",
+        "run/net Linear 12 B",
+        "weight float32[1, 2] cpu 8 B",
+        "bias float32[1] cpu 4 B",
+    ]
+    entries = json.loads(command("inspect", "--json", "run.h5", "run/step").out)["entries"]
+    assert [(entry["path"], entry["value"]) for entry in entries] == [("run/step", 3)]
+    status, _, err = command("inspect", "run.h5", "run/nets")
+    assert (status, "did you mean run/net?" in err) == (2, True)
+
+
+def test_repeats_show_their_own_values_and_ties_when_nothing_is_folded(command):
+    w = torch.ones(1)
+    portackpt.save([{"a": {"n": n}, "b": {"w": w}} for n in range(3)], "run.h5")
+    rows = command("inspect", "--all", "run.h5").rows
+    assert [row for row in rows if row.startswith("n ")] == ["n int 0", "n int 1", "n int 2"]
+    assert rows.count("w float32[1] cpu tied to 0/b/w") == 2

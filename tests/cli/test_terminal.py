@@ -95,10 +95,11 @@ def test_control_characters_never_reach_the_terminal(command):
     forging.write(root, name)
     portackpt.save({}, "empty.h5")
     runs = [["inspect", name], ["inspect", name, "--json"], ["diff", name, "empty.h5"]]
-    outcomes = [command(*run) for run in [*runs, ["inspect", name, HOSTILE]]]
+    runs += [["inspect", name, *paths] for paths in ([HOSTILE], [HOSTILE * 2], ["w", HOSTILE])]
+    outcomes = [command(*run) for run in runs]
     damage(name)
     outcomes.append(command("verify", name, "--progress"))
-    assert [outcome.status for outcome in outcomes] == [0, 0, 1, 2, 1]
+    assert [outcome.status for outcome in outcomes] == [0, 0, 1, 0, 2, 2, 1]
     for _, out, err in outcomes:
         assert "[2Jz" in out + err
         assert not set(CONTROLS) & set(out + err)
@@ -181,3 +182,18 @@ def test_a_terminal_gets_a_bar_unless_told_otherwise(file, options, has_bar):
                 shown += piece
         assert process.stdout.read() == f"{file}: ok\n".encode()
     assert (b"Verifying" in shown and b"100%" in shown) == has_bar == bool(shown)
+
+
+@posix_only
+@pytest.mark.parametrize("target", ["out.h5", "out.pt"])
+def test_a_terminated_conversion_leaves_nothing_behind(command, monkeypatch, tmp_path, target):
+    def terminate(*arguments):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL  # or pytest would end here
+        assert len(os.listdir()) == 2
+        signal.raise_signal(signal.SIGTERM)
+
+    portackpt.save(SEVENS, "run.h5")
+    monkeypatch.setattr("portackpt._convert.checkpoints.Original.pieces", terminate)
+    assert command("convert", "run.h5", target) == (143, "", "")
+    assert os.listdir() == ["run.h5"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -104,6 +104,26 @@ def test_what_an_edit_added_and_a_checkpoint_cannot_hold_is_reported_and_never_l
         convert("run.h5", "run.h5")
 
 
+@pytest.mark.parametrize("source", ["run.h5", "run.pt"])
+def test_a_subtree_is_exported_as_its_own_state_dict(source):
+    shared = nn.Linear(2, 2)
+    critic, actor = nn.Sequential(shared), nn.Sequential(nn.BatchNorm1d(2), shared)
+    tree = {"critic": critic, "actor": actor, "optimizer": torch.optim.Adam(actor.parameters())}
+    portackpt.save({"run": tree}, "run.h5")
+    torch.save({"run": {key: value.state_dict() for key, value in tree.items()}}, "run.pt")
+    loaders = {"pt": torch.load, "safetensors": safetensors.torch.load_file, "npz": np.load}
+    for extension, load in loaders.items():
+        convert(source, f"actor.{extension}", subtree="run/actor/")
+        exported = load(f"actor.{extension}")
+        assert sorted(exported) == sorted(actor.state_dict())
+        for key, value in actor.state_dict().items():
+            assert_same(torch.as_tensor(exported[key]), value)
+    with pytest.raises(portackpt.MismatchError, match="did you mean run/actor"):
+        convert(source, "out.pt", subtree="run/actors")
+    with pytest.raises(portackpt.UnsupportedError, match="only be exported to another format"):
+        convert(source, "out.h5", subtree="run/actor")
+
+
 def test_a_write_protected_destination_is_refused_as_save_refuses_it(monkeypatch):
     portackpt.save(weights(), "run.h5")
     pathlib.Path("out.pt").write_text("precious")

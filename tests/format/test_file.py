@@ -11,6 +11,8 @@ from support.trees import assert_same
 
 import portackpt
 from portackpt import CorruptError, FormatError
+from portackpt._format import paths
+from portackpt._format.file import File
 
 WEIGHT = torch.arange(1.0, 2001.0)
 TREE = {"model": {"weight": WEIGHT, "bias": torch.full((3,), 7.0)}, "step": 3}
@@ -119,3 +121,14 @@ def test_every_error_has_one_base_and_can_cross_processes():
         error = pickle.loads(pickle.dumps(getattr(portackpt, f"{kind}Error")("why")))
         assert isinstance(error, portackpt.Error)
         assert str(error) == "why"
+
+
+def test_a_file_that_is_only_listed_has_every_path_but_not_what_rebuilds_objects(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    portackpt.save({"model": model, "tied": model[0].weight}, path := tmp_path / "run.h5")
+    with File(path) as whole, File(path, only_lists=True) as listed:
+        walks = [[(at, n.id) for at, n in paths.walk(file.root)] for file in (whole, listed)]
+        assert walks[0] == walks[1]
+        assert listed.root.at("model/0/.object") is None
+        assert len(listed.nodes) < len(whole.nodes) / 2
+        assert listed.paths_of([listed.root.at("model/1/bias").id]) == ["model/1/bias"]

@@ -105,7 +105,7 @@ def test_what_is_not_a_binary_file_is_refused(wrong):
     with pytest.raises(TypeError, match="a path, a URL or a binary file object"):
         portackpt.save(TREE, wrong)
     with pytest.raises(TypeError, match="a path, a URL or a binary file object"):
-        portackpt.load(wrong)
+        portackpt.open(wrong)
 
 
 def test_the_position_of_an_open_file_is_not_shared_with_its_readers(file):

@@ -44,6 +44,39 @@ def test_the_result_is_none_only_without_any_checkpoint(directory):
     assert holds(target, 0)
 
 
+def test_the_report_says_what_was_skipped(directory):
+    manager = save_steps(CheckpointManager(directory), [1])
+    assert manager.report is None
+    assert manager.restore_latest({**state(0), "new": torch.ones(1)}, strict=False) == 1
+    assert list(manager.report.missing) == ["new"]
+    with pytest.raises(portackpt.MismatchError):
+        manager.restore_latest({**state(0), "new": torch.ones(1)})
+    assert manager.report is None
+
+
+def test_starting_afresh_beside_checkpoints_of_other_names_is_a_warning(tmp_path):
+    for name in ("step-500.h5", "ckpt_500.pt", "log.txt"):
+        (tmp_path / name).touch()
+    manager = CheckpointManager(tmp_path)
+    with pytest.warns(PortackptWarning, match=r"not ckpt_500\.pt, step-500\.h5; to resume"):
+        assert manager.restore_latest(state(0)) is None
+    assert save_steps(manager, [1]).restore_latest(state(0)) == 1
+
+
+def test_common_slips_are_told_what_to_do(directory, tmp_path):
+    manager = save_steps(CheckpointManager(directory), [9, 10])
+    with pytest.raises(TypeError, match="until a step is saved with a `metric`"):
+        manager.path(manager.best_step())
+    with pytest.raises(IsADirectoryError, match=r"such as step-000000010\.h5"):
+        portackpt.load(directory)
+    for call in (portackpt.save, portackpt.restore):
+        with pytest.raises(TypeError, match="the file comes second"):
+            call("run.h5", state(0))
+    (tmp_path / "run.h5").touch()
+    with pytest.raises(FileExistsError, match=r"name a folder.*run\.h5"):
+        CheckpointManager(tmp_path / "run.h5")
+
+
 def test_a_converted_file_under_a_steps_name_is_restored(tmp_path):
     manager, target = CheckpointManager(tmp_path), state(0)
     portackpt.save({"old": state(4)}, manager.path(4))
@@ -130,6 +163,23 @@ def test_damage_that_appears_once_the_target_is_changing_is_raised(tmp_path):
 
     with pytest.raises(portackpt.CorruptError, match="partly restored"):
         manager.restore_latest(state(0), progress=damage_after_the_check)
+
+
+@pytest.mark.parametrize("damage", ["data", "empty"])
+def test_words_in_a_folders_name_do_not_decide_what_is_damage(tmp_path, damage):
+    manager = CheckpointManager(tmp_path / "partly restored by portackpt convert")
+    rewrite(save_steps(manager, [1, 2]).path(2), DAMAGE[damage])
+    with pytest.warns(PortackptWarning, match="step 2 is damaged"):
+        assert manager.restore_latest(state(0)) == 1
+
+
+def test_a_torch_file_under_a_steps_name_is_neither_damage_nor_replaced(tmp_path):
+    manager = save_steps(CheckpointManager(tmp_path), [1])
+    torch.save(state(2), manager.path(2))
+    with pytest.raises(portackpt.FormatError, match="portackpt convert"):
+        manager.restore_latest(state(0))
+    with pytest.raises(FileExistsError):
+        manager.save(2, state(2))
 
 
 def test_a_mismatch_is_never_skipped(tmp_path):
