@@ -57,7 +57,9 @@ def _reachable(result):
         if id(obj) not in seen:
             seen[id(obj)] = obj
             yield obj
-            if not isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType)):
+            if type(obj) is dict and "__wrapped__" in obj:  # it also has the hook's annotations
+                pending += (each for name, each in obj.items() if name != "__annotations__")
+            elif not isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType)):
                 pending += (each for each in gc.get_referents(obj) if each is not type(obj))
 
 
@@ -65,15 +67,12 @@ def _check_tensor(tensor):
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return
     tensor = torch.Tensor.detach(tensor)
-    if tensor.is_quantized:
-        tensor.int_repr()
-        if tensor.element_size() * tensor.numel() > 4 * tensor.untyped_storage().nbytes():
-            raise Finding("a quantized tensor reaches outside its memory")
-    elif tensor.layout != torch.strided:
+    if tensor.layout != torch.strided:
         _check_sparse(tensor)
     elif tensor.numel():
         end = tensor.storage_offset() + layout.span(tensor.shape, tensor.stride())
-        if end * tensor.element_size() > tensor.untyped_storage().nbytes():
+        in_a_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(tensor.dtype, 1)
+        if end * tensor.element_size() > in_a_byte * tensor.untyped_storage().nbytes():
             raise Finding("a tensor reaches outside its memory")
 
 
