@@ -34,6 +34,10 @@ BACKWARD_HOOK_STYLE = "_is_full_backward_hook"
 LOAD_PRE_HOOKS = "_load_state_dict_pre_hooks"
 LOAD_POST_HOOKS = "_load_state_dict_post_hooks"
 SAVE_HOOKS = "_state_dict_hooks"
+# What a recurrent layer keeps of its weights.
+FLAT_WEIGHTS = "_flat_weights"
+FLAT_WEIGHT_NAMES = "_flat_weights_names"
+WEIGHT_NAMES_BY_LAYER = "_all_weights"
 # What a module overrides to load and save its own entries.
 LOAD_METHOD = "_load_from_state_dict"
 SAVE_METHOD = "_save_to_state_dict"

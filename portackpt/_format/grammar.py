@@ -16,14 +16,25 @@ _GROUPS = TENSOR_GROUPS | {"module", "optimizer", "scheduler", "scaler", "statef
 _TEXTS = frozenset({"reference", "callable", "unsupported", "device", "torch_constant"})
 _DATASETS = _TEXTS | {"ndarray", "numpy_scalar"}
 _NAME_LISTS = (PLAIN, ".fields")
+# All that `_problem_of_group` has a rule for.
+_RULED_NAMES = frozenset({KEYS, TENSORS, *_NAME_LISTS})
+_RULED_TYPES = TENSOR_GROUPS | {"optimizer"}
 
 
 def check(nodes: Sequence[Node], path_of: Callable[[Node], str]) -> None:
-    attrs = None
+    # Nodes share their attributes, and most have nothing else that could be wrong.
+    datasets: set[int] = set()
+    groups: set[int] = set()
     for node in nodes:
-        if node.attrs is attrs and node.children is None:
-            continue  # like the dataset before it
-        attrs = node.attrs if node.children is None else None
+        attrs, children = id(node.attrs), node.children
+        if children is None:
+            if attrs in datasets:
+                continue
+            datasets.add(attrs)
+        elif attrs in groups and _RULED_NAMES.isdisjoint(children):
+            continue
+        elif node.type not in _RULED_TYPES:
+            groups.add(attrs)
         if problem := _problem(node):
             raise malformed(path_of(node), problem)
     metadata = nodes[-1].get(METADATA)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from .._errors import Error, MismatchError
-from .node import VALUE, Node
+from .node import TENSOR_GROUPS, VALUE, Node
 
 T = TypeVar("T")
 
@@ -46,13 +46,15 @@ def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
     pending = [(path, node)]
     while pending:
         path, node = pending.pop()
-        if node.children is None:  # most nodes, and the properties below are slow
+        if node.children is None:
             yield path, node
             continue
-        if node.type != "value":
+        kind = node.attrs.get("type")
+        if kind != "value":
             yield path, node
-        if not node.is_leaf:
-            below = [(path if name == VALUE else join(path, name), n) for name, n in node.items()]
+        if kind not in TENSOR_GROUPS:
+            above = f"{path}/" if path else ""
+            below = [(path if name == VALUE else above + name, n) for name, n in node.items()]
             pending += reversed(below)
 
 

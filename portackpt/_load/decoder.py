@@ -183,6 +183,8 @@ class Decoder:
             if not all(map(plain_data.is_hashable, items.values())):
                 made = self.made[node] = list(items.values())
                 return made
+        if not self._rebuild and (plain := plain_data.instead_of_callable(node.type, items)):
+            return self.made.setdefault(node, plain)
         made = self._vetter.build(node, path, builder, cls, blank, Parts(items, extras))
         self.made[node] = made
         if kind is optimizers.OPTIMIZER:

@@ -42,6 +42,15 @@ def stand_in(kind: Kind | None) -> Kind:
     return _VALUE if kind in (objects.ENUM, objects.SCALAR_SUBCLASS) else _Attributes()
 
 
+def instead_of_callable(kind: str, items: dict[Any, Any]) -> Any:
+    """For a callable whose function has become a name, or its module a state dict. Else None."""
+    if kind == "method" and isinstance(items.get("function"), str):
+        return items["function"]
+    if kind == "partial" and isinstance(items.get("function"), (str, dict, type(None))):
+        return items
+    return items if kind == "load_hook" and isinstance(items.get("module"), dict) else None
+
+
 def is_hashable(value: Any) -> bool:
     """An object that was a key or a set's member may have become a dict."""
     try:

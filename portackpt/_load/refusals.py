@@ -22,7 +22,7 @@ def cannot_load(path: str, why: str) -> Error:
 def cannot_rebuild(path: str, why: str) -> Error:
     return UnsupportedError(
         f"cannot rebuild {_shown(path)}: {why}; build the objects yourself and fill them with "
-        "`restore`, pass rebuild=False, or leave it out with `select`"
+        "`restore`, pass rebuild=False to `load`, or leave it out with `select`"
     )
 
 
@@ -46,8 +46,9 @@ def unknown_type(kind: str, path: str) -> Error:
 
 
 def other_kind(name: str, saved_as: str, path: str) -> Error:
-    is_registered = saved_as == "registered"
-    remedy = "call portackpt.register for it first" if is_registered else "pass rebuild=False"
+    remedy = "pass rebuild=False to `load`"
+    if saved_as == "registered":
+        remedy = "call portackpt.register for it first"
     return UnsupportedError(
         f"{_shown(path)} was saved as {saved_as!r}, which {name} is not in this process; {remedy}"
     )

@@ -26,7 +26,7 @@ _ROLES = {
     **{name: Role.HOST for name, kind in registry.BY_NAME.items() if kind.stateful and kind.opaque},
 }
 # Keys that give away the state dict of an optimizer, a scheduler and a scaler.
-_STATE_DICT_MARKS = (
+STATE_DICT_MARKS = (
     {"state", "param_groups"},
     {"_last_lr"},
     {"last_epoch", "base_lrs"},
@@ -180,7 +180,7 @@ class Survey:
         if optimizers.is_state_dict(children):
             for _, state in children["state"].items():
                 self._note_counters(state)
-        return Role.EXACT if any(children.keys() >= m for m in _STATE_DICT_MARKS) else Role.FREE
+        return Role.EXACT if any(children.keys() >= m for m in STATE_DICT_MARKS) else Role.FREE
 
     def _note_counters(self, state: Node) -> None:
         self.counters.update(child for name, child in state.items() if name in optimizers.COUNTERS)

@@ -21,7 +21,9 @@ from .. import _core
 from .._errors import LimitError, UnsupportedError
 from .._format import atoms, names, paths
 from .._format.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
+from .._rng import RNG
 from .._tensors import identity
+from .._tensors.identity import PLAIN_CLASSES
 from .._tensors.writing import InMemory
 from .._tree import arrays, containers, fields, registry, screening, trust
 from .._tree.keys import KeyLimits
@@ -29,7 +31,7 @@ from .._tree.kind import Kind, Parts, Unstorable
 from .._tree.modules import unwrap
 from . import state_views
 from .exclusion import Exclusion
-from .tensors import PLAIN, TensorTable, is_record
+from .tensors import TensorTable, is_record
 from .tolerance import Tolerance
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
@@ -161,6 +163,10 @@ class Encoder:
             return self._array(obj, path)
         kind = registry.kind_of(obj)
         if kind is None:
+            if obj is RNG and not self.hidden:
+                raise UnsupportedError(
+                    f"{paths.shown(path)} is the class RNG, which has no state; write RNG()"
+                )
             return _by_name(obj)
         if kind.has_state_view:
             return state_views.encode(self, kind, obj, path)
@@ -243,7 +249,7 @@ class Encoder:
             self._key_limits.check([k for k in keys if names.name_of(k) is None], path)
         quick, memo, usual = not self.exclusion.active, self._memo, self.tensors.usual
         for name, key, child in zip(spelled, keys, list(parts.items.values()), strict=True):
-            is_new = quick and type(child) in PLAIN and id(child) not in memo
+            is_new = quick and type(child) in PLAIN_CLASSES and id(child) not in memo
             if is_new and (made := usual(child)) is not None:
                 children[name] = made
                 memo[id(child)] = made, prefix + name, child

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 
 import torch
 
+from .._adapters import torch_private
 from .._errors import warn
 from .._format import atoms, names, paths
 from .._format.node import INFO, PLAIN, POSITION, VALUE, Node
 from .._tree import modules, optimizers
-from .._tree.attributes import tensor_attributes
+from .._tree.attributes import stateful_attributes, tensor_attributes
 from .._tree.kind import Kind, Parts
 from .exclusion import Exclusion
 from .tensors import TensorTable, is_record
@@ -83,7 +84,11 @@ class _ModuleView:
         encoder = self._encoder
         mount, entries, metadata = self._states[prefix]
         module = mount.module
-        children = {name: child for name, child in module._modules.items() if child is not None}
+        children = {
+            name: child
+            for name, child in torch_private.submodules(module).items()
+            if child is not None
+        }
         with encoder.group(modules.MODULE, module, path) as node:
             encoder.add_parts_later(node, modules.MODULE, module, path)
             if type(metadata.get("version")) is int:
@@ -115,8 +120,9 @@ class _ModuleView:
 
     def _add_attributes(self, node: Node, module: torch.nn.Module, path: str) -> None:
         listed = []
+        held = tensor_attributes(module, self._members) | stateful_attributes(module)
         with self._encoder.tolerating(Tolerance.ANYTHING):
-            for key, value in tensor_attributes(module, self._members).items():
+            for key, value in held.items():
                 name = names.escape(key)
                 if node.get(name) is None:
                     self._encoder.link(node, name, value, paths.join(path, name))

@@ -52,7 +52,7 @@ def _split_sparse(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
     attrs: dict[str, Any] = {"type": "sparse", "layout": form}
     if form == "coo":
         attrs["coalesced"] = int(tensor.is_coalesced())
-        return attrs, {"indices": tensor._indices(), "values": tensor._values()}
+        return attrs, torch_private.coo_parts(tensor)
     if form not in sparse.COMPRESSED:
         raise Unstorable(f"a tensor in the layout {tensor.layout}; call to_dense() on it")
     return attrs, {name: getattr(tensor, name)() for name in (*sparse.COMPRESSED[form], "values")}

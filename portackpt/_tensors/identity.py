@@ -9,6 +9,8 @@ from torch import nn
 
 from .._adapters import torch_private
 
+PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
+
 
 def class_of(tensor: torch.Tensor) -> type[torch.Tensor]:
     """The class to give a copy, whichever device that is on."""

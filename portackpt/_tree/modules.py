@@ -16,7 +16,7 @@ from .._errors import UnsupportedError
 from . import hooks
 from .kind import Kind, Parts, Unstorable
 
-_MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
+_MEMBERS = torch_private.MEMBER_TABLES
 _BLANK = vars(nn.Module())
 _HOOK_TABLES = frozenset(name for name in _BLANK if "_hooks" in name)
 MACHINERY = frozenset(_BLANK) - {"training"} | {torch_private.COMPILED_MARK}
@@ -34,8 +34,8 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and persistent buffers of this module alone."""
-    transient = getattr(module, "_non_persistent_buffers_set", ())
-    members = [*module._parameters.items(), *module._buffers.items()]
+    transient = getattr(module, torch_private.NON_PERSISTENT, ())
+    members = [*torch_private.parameters(module).items(), *torch_private.buffers(module).items()]
     return {name: t for name, t in members if t is not None and name not in transient}
 
 
@@ -57,7 +57,7 @@ def mounts(root: nn.Module) -> Iterator[Mount]:
             metadata += f"{name}."
             module = getattr(module, name)
         yield Mount(module, prefix, keys, metadata)
-        for name, child in module._modules.items():
+        for name, child in torch_private.submodules(module).items():
             if child is not None:
                 yield from below(child, f"{prefix}{name}.", f"{keys}{name}.", f"{metadata}{name}.")
 
@@ -116,9 +116,9 @@ class Module(Kind):
         items = transformers.without_transient(dict(state))
         items.pop(torch_private.COMPILED_MARK, None)
         extras = hooks.take_tables(items, _HOOK_TABLES)
-        if items.get("_is_full_backward_hook", False) is None:
-            del items["_is_full_backward_hook"]
-        if transient := items.pop("_non_persistent_buffers_set", None):
+        if items.get(torch_private.BACKWARD_HOOK_STYLE, False) is None:
+            del items[torch_private.BACKWARD_HOOK_STYLE]
+        if transient := items.pop(torch_private.NON_PERSISTENT, None):
             extras["non_persistent"] = sorted(transient)
         for role, members in [(role, items.pop(table)) for role, table in _MEMBERS.items()]:
             if shadowed := items.keys() & members.keys():
@@ -137,7 +137,7 @@ class Module(Kind):
         items, extras = dict(parts.items), parts.extras
         transformers.construct(blank)
         state = {**vars(nn.Module()), **extras.get("hooks", {})}
-        state["_non_persistent_buffers_set"] = set(extras.get("non_persistent", ()))
+        state[torch_private.NON_PERSISTENT] = set(extras.get("non_persistent", ()))
         for role, table in _MEMBERS.items():
             if absent := [name for name in extras.get(role, ()) if name not in items]:
                 raise Unstorable(f"a module whose {absent[0]!r} was excluded")
@@ -145,7 +145,7 @@ class Module(Kind):
         cls.__setstate__(blank, {**state, **items, **transformers.kernel_slots(cls)})
         if extras.get("parametrized"):
             torch_private.reparametrize(blank)
-        if isinstance(blank, nn.RNNBase) and hasattr(blank, "_flat_weights"):
+        if isinstance(blank, nn.RNNBase) and hasattr(blank, torch_private.FLAT_WEIGHTS):
             blank.flatten_parameters()
         return blank
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copyreg
+import dataclasses
 import functools
 import types
 from collections.abc import Iterable
@@ -80,6 +81,22 @@ class Object(Kind):
             for name, value in parts.items.items():
                 set_attribute(blank, name, value)
         return blank
+
+    def vet(self, obj: Any) -> None:
+        """A dataclass may have gained fields since the save."""
+        if not dataclasses.is_dataclass(obj) or hasattr(obj, "__setstate__"):
+            return
+        for field in dataclasses.fields(obj):
+            if hasattr(obj, field.name):
+                continue
+            if field.default_factory is not dataclasses.MISSING:
+                set_attribute(obj, field.name, field.default_factory())
+            elif field.default is not dataclasses.MISSING:
+                set_attribute(obj, field.name, field.default)
+            elif field.init:
+                raise Unstorable(
+                    f"a {type(obj).__name__} without its field {field.name!r}, which has no default"
+                )
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         return own_attributes(obj).items()

@@ -17,12 +17,6 @@ from .kind import Kind, Parts
 COUNTERS = frozenset({"step", "mu_product"})
 ON_DEVICE_OPTIONS = ("fused", "capturable")
 
-_HOOK_TABLES = frozenset(
-    f"_optimizer_{event}_{when}_hooks"
-    for event in ("step", "state_dict", "load_state_dict")
-    for when in ("pre", "post")
-)
-
 
 class Optimizer(Kind):
     name = "optimizer"
@@ -33,7 +27,7 @@ class Optimizer(Kind):
         cls: Any = type(obj)
         inherited = cls.__getstate__ is torch.optim.Optimizer.__getstate__
         items = dict(vars(obj) if inherited else obj.__getstate__())
-        extras = hooks.take_tables(items, _HOOK_TABLES)
+        extras = hooks.take_tables(items, torch_private.OPTIMIZER_HOOK_TABLES)
         if torch_private.is_step_tracker(items.get("step")):
             del items["step"]
             extras["scheduled"] = True

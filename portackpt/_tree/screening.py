@@ -68,7 +68,19 @@ def _is_trusted_function(value: Any) -> bool:
     return is_named and not (allowed.name_of(value) or torch_private.is_weight_norm_hook(value))
 
 
+def _check_schedules(state: Mapping[Any, Any]) -> None:
+    """Each is a function, or its attributes. Torch would take any pairs, and hash their keys."""
+    schedules = state.get("lr_lambdas", [])
+    if not isinstance(schedules, (list, tuple)) or not all(
+        each is None or isinstance(each, dict) or callable(each)
+        for each in (*schedules, state.get("_scale_fn_custom"))
+    ):
+        raise Unstorable("a scheduler whose schedules are not functions")
+
+
 def check_attributes(cls: type, attributes: Mapping[Any, Any]) -> None:
+    if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
+        _check_schedules(attributes)
     for name, value in attributes.items():
         if name in _ADDRESSES:
             raise Unstorable(f"a {cls.__name__} whose {name!r} would give an address in memory")
@@ -88,7 +100,7 @@ def _check_module(cls: type, parts: Parts) -> None:
             raise Unstorable(f"a module whose {name!r} is not a {base.__name__}")
     attributes = {name: value for name, value in items.items() if name not in members}
     check_attributes(cls, attributes)
-    own_tables = (MACHINERY - {"_is_full_backward_hook"}) & attributes.keys()
+    own_tables = (MACHINERY - {torch_private.BACKWARD_HOOK_STYLE}) & attributes.keys()
     if own_tables or not _has_only_hook_tables(parts):
         raise Unstorable("a module that has something else in place of one of torch's tables")
     if issubclass(cls, nn.ParameterDict):
@@ -107,14 +119,18 @@ def _check_module(cls: type, parts: Parts) -> None:
 
 def _names_its_weights(items: dict[Any, Any]) -> bool:
     """Otherwise torch makes up names for as many layers as the file says."""
-    by_layer = (value for name, value in items.items() if name in ("_all_weights", "all_weights"))
+    by_layer = (
+        value
+        for name, value in items.items()
+        if name in (torch_private.WEIGHT_NAMES_BY_LAYER, "all_weights")
+    )
     return (
-        _is_list_of(items.get("_flat_weights_names"), str)
+        _is_list_of(items.get(torch_private.FLAT_WEIGHT_NAMES), str)
         and all(
             _is_list_of(layers, list) and layers and _is_list_of(layers[0], str)
             for layers in by_layer
         )
-        and isinstance(items.get("_all_weights"), list)
+        and isinstance(items.get(torch_private.WEIGHT_NAMES_BY_LAYER), list)
     )
 
 

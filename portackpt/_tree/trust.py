@@ -85,8 +85,15 @@ def _package_admits(found: Any, name: str) -> bool:
 class Trust:
     """The default list plus the caller's `trusted`."""
 
+    instead = "read the state alone with rebuild=False"  # for the error: how to do without
+
     def __init__(self, trusted: Trusted) -> None:
         single = isinstance(trusted, (str, types.ModuleType)) or _is_nameable(trusted)
+        if not (single or isinstance(trusted, Iterable)):
+            raise TypeError(
+                "`trusted` takes a list of the classes, functions or packages that you trust, not "
+                f"{trusted!r}; without it, the error lists those that the file needs"
+            )
         self._objects: dict[str, Any] = {}
         self._names: set[str] = set()
         self._found: dict[tuple[str, bool], Any] = {}
@@ -158,8 +165,7 @@ class Trust:
             name, path = next(iter(untrusted.items()))
             raise UntrustedError(
                 f"rebuilding needs classes or functions that are not trusted, such as {name!r} at "
-                f"{path}; if you trust them, pass trusted={sorted(untrusted)!r}, or read the state "
-                "alone with rebuild=False"
+                f"{path}; if you trust them, pass trusted={sorted(untrusted)!r}, or {self.instead}"
             )
         if absent:
             name, path = next(iter(absent.items()))

@@ -223,3 +223,25 @@ def test_a_named_tuple_is_rebuilt_by_its_field_names(file):
     assert portackpt.load(file, trusted=[turned]) == turned(a=1, b=2)
     with pytest.raises(portackpt.UnsupportedError, match=r"\['a', 'b'\].* now has \['a', 'c'\]"):
         portackpt.load(file, trusted=[collections.namedtuple("State", "a c")])
+
+
+def test_callables_that_are_not_rebuilt_come_back_as_plain_data():
+    model = nn.Linear(1, 1)
+    model.register_load_state_dict_pre_hook(double)
+    callables = [model.forward, functools.partial(double, 1), functools.partial(model, 1)]
+    hooks = list(model._load_state_dict_pre_hooks.values())
+    _, method, partial, of_model, hook = round_trip([model, *callables, *hooks], rebuild=False)
+    assert method == "torch.nn.modules.linear.Linear.forward"
+    assert partial == {"function": f"{__name__}.double", "args": (1,), "keywords": {}}
+    assert list(of_model["function"]) == list(hook["module"]) == ["weight", "bias"]
+
+
+def test_a_dataclass_gets_the_defaults_of_the_fields_that_it_has_gained(file):
+    def config(*fields):
+        return dataclasses.make_dataclass("Config", ["a", *fields], namespace={"__module__": "x"})
+
+    portackpt.save(config()(1), file)
+    grown = config(("b", list, dataclasses.field(default_factory=list)), ("c", int, 3))
+    assert portackpt.load(file, trusted=grown) == grown(1, [], 3)
+    with pytest.raises(UnsupportedError, match="without its field 'b', which has no default"):
+        portackpt.load(file, trusted=config("b"))

@@ -170,3 +170,10 @@ def test_restore_does_not_give_an_empty_parameter_dict_a_method_as_a_key(file):
     target = nn.ModuleList([nn.Linear(1, 1), nn.ParameterDict()])
     portackpt.restore(target, file)
     assert list(target[1].values()) == []
+
+
+def test_restore_takes_only_a_dict_as_the_attributes_of_a_schedule(file):
+    scheduler = lr_scheduler.LambdaLR(sgd(), lambda step: 1)
+    portackpt.save({"a": {**scheduler.state_dict(), "lr_lambdas": [[((), 1)]]}}, file)
+    with pytest.raises(FormatError, match="whose schedules are not functions"):
+        portackpt.restore({"a": scheduler}, file)

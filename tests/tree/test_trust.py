@@ -135,3 +135,8 @@ def test_a_class_of_the_training_script_is_found_under_the_scripts_module_name(s
     portackpt.save(type("Net", (nn.Linear,), {"__module__": "__main__"})(1, 1), file)
     assert type(portackpt.load(file, trusted=shop.Net)) is shop.Net
     assert names_to_paste(file, trusted=shop.Descent) == ["__main__.Net"]
+
+
+def test_there_is_no_switch_that_trusts_everything():
+    with pytest.raises(TypeError, match="a list of the classes"):
+        round_trip([], trusted=True)
