@@ -19,14 +19,15 @@ from .._tree import modules, screening, trust
 from .._tree.attributes import held_tensors, tensor_attributes
 from .._tree.walk import substitute
 from .fills import fits
-from .findings import describe, describe_node, with_article
+from .findings import NOTHING, describe, describe_node, with_article
 from .plan import Plan, Stage
 from .source import Branch
 from .tensors import schedule
 
 _NOT_A_SETTING = object()
+# An optimizer and the like are bound to others, so they are the caller's to build.
+_NOT_CREATED = ("unsupported", "optimizer", "scheduler", "scaler", "stateful", "rng")
 _BOOKKEEPING = frozenset({"_is_hf_initialized"})
-NOTHING = "nothing"
 
 
 class Attributes:
@@ -106,7 +107,9 @@ class Attributes:
     def _create(self, module: nn.Module, key: str, saved: Branch, path: str) -> None:
         """The module has a place for state that it creates late, such as `self.hidden = None`."""
         plan = self._plan
-        if saved.node is None or any(leaf.type == "unsupported" for leaf in saved.leaves()):
+        if saved.node is None or any(
+            node.type in _NOT_CREATED for _, node in paths.walk(saved.node)
+        ):
             return
         plan.consumed.add(saved)
         plan.findings.restored(path, saved.path)

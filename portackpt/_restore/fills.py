@@ -16,18 +16,18 @@ from .._format.file import File
 from .._format.node import Node
 from .._load.tensors import saved_device
 from .._tensors import copies, layout, reading
+from .._tensors.identity import PLAIN_CLASSES
 from .._tensors.placement import Placement
 from .findings import Findings, describe, describe_node
 from .source import Branch
 
 _COMPARED_AT_ONCE = 8 << 20
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 def _is_usual(node: Node | None, tensor: torch.Tensor) -> bool:
     """The common case, which needs no other check: an ordinary tensor just like the saved one."""
     return (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN_CLASSES
         and node is not None
         and node.is_dense
         and tensor.layout is torch.strided
@@ -67,7 +67,7 @@ def keeps_kind(saved: object, own: torch.dtype) -> bool:
 def _identity(tensor: torch.Tensor) -> Any:
     """Equal for tensors that are tied."""
     if (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN_CLASSES
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.numel()
@@ -94,7 +94,7 @@ class Fills:
 
     def note_source(self, branch: Branch, tensor: torch.Tensor, path: str) -> None:
         """Note that `tensor` is restored from `branch`, perhaps through a hook that changes it."""
-        if type(tensor) not in _PLAIN and torch_private.is_sharded(tensor):
+        if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
             raise UnsupportedError(
                 f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
                 "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader"
@@ -109,7 +109,7 @@ class Fills:
         node: Any = branch.node
         self.note_source(branch, tensor, path)
         key = _identity(tensor)
-        if type(tensor) not in _PLAIN and nn.parameter.is_lazy(tensor) and node.is_dense:
+        if type(tensor) not in PLAIN_CLASSES and nn.parameter.is_lazy(tensor) and node.is_dense:
             self._lazy.append((tensor, node.shape))
         claim = node, path
         first = self._claims.setdefault(key, claim)
@@ -141,7 +141,9 @@ class Fills:
     def is_direct(self, node: Node, tensor: torch.Tensor) -> bool:
         """For a node that fits."""
         return node.is_dense and (
-            type(tensor) in _PLAIN or nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)
+            type(tensor) in PLAIN_CLASSES
+            or nn.parameter.is_lazy(tensor)
+            or copies.is_ordinary(tensor)
         )
 
     def note_settings(self, branch: Branch, tensor: torch.Tensor, path: str, *, live: bool) -> None:

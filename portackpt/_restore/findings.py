@@ -15,6 +15,7 @@ from .._format.node import Node
 from .report import Difference, RestoreReport
 from .source import Branch
 
+NOTHING = "nothing"
 _HINTS = 30  # finding near names is slow, so only the first few missing ones get one
 _EMPTY_IT = "empty it first to take the saved items"
 _NAMES = {"none": "None", "stateful": "an object with a state dict", "ndarray": "a NumPy array"}
@@ -48,6 +49,14 @@ def warn_of_positions(file: str, path: str) -> None:
         f"{file}: the state of {paths.shown(path)} is matched by position, so the parameters must "
         "be in the order in which they were saved; save the optimizer itself beside its model to "
         "have them matched by path"
+    )
+
+
+def warn_of_state_dict(file: str, path: str) -> None:
+    warn(
+        f"{file}: {paths.shown(path)} is the state dict of an optimizer, a scheduler or a scaler, "
+        "and filling it does not restore that object; put the object itself in the target, or "
+        "call its load_state_dict afterwards"
     )
 
 

@@ -12,13 +12,14 @@ from torch import nn
 
 from .._format import names, paths
 from .._format.node import ATTRIBUTES
+from .._rng import RNG
 from .._tree import containers, modules, objects, optimizers, registry
 from .._tree.kind import Kind
 from .._tree.walk import named_children, walk
 from . import flattened
 from . import target_parts as parts
-from .attributes import NOTHING
-from .findings import describe, describe_node
+from .findings import NOTHING, describe, describe_node, warn_of_state_dict
+from .held import Held, is_stateful, report_unrestored
 from .members import Names
 from .modules import ModuleMatch, path_of_key
 from .optimizers import OptimizerMatch
@@ -45,15 +46,26 @@ class Matcher:
         self._done: set[int] = set()
         self._optimizers: dict[int, OptimizerMatch] = {}
         self._created: list[Branch] = []
+        self._held: list[Held] = []
 
     def run(self) -> None:
         plan = self._plan
         self._match(plan.source.root, plan.source.root, self._target, "", None)
+        self._match_held()
         self._excuse_ties()
         for optimizer in self._optimizers.values():  # now that every parameter has its paths
             optimizer.run(self._known)
         self._bind_created()
         self._account_for(plan.source.root, isinstance(self._target, (dict, UserDict)))
+
+    def _match_held(self) -> None:
+        """Last, so that a path which the caller gave to the same object comes first."""
+        for obj, path, saved, _ in self._held:
+            if saved is not None:
+                self._match(saved, saved, obj, path, None)
+        for held in self._held:
+            if id(held.obj) not in self._done:
+                report_unrestored(self._plan, held)
 
     def _excuse_ties(self) -> None:
         """What is restored through one of its paths is not missing at the others."""
@@ -77,7 +89,12 @@ class Matcher:
         if parts.wraps_what_was_saved(obj, branch):
             obj, put = obj.data, functools.partial(setattr, obj, "data")
         kind = registry.kind_of(obj)
-        if id(obj) in self._above:
+        if branch is not None and parts.is_detached_state(obj):
+            warn_of_state_dict(self._plan.file.name, path)
+        if obj is RNG:
+            self._plan.findings.refuse(f"{paths.shown(path)} is the class RNG; write RNG()")
+            self._plan.consumed.update([branch] if branch else [])
+        elif id(obj) in self._above:
             self._plan.consumed.update([branch] if branch else [])
         elif kind is modules.MODULE:
             self._module(branch, above, obj, path)
@@ -130,7 +147,9 @@ class Matcher:
             plan.findings.mismatched(path, describe_node(branch.node), "a module")
             return
         plan.entered.add(branch)
-        ModuleMatch(plan, branch, module, path).run()
+        match = ModuleMatch(plan, branch, module, path)
+        match.run()
+        self._held += match.held
 
     def _stateful(
         self, branch: Branch | None, above: Branch, kind: Kind, obj: Any, path: str
@@ -263,6 +282,8 @@ class Matcher:
             is_tensor = child.node is not None and child.node.is_tensor
             if may_skip and child.node is not None and child not in plan.entered and not is_tensor:
                 report.skipped.append(child.path)
+            elif child.is_plain and is_stateful(child.node):
+                plan.findings.differs(child.path, describe_node(child.node), NOTHING)
             elif child.children or child in plan.entered:
                 self._account_for(
                     child, may_skip and child.node is None and child not in plan.entered

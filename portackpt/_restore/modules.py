@@ -22,6 +22,7 @@ from .attributes import Attributes, compare_settings
 from .entries import Entries
 from .fills import fits
 from .findings import describe, describe_node
+from .held import Held, held_by
 from .load_code import LoadCode
 from .plan import Plan, Stage
 from .rehearsal import Outcome, Placeholder
@@ -54,6 +55,7 @@ class ModuleMatch:
             }
         self._entries = Entries(branch, root, self._expected)
         self._leaves = self._entries.leaves
+        self.held: list[Held] = []  # for the caller, who knows the rest of the target
         self._values: dict[str, Callable[[], Any]] = {}
 
     def path_of(self, key: str) -> str:
@@ -120,6 +122,7 @@ class ModuleMatch:
             attributes.match(
                 mount.module, branch, path, any_entry=not prefix.startswith(self._code.watched)
             )
+            self.held += held_by(mount.module, branch, path)
             # A model in another mode is one difference, not one for each layer.
             parent = modules.split_key(prefix[:-1], self._mounts)[0]
             if id(mount.module) not in seen and compare_settings(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._load.survey import STATE_DICT_MARKS
 from .._tree import containers, objects, registry
 from .._tree.kind import Kind, Unstorable
 from .._tree.walk import walk
@@ -34,6 +35,11 @@ def are_lists(branch: Branch | None, obj: Any) -> bool:
 def is_data(obj: Any) -> bool:
     """Whether it holds nothing that others are bound to, so that the caller could empty it."""
     return not any(v.kind.stateful if v.kind else is_trained(v.obj) for v in walk(obj))
+
+
+def is_detached_state(obj: Any) -> bool:
+    """Unlike a module's, these state dicts are copies, at least in part."""
+    return type(obj) is dict and any(obj.keys() >= marks for marks in STATE_DICT_MARKS)
 
 
 def wraps_what_was_saved(obj: Any, branch: Branch | None) -> bool:

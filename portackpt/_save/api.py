@@ -31,14 +31,12 @@ def save(
     reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
     save is faster but may not survive a power cut.
     """
-    name = streams.name_of(f)
-    warn_of_suffix(name)
     pending.queue.wait_for(f)
-    with naming(name), collector_paused():
+    with naming(streams.name_of(f)), collector_paused():
         write_tree(encode(obj, metadata, exclude), f, fsync, progress)
 
 
-def warn_of_suffix(name: str) -> None:
+def _warn_of_suffix(name: str) -> None:
     """Not for .pt or .ckpt, which scripts and frameworks keep whatever writes them."""
     if name.lower().endswith((".safetensors", ".npz")):
         warn(
@@ -84,6 +82,7 @@ def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
 
 
 def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress) -> None:
+    _warn_of_suffix(streams.name_of(f))
     with core_writer(f, fsync) as writer:
         awaited = writer.add(root, True)
         total = sum(node.nbytes for node in awaited) if progress else 0

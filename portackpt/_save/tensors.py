@@ -18,8 +18,6 @@ from .._tensors.writing import InMemory
 from .._tree import trust
 from .._tree.kind import Unstorable
 
-PLAIN = (torch.Tensor, nn.Parameter)
-
 # All that a usual tensor's node depends on, fetched in one call.
 _FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_grad")
 
@@ -106,7 +104,7 @@ class TensorTable:
         if is_new and is_in_order and tensor.is_leaf and not tensor.is_complex():
             self._patterns[_FACTS(tensor)] = values, tensor.stride()
         cls = identity.class_of(tensor)
-        is_plain = cls in PLAIN or values.type == "uninitialized"
+        is_plain = cls in identity.PLAIN_CLASSES or values.type == "uninitialized"
         if is_new and is_plain and not identity.attributes_of(tensor):
             return values
         attrs = {"type": "tensor_object", **_flags(isinstance(tensor, nn.Parameter), tensor)}
