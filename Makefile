@@ -13,7 +13,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: build test test-slow demo bench lint lint-python lint-native
 .PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
-.PHONY: native test-core test-cpp test-libtorch test-julia release-check
+.PHONY: native test-core test-cpp test-libtorch test-julia test-install release-check
 
 $(VENV)/.dependencies: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -45,7 +45,11 @@ bench: build $(VENV)/.peers
 	  --folder build --json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/properties.py --folder build
-	$(BIN)/python benchmarks/refusals.py --folder build
+	$(BIN)/python benchmarks/sharded.py --folder build
+	$(BIN)/python benchmarks/converting.py
+	$(BIN)/python benchmarks/command.py
+	$(BIN)/python benchmarks/interrupts.py --folder build
+	$(BIN)/python benchmarks/refusals.py --folder build --large
 
 lint: lint-python lint-native
 
@@ -101,6 +105,9 @@ test-sanitizers: test-asan fuzz-short test-tsan
 test-cpp test-libtorch test-julia: test-%: build
 	$(BIN)/pytest tests/native/test_$*.py
 
+test-install: build
+	$(BIN)/pytest tests/release/test_install.py -k sdist
+
 # Here a missing compiler or emulator is a failure, not a skip. docs/cpp.md lists the packages.
 release-check: build
-	CI=true $(BIN)/pytest tests/native/test_platforms.py
+	CI=true $(BIN)/pytest -rsP tests/release tests/native/test_platforms.py

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import torch
 
+from .._adapters import torch_private
 from .._errors import CorruptError, Error, UnsupportedError, UntrustedError
 from .notes import Notes
 from .stand_ins import StandIns
@@ -42,13 +43,13 @@ def _explain(error: Exception, file: IO[bytes], pickles: int) -> Error:
         for _ in range(pickles):
             for operation, argument, _ in pickletools.genops(file):
                 protocol = max(protocol, operation.proto)
-                if argument in ("_modules", "_parameters"):
+                if argument in torch_private.MEMBER_TABLES.values():
                     texts.add(argument)
     except (ValueError, MemoryError, OverflowError) as damage:
         return _damaged(damage)
     if not isinstance(error, pickle.UnpicklingError):
         return _damaged(error)
-    if len(texts) == 2:
+    if len(texts) == len(torch_private.MEMBER_TABLES):
         return UntrustedError(
             "this is a whole pickled model, and unpickling it could run any code; if you trust "
             f"the file, run this where the model's classes can be imported: model = {_LOAD}; "

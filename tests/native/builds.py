@@ -9,11 +9,12 @@ from support.outside import need_program
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, status=0, **environment):
+def run(*command, status=0, folder=None, **environment):
     """What the command printed: its output, or its errors if it is meant to fail."""
     done = subprocess.run(
         [str(part) for part in command],
         env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        cwd=folder,
         capture_output=True,
         encoding="utf-8",
         errors="replace",

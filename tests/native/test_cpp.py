@@ -1,11 +1,10 @@
 import re
-import shutil
 import sys
 
 import pytest
-import torch
 from native import samples
 from native.builds import ROOT, build, run
+from native.consuming import CONSUMER, assert_gives_pythons_scores, assert_serves_a_project
 from support import judge
 from support.outside import need_program
 from support.trees import assert_same
@@ -13,32 +12,11 @@ from support.trees import assert_same
 import portackpt
 from spec import spec_reader
 
-CONSUMER = ROOT / "tests/native/consumer"
-
 
 @pytest.fixture(scope="module")
 def classify(installed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     return build(ROOT / "examples/cpp", folder, CMAKE_PREFIX_PATH=installed) / "classify"
-
-
-def assert_gives_pythons_scores(program, file):
-    tree = portackpt.load(file)
-    lines = run(program, file).splitlines()
-    scores = torch.tensor([[float(score) for score in line.split()] for line in lines])
-    torch.testing.assert_close(scores, tree["model"](tree["points"]), atol=1e-4, rtol=1e-5)
-    assert (scores.argmax(1) == tree["labels"]).float().mean() > 0.9
-
-
-def assert_serves_a_project(folder, file, **settings):
-    build(CONSUMER, folder / "consumer", **settings)
-    samples.example.main(file)
-    assert_gives_pythons_scores(folder / "consumer/classify", file)
-    assert run(folder / "consumer/print_step", file) == "100\n"
-
-
-def modules_in(package):
-    return {path.relative_to(package) for path in package.rglob("*.py*") if path.suffix != ".pyc"}
 
 
 def test_the_example_gives_pythons_outputs_with_no_library_but_the_standard_one(classify, file):
@@ -92,25 +70,6 @@ def test_find_package_works_from_an_install(installed, tmp_path, file):
 
 def test_add_subdirectory_works(tmp_path, file):
     assert_serves_a_project(tmp_path, file, CHECKOUT=ROOT)
-
-
-def test_find_package_works_from_a_wheel_that_was_built_from_the_sdist(tmp_path, file):
-    source, site = tmp_path / "source", tmp_path / "site"
-    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so")
-    shutil.copytree(ROOT, source, ignore=leftovers)
-    script = (
-        "import os, sys, setuptools.build_meta as b; os.chdir(sys.argv[1]); b.build_sdist('..')"
-    )
-    run(sys.executable, "-c", script, source)
-    [sdist] = tmp_path.glob("*.tar.gz")
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, sdist)
-    assert modules_in(site / "portackpt") == modules_in(source / "portackpt")
-    shutil.rmtree(source)
-
-    folder = run(site / "bin/portackpt", "--cmake-dir", PYTHONPATH=site).strip()
-    assert folder.startswith(str(site))
-    assert_serves_a_project(tmp_path, file, portackpt_DIR=folder, WANTED_VERSION="0.1")
 
 
 def test_the_checkouts_package_refuses_another_version(tmp_path):
