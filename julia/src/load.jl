@@ -98,7 +98,8 @@ text_of(bytes) = String(bytes[1:something(findlast(!iszero, bytes), 0)])
 
 function decode_dataset(loader, path, node)
     is_text = node.dtype == "string"
-    element = get(ELEMENTS, node.dtype, node.item_size == 2 && !is_text ? UInt16 : UInt8)
+    bits = is_text ? 8 : 8 * node.item_size
+    element = ELEMENTS[haskey(ELEMENTS, node.dtype) ? node.dtype : "uint$bits"]
     dims = reverse(is_text ? [node.shape; node.item_size] : node.shape)
     data = read_into!(Array{element}(undef, dims...), loader.reader, path, node)
     node.type in PLAIN_VALUES && return plain_value(loader, path, node, data)

@@ -42,6 +42,14 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         end
     end
 
+    @testset "a dtype that Julia lacks keeps its bits" begin
+        for (dtype, element) in (("bits8", UInt8), ("bfloat16", UInt16), ("bcomplex32", UInt32))
+            bits = rand(element, 2, 3)
+            back = round_trip(Portackpt.Dataset(bits, dtype, Portackpt.Attributes()))
+            @test back.dtype == dtype && same(back.data, bits)
+        end
+    end
+
     @testset "a tied array is stored once and comes back tied" begin
         weight = rand(Float32, 100, 100)
         back = round_trip((a = weight, b = (weight,), copy = copy(weight)))
