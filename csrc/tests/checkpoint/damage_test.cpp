@@ -83,6 +83,7 @@ TEST(a_file_that_shrinks_under_its_reader_is_reported) {
 TEST(other_files_are_named_for_what_they_are) {
   CHECK_FAILS("format", "zip archive", load("PK\3\4" + sound_file()));
   CHECK_FAILS("format", "safetensors", load(u64(2) + "{}"));
+  CHECK_FAILS("format", "safetensors", load(u64(0x4B50) + "{}"));  // the length reads "PK"
   CHECK_FAILS("format", "pickle", load("\x80\2}."));
   CHECK_FAILS("format", "Git LFS", load("version https://git-lfs.github.com/spec/v1\n"));
   CHECK_FAILS("format", "web page", load("<!DOCTYPE html>"));
