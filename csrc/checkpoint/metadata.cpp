@@ -13,7 +13,6 @@ namespace {
 using hdf5::require;
 using Integers = std::vector<std::int64_t>;
 
-// These attributes complete what HDF5 says of a dataset. They never show in a Node.
 constexpr std::string_view kDType = "dtype";
 constexpr std::string_view kShape = "shape";
 constexpr std::string_view kFirstBlock = "first_block";
@@ -127,12 +126,8 @@ class HeaderReader {
     }
     if (!object.datatype.empty()) {
       node.dataset = dataset_of(object);
-      const auto consumed = [](const hdf5::Attribute& attribute) {
-        return attribute.name == kDType || attribute.name == kShape ||
-               attribute.name == kFirstBlock;
-      };
       auto& attributes = object.attributes;
-      attributes.erase(std::remove_if(attributes.begin(), attributes.end(), consumed),
+      attributes.erase(std::remove_if(attributes.begin(), attributes.end(), is_own_attribute),
                        attributes.end());
     }
     node.attributes = std::move(object.attributes);
@@ -178,6 +173,10 @@ class HeaderReader {
 };
 
 }  // namespace
+
+bool is_own_attribute(const hdf5::Attribute& attribute) {
+  return attribute.name == kDType || attribute.name == kShape || attribute.name == kFirstBlock;
+}
 
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata) {
   Envelope envelope;

@@ -19,6 +19,9 @@ constexpr std::string_view kUnknownDType = "dtype ";
 
 inline bool has_unknown_dtype(std::string_view type) { return type.rfind(kUnknownDType, 0) == 0; }
 
+// Whether it is one of those that complete what HDF5 says of a dataset. A dataset's Node has none.
+bool is_own_attribute(const hdf5::Attribute& attribute);
+
 // Appends the headers to `metadata`, which holds the inline values and will be written at
 // `address`. The result lacks only the metadata's checksum.
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata);

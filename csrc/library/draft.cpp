@@ -99,10 +99,8 @@ void Draft::add_dataset(std::string_view path, checkpoint::Dataset dataset,
                         hdf5::Attributes attributes, const void* data) {
   const Vacancy place = vacancy(path);
   demand(data != nullptr || dataset.size == 0, "the data is null");
-  for (const hdf5::Attribute& each : attributes) {
-    demand(each.name != "dtype" && each.name != "shape" && each.name != "first_block",
-           "dtype, shape and first_block are the format's own attributes; leave them out");
-  }
+  demand(std::none_of(attributes.begin(), attributes.end(), checkpoint::is_own_attribute),
+         "dtype, shape and first_block are the format's own attributes; leave them out");
   const bool is_tensor = hdf5::find<std::string>(attributes, "type") == nullptr;
   demand(!is_tensor || dataset.dtype != DType::string, "a tensor cannot hold strings");
   const std::string_view bytes(static_cast<const char*>(data), dataset.size);
