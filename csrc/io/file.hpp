@@ -1,4 +1,4 @@
-// All file I/O goes through these two interfaces, so that tests can make any call fail.
+// All file I/O goes through these interfaces, so that tests can make any call fail.
 #pragma once
 
 #include <cerrno>
