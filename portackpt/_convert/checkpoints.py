@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._format.file import File
-from .._format.node import Node
+from .._format.node import OF_THE_FILE, Node
 from .._tensors.writing import datasets_under
 from .notes import Notes
 from .sealing import PIECE_SIZE, Streamed
-
-# These describe the file that is read. The core states them anew for the one that it writes.
-_OF_THE_FILE = ("format", "format_version", "portackpt_version", "required_features")
 
 
 class Original:
@@ -60,7 +57,7 @@ class Original:
             return copies[node]
 
         root = copy(self.file.root)
-        root.attrs = {name: v for name, v in root.attrs.items() if name not in _OF_THE_FILE}
+        root.attrs = {name: v for name, v in root.attrs.items() if name not in OF_THE_FILE}
         return root
 
 

@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 from .._errors import naming
 from .._format import atoms
 from .._format.file import File
-from .._format.node import KEYS, METADATA, OBJECT, POSITION, TENSORS, VALUE, Node
+from .._format.node import KEYS, METADATA, OBJECT, OF_THE_FILE, POSITION, TENSORS, VALUE, Node
 from .._listing.facts import size_of
 from .._listing.labels import ARRAYS, SEQUENCES, kind_of, size_text
 from .._listing.values import SPELLED, WRAPPERS, decoding, is_small_value, preview
 
 _FLAGS = ("parameter", "requires_grad")
 # The kind shows the first two. The number of a storage, and who wrote a file, mean nothing here.
-_UNCOMPARED = frozenset(
-    {"dtype", "shape", "storage", "required_features"}
-    | {"format", "format_version", "portackpt_version", "torch_version"}
-)
+_UNCOMPARED = OF_THE_FILE | {"dtype", "shape", "storage", "torch_version"}
 # The last three list a module's members, which its paths show too.
 _NO_SETTINGS = frozenset(
     {KEYS, METADATA, OBJECT, POSITION, TENSORS, VALUE, ".parameters", ".buffers", ".modules"}

@@ -11,15 +11,13 @@ from h5py import h5d, h5g, h5o, h5r, h5t
 from .. import _core
 from .._errors import FormatError, LimitError, UnsupportedError
 from .._format import atoms, names, paths
-from .._format.node import Node
+from .._format.node import WRITTEN_BY_CORE, Node
 from . import attributes, edits, links, refusals, strings
 from .datasets import Stored, dtype_of
 
 CHECKSUMS = ".checksums"
 _ORDER = ".order"
 _BLOCK_SIZES = [1 << power for power in range(6, 25)]
-# The core writes these itself.
-_ROOT_ATTRIBUTES = ("format", "format_version", "portackpt_version")
 
 
 class Survey:
@@ -47,7 +45,7 @@ class Survey:
                     "reads version 1; upgrade portackpt"
                 )
             root = self._node(group, "", 0)
-        root.attrs = {name: v for name, v in root.attrs.items() if name not in _ROOT_ATTRIBUTES}
+        root.attrs = {name: v for name, v in root.attrs.items() if name not in WRITTEN_BY_CORE}
         return root
 
     def _node(self, obj: Any, path: str, depth: int) -> Node:

@@ -18,6 +18,11 @@ POSITION = ".position"
 TENSORS = ".tensors"
 VALUE = ".value"
 
+# Attributes of the root that describe the file rather than the tree.
+WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
+REQUIRED_FEATURES = "required_features"
+OF_THE_FILE = WRITTEN_BY_CORE | {REQUIRED_FEATURES}
+
 # Groups that stand for one tensor.
 TENSOR_GROUPS = frozenset({"sparse", "quantized", "uninitialized"})
 

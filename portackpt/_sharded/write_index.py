@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from .._errors import MismatchError
 from .._format import atoms, dtypes, names, paths
-from .._format.node import Node
+from .._format.node import REQUIRED_FEATURES, Node
 from .._save.encoder import Encoder
 from . import nesting
 from .index import FEATURE, PLANNER_DATA, TABLE
@@ -37,7 +37,7 @@ class IndexDraft:
         self._boxes: dict[Any, Node] = {}
         self._shards: dict[tuple[int, ...], Node] = {}
         self._encoder, self._lists = Encoder(), list[Node]()
-        self.root = Node({"required_features": FEATURE, "flattened": 1}, {})
+        self.root = Node({REQUIRED_FEATURES: FEATURE, "flattened": 1}, {})
         self._fill(metadata)
 
     def _fill(self, metadata: Metadata) -> None:
