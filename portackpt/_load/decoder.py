@@ -23,7 +23,6 @@ from .survey import rebuilds
 from .tensors import TensorLoader
 from .vetting import Vetter
 
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 _NOT_EXTRAS = (KEYS, TENSORS, METADATA)
 # Layers that each refer to the next make a chain of any length. From here on it is taken in turns.
 _DEEP = 16
@@ -149,7 +148,7 @@ class Decoder:
             return self._loader.placement.named(saved, paths.logical(path), remap=self._in_module)
         if kind == "torch_constant":
             constant = vars(torch).get(atoms.read_text(node, raw))
-            if not isinstance(constant, _TORCH_CONSTANTS):
+            if not isinstance(constant, registry.TORCH_CONSTANTS):
                 raise Unstorable(f"torch.{atoms.read_text(node, raw)}, which this torch lacks")
             return constant
         raise refusals.unknown_type(kind, path)

@@ -35,7 +35,6 @@ from .tensors import TensorTable, is_record
 from .tolerance import Tolerance
 
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
-_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 
 
 class Encoder:
@@ -294,7 +293,7 @@ def _is_stored_once(kind: Kind, parts: Parts) -> bool:
 def _by_name(obj: Any) -> Node:
     if isinstance(obj, torch.device):
         return atoms.text("device", str(obj))
-    if isinstance(obj, _TORCH_CONSTANTS):
+    if isinstance(obj, registry.TORCH_CONSTANTS):
         return atoms.text("torch_constant", str(obj).removeprefix("torch."))
     if isinstance(obj, type):
         return atoms.text("callable", trust.full_name(obj))

@@ -32,6 +32,8 @@ _ALL = [
 BY_NAME = {kind.name: kind for kind in _ALL}
 _BY_CLASS = {kind.base: kind for kind in _ALL if kind.base}
 
+TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+
 # Stored as one dataset, or by name.
 _NO_PARTS = (
     type(None),
@@ -41,11 +43,8 @@ _NO_PARTS = (
     types.BuiltinFunctionType,
     types.ModuleType,
     torch.Tensor,
-    torch.dtype,
     torch.device,
-    torch.layout,
-    torch.memory_format,
-    torch.qscheme,
+    *TORCH_CONSTANTS,
 )
 _SCHEDULERS = (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
