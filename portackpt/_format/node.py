@@ -16,6 +16,7 @@ OBJECT = ".object"
 PLAIN = ".plain"
 POSITION = ".position"
 TENSORS = ".tensors"
+UNOWNED = ".unowned"
 VALUE = ".value"
 
 # Attributes of the root that describe the file rather than the tree.

@@ -9,7 +9,7 @@ import torch
 
 from .._format import names, paths
 from .._format.file import File
-from .._format.node import INFO, OBJECT, PLAIN, Node, malformed
+from .._format.node import INFO, OBJECT, PLAIN, UNOWNED, Node, malformed
 from .._tree.modules import new_state_dict
 
 # Decodes the child of a group, given the group, the child's name and the group's path.
@@ -98,6 +98,6 @@ def optimizer_state_dict(file: File, node: Node, path: str, child: Child) -> dic
         if member.state is not None:
             above, _, name = f"state/{member.key}".rpartition("/")
             state[number] = child(node.at(above) or node, name, paths.join(path, above))
-    if node.get(".unowned"):
-        state.update(as_dict(child(node, ".unowned", path), path))
+    if node.get(UNOWNED):
+        state.update(as_dict(child(node, UNOWNED, path), path))
     return {"state": state, "param_groups": groups, **rest}  # type: ignore[dict-item]

@@ -8,7 +8,18 @@ from collections.abc import Container
 
 from .._format import paths
 from .._format.file import File
-from .._format.node import ATTRIBUTES, INFO, METADATA, OBJECT, PLAIN, POSITION, TENSORS, VALUE, Node
+from .._format.node import (
+    ATTRIBUTES,
+    INFO,
+    METADATA,
+    OBJECT,
+    PLAIN,
+    POSITION,
+    TENSORS,
+    UNOWNED,
+    VALUE,
+    Node,
+)
 from .._tree import objects, optimizers, registry
 from . import refusals, state_dicts
 from .budget import Budget
@@ -35,7 +46,7 @@ STATE_DICT_MARKS = (
 # Reserved children whose contents go into the object, rather than they themselves.
 _COPIED = (
     *(ATTRIBUTES, INFO, OBJECT, PLAIN, ".buffers", ".fields", ".hooks", ".modules"),
-    *(".non_persistent", ".parameters", ".state", ".unowned"),
+    *(".non_persistent", ".parameters", ".state", UNOWNED),
 )
 _STEPS_FOR_A_MEMBER = 8
 _READ_AT_EACH_LINK = ("reference", "callable", "device", "torch_constant")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._format import names, paths
-from .._format.node import Node
+from .._format.node import UNOWNED, Node
 from .._load.survey import Role
 from .._tree import allowed, optimizers, trust
 from .._tree.walk import substitute, tensors_in
@@ -18,8 +18,6 @@ from .findings import describe, describe_node
 from .members import Names, Pairing, Saved, saved_members
 from .plan import Plan, Stage
 from .source import Branch
-
-_UNOWNED = ".unowned"
 
 
 class OptimizerMatch:
@@ -55,7 +53,7 @@ class OptimizerMatch:
         self._pairing = Pairing(plan, known, self._optimizer, members, self._path)
         self._match_groups(groups_path, self._match_states())
         for name, child in (node.children or {}).items():
-            if name == _UNOWNED or (name[0] != "." and name not in ("state", "param_groups")):
+            if name == UNOWNED or (name[0] != "." and name not in ("state", "param_groups")):
                 home = paths.join(branch.path, name)
                 value = plan.value(plan.late, child, home, node.record(name))
                 self._rest[names.key_of(name)] = value
@@ -165,7 +163,7 @@ class OptimizerMatch:
                 states[index] = _copied(value(), parameters[index]) if node in used else value()
                 used.add(node)
         rest = {key: value() for key, value in self._rest.items()}
-        states.update(rest.pop(_UNOWNED, {}))
+        states.update(rest.pop(UNOWNED, {}))
         sources = dict(enumerate(self.group_sources))
         options = []
         for number, own in enumerate(optimizer.param_groups):
