@@ -67,7 +67,8 @@ class Attributes:
         for name, saved in branch.children.items():
             key = names.unescape(name)
             is_open = saved.is_plain and key in current and key not in held
-            if is_open and _is_vacant(current[key]) and not screening.is_guarded(key):
+            is_open = is_open and not screening.is_machinery(type(module), key)
+            if is_open and _is_vacant(current[key]):
                 self._create(module, key, saved, paths.join(path, name))
         self._fill_meta_buffers(module, branch, path)
 

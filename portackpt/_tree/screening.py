@@ -34,6 +34,7 @@ _ADDRESSES = ("__array_interface__", "__cuda_array_interface__")
 # Hooks that assign to the attribute which one of their own names.
 _ASSIGNING = {prune.BasePruningMethod: "_tensor_name", WeightNorm: "name", SpectralNorm: "name"}
 _TABLE_KEYS = "_keys"  # a ParameterDict hands out its attribute of each of these names
+_MODULE_MACHINERY = MACHINERY | {_NEXT_CLASS, _TABLE_KEYS}
 _STATE_SCALARS = ("step", "eta", "mu", "mu_product")
 _SCALARS = (type(None), bool, int, float, complex, str)
 
@@ -50,14 +51,19 @@ def _methods(cls: type) -> frozenset[str]:
     )
 
 
+def is_machinery(cls: type, name: str) -> bool:
+    """Whether listed code relies on what a module of this class has under this name."""
+    return name.startswith("__") or name in _MODULE_MACHINERY or name in _methods(cls)
+
+
 @functools.cache
 def _guarded_names() -> frozenset[str]:
     methods = [_methods(cls) for cls in (torch.Tensor, *allowed.classes())]
-    return MACHINERY.union(*methods, _ASSIGNING.values(), [_NEXT_CLASS, _TABLE_KEYS])
+    return _MODULE_MACHINERY.union(*methods, _ASSIGNING.values())
 
 
-def is_guarded(name: object) -> bool:
-    """Whether some listed code relies on what an object has under this name."""
+def _is_guarded(name: object) -> bool:
+    """The same for an object of any class, since a hook can be handed any."""
     return type(name) is not str or name.startswith("__") or name in _guarded_names()
 
 
@@ -173,7 +179,7 @@ def _check_object(cls: type, parts: Parts) -> None:
     elif issubclass(cls, torch.amp.GradScaler):
         raise Unstorable("a scaler whose state is not a dict")
     for base, field in _ASSIGNING.items():
-        if issubclass(cls, base) and is_guarded(parts.items.get(field)):
+        if issubclass(cls, base) and _is_guarded(parts.items.get(field)):
             raise Unstorable("a hook that would replace a part of torch's own machinery")
 
 

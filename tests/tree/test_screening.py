@@ -172,6 +172,14 @@ def test_restore_does_not_give_an_empty_parameter_dict_a_method_as_a_key(file):
     assert list(target[1].values()) == []
 
 
+@pytest.mark.parametrize("name", ["mean", "std", "scale", "count"])
+def test_restore_fills_an_empty_attribute_named_like_a_method_of_another_class(name, file):
+    portackpt.save(with_attributes(nn.Linear(1, 1), **{name: torch.arange(3.0)}), file)
+    target = with_attributes(nn.Linear(1, 1), **{name: None})
+    portackpt.restore(target, file)
+    assert getattr(target, name).tolist() == [0, 1, 2]
+
+
 def test_restore_takes_only_a_dict_as_the_attributes_of_a_schedule(file):
     scheduler = lr_scheduler.LambdaLR(sgd(), lambda step: 1)
     portackpt.save({"a": {**scheduler.state_dict(), "lr_lambdas": [[((), 1)]]}}, file)
