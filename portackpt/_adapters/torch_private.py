@@ -60,7 +60,8 @@ _WRAPPERS = (
         CHECKPOINT_CHILD,
     ),
 )
-COMPILED_MARK = "_is_torch_compile"  # what torch.compile leaves on the module that it wraps
+# What torch.compile leaves on the module that it wraps; the second, once Lightning has patched it.
+COMPILED_MARKS = frozenset({"_is_torch_compile", "_compile_kwargs"})
 WRAPPER_CHILDREN = frozenset(child for _, _, child in _WRAPPERS)
 
 

@@ -50,6 +50,6 @@ def report_unrestored(plan: Plan, held: Held) -> None:
     if held.is_hidden:
         warn(
             f"{plan.file.name}: {held.path} is not restored, since what refers back to its module, "
-            "as a trainer does, is stored only for `load`; put it in the tree beside the module "
-            "when you save and restore, or save with it in `exclude`"
+            "as a trainer does, or has no working state_dict(), is stored only for `load`; put it "
+            "in the tree beside the module when you save and restore, or save with it in `exclude`"
         )

@@ -176,11 +176,15 @@ def _screen(obj: Any, state: Any) -> None:
             raise Unstorable("a scheduler, but is not a dict")
         return
     screening.check_attributes(type(obj), state)
-    if kind_of(obj) is objects.SCHEDULER and isinstance(nested := state.get("_schedulers"), list):
-        for each in zip(getattr(obj, "_schedulers", ()), nested, strict=False):
-            _screen(*each)
-    elif kind_of(obj) is objects.SCHEDULER and "_schedulers" in state:
+    if kind_of(obj) is not objects.SCHEDULER or "_schedulers" not in state:
+        return
+    own, nested = getattr(obj, "_schedulers", ()), state["_schedulers"]
+    if isinstance(own, dict) and isinstance(nested, dict):
+        own, nested = list(own.values()), [nested.get(key, {}) for key in own]
+    if not isinstance(nested, (list, tuple)):
         raise Unstorable("a scheduler whose parts are not a list")
+    for each in zip(own, nested, strict=False):
+        _screen(*each)
 
 
 def _regroup(saved: Any, current: Any, sources: list[int | None]) -> None:

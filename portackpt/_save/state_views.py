@@ -14,7 +14,7 @@ from .._format import atoms, names, paths
 from .._format.node import INFO, PLAIN, POSITION, VALUE, Node
 from .._tree import modules, optimizers
 from .._tree.attributes import stateful_attributes, tensor_attributes
-from .._tree.kind import Kind, Parts
+from .._tree.kind import Kind, Parts, Unstorable
 from .exclusion import Exclusion
 from .tensors import TensorTable, is_record
 from .tolerance import Tolerance
@@ -40,20 +40,27 @@ class Encoder(Protocol):
 def encode(encoder: Encoder, kind: Kind, obj: Any, path: str) -> Node:
     if kind is modules.MODULE and not encoder.hidden:
         return _ModuleView(encoder, obj).encode("", path)
+    # Nothing can ask for the paths of what is hidden.
+    shows_state = not encoder.hidden and kind is not optimizers.OPTIMIZER
+    state = _state_of(kind, obj) if shows_state else None
     with encoder.group(kind, obj, path) as node:
         encoder.add_parts_later(node, kind, obj, path)
-        if encoder.hidden:
-            pass  # nothing can ask for these paths
-        elif kind is optimizers.OPTIMIZER:
-            encoder.optimizers.append((node, obj, path))  # its parameters may have no paths yet
-        else:
-            state = kind.state(obj)
+        if shows_state:
             with encoder.tolerating(Tolerance.FUNCTIONS):
                 if type(state) is dict:
                     encoder.fill(node, Parts(state, {}), path)
                 else:
                     encoder.link(node, VALUE, state, paths.join(path, VALUE))
+        elif not encoder.hidden:
+            encoder.optimizers.append((node, obj, path))  # its parameters may have no paths yet
     return node
+
+
+def _state_of(kind: Kind, obj: Any) -> Any:
+    try:
+        return kind.state(obj)
+    except Exception as error:
+        raise Unstorable(f"an object whose state_dict() fails ({error})") from error
 
 
 def _strings(values: list[str]) -> Node:
@@ -120,13 +127,18 @@ class _ModuleView:
 
     def _add_attributes(self, node: Node, module: torch.nn.Module, path: str) -> None:
         listed = []
-        held = tensor_attributes(module, self._members) | stateful_attributes(module)
+        stateful = stateful_attributes(module)
+        held = tensor_attributes(module, self._members) | stateful
         with self._encoder.tolerating(Tolerance.ANYTHING):
             for key, value in held.items():
                 name = names.escape(key)
                 if node.get(name) is None:
                     self._encoder.link(node, name, value, paths.join(path, name))
-                    listed += [name] if node.get(name) else []
+                    stored = node.get(name)
+                    if stored and stored.type == "unsupported" and key in stateful:
+                        del (node.children or {})[name]  # `load` does without its state dict
+                    elif stored:
+                        listed.append(name)
         if listed:
             self._encoder.attach(node, PLAIN, _strings(listed))
 

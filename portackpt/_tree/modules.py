@@ -19,7 +19,7 @@ from .kind import Kind, Parts, Unstorable
 _MEMBERS = torch_private.MEMBER_TABLES
 _BLANK = vars(nn.Module())
 _HOOK_TABLES = frozenset(name for name in _BLANK if "_hooks" in name)
-MACHINERY = frozenset(_BLANK) - {"training"} | {torch_private.COMPILED_MARK}
+MACHINERY = frozenset(_BLANK) - {"training"} | torch_private.COMPILED_MARKS
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -114,7 +114,8 @@ class Module(Kind):
         if not isinstance(state, dict) or not all(name in state for name in _MEMBERS.values()):
             raise Unstorable("a module with a state of its own making")
         items = transformers.without_transient(dict(state))
-        items.pop(torch_private.COMPILED_MARK, None)
+        for mark in torch_private.COMPILED_MARKS:
+            items.pop(mark, None)
         extras = hooks.take_tables(items, _HOOK_TABLES)
         if items.get(torch_private.BACKWARD_HOOK_STYLE, False) is None:
             del items[torch_private.BACKWARD_HOOK_STYLE]

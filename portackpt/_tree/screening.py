@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim import lr_scheduler
 
 from .._adapters import torch_private
 from . import allowed
@@ -35,6 +36,7 @@ _ADDRESSES = ("__array_interface__", "__cuda_array_interface__")
 _ASSIGNING = {prune.BasePruningMethod: "_tensor_name", WeightNorm: "name", SpectralNorm: "name"}
 _TABLE_KEYS = "_keys"  # a ParameterDict hands out its attribute of each of these names
 _MODULE_MACHINERY = MACHINERY | {_NEXT_CLASS, _TABLE_KEYS}
+_WITH_SCHEDULES = (lr_scheduler.LambdaLR, lr_scheduler.MultiplicativeLR, lr_scheduler.CyclicLR)
 _STATE_SCALARS = ("step", "eta", "mu", "mu_product")
 _SCALARS = (type(None), bool, int, float, complex, str)
 
@@ -85,7 +87,7 @@ def _check_schedules(state: Mapping[Any, Any]) -> None:
 
 
 def check_attributes(cls: type, attributes: Mapping[Any, Any]) -> None:
-    if issubclass(cls, torch.optim.lr_scheduler.LRScheduler):
+    if issubclass(cls, _WITH_SCHEDULES):
         _check_schedules(attributes)
     for name, value in attributes.items():
         if name in _ADDRESSES:

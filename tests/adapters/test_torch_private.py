@@ -121,7 +121,7 @@ def test_wrappers_name_their_child():
     names = [private.wrapped_child(wrapper) for wrapper in wrappers]
     assert [getattr(w, name) for w, name in zip(wrappers, names, strict=True)] == [inner] * 3
     assert (set(names), names[2]) == (private.WRAPPER_CHILDREN, private.CHECKPOINT_CHILD)
-    assert set(vars(inner)) - before <= {private.COMPILED_MARK}
+    assert set(vars(inner)) - before <= private.COMPILED_MARKS
     assert private.wrapped_child(nn.ModuleDict({"module": inner})) is None
 
 

@@ -1,7 +1,6 @@
 """Other Pythons and torches, from conda-forge's small CPU builds."""
 
 import re
-import shutil
 from typing import NamedTuple
 
 from native.builds import ROOT, run

@@ -35,9 +35,20 @@ def recurrent():
 
 
 MODELS = [convolutions, transformer, recurrent]
-OPTIMIZERS = """
-    ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD
-""".split()
+OPTIMIZERS = [
+    "ASGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
+]
 SCHEDULERS = {
     "ConstantLR": {},
     "CosineAnnealingLR": {"T_max": 9},

@@ -149,3 +149,24 @@ def test_both_remedies_for_an_owner_work(file):
     portackpt.save({"model": saved, "trainer": saved.trainer}, file)
     portackpt.restore({"model": model, "trainer": model.trainer}, file)
     assert model.trainer.count == 5
+
+
+class NeedsArguments:
+    def state_dict(self, prefix):
+        return {prefix: 1}
+
+    def load_state_dict(self, state):
+        raise AssertionError("nothing was saved for it")
+
+
+def test_an_attribute_whose_state_dict_fails_does_not_stop_a_save(file):
+    saved, target = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved.tracker, target.tracker = NeedsArguments(), NeedsArguments()
+    portackpt.save(saved, file)
+    with pytest.warns(portackpt.PortackptWarning, match="tracker is not restored"):
+        report = portackpt.restore(target, file)
+    assert torch.equal(target.weight, saved.weight)
+    assert [difference.path for difference in report.differences] == ["tracker"]
+    assert type(portackpt.load(file, trusted=[NeedsArguments]).tracker) is NeedsArguments
+    with pytest.raises(portackpt.UnsupportedError, match=r"tracker is an object whose state_dict"):
+        portackpt.save({"tracker": saved.tracker}, file)

@@ -153,3 +153,27 @@ def test_device_moves_a_trainer(accelerator, file):
     for parameter in trainer.model.parameters():
         moment = trainer.optimizer.state[parameter]["exp_avg"]
         assert parameter.device == moment.device == torch.device(accelerator)
+
+
+class Phases(torch.optim.lr_scheduler.LRScheduler):
+    """It uses two of the names that torch's schedulers use, for other things."""
+
+    def __init__(self, optimizer, rate):
+        self._schedulers, self.lr_lambdas = {"warm": rate}, rate
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.lr_lambdas]
+
+
+def test_a_scheduler_of_ones_own_may_keep_its_parts_as_it_likes(file):
+    def build(rate):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        return {"model": model, "optimizer": optimizer, "scheduler": Phases(optimizer, rate)}
+
+    saved, target = build(0.5), build(0.1)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    for run in (target, portackpt.load(file, trusted=[Phases])):
+        assert run["scheduler"].state_dict() == saved["scheduler"].state_dict()
