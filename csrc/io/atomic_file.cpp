@@ -41,7 +41,7 @@ class AtomicFile : public Sink {
     file_.reset();
     try {
       // A forked child holds a copy of this object, but the file is its parent's.
-      if (!renamed_ && owner_ == process_id()) file_system_.remove(temporary_);
+      if (!renamed_ && owner_ == process_id()) file_system_.discard(temporary_);
     } catch (const std::exception&) {
       // The failure that led here is the one to report.
     }

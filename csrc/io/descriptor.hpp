@@ -20,6 +20,9 @@ static_assert(sizeof(off_t) == 8, "compile with -D_FILE_OFFSET_BITS=64");
 // Linux moves under 2 GiB in one call, and macOS refuses to be asked for more.
 constexpr std::size_t kLargestCall = 1 << 30;
 
+// Syncing or freeing this much can take a disk seconds, and no signal breaks into either.
+constexpr std::uint64_t kSlowToWaitFor = 256 << 20;
+
 template <typename Call>
 auto uninterrupted(const Call& call) {
   auto result = call();

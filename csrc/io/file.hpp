@@ -34,8 +34,8 @@ class SystemError : public std::system_error {
   const char* advice_;
 };
 
-// Called when a signal has interrupted a wait that may have no end, such as for a pipe's reader. A
-// program that acts on signals later, as Python does, sets it once to a function that may throw.
+// Called during a wait that may be long, such as for a pipe's reader or a large sync. A program
+// that acts on signals later, as Python does, sets it once to a function that may throw.
 inline void (*check_signals)() = [] {};
 
 // How a source likes to be read when its bytes are not in memory. Zero means as a local disk does.
@@ -106,6 +106,8 @@ class FileSystem {
   virtual std::string resolve(const std::string& path) = 0;
   virtual void rename(const std::string& from, const std::string& to) = 0;
   virtual void remove(const std::string& path) = 0;
+  // The same, but the file's room may come free only a little later.
+  virtual void discard(const std::string& path) { remove(path); }
   virtual void sync_directory(const std::string& path) = 0;
   // As many of the folder's names as can be read.
   virtual void list(const std::string& folder, const Visit& visit) = 0;

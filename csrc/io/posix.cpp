@@ -8,6 +8,7 @@
 
 #include <climits>
 #include <filesystem>
+#include <thread>
 
 #include "io/descriptor.hpp"
 #include "io/process.hpp"
@@ -102,6 +103,20 @@ class PosixFileSystem : public FileSystem {
 
   void remove(const std::string& path) override {
     checked(path, [&] { return unlink(path.c_str()); });
+  }
+
+  // A file's blocks are freed by its last close, which is left to another thread.
+  void discard(const std::string& path) override {
+    const auto status = look_at(path);
+    const bool is_large = status && static_cast<std::uint64_t>(status->st_size) >= kSlowToWaitFor;
+    std::unique_ptr<Descriptor> last;
+    try {
+      if (is_large) last = std::make_unique<Descriptor>(path, O_RDONLY);
+    } catch (const SystemError&) {
+      // Then the removal frees them.
+    }
+    remove(path);
+    if (last) std::thread([held = std::move(last)] {}).detach();
   }
 
   // Some file systems cannot sync a directory, and a drop box cannot be opened.

@@ -6,60 +6,84 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <future>
+#include <thread>
 
 #include "io/descriptor.hpp"
 
 namespace portackpt::io {
 namespace {
 
+// After a cancellation the thread goes on alone, and keeps the file open until it is done.
+bool sync_cancellably(const std::shared_ptr<Descriptor>& file) {
+  std::packaged_task<bool()> task([file] { return file->sync(); });
+  std::future<bool> synced = task.get_future();
+  try {
+    std::thread(std::move(task)).detach();
+  } catch (const std::system_error&) {
+    return file->sync();
+  }
+  while (synced.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    check_signals();
+  }
+  return synced.get();
+}
+
 class PosixFile : public Sink {
  public:
   // Private until it has the old file's group. What the system refuses to keep is let go: only root
   // can give a file away, and some file systems have no modes.
   PosixFile(const std::string& path, const std::optional<FileSystem::Status>& like)
-      : file_(path, O_WRONLY | O_CREAT | O_EXCL, like ? like->mode & 0700U : 0666U) {
+      : file_(std::make_shared<Descriptor>(path, O_WRONLY | O_CREAT | O_EXCL,
+                                           like ? like->mode & 0700U : 0666U)) {
     if (!like) return;
-    uninterrupted([&] { return fchown(file_.fd(), static_cast<uid_t>(-1), like->group); });
-    uninterrupted([&] { return fchmod(file_.fd(), static_cast<mode_t>(like->mode)); });
-    uninterrupted([&] { return fchown(file_.fd(), like->owner, static_cast<gid_t>(-1)); });
+    uninterrupted([&] { return fchown(file_->fd(), static_cast<uid_t>(-1), like->group); });
+    uninterrupted([&] { return fchmod(file_->fd(), static_cast<mode_t>(like->mode)); });
+    uninterrupted([&] { return fchown(file_->fd(), like->owner, static_cast<gid_t>(-1)); });
   }
 
   bool concurrent() const override { return true; }
 
   std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
-    return static_cast<std::size_t>(checked(file_.path(), [&] {
-      return pwrite(file_.fd(), bytes.data(), std::min(bytes.size(), kLargestCall),
+    return static_cast<std::size_t>(checked(file_->path(), [&] {
+      return pwrite(file_->fd(), bytes.data(), std::min(bytes.size(), kLargestCall),
                     static_cast<off_t>(offset));
     }));
   }
 
   bool write_direct(std::uint64_t offset, std::string_view bytes) override {
-    return file_.directly(bytes.size(), [&](int fd) {
+    const bool done = file_->directly(bytes.size(), [&](int fd) {
       return pwrite(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     });
+    if (done) unsynced_direct_ += bytes.size();
+    return done;
   }
 
   // Not posix_fallocate, which writes to every block where the file system cannot reserve. Nor in
   // memory, where reserving takes as long as writing and Ctrl-C would have to wait for it.
   void reserve([[maybe_unused]] std::uint64_t size) override {
 #ifdef __linux__
-    if (file_.medium() == Descriptor::Medium::memory) return;
-    const int number = fallocate(file_.fd(), 0, 0, static_cast<off_t>(size)) < 0 ? errno : 0;
+    if (file_->medium() == Descriptor::Medium::memory) return;
+    const int number = fallocate(file_->fd(), 0, 0, static_cast<off_t>(size)) < 0 ? errno : 0;
     if (number == ENOSPC || number == EDQUOT || number == EFBIG || number == EIO) {
-      throw SystemError(number, file_.path());
+      throw SystemError(number, file_->path());
     }
 #endif
   }
 
   void sync() override {
-    if (file_.sync()) return;
-    throw SystemError(ENOTSUP, file_.path(),
+    // Direct writes may have got no further than the disk's own cache.
+    const bool is_slow = unsynced_direct_.exchange(0) >= kSlowToWaitFor;
+    if (is_slow ? sync_cancellably(file_) : file_->sync()) return;
+    throw SystemError(ENOTSUP, file_->path(),
                       "this file system cannot sync a file; save with fsync turned off");
   }
-  void close() override { file_.close(); }
+  void close() override { file_->close(); }
 
  private:
-  Descriptor file_;
+  std::shared_ptr<Descriptor> file_;
+  std::atomic<std::uint64_t> unsynced_direct_{0};
 };
 
 class PosixStream : public Sink {

@@ -5,11 +5,12 @@ import functools
 import os
 import signal
 import threading
+import time
 
 import pytest
 import torch
 from safety.generations import MIB, evict, generation, only_generation
-from safety.shim import Rule, running, spoiled
+from safety.shim import Rule, delayed, running, spoiled
 
 import portackpt
 
@@ -99,6 +100,25 @@ def interrupt_the_sync(file):
 
 def test_ctrl_c_during_the_last_sync_still_keeps_the_old_file(shimmed, file):
     assert shimmed(interrupt_the_sync, file) == 1
+
+
+def interrupt_a_long_sync(file):
+    portackpt.save(generation(1), file)
+    with spoiled(Rule("fsync", signal=signal.SIGINT, delay_ms=4000)) as calls:
+        with pytest.raises(KeyboardInterrupt):
+            portackpt.save(generation(2, 3 * SIZE), file)
+        syncing = delayed()
+        while running():
+            time.sleep(0.05)
+    return syncing, only_generation(file), any(c.name == "pwrite_direct" for c in calls)
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_the_disk_to_flush_a_large_file(shimmed, file):
+    syncing, number, was_direct = shimmed(interrupt_a_long_sync, file)
+    if not was_direct:
+        pytest.skip("this file system has no direct I/O")
+    assert (syncing, number) == (1, 1)
 
 
 def most_bytes_between_syncs(file):
