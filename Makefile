@@ -36,7 +36,8 @@ demo: build
 	$(BIN)/python examples/demo.py
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
-	$(BIN)/pip install --quiet --disable-pip-version-check -r benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
+	  -r benchmarks/requirements.txt
 	touch $@
 
 bench: build $(VENV)/.peers
@@ -46,9 +47,9 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/properties.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
-	$(BIN)/python benchmarks/converting.py
-	$(BIN)/python benchmarks/command.py
-	$(BIN)/python benchmarks/interrupts.py --folder build
+	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
+	$(BIN)/python benchmarks/command.py --folder build
+	$(BIN)/python benchmarks/interrupts.py --folder build --gib 2 --rounds 3
 	$(BIN)/python benchmarks/refusals.py --folder build --large
 
 lint: lint-python lint-native

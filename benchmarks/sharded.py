@@ -5,6 +5,7 @@ ranks in one process, and measures the index.
 """
 
 import argparse
+import functools
 import os
 import shutil
 import statistics
@@ -26,14 +27,16 @@ import portackpt
 from portackpt.distributed import StorageReader, StorageWriter
 
 OURS, PEER, GOAL = "portackpt", "FileSystemWriter, 1 thread", 1.5
-# Both sync every file. Only portackpt also syncs the directory, and computes checksums.
-WRITERS = {
-    OURS: StorageWriter,
-    PEER: dcp.FileSystemWriter,
-    "FileSystemWriter, 2 threads": lambda path: dcp.FileSystemWriter(path, thread_count=2),
-    "FileSystemWriter, 8 threads": lambda path: dcp.FileSystemWriter(path, thread_count=8),
-}
+THREADS = {PEER: 1, "FileSystemWriter, 2 threads": 2, "FileSystemWriter, 8 threads": 8}
 READERS = {OURS: (StorageReader, OURS), "FileSystemReader": (dcp.FileSystemReader, PEER)}
+
+
+def writers(*, durable):
+    """Both sync every file, or neither. Only portackpt syncs the directory and has checksums."""
+    return {OURS: functools.partial(StorageWriter, fsync=durable)} | {
+        name: functools.partial(dcp.FileSystemWriter, thread_count=count, sync_files=durable)
+        for name, count in THREADS.items()
+    }
 
 
 def shapes_of(workload, shrink):
@@ -103,12 +106,13 @@ def speed_of(workload, folder, options):
     def check(*_):
         assert all(map(torch.equal, (t.to_local() for t in state.values()), expected))
 
-    saves = {
-        name: lambda name=name, make=make: dcp.save(state, storage_writer=make(folder / name))
-        for name, make in WRITERS.items()
-    }
     share = size // options.ranks
-    compare(f"Save {title}", saves, options.rounds, remove, needs=2 * share)
+    for durable, how in ((False, "not synced"), (True, "synced")):
+        saves = {
+            name: lambda name=name, make=make: dcp.save(state, storage_writer=make(folder / name))
+            for name, make in writers(durable=durable).items()
+        }
+        compare(f"Save {title}, {how}", saves, options.rounds, remove, needs=2 * share)
     loads = {
         name: lambda make=make, home=home: dcp.load(state, storage_reader=make(folder / home))
         for name, (make, home) in READERS.items()
