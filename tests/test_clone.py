@@ -115,8 +115,7 @@ def test_any_module_is_cloned_with_its_optimizer_bound(convert):
 
 
 def test_a_transformers_model_keeps_capturing_its_outputs():
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=11)
     model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 2]])
     expected = model(ids, output_hidden_states=True).hidden_states

@@ -80,7 +80,10 @@ def test_quantization_parameters_are_checked(file):
     [
         lambda: torch.sparse_coo_tensor([[4]], [1.0], (4,)),
         lambda: torch.sparse_csr_tensor([0, 2], [1, 1], [1.0, 2], (1, 3)),
-        lambda: quantized(torch.quint4x2)[1],
+        pytest.param(
+            lambda: quantized(torch.quint4x2)[1],
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="it makes no such view"),
+        ),
     ],
 )
 def test_save_refuses_what_load_would(make, file):
