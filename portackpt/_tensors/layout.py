@@ -222,7 +222,7 @@ def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     name = dtypes.torch_names().get(tensor.dtype)
     if name is None or not _core.DTYPES[name][1]:
         return tensor
-    return tensor.view(torch.int8 if tensor.element_size() == 1 else torch.int16)
+    return tensor.view(dtypes.to_torch(f"int{8 * tensor.element_size()}"))
 
 
 def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
