@@ -26,7 +26,8 @@ def install(programs, distribution):
     # First, as users are told to, so that they get the build of torch that they want.
     run(*pip, f"torch=={torch.__version__.partition('+')[0]}")
     log = subprocess.check_output([*pip, "-v", distribution], stderr=subprocess.STDOUT, text=True)
-    return set(re.findall(r"Collecting ([\w-]+)", log))
+    installed = " ".join(re.findall(r"Successfully installed (.+)", log))
+    return {package.rpartition("-")[0] for package in installed.split()}
 
 
 @pytest.mark.parametrize("way", WAYS)

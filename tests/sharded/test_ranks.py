@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -226,6 +227,10 @@ def load_harmed(folder):
     return found
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 13) and torch.__version__ < "2.11",
+    reason="this DCP cannot send any exception between ranks on this Python",
+)
 def test_a_harmed_shard_is_named_on_every_rank(tmp_path):
     for found in on_ranks(2, load_harmed, tmp_path):
         assert len(found) == 3

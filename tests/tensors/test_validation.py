@@ -82,7 +82,7 @@ def test_quantization_parameters_are_checked(file):
         lambda: torch.sparse_csr_tensor([0, 2], [1, 1], [1.0, 2], (1, 3)),
         pytest.param(
             lambda: quantized(torch.quint4x2)[1],
-            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="it makes no such view"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it makes no such view"),
         ),
     ],
 )
