@@ -58,7 +58,7 @@ def _reachable(result):
             seen[id(obj)] = obj
             yield obj
             if type(obj) is dict and "__wrapped__" in obj:  # it also has the hook's annotations
-                pending += (each for name, each in obj.items() if name != "__annotations__")
+                pending += (each for name, each in obj.items() if not name.startswith("__annotat"))
             elif not isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType)):
                 pending += (each for each in gc.get_referents(obj) if each is not type(obj))
 
