@@ -347,3 +347,18 @@ def reduce_tensor(tensor: torch.Tensor, storage: object, *, is_typed: bool) -> t
     if not vars(tensor):
         return rebuild, arguments
     return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, arguments, vars(tensor))
+
+
+def has_private_memory(tensor: torch.Tensor) -> bool:
+    """Whether nothing but this Python object leads to the tensor's memory.
+
+    Memory from NumPy, a mapped file or another library cannot be resized, which gives it away.
+    """
+    storage = tensor.untyped_storage()
+    return bool(
+        tensor._use_count() == 1  # type: ignore[attr-defined]
+        and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor and `storage`
+        and storage.resizable()
+        and not (tensor.is_cpu and storage.is_shared())
+        and not weakref.getweakrefcount(tensor)
+    )

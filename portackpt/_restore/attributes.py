@@ -14,7 +14,7 @@ from .._adapters import torch_private
 from .._format import atoms, names, paths
 from .._format.file import File
 from .._format.node import OBJECT, Node
-from .._tensors import copies, layout
+from .._tensors import copies
 from .._tree import modules, screening, trust
 from .._tree.attributes import held_tensors, tensor_attributes
 from .._tree.walk import substitute
@@ -42,7 +42,6 @@ class Attributes:
         }
         held = [tensor for each in self._held.values() for _, tensor in held_tensors(each)]
         self._member_storages = _storages(members if held else [])
-        self._own_storages = _storages(filter(_fills_its_storage, held))
         self._replacements: dict[int, tuple[torch.Tensor, Node]] = {}
         plan.before_reading.append(self._replace)
 
@@ -88,11 +87,10 @@ class Attributes:
             was_view = leaf.node in self._state or "storage" in leaf.node.attrs
             if storage in self._member_storages and was_view:
                 return  # a view of a parameter, then as now
-            # Writing into a result would corrupt its graph, and into a slice, other people's data.
-            if storage in self._member_storages or storage not in self._own_storages:
-                self._replacements[id(tensor)] = tensor, leaf.node
-                plan.fills.awaiting_tensors.append(leaf.node)
-                return
+            # Its memory may be the caller's, or read-only.
+            self._replacements[id(tensor)] = tensor, leaf.node
+            plan.fills.awaiting_tensors.append(leaf.node)
+            return
         schedule(plan, leaf, tensor, path)
 
     def _replace(self) -> None:
@@ -149,15 +147,6 @@ class Attributes:
 
 def _has_memory(tensor: torch.Tensor) -> bool:
     return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and copies.is_ordinary(tensor)
-
-
-def _fills_its_storage(tensor: torch.Tensor) -> bool:
-    return (
-        _has_memory(tensor)
-        and tensor.grad_fn is None
-        and layout.is_dense(tuple(tensor.shape), tensor.stride())
-        and tensor.nbytes >= tensor.untyped_storage().nbytes()
-    )
 
 
 def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:

@@ -107,8 +107,8 @@ def merged_options(own: Options, saved: Options) -> Options:
     for name, value in saved.items():
         mine = own.get(name)
         if isinstance(mine, torch.Tensor) and isinstance(value, (torch.Tensor, float)):
-            # A captured graph may hold this very tensor.
-            mine.detach().copy_(torch.as_tensor(value, dtype=mine.dtype, device="cpu"))
+            # Other groups, or the caller, may hold the old tensor.
+            options[name] = torch.empty_like(mine).copy_(torch.as_tensor(value, dtype=mine.dtype))
         elif name not in _OWN_OPTIONS:
             options[name] = value
     return options

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -64,20 +63,16 @@ class ModuleMatch:
     def run(self) -> None:
         self._match_attributes()
         outcome = self._compare()
-        watched = [leaf for key, leaf in self._leaves.items() if key.startswith(self._code.watched)]
-        size = sum(n.nbytes for leaf in watched if leaf.node for n in paths.datasets(leaf.node))
-        is_small = size <= self._plan.spare_bytes
-        self._plan.spare_bytes -= size if is_small else 0
         metadata = self._metadata() if self._code.exists else {}
         is_clean = not (outcome.missing or outcome.unexpected or outcome.misfits)
         rehearsed = None
-        if self._code.exists and not (is_clean and is_small):
+        if self._code.exists and not is_clean:
             state = {key: self._stand_in(key, leaf) for key, leaf in self._leaves.items()}
             rehearsed = rehearsal.rehearse(
                 self._root, state, {k[:-1]: dict(v) for k, v in metadata.items()}
             )
         self._note_other_names()
-        self._adopt(rehearsed or outcome, in_place=rehearsed is not None and not is_small)
+        self._adopt(rehearsed or outcome)
         if self._code.exists:
             known = rehearsed or outcome
             self._plan.actions[Stage.MODULES].append(functools.partial(self._load, metadata, known))
@@ -173,13 +168,11 @@ class ModuleMatch:
             else read()
         )
 
-    def _adopt(self, outcome: Outcome, *, in_place: bool) -> None:
-        """`in_place` means that a rehearsal has shown which values the hooks leave as they are."""
+    def _adopt(self, outcome: Outcome) -> None:
         plan, findings = self._plan, self._plan.findings
         dropped = {self._reject(key, *misfit) for key, misfit in outcome.misfits.items()}
-        uses = collections.Counter(outcome.arrives.values())
         for key, saved in outcome.arrives.items():
-            self._receive(key, saved, in_place=in_place and uses[saved] == 1)
+            self._receive(key, saved)
         stray = set(outcome.unexpected)
         for key, leaf in self._leaves.items():
             if key not in stray:
@@ -204,7 +197,7 @@ class ModuleMatch:
         self._plan.fills.unrestored.add(id(self.slots.get(key)))
         return saved or key
 
-    def _receive(self, key: str, saved: str | None, *, in_place: bool) -> None:
+    def _receive(self, key: str, saved: str | None) -> None:
         plan, tensor, path = self._plan, self.slots.get(key), self.path_of(key)
         leaf = self._leaves.get(saved or key)
         if tensor is None:
@@ -220,7 +213,7 @@ class ModuleMatch:
             return
         live = self._entries.nearest(saved).type == "module" and self._expected.get(key) is tensor
         plan.fills.note_settings(leaf, tensor, path, live=live)
-        if not saved.startswith(self._code.watched) or (in_place and _is_alike(leaf, tensor)):
+        if not saved.startswith(self._code.watched):
             schedule(plan, leaf, tensor, path)
             # torch then copies the tensor onto itself, which costs nothing.
             self._values[saved] = functools.partial(_alias, tensor)
@@ -248,12 +241,6 @@ class ModuleMatch:
         if lost and self._plan.findings.strict:
             raise MismatchError(f"the module's load hooks left no value for {', '.join(lost)}")
         self._plan.findings.report.missing += lost
-
-
-def _is_alike(leaf: Branch, tensor: torch.Tensor) -> bool:
-    """Whether the filled tensor can stand in for the saved one."""
-    node: Any = leaf.node
-    return bool(node.is_dense and (nn.parameter.is_lazy(tensor) or tensor.shape == node.shape))
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

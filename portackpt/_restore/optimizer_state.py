@@ -15,6 +15,7 @@ from .._load.tensors import TensorLoader
 from .._tensors import layout
 from .._tree import optimizers, screening
 from .members import Saved
+from .sharing import is_private
 
 # Factored statistics have a 1 in place of one dimension.
 _FACTORED = frozenset({"row_var", "col_var"})
@@ -48,7 +49,6 @@ class Placer:
 
     def __init__(self, loader: TensorLoader, optimizer: Any) -> None:
         self._loader, self._optimizer = loader, optimizer
-        self._reused: set[Any] = set()
 
     def place(self, state: Node, parameter: torch.Tensor, group: dict[str, Any], old: Any) -> None:
         loader = self._loader
@@ -57,10 +57,10 @@ class Placer:
             if not node.is_dense or node in loader.into:
                 continue
             wanted = self._blueprint(name, node, parameter, group)
-            own = old.get(names.key_of(name)) if isinstance(old, dict) else None
-            if _is_like(own, wanted) and layout.view_key(own) not in self._reused:
-                self._reused.add(layout.view_key(own))
-                loader.into[node] = own
+            key = names.key_of(name)
+            is_free = isinstance(old, dict) and key in old and is_private(old, key)
+            if is_free and _is_like(old[key], wanted):
+                loader.into[node] = old[key]
             else:
                 loader.blueprints[node] = wanted
 

@@ -17,6 +17,7 @@ from . import flattened, groups, optimizer_state
 from .findings import describe, describe_node
 from .members import Names, Pairing, Saved, saved_members
 from .plan import Plan, Stage
+from .sharing import is_private
 from .source import Branch
 
 
@@ -148,9 +149,10 @@ class OptimizerMatch:
         placer = optimizer_state.Placer(self._plan.late.loader, optimizer)
         for index, state in self._states.items():
             parameter = self._pairing.parameters[index]
+            may_reuse = parameter in optimizer.state and is_private(optimizer.state, parameter)
             old = optimizer.state.pop(parameter, None)
             if state is not None:
-                placer.place(state[0], parameter, group_of[index], old)
+                placer.place(state[0], parameter, group_of[index], old if may_reuse else None)
 
     def _apply(self) -> None:
         optimizer, parameters = self._optimizer, self._pairing.parameters

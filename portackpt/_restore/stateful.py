@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .._format import dtypes, paths
+from .._format import paths
 from .._format.node import VALUE, Node, malformed
 from .._load.decoder import Decoder
 from .._load.job import Job
 from .._load.survey import Role
-from .._tensors import copies, layout
 from .._tree import allowed, objects, screening, trust
 from .._tree.kind import Kind, Unstorable
 from .._tree.registry import kind_of
@@ -151,22 +148,6 @@ class StatefulMatch:
                 device = plan.fills.meta_devices[id(original)]
             if device.type != "meta":
                 job.loader.devices[node] = device
-        if job is plan.late:
-            wanted = [(keys, node) for keys, node, _, _ in tensors]
-            plan.before_late_reading.append(functools.partial(self._read_in_place, wanted))
-
-    def _read_in_place(self, wanted: list[tuple[Keys, Node]]) -> None:
-        """Too large for a second copy: its own tensors are filled and then handed back to it."""
-        loader, state = self._plan.late.loader, self._kind.state(self._obj)
-        for keys, node in wanted:
-            own = functools.reduce(operator.getitem, keys, state)
-            if (
-                (own.shape, own.device) == (node.shape, loader.devices.get(node))
-                and own.dtype is dtypes.to_torch(node.dtype)
-                and copies.is_ordinary(own)
-                and layout.is_dense(node.shape, own.stride())
-            ):
-                loader.into[node] = own.detach()
 
 
 def _screen(obj: Any, state: Any) -> None:

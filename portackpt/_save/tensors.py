@@ -72,7 +72,7 @@ class TensorTable:
             pattern = self._patterns.get(facts)
             if pattern is None or tensor.stride() != pattern[1]:
                 return None
-            address, storage = tensor.data_ptr(), tensor.untyped_storage()
+            storage, address = tensor.untyped_storage(), tensor.data_ptr()
         except RuntimeError:  # nested and sparse tensors lack some of these
             return None
         like = pattern[0]
@@ -81,15 +81,14 @@ class TensorTable:
         if (
             not address
             or place in self._by_place
-            or end > storage.data_ptr() + storage.nbytes()
+            or not 0 <= address - storage.data_ptr() <= storage.nbytes() - like.nbytes
             or tensor.is_neg()
             or tensor.__dict__
             or (facts[-1] and not tensor.is_leaf)
         ):
             return None
-        node = Node(
-            like.attrs, None, like.dtype, like.shape, like.nbytes, InMemory(address, tensor)
-        )
+        data = InMemory(address, tensor, storage)
+        node = Node(like.attrs, None, like.dtype, like.shape, like.nbytes, data)
         self._by_place[place] = node
         self._nodes.append(node)
         self._places.append(place)
@@ -128,6 +127,7 @@ class TensorTable:
     ) -> tuple[Node, bool]:
         """The dataset, and whether it is new."""
         attrs = {"device": device, **_flags(is_parameter, tensor)}
+        tensor = torch_private.bare(tensor)  # another thread may give the original other memory
         shape, nbytes = tuple(tensor.shape), tensor.nbytes
         dtype = self._dtype_names.get(tensor.dtype)
         if dtype is None:

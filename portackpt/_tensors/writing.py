@@ -20,10 +20,11 @@ SLOT_SIZE = 8 << 20
 class InMemory:
     """A node's data, when it is known to lie in C order at an address."""
 
-    __slots__ = ("address", "owner")
+    __slots__ = ("address", "memory", "owner")
 
-    def __init__(self, address: int, owner: Any) -> None:
-        self.address, self.owner = address, owner
+    def __init__(self, address: int, owner: Any, memory: Any = None) -> None:
+        """`memory` keeps the address valid, if `owner` could let go of it."""
+        self.address, self.owner, self.memory = address, owner, memory
 
 
 def as_array(data: Any) -> np.ndarray[Any, Any]:

@@ -293,3 +293,14 @@ def test_a_recurrent_layer_lists_its_weights():
     assert vars(layer)[private.FLAT_WEIGHT_NAMES] == names
     assert vars(layer)[private.WEIGHT_NAMES_BY_LAYER] == [names]
     assert list(map(id, vars(layer)[private.FLAT_WEIGHTS])) == list(map(id, weights))
+
+
+def test_memory_is_private_while_nothing_else_leads_to_it():
+    tensor = torch.zeros(3)
+    assert private.has_private_memory(tensor)
+    for share in (torch.Tensor.detach, torch.Tensor.t, torch.Tensor.numpy, weakref.ref):
+        tensor = torch.zeros(3)
+        other = share(tensor)
+        assert not private.has_private_memory(tensor), other
+    assert not private.has_private_memory(torch.zeros(3).share_memory_())
+    assert not private.has_private_memory(torch.frombuffer(bytearray(3), dtype=torch.uint8))

@@ -107,9 +107,9 @@ class Wired(nn.Module):
 def test_random_wiring_in_plain_attributes_gives_the_same_outputs(file):
     saved, model = Wired(), Wired()
     portackpt.save(saved, file)
-    wiring = model.wiring
+    wiring, before = model.wiring, model.wiring.clone()
     portackpt.restore(model, file)
-    assert model.wiring is wiring
+    assert torch.equal(wiring, before)
     assert torch.equal(model(batch(0)), saved(batch(0)))
 
 

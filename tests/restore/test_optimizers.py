@@ -115,13 +115,13 @@ def test_how_the_step_runs_stays_the_targets(file):
     assert (group["fused"], group["foreach"], group["lr"]) == (None, True, 0.25)
 
 
-def test_a_learning_rate_that_is_a_tensor_is_filled(file):
+def test_a_learning_rate_that_the_caller_holds_is_replaced_by_another_tensor(file):
     portackpt.save(trained(lr=torch.tensor(0.25)), file)
     rate = torch.tensor(0.5)
     target = fresh(lr=rate)
     portackpt.restore(target, file)
-    assert target["optimizer"].param_groups[0]["lr"] is rate
-    assert rate.item() == 0.25
+    assert_same(target["optimizer"].param_groups[0]["lr"], torch.tensor(0.25))
+    assert rate.item() == 0.5
 
 
 def test_state_that_the_file_lacks_is_dropped(file):

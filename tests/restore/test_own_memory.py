@@ -1,0 +1,188 @@
+"""`restore` writes only memory that it was given, and load code never gets the target's own."""
+
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support.processes import in_fresh_process
+from support.training import Net, batch, state_by_name, train, trained, weights
+from support.trees import assert_same
+from torch import nn, optim
+
+import portackpt
+
+pytestmark = pytest.mark.unjudged
+
+
+class Rebinding:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = dict(state)
+
+
+class Clearing(Rebinding):
+    def load_state_dict(self, state):
+        for name, tensor in self.state.items():
+            tensor.zero_().copy_(state[name])
+
+
+class Resetting(nn.Linear):
+    def load_state_dict(self, state, strict=True):
+        self.reset_parameters()
+        return super().load_state_dict(state, strict)
+
+
+class ResettingItself(nn.Linear):
+    def _load_from_state_dict(self, *arguments):
+        self.reset_parameters()
+        super()._load_from_state_dict(*arguments)
+
+
+@pytest.mark.parametrize("width", [2800, 3000])
+def test_an_average_that_starts_on_the_weights_memory_does_not_land_in_them(file, width):
+    def build():
+        model = nn.Linear(width, width)
+        shadow = {name: each.detach() for name, each in model.named_parameters()}
+        return {"model": model, "ema": Rebinding(**shadow)}
+
+    saved, target = build(), build()
+    saved["ema"].state = {name: each / 2 for name, each in saved["ema"].state.items()}
+    portackpt.save(saved, file, fsync=False)
+    portackpt.restore(target, file)
+    assert_same(weights(target["model"]), weights(saved["model"]))
+    assert_same(target["ema"].state, saved["ema"].state)
+
+
+@pytest.mark.parametrize("size", [5, 5_000_000])
+def test_state_that_starts_as_one_tensor_gets_each_of_its_values(file, size):
+    saved, zeros = Rebinding(mean=torch.rand(size), var=torch.rand(size)), torch.zeros(size)
+    target = Rebinding(mean=zeros, var=zeros)
+    portackpt.save(saved, file, fsync=False)
+    portackpt.restore(target, file)
+    assert_same(target.state, saved.state)
+    assert not zeros.any()
+
+
+@pytest.mark.parametrize("rows", [9, 9000])
+def test_load_code_may_clear_its_tensors_before_it_copies(file, rows):
+    saved, target = (Clearing(rows=torch.rand(rows, 1024)) for _ in range(2))
+    portackpt.save(saved, file, fsync=False)
+    portackpt.restore(target, file)
+    assert_same(target.state, saved.state)
+
+
+@pytest.mark.parametrize("cls", [Resetting, ResettingItself])
+@pytest.mark.parametrize("rows", [9, 9000])
+def test_a_module_may_reset_its_parameters_before_it_loads(file, cls, rows):
+    saved, model = cls(1024, rows), cls(1024, rows)
+    portackpt.save(saved, file, fsync=False)
+    portackpt.restore(model, file)
+    assert_same(weights(model), weights(saved))
+
+
+def test_the_batch_that_a_module_kept_is_not_overwritten(file):
+    model, validation = Net(), batch(1)
+    model.last = batch(0)
+    portackpt.save(model, file)
+    model.last = validation
+    portackpt.restore(model, file)
+    assert_same((validation, model.last), (batch(1), batch(0)))
+
+
+def restore_over_a_mapping(file, table):
+    model = Net()
+    with pytest.warns(UserWarning, match="not writable"):
+        model.table = torch.from_numpy(np.load(table, mmap_mode="r"))
+    portackpt.restore(model, file)
+    return model.table.tolist()
+
+
+def test_an_attribute_on_read_only_memory_is_restored(file, tmp_path):
+    saved = Net()
+    saved.table = torch.ones(3)
+    portackpt.save(saved, file)
+    np.save(tmp_path / "table.npy", np.zeros(3, np.float32))
+    assert in_fresh_process(restore_over_a_mapping, file, tmp_path / "table.npy") == [1, 1, 1]
+
+
+def test_groups_that_start_with_one_tensor_as_their_rate_get_each_its_own(file):
+    def build():
+        model = Net()
+        groups = [{"params": layer.parameters()} for layer in (model.a, model.b)]
+        return {"model": model, "optimizer": optim.Adam(groups, lr=torch.tensor(0.5))}
+
+    saved, target = build(), build()
+    for group, rate in zip(saved["optimizer"].param_groups, (0.01, 0.001), strict=True):
+        group["lr"] = torch.tensor(rate)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert_same(*([g["lr"] for g in run["optimizer"].param_groups] for run in (target, saved)))
+
+
+def test_optimizers_that_share_their_state_get_each_its_own(file):
+    saved = {"one": trained(Net(seed=1)), "two": trained(Net(seed=2))}
+    target = {"one": trained(Net(seed=3)), "two": trained(Net(seed=4))}
+    target["two"]["optimizer"].load_state_dict(target["one"]["optimizer"].state_dict())
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    for name in saved:
+        assert_same(state_by_name(**target[name]), state_by_name(**saved[name]))
+
+
+def test_state_that_starts_on_its_parameters_memory_does_not_land_in_it(file):
+    saved, target = trained(), trained(Net(seed=9))
+    for parameter, state in target["optimizer"].state.items():
+        state["exp_avg"] = parameter.detach()
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert_same(weights(target["model"]), weights(saved["model"]))
+    assert_same(state_by_name(**target), state_by_name(**saved))
+
+
+def test_a_state_dict_that_the_caller_took_earlier_keeps_its_values(file):
+    run = trained()
+    portackpt.save(run, file)
+    train(*run.values())
+    taken = run["optimizer"].state_dict()
+    expected = copy.deepcopy(taken)
+    portackpt.restore(run, file)
+    assert_same(taken, expected)
+
+
+def save_beside_a_thread_that_rebinds(file, in_background):
+    parameters = [nn.Parameter(torch.full((300_000,), float(n))) for n in range(1, 30)]
+    is_done = threading.Event()
+
+    def rebind():
+        while not is_done.is_set():
+            for parameter in parameters:
+                parameter.data = parameter.data * 1
+                torch.zeros_like(parameter)  # it gets the memory that was just freed
+
+    thread = threading.Thread(target=rebind)
+    thread.start()
+    try:
+        found = set()
+        for _ in range(6):
+            if in_background:
+                portackpt.save_async(parameters, file, fsync=False).result()
+            else:
+                portackpt.save(parameters, file, fsync=False)
+            loaded = enumerate(portackpt.load(file), 1)
+            found |= {bool((tensor == number).all()) for number, tensor in loaded}
+        return found
+    finally:
+        is_done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_save_keeps_the_memory_that_another_thread_lets_go_of(file, in_background):
+    assert in_fresh_process(save_beside_a_thread_that_rebinds, file, in_background) == {True}
