@@ -29,7 +29,13 @@ build: $(VENV)/.built
 test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
-test-slow: build
+$(VENV)/.libraries: $(VENV)/.dependencies tests/libraries/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
+	  -r tests/libraries/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps timm
+	touch $@
+
+test-slow: build $(VENV)/.libraries
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 demo: build
