@@ -1,6 +1,7 @@
 """Generated runs. `python -m support.differential --seed N` reduces one that fails."""
 
 import pytest
+import torch
 from support.differential import cases, judge, optimizers
 
 import portackpt
@@ -9,6 +10,15 @@ pytestmark = pytest.mark.unjudged
 
 # The later seeds each have one way in which a restore can write memory that it was not given.
 SEEDS = [*range(100), 125, 459, 585, 604, 719, 895, 1100, 2533, 2537]
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On a busy machine, torch's threads make such small steps many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
