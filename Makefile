@@ -64,6 +64,7 @@ lint-python: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 lint-native: $(VENV)/.dependencies
 	@clang-format --dry-run --Werror $(NATIVE_SOURCES)

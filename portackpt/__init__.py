@@ -19,38 +19,38 @@ from ._errors import (
 # Importing typing alone would take longer than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._checkpoint import Checkpoint, Info, open, verify
-    from ._clone import clone
+    from ._api.background import save_async
+    from ._api.clone import clone
+    from ._api.load import load
+    from ._api.move import move
+    from ._api.register import register
+    from ._api.restore import restore
+    from ._api.save import save
+    from ._api.writer import Writer
+    from ._backends.rng import RNG
     from ._core import VERSION as __version__  # noqa: F401
-    from ._load.api import load
-    from ._manager.api import CheckpointManager
-    from ._move import move
-    from ._restore.api import restore
-    from ._restore.report import Difference, RestoreReport
-    from ._rng import RNG
-    from ._save.api import save
-    from ._save.background import save_async
-    from ._save.writer import Writer
-    from ._tree.registry import register
+    from ._engine.report import Difference, RestoreReport
+    from ._tools.checkpoint import Checkpoint, Info, open, verify
+    from ._tools.manager.api import CheckpointManager
 
-# Most of these import torch, so each is loaded on first use.
+# So that importing the package is quick, each is loaded on first use.
 _HOMES = {
-    "Checkpoint": "_checkpoint",
-    "CheckpointManager": "_manager.api",
-    "Difference": "_restore.report",
-    "Info": "_checkpoint",
-    "RNG": "_rng",
-    "RestoreReport": "_restore.report",
-    "Writer": "_save.writer",
-    "clone": "_clone",
-    "load": "_load.api",
-    "move": "_move",
-    "open": "_checkpoint",
-    "register": "_tree.registry",
-    "restore": "_restore.api",
-    "save": "_save.api",
-    "save_async": "_save.background",
-    "verify": "_checkpoint",
+    "Checkpoint": "_tools.checkpoint",
+    "CheckpointManager": "_tools.manager.api",
+    "Difference": "_engine.report",
+    "Info": "_tools.checkpoint",
+    "RNG": "_backends.rng",
+    "RestoreReport": "_engine.report",
+    "Writer": "_api.writer",
+    "clone": "_api.clone",
+    "load": "_api.load",
+    "move": "_api.move",
+    "open": "_tools.checkpoint",
+    "register": "_api.register",
+    "restore": "_api.restore",
+    "save": "_api.save",
+    "save_async": "_api.background",
+    "verify": "_tools.checkpoint",
 }
 
 __all__ = [

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from ._cli import terminal
-from ._cli.arguments import parse
+from ._tools.cli import terminal
+from ._tools.cli.arguments import parse
 
 
 def cmake_dir() -> str:
@@ -25,7 +25,7 @@ def _run(arguments: list[str] | None) -> int:
     elif options.cmake_dir:
         print(cmake_dir(), flush=True)
     else:
-        from ._cli.commands import COMMANDS
+        from ._tools.cli.commands import COMMANDS
 
         return COMMANDS[options.command](options)
     return terminal.OK

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ._format.node import Node
-from ._format.streams import Sink, Source
+from ._file.node import Node
+from ._storage.streams import Sink, Source
 
 _Progress: TypeAlias = Callable[[int], object] | None
 
@@ -18,6 +18,9 @@ BLOCK_SIZE: int
 
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
+
+def prefer_huge_pages(address: int, size: int, /) -> None:
+    """Ask for huge pages under memory that has not been touched yet."""
 
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""

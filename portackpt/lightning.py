@@ -1,7 +1,7 @@
 """portackpt as the checkpoint format of a Lightning `Trainer`."""
 
-from ._lightning.callback import ExactResume
-from ._lightning.loading import load_from_checkpoint
-from ._lightning.plugin import CheckpointIO
+from ._integrations.lightning.callback import ExactResume
+from ._integrations.lightning.loading import load_from_checkpoint
+from ._integrations.lightning.plugin import CheckpointIO
 
 __all__ = ["CheckpointIO", "ExactResume", "load_from_checkpoint"]

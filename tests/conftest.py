@@ -1,3 +1,4 @@
+import contextlib
 import inspect
 import os
 import shutil
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import judge, processes, spool
+from support import judge, processes, spool, thresholds
 
 TESTS = Path(__file__).parent
 
@@ -44,6 +45,20 @@ def _judge_every_file(request, tmp_path_factory):
     for path in folder.glob("*.h5"):
         judge.judge(path)
     shutil.rmtree(folder)
+
+
+def pytest_generate_tests(metafunc):
+    """The tests of `restore`, `clone` and `move` run twice, so that size cannot hide a fault."""
+    path = metafunc.definition.path
+    if path.parent.name == "restore" or path.name in ("test_clone.py", "test_move.py"):
+        metafunc.parametrize("_thresholds", ["usual", "zero"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _thresholds(request):
+    is_zero = getattr(request, "param", "") == "zero"
+    with thresholds.at_zero() if is_zero else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

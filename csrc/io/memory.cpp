@@ -40,9 +40,7 @@ Memory map_pages(std::size_t size) {
   if (base == MAP_FAILED) throw std::bad_alloc();
   char* start = static_cast<char*>(base);
   start += round_up(address_of(start), kHugePage) - address_of(start);
-#ifdef MADV_HUGEPAGE
-  madvise(start, size, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(start, size);
   return {start, [base, mapped](char*) { munmap(base, mapped); }};
 }
 
@@ -69,6 +67,13 @@ Memory region_of(const Memory& arena, std::uint64_t begin, std::uint64_t end) {
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] std::size_t size) {
+#ifdef MADV_HUGEPAGE
+  const std::uint64_t into_page = address_of(start) % system_page();
+  madvise(start - into_page, size + into_page, MADV_HUGEPAGE);
+#endif
+}
 
 Memory allocate(std::size_t size) {
   return size < kHugePage ? allocate_aligned(size, kPage) : map_pages(size);

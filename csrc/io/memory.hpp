@@ -23,6 +23,9 @@ using Memory = std::shared_ptr<char>;
 // Uninitialised, aligned to kPage, and on huge pages when large.
 Memory allocate(std::size_t size);
 
+// Asks for huge pages under memory that another allocator has just handed out.
+void prefer_huge_pages(char* start, std::size_t size);
+
 // One block for each size, aligned to 64 bytes (large ones to kPage). They lie side by side, so
 // that huge pages cover all of them, yet dropping a large one returns its pages to the system.
 // Small neighbours return theirs together.

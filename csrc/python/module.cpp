@@ -170,6 +170,9 @@ PYBIND11_MODULE(_core, module) {
   module.attr("BLOCK_SIZE") = checkpoint::kDefaultBlockSize;
   module.def("allocate", allocate);
   module.def("copy", copy);
+  module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
+    io::prefer_huge_pages(pointer_to(address), size);
+  });
 
   py::class_<Reader>(module, "Reader")
       .def(py::init([](const py::object& source, bool is_index) {

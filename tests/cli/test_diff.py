@@ -12,9 +12,9 @@ from support.processes import run_python
 from torch import nn
 
 import portackpt
-from portackpt._diff import api, data
-from portackpt._format import atoms
-from portackpt._format.file import File
+from portackpt._file import atoms
+from portackpt._file.file import File
+from portackpt._tools.diff import api, data
 
 pytestmark = pytest.mark.unjudged
 

@@ -18,7 +18,7 @@ from support.processes import run_python
 from torch import nn
 
 import portackpt
-from portackpt._listing.folding import fold
+from portackpt._tools.listing.folding import fold
 
 pytestmark = pytest.mark.unjudged
 

@@ -11,8 +11,8 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._convert import checkpoints, sealing, torch_reader
-from portackpt._convert.api import convert
+from portackpt._tools.convert import checkpoints, sealing, torch_reader
+from portackpt._tools.convert.api import convert
 
 TARGETS = ["out.h5", "out.pt", "out.safetensors", "out.npz", "out.safetensors.index.json"]
 WRITERS = {

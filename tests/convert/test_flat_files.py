@@ -10,7 +10,7 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._convert.api import convert
+from portackpt._tools.convert.api import convert
 
 INDEX = "model.safetensors.index.json"
 

@@ -11,7 +11,7 @@ from support.processes import run_python
 from support.trees import assert_same
 
 import portackpt
-from portackpt._convert.api import convert
+from portackpt._tools.convert.api import convert
 
 pytestmark = pytest.mark.slow
 

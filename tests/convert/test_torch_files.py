@@ -13,7 +13,7 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._convert.api import convert
+from portackpt._tools.convert.api import convert
 
 FORMATS = pytest.mark.parametrize("is_old", [False, True], ids=["zip", "old"])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")

@@ -13,7 +13,7 @@ from torch import nn
 
 import portackpt
 from portackpt import _core
-from portackpt._format.node import Node
+from portackpt._file.node import Node
 
 
 def replace(group, name, value):

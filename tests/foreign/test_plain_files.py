@@ -7,7 +7,7 @@ import torch
 from support.trees import assert_same
 
 import portackpt
-from portackpt._foreign import datasets
+from portackpt._file.foreign import datasets
 
 
 def as_h5py_reads(group):

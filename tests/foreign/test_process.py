@@ -13,7 +13,7 @@ import torch
 from support.processes import run_python
 
 import portackpt
-from portackpt._foreign import process
+from portackpt._file.foreign import process
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 import portackpt
 from portackpt import CorruptError, FormatError, LimitError, UnsupportedError
-from portackpt._foreign import refusals
+from portackpt._file.foreign import refusals
 
 pytestmark = pytest.mark.unjudged
 

@@ -11,8 +11,8 @@ from support.trees import assert_same
 
 import portackpt
 from portackpt import CorruptError, FormatError
-from portackpt._format import paths
-from portackpt._format.file import File
+from portackpt._file import paths
+from portackpt._file.file import File
 
 WEIGHT = torch.arange(1.0, 2001.0)
 TREE = {"model": {"weight": WEIGHT, "bias": torch.full((3,), 7.0)}, "step": 3}

@@ -109,7 +109,9 @@ def test_what_only_one_side_has_is_reported(file):
     saved.opt, saved.steps = torch.optim.SGD(saved.parameters()), Count()
     model.opt, model.noise = None, torch.Generator()
     portackpt.save(saved, file)
-    assert portackpt.restore(model, file).differences == [
+    with pytest.warns(PortackptWarning, match="opt, steps are not restored"):
+        report = portackpt.restore(model, file)
+    assert report.differences == [
         Difference("noise", "nothing", "a Generator"),
         Difference("opt", "an optimizer", "nothing"),
         Difference("steps", "an object with a state dict", "nothing"),

@@ -1,5 +1,7 @@
 """What was saved under a matched path is restored, or else it is named."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -145,7 +147,9 @@ def test_a_tensor_that_state_dict_makes_and_no_load_code_takes_is_refused(file, 
     saved, target = Packed(1.0, 2.0), Packed(0.0, 0.0)
     with pytest.raises(RuntimeError, match="Unexpected key"):
         Packed(0.0, 0.0).load_state_dict(saved.state_dict())
-    portackpt.save({"model": form(saved)}, file)
+    warning = pytest.warns(portackpt.PortackptWarning, match="model/scale .* could not be restored")
+    with warning if form(saved) is saved else contextlib.nullcontext():
+        portackpt.save({"model": form(saved)}, file)
     with refused() as refusal:
         portackpt.restore({"model": target}, file)
     assert "model/scale" in str(refusal.value)

@@ -113,11 +113,13 @@ def test_random_wiring_in_plain_attributes_gives_the_same_outputs(file):
     assert torch.equal(model(batch(0)), saved(batch(0)))
 
 
-def test_an_attribute_on_one_side_or_of_another_shape_is_only_reported(file):
+def test_an_attribute_on_one_side_or_of_another_shape_is_named_and_left_alone(file):
     saved, model = Wired(), Wired()
     saved.gone, model.new, model.wiring = torch.ones(1), torch.ones(2), torch.arange(3)
     portackpt.save(saved, file)
-    assert set(portackpt.restore(model, file).differences) == {
+    with pytest.warns(portackpt.PortackptWarning, match="wiring is not restored.*gone is not"):
+        report = portackpt.restore(model, file)
+    assert set(report.differences) == {
         Difference("gone", "float32[1]", "nothing"),
         Difference("new", "nothing", "float32[2]"),
         Difference("wiring", "int64[4]", "int64[3]"),

@@ -16,7 +16,7 @@ from support.processes import TIMEOUT, in_fresh_process, run_python
 
 import portackpt
 from portackpt import _core
-from portackpt._save.api import encode
+from portackpt._api.save import encode
 
 pytestmark = [
     pytest.mark.unjudged,

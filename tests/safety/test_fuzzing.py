@@ -3,10 +3,10 @@ import sys
 import pytest
 from support import forging
 from support.fuzzing import campaign, mutations, samples
+from support.kinds import TYPES
 from support.processes import in_fresh_process
 
 import portackpt
-from portackpt._tree import registry
 
 pytestmark = [
     pytest.mark.unjudged,
@@ -45,4 +45,4 @@ def test_the_samples_use_every_type():
     roots = [forging.nodes_of(make()) for make in samples.SAMPLES]
     links = [link for root in roots for link in mutations.places(root)]
     used = {group.children[name].type for group, name, _ in links}
-    assert registry.BY_NAME.keys() - used == {"pure_posix_path", "windows_path"}  # as the other two
+    assert TYPES - used == {"pure_posix_path", "windows_path"}  # as the other two

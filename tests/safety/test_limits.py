@@ -8,9 +8,9 @@ from support import hollow_files
 from support.trees import assert_same
 
 import portackpt
-from portackpt._format.file import File
-from portackpt._format.node import Node
-from portackpt._save.api import write_tree
+from portackpt._file.file import File
+from portackpt._file.node import Node
+from portackpt._file.writer import write_tree
 
 pytestmark = pytest.mark.unjudged
 

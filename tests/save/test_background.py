@@ -10,7 +10,7 @@ from support.training import Net, assert_same_training, train, trained
 from support.trees import assert_same
 
 import portackpt
-from portackpt._save import pending
+from portackpt._storage import pending
 
 
 class Held(io.BytesIO):

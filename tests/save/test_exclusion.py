@@ -6,7 +6,7 @@ from support.trees import assert_same
 from torch import nn
 
 import portackpt
-from portackpt import MismatchError, PortackptWarning, UnsupportedError
+from portackpt import MismatchError, UnsupportedError
 
 
 def saved_paths(tree, file, exclude):
@@ -69,8 +69,7 @@ def test_one_path_of_a_tie_cannot_be_excluded_alone(file):
 def test_an_optimizer_does_not_bring_excluded_weights_back_in(file):
     model = layers()
     tree = {"optimizer": torch.optim.SGD(model.parameters()), "model": model}
-    with pytest.warns(PortackptWarning, match="2 of the parameters .* only by position"):
-        portackpt.save(tree, file, exclude="model/layer1")
+    portackpt.save(tree, file, exclude="model/layer1")
     assert model.layer1.weight.detach().numpy().tobytes() not in file.read_bytes()
     with pytest.raises(UnsupportedError, match=r"excluded.*`restore`"):
         portackpt.load(file)

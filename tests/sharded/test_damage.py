@@ -13,10 +13,10 @@ from torch.distributed.checkpoint import CheckpointException
 
 import portackpt
 from portackpt import CorruptError, FormatError, LimitError, UnsupportedError, _core
-from portackpt._format import atoms
-from portackpt._format.node import Node
-from portackpt._save.api import write_tree
-from portackpt._sharded.tiling import Tiling
+from portackpt._file import atoms
+from portackpt._file.node import Node
+from portackpt._file.sharded.tiling import Tiling
+from portackpt._file.writer import write_tree
 
 pytestmark = pytest.mark.unjudged
 

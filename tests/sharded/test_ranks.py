@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import portackpt
-from portackpt._sharded import storage_writer, write_shard
+from portackpt._integrations.dcp import storage_writer, write_shard
 from portackpt.distributed import StorageReader, StorageWriter
 
 pytestmark = [pytest.mark.slow, pytest.mark.unjudged]
@@ -243,7 +243,7 @@ def test_a_harmed_shard_is_named_on_every_rank(tmp_path):
 
 # The rank that dies, after which call, and whether the new checkpoint is committed by then.
 MOMENTS = {
-    "amid its shard": (1, write_shard.writing, "drain", False),
+    "amid its shard": (1, write_shard, "write_data", False),
     "after its shard": (1, storage_writer, "write_shard", False),
     "before the index": (0, storage_writer, "IndexDraft", False),
     "after the index": (0, storage_writer, "write_tree", True),

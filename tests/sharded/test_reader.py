@@ -13,8 +13,8 @@ from support.sharding import grid, load_box, save_cut, shards_of
 from support.trees import assert_same
 
 import portackpt
-from portackpt._format.file import File
-from portackpt._sharded import shards, transfer
+from portackpt._file.file import File
+from portackpt._file.sharded import shards, transfer
 
 pytestmark = pytest.mark.unjudged
 

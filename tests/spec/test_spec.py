@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from spec.spec_values import at, state_dict_of, value_of
+from support.kinds import TYPES
 from torch import nn
 
 import portackpt
 from portackpt import _core
-from portackpt._format import atoms
-from portackpt._tree import registry
+from portackpt._file import atoms
 from spec import spec_reader
 
 FORMAT = (Path(__file__).parents[2] / "spec/format.md").read_text(encoding="utf-8")
@@ -46,7 +46,7 @@ def test_the_checksums_give_the_values_that_the_specification_states():
 
 
 def test_every_type_and_dtype_of_the_library_is_specified():
-    assert {*registry.BY_NAME, *atoms.DECODERS, *_core.DTYPES} - MENTIONED == set()
+    assert {*TYPES, *atoms.DECODERS, *_core.DTYPES} - MENTIONED == set()
 
 
 def test_plain_values_keep_their_type_and_order():

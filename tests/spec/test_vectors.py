@@ -8,7 +8,7 @@ import pytest
 from spec.make_vectors import VECTORS
 
 import portackpt
-from portackpt._format.file import File
+from portackpt._file.file import File
 from spec import h5py_reader, make_vectors
 
 VALID = sorted((VECTORS / "valid").glob("*.h5"))

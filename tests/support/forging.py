@@ -3,10 +3,10 @@
 import io
 
 import portackpt
-from portackpt._format import atoms
-from portackpt._format.file import File
-from portackpt._format.node import Node
-from portackpt._save.api import write_tree
+from portackpt._file import atoms
+from portackpt._file.file import File
+from portackpt._file.node import Node
+from portackpt._file.writer import write_tree
 
 
 def nodes_of(tree, **options):

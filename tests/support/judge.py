@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from portackpt._format.file import File
+from portackpt._file.file import File
 
 TOOLS = ("h5dump", "h5repack")
 # Above this h5dump prints only the headers. h5py and h5repack still read all the data.

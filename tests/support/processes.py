@@ -8,6 +8,7 @@ import subprocess
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
 
 import pytest
 from torch.utils import backend_registration
@@ -79,11 +80,13 @@ def _serve(sender, environment, first, home, call):
         if first:
             importlib.import_module(first)
         import portackpt
+        from support import thresholds
 
         warnings.simplefilter("error", portackpt.PortackptWarning)
         module = _import_file(*home)
         name, args, kwargs = pickle.loads(call)
-        reply = pickle.dumps(("passed", getattr(module, name)(*args, **kwargs)))
+        with thresholds.at_zero() if thresholds.VARIABLE in os.environ else nullcontext():
+            reply = pickle.dumps(("passed", getattr(module, name)(*args, **kwargs)))
     except pytest.skip.Exception as skip:
         reply = pickle.dumps(("skipped", str(skip)))
     except BaseException:

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import planner as planning
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from portackpt._sharded import storage_writer
+from portackpt._integrations.dcp import storage_writer
 from portackpt.distributed import StorageReader, StorageWriter
 
 

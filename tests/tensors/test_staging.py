@@ -8,7 +8,8 @@ import torch
 from support.trees import assert_same, round_trip
 
 import portackpt
-from portackpt._tensors import reading, staging, writing
+from portackpt._backends.torch import reading, staging, writing
+from portackpt._file.pieces import pieces as cut
 
 SLOT = 1 << 20
 
@@ -104,12 +105,10 @@ def test_bytes_that_fail_their_checksum_never_leave_the_buffer(lane):
 @pytest.mark.parametrize("shape", [(), (0, 3), (50,), (7, 9), (2, 3, 40), (5, 1, 3, 2)])
 def test_pieces_cover_a_tensor_in_file_order(shape):
     values = torch.randn(shape)
-    pieces = list(staging.pieces(shape, 4, 64))
+    pieces = list(cut(shape, 4, 64))
     assert max(piece.size for piece in pieces) <= 64
     assert [p.start for p in pieces] == [0, *itertools.accumulate(p.size for p in pieces)][:-1]
-    assert torch.equal(
-        torch.cat([staging.part(values, p).flatten() for p in pieces]), values.flatten()
-    )
+    assert torch.equal(torch.cat([p.of(values).flatten() for p in pieces]), values.flatten())
 
 
 def test_a_tensor_larger_than_the_ring_passes_through_a_device(accelerator):

@@ -13,7 +13,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import portackpt
-from portackpt._tree import allowed
+from portackpt._engine.trust import DEFAULT
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::UserWarning:torch|.*test_allowed"
@@ -278,4 +278,4 @@ def test_a_scaler_continues_with_its_scale_and_its_count(file):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the list has names that are newer")
 def test_every_name_on_the_default_list_exists_in_the_pinned_torch():
-    assert [name for name in allowed._HOMES if allowed.find(name) is None] == []
+    assert [name for name in DEFAULT.homes if DEFAULT.find(name) is None] == []

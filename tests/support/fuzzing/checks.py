@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import portackpt
-from portackpt._tensors import layout
-from portackpt._tree import allowed
+from portackpt._backends.torch import layout
+from portackpt._engine.trust import DEFAULT
 
 from .samples import TRUSTED
 
@@ -96,7 +96,7 @@ def _check_result(result, trusted):
             obj.tolist()  # crashes if bytes of the file became pointers
         elif type(obj) in (type, types.FunctionType, types.BuiltinFunctionType):
             is_ours = "<locals>" in obj.__qualname__ or obj in trusted
-            if not (is_ours or allowed.name_of(obj)):
+            if not (is_ours or DEFAULT.name_of(obj)):
                 raise Finding(f"the result holds {obj!r}")
 
 

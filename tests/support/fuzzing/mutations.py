@@ -3,9 +3,10 @@
 import math
 
 from portackpt import _core
-from portackpt._format.node import Node
-from portackpt._tree import allowed, registry
+from portackpt._engine.trust import DEFAULT
+from portackpt._file.node import Node
 from support import forging
+from support.kinds import TYPES
 
 NUMBERS = [
     -(2**63),
@@ -67,7 +68,7 @@ class Mutator:
         self._attrs = sorted(
             {pair for node in self._donors for pair in node.attrs.items()}, key=str
         )
-        self._types = sorted({*registry.BY_NAME, *(node.type for node in self._donors), "value"})
+        self._types = sorted({*TYPES, *(node.type for node in self._donors), "value"})
         self._edits = [getattr(self, name) for name in dir(self) if name.startswith("_edit_")]
 
     def mutated(self, root, random):
@@ -87,7 +88,7 @@ class Mutator:
         return tuple(numbers)
 
     def _callable_name(self):
-        return self._pick(self._pick([FORBIDDEN, list(allowed._HOMES), list(allowed._HOMES)]))
+        return self._pick(self._pick([FORBIDDEN, list(DEFAULT.homes), list(DEFAULT.homes)]))
 
     def _edit_attribute(self, group, name, node):
         node = self._pick([node, node, node, group])

@@ -1,1 +1,0 @@
-"""What portackpt knows about the insides of other libraries."""

@@ -1,0 +1,66 @@
+"""`save_async`: a snapshot now, and the file from another thread."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._errors import naming
+from .._file.collector import collector_paused
+from .._file.snapshot import take_snapshot
+from .._file.writer import write_tree
+from .._storage import pending, streams
+from .._storage.progress import Progress
+from .save import encode
+
+
+def save_async(
+    obj: Any,
+    f: streams.FileLike,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    exclude: str | Iterable[str] = (),
+    fsync: bool = True,
+    progress: Progress = None,
+) -> concurrent.futures.Future[None]:
+    """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
+
+    The future's `result()` waits for the file and raises what went wrong. An error that nobody
+    asked for is raised by the next `save_async`, or printed when the program exits. The program
+    does not exit before the file is written. The copy's memory is kept for the next call.
+    """
+    return start_save(obj, f, metadata, exclude, fsync, progress, then=None)
+
+
+def start_save(
+    obj: Any,
+    f: streams.FileLike,
+    metadata: Mapping[str, Any] | None,
+    exclude: str | Iterable[str],
+    fsync: bool,
+    progress: Progress,
+    then: Callable[[], None] | None,
+) -> concurrent.futures.Future[None]:
+    """`then` runs on the save's thread once the file is in place, under the same future."""
+    queue, name = pending.queue, streams.name_of(f)
+    if isinstance(f, (str, bytes, os.PathLike)) and not streams.is_url(f):
+        # The working directory may have changed by the time the file is opened.
+        f = os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(f)))
+    with queue.lock:
+        queue.wait_for_room()
+        if failure := queue.take_failure():
+            raise failure
+        with naming(name), collector_paused():
+            root = encode(obj, metadata, exclude)
+            idle, queue.idle_buffer = [] if queue.idle_buffer is None else [queue.idle_buffer], None
+            buffer = take_snapshot(root, idle)
+
+        def write() -> None:
+            with naming(name):
+                write_tree(root, f, fsync, progress)
+            if then:
+                then()
+
+        return queue.start(write, f, buffer)

@@ -1,0 +1,117 @@
+"""`clone`: a whole tree, copied in memory."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+from .._engine.destinations import Destinations
+from .._engine.kind import Atom, Kind, Parts, Unstorable
+from .._engine.leaf import Leaf
+from .._engine.placement import DeviceSpec, Placement
+from .._engine.registry import kind_of
+from .._engine.walk import arrays_in
+from .._errors import UnsupportedError
+from .._file import atoms
+from .._file.collector import collector_paused
+
+T = TypeVar("T")
+
+
+def clone(obj: T, device: DeviceSpec = None) -> T:
+    """An independent copy of a tree, with its ties and each optimizer's binding kept.
+
+    `device` is one device or a mapping of path prefixes, as in `load`. Gradients are copied;
+    autograd history is not. Functions, classes and what cannot be copied, such as an open file, are
+    shared with the original.
+    """
+    with collector_paused():
+        placement = Placement(device)
+        where = Destinations(obj, placement)
+        placement.check_all_matched(where.paths)
+        cloner = _Cloner()
+        arrays = where.arrays.values()
+        cloner.copy_arrays(
+            {
+                leaf: [(a.array, a.device) for a in arrays if a.leaf is leaf]
+                for leaf in where.leaves()
+            }
+        )
+        cloned: T = cloner.copy(obj)
+        for path, original, kind, _ in where.stateful if device is not None else ():
+            kind.settle(cloner.copy(original), path, placement)
+        return cloned
+
+
+class _Cloner:
+    def __init__(self) -> None:
+        self._memo: dict[int, Any] = {}  # by id, so that copy.deepcopy can share it
+        self._originals: list[Any] = []  # keeps those ids in use
+
+    def _remember(self, original: Any, made: T) -> T:
+        self._originals.append(original)
+        self._memo[id(original)] = made
+        return made
+
+    def copy_arrays(self, wanted: dict[Leaf, list[tuple[Any, str]]]) -> None:
+        for leaf, arrays in wanted.items():
+            for (array, _), new in zip(arrays, leaf.duplicate(arrays), strict=True):
+                self._remember(array, new)
+        for leaf, arrays in wanted.items():
+            for array, _ in arrays:
+                if any(parts := leaf.split(array)):
+                    leaf.build(type(array), self._memo[id(array)], self._copy_parts(parts))
+
+    def copy(self, obj: Any) -> Any:
+        if type(obj) in atoms.ENCODERS:
+            return obj
+        if id(obj) in self._memo:
+            return self._memo[id(obj)]
+        kind = kind_of(obj)
+        if isinstance(kind, Atom):
+            return obj
+        if isinstance(kind, Leaf):  # one that only a __getstate__ shows
+            self.copy_arrays({kind: [(obj, kind.device(obj))]})
+            return self._memo[id(obj)]
+        if (inner := kind.unwrap(obj)) is not obj:
+            self.copy(inner)
+        elif not kind.copies_itself(obj):
+            try:
+                parts = kind.split(obj)
+            except Unstorable:
+                return self._deepcopy(obj, kind)
+            return self._rebuild(obj, kind, parts)
+        return self._deepcopy(obj, kind)
+
+    def _copy_parts(self, parts: Parts) -> Parts:
+        copied = Parts({}, {})
+        for originals, copies in zip(parts, copied, strict=True):
+            for key, value in originals.items():
+                copies[self.copy(key)] = self.copy(value)
+        return copied
+
+    def _rebuild(self, obj: Any, kind: Kind, parts: Parts) -> Any:
+        cls = kind.class_of(obj) or type(obj)
+        blank = kind.blank(cls)
+        if blank is not None:
+            self._remember(obj, blank)
+        parts = self._copy_parts(parts)
+        if blank is None and id(obj) in self._memo:
+            return self._memo[id(obj)]  # a cycle through this object has made it meanwhile
+        return self._remember(obj, kind.build(cls, blank, parts))
+
+    def _deepcopy(self, obj: Any, kind: Kind) -> Any:
+        count = len(self._memo)
+        try:
+            made = copy.deepcopy(obj, self._memo)
+        except Exception as error:
+            if any(arrays_in(obj)):
+                raise UnsupportedError(
+                    f"a {type(obj).__name__} holds tensors but cannot be copied ({error}); say how "
+                    "to take it apart with portackpt.register"
+                ) from error
+            while len(self._memo) > count:
+                self._memo.popitem()  # half-made copies
+            made = obj
+        kind.relink(obj, made, self.copy)
+        return self._remember(obj, made)

@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from .. import _core
+from .._engine import registry
+from .._engine.decode import Decoder
+from .._engine.leaf import CPU, Leaf, Memory
+from .._engine.placement import DeviceSpec, MapLocation, Placement
+from .._engine.reading import Options
+from .._engine.trust import Trust, Trusted
+from .._engine.walk import is_filled
+from .._errors import MismatchError, naming
+from .._file import paths
+from .._file.collector import collector_paused
+from .._file.entry import Entry
+from .._file.file import File
+from .._file.selection import Selection
+from .._storage import streams
+from .._storage.progress import Progress, tracking
+
+_FAMILIES = {"torch": "tensor", "numpy": "ndarray"}  # the saved type of each one's own arrays
+
+
+@collector_paused()
+def load(
+    f: streams.FileLike,
+    map_location: MapLocation = None,
+    *,
+    device: DeviceSpec = None,
+    dtype: Any = None,
+    select: str | Iterable[str] | None = None,
+    mmap: bool = False,
+    pin_memory: bool = False,
+    verify: bool = True,
+    trusted: Trusted = (),
+    rebuild: bool = True,
+    foreign: bool = False,
+    progress: Progress = None,
+    arrays: Literal["torch", "numpy"] | None = None,
+) -> Any:
+    """Make new objects from a checkpoint.
+
+    Each tensor returns to the device it was saved from, or to the CPU if that is not here.
+    `map_location` chooses by saved device, as in `torch.load`; `device` chooses by path, as one
+    device or a mapping of prefixes, and outranks it. `dtype` converts floating-point tensors, but
+    not an optimizer's, scheduler's or scaler's. `select` takes paths or globs.
+
+    Classes and functions beyond torch's own must be in `trusted`. With `rebuild=False`, modules and
+    optimizers come back as state dicts and nothing has to be trusted. `arrays` makes every array
+    a tensor or a NumPy array, rather than what it was saved as.
+    """
+    _refuse_target(f, map_location)
+    if mmap and pin_memory:
+        raise ValueError("mapped memory cannot be pinned; pass either mmap or pin_memory")
+    memory = Memory.MAPPED if mmap else Memory.PINNED if pin_memory else Memory.FASTEST
+    with naming(streams.name_of(f)):
+        placement = Placement(device, map_location)
+        options = Options(
+            Trust(trusted), placement, rebuild, _family(arrays), _float_name(dtype), memory
+        )
+        with File(f, verify=verify, foreign=foreign) as file:
+            selection = None if select is None else Selection(file.root, select)
+            if selection and selection.is_empty:
+                raise MismatchError(
+                    "`select` is empty; name a path, or pass None to load everything"
+                )
+            return _load(Entry.top(file, selection), options, progress)
+
+
+def load_entry(
+    entry: Entry, device: DeviceSpec = "cpu", trusted: Trusted = (), *, rebuild: bool = False
+) -> Any:
+    """`load`, for one entry of a file that is open."""
+    return _load(entry, Options(Trust(trusted), Placement(device), rebuild), None)
+
+
+def tensor_of(raw: Any, dtype: str, device: DeviceSpec) -> Any:
+    """`raw` is a NumPy array of bytes, whose last dimension holds those of one element."""
+    leaf = registry.leaf("tensor", "a tensor", "read it with numpy()")
+    return leaf.from_bytes(raw, dtype, Placement(device).by_path([""]) or CPU)
+
+
+def _load(entry: Entry, options: Options, progress: Progress) -> Any:
+    file, entry = entry.file, entry.selected(as_state_dict=not options.rebuild)
+    decoder = Decoder(file, options)
+    decoder.survey.add(entry)
+    decoder.check()
+    options.placement.check_all_matched(path for path, _ in paths.walk(file.root))
+    total = sum(node.nbytes for node in decoder.survey.datasets()) if progress else 0
+    with tracking(progress, f"Loading {file.name}", total) as file.advance:
+        decoder.read()
+        made = decoder.decode(entry)
+        decoder.finish()
+    options.placement.warn_of_fallback(file.name)
+    return made
+
+
+def _family(arrays: str | None) -> Leaf | None:
+    if arrays is not None and arrays not in _FAMILIES:
+        raise ValueError(f"`arrays` takes one of {list(_FAMILIES)}, or None, not {arrays!r}")
+    return None if arrays is None else registry.leaf(_FAMILIES[arrays], f"arrays={arrays!r}")
+
+
+def _float_name(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if (
+        isinstance(dtype, str)
+        or name not in _core.DTYPES
+        or not name.startswith(("float", "bfloat"))
+    ):
+        raise TypeError(f"`dtype` takes a floating-point torch.dtype or NumPy dtype, not {dtype!r}")
+    return name
+
+
+def _refuse_target(f: object, map_location: object) -> None:
+    """A model is callable and a tree is a mapping, so either would pass for a `map_location`."""
+    devices = map_location.values() if isinstance(map_location, Mapping) else [map_location]
+    if isinstance(f, (Mapping, list, tuple)) or any(map(_has_state, [f, *devices])):
+        raise TypeError(
+            "load(f) makes new objects and takes none to fill; to fill a model or a tree that you "
+            "built, call restore(model, f)"
+        )
+
+
+def _has_state(obj: object) -> bool:
+    kind = registry.kind_of(obj)
+    return is_filled(kind) or kind.stateful

@@ -1,0 +1,48 @@
+"""`move`: a whole tree to other devices, in place."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from .._engine.destinations import Destinations
+from .._engine.leaf import Leaf
+from .._engine.placement import DeviceSpec, Placement
+
+T = TypeVar("T")
+
+
+def move(obj: T, device: DeviceSpec) -> T:
+    """Move every tensor in a tree: parameters, gradients, optimizer state and plain attributes.
+
+    `device` is one device or a mapping of path prefixes, as in `load`. Parameters stay the same
+    objects, so optimizers stay bound. Stored autograd history is dropped. Use the result if the
+    root is a tensor, or a tuple that holds one.
+    """
+    moved: T = prepare_move(obj, Placement(device))()
+    return moved
+
+
+def prepare_move(
+    tree: Any,
+    placement: Placement,
+    decided: Mapping[int, str] | None = None,
+    known: Iterable[str] = (),
+) -> Callable[[], Any]:
+    """Raises if the move cannot be made. `device` may also name the `known` paths."""
+    where = Destinations(tree, placement, decided)
+    leaves, paths = where.leaves(), where.paths
+    for leaf in leaves:
+        leaf.check_move(tree, placement, decided)
+    placement.check_all_matched(itertools.chain(paths, known))
+    return functools.partial(_move, leaves, tree, placement, decided)
+
+
+def _move(
+    leaves: list[Leaf], tree: Any, placement: Placement, decided: Mapping[int, str] | None
+) -> Any:
+    for leaf in leaves:
+        tree = leaf.move(tree, placement, decided)
+    return tree

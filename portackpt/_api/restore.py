@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .._engine.leaf import META, Leaf, Memory
+from .._engine.match import Matcher
+from .._engine.placement import DeviceSpec, Placement
+from .._engine.plan import execute
+from .._engine.reading import Options
+from .._engine.report import RestoreReport
+from .._engine.trust import Trust, Trusted
+from .._engine.walk import walk
+from .._errors import naming, warn
+from .._file import paths
+from .._file.collector import collector_paused
+from .._file.entry import Entry
+from .._file.file import File
+from .._file.renaming import Rename, Renaming
+from .._file.selection import Selection
+from .._printable import listed
+from .._storage import streams
+from .._storage.progress import Progress
+from .move import prepare_move
+from .no_match import nothing_matches
+
+
+def restore(
+    target: Any,
+    f: streams.FileLike,
+    *,
+    strict: bool = True,
+    rename: Rename = None,
+    select: str | Iterable[str] | None = None,
+    device: DeviceSpec = None,
+    verify: bool = True,
+    trusted: Trusted = (),
+    foreign: bool = False,
+    progress: Progress = None,
+    attributes: bool = False,
+) -> RestoreReport:
+    """Fill objects that you built, in place, matching everything by path.
+
+    Names, shapes and checksums are all checked before anything changes. `rename` maps the file's
+    path prefixes to the target's, or is a function of a whole path. `select` takes paths or globs
+    of the file. With `strict=False`, what is missing, unexpected or of another shape is skipped and
+    reported. `device` moves the target, gives its meta tensors memory, and places whatever has to
+    be created; only that needs `trusted`, and not for the classes of the objects that it replaces.
+    Plain values, such as a step count, are replaced in the target, so read them back from it.
+
+    A module's plain numbers, strings and flags stay the target's, unless `attributes` is true. That
+    also takes the saved shape of whatever is not a parameter.
+    """
+    with naming(streams.name_of(f)), collector_paused():
+        trust, placement = Trust(trusted, "leave that entry out of the target"), Placement(device)
+        options, renaming = Options(trust, placement, memory=Memory.ORDINARY), Renaming(rename)
+        with File(f, verify=verify, foreign=foreign) as file:
+            top = Entry.top(file, None if select is None else Selection(file.root, select))
+            matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)
+            plan, findings = matcher.run(target), matcher.findings
+            if findings.is_blank():
+                raise nothing_matches(matcher.top, target, findings.report.missing)
+            findings.raise_if_unfit()
+            move = None
+            if device is not None or plan.meta_devices:
+                known = (path for path, _ in paths.walk(file.root))
+                move = prepare_move(target, placement, plan.meta_devices, known)
+            plan.check()
+            findings.warn_of_losses()
+            execute(plan, move, progress)
+            if plan.meta_devices and select is None:
+                _warn_of_meta_arrays(file, target, findings.report)
+            placement.warn_of_fallback(file.name)
+            return findings.report
+
+
+def _warn_of_meta_arrays(file: File, target: Any, report: RestoreReport) -> None:
+    """Some operations take a meta tensor without complaint, and compute garbage from it."""
+    named = {*report.missing, *report.mismatched}
+    found = [v for v in walk(target) if isinstance(v.kind, Leaf) and v.kind.device(v.obj) == META]
+    excused = {id(visit.obj) for visit in found if visit.path in named}
+    if left := [visit.path for visit in found if id(visit.obj) not in excused]:
+        warn(
+            f"{file.name} has no values for {listed(left, 1)}, left on the meta device "
+            "(a state dict lacks non-persistent buffers); compute them before using the model, or "
+            "save the model itself"
+        )

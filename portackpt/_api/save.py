@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._engine.encode import Encoder
+from .._errors import UnsupportedError, naming
+from .._file import paths
+from .._file.collector import collector_paused
+from .._file.node import METADATA, Node
+from .._file.writer import write_tree
+from .._storage import pending, streams
+from .._storage.progress import Progress
+
+
+def save(
+    obj: Any,
+    f: streams.FileLike,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    exclude: str | Iterable[str] = (),
+    fsync: bool = True,
+    progress: Progress = None,
+) -> None:
+    """Save a tree of tensors, modules, optimizers and plain values.
+
+    `f` is a path, an fsspec URL or a binary file object. A path is replaced atomically: after any
+    failure it holds the old file, whole. `metadata` is a mapping of plain values, which `open`
+    reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
+    save is faster but may not survive a power cut.
+    """
+    pending.queue.wait_for(f)
+    with naming(streams.name_of(f)), collector_paused():
+        write_tree(encode(obj, metadata, exclude), f, fsync, progress)
+
+
+def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:
+    root = Encoder(exclude).encode(obj, checked_metadata(metadata))
+    refuse_objects_in_metadata(root)
+    return root
+
+
+def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise TypeError(f"`metadata` takes a mapping, not a {type(metadata).__name__}")
+    return dict(metadata) if metadata else None
+
+
+def refuse_objects_in_metadata(root: Node) -> None:
+    """Anyone must be able to read it, whatever they trust."""
+    stored = root.get(METADATA)
+    for path, node in paths.walk(stored, "metadata") if stored else ():
+        named = "class" in node.attrs and node.type != "scalar_subclass"
+        if named or node.type == "callable":
+            raise UnsupportedError(
+                f"{path} is an object or a function, but `metadata` holds plain values only; "
+                "put it in the tree instead"
+            )

@@ -1,0 +1,1 @@
+"""NumPy's arrays, scalars, dtypes and generators."""

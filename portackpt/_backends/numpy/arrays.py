@@ -1,0 +1,183 @@
+"""NumPy arrays and scalars of numbers, which are one dataset each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import _core
+from ..._engine import refusals
+from ..._engine.decode import Decoder
+from ..._engine.encode import Encoder
+from ..._engine.kind import Kind, Parts, Unstorable, Value
+from ..._engine.leaf import Leaf, Memory, Spec
+from ..._errors import UnsupportedError
+from ..._file import atoms, dtypes, paths
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import Node
+from ..._file.pieces import pieces
+from ..._file.writer import InMemory, Streamed
+from .records import OTHER
+
+Array = np.ndarray[Any, Any]
+
+PIECE_SIZE = 8 << 20
+
+
+@functools.lru_cache(maxsize=256)
+def _name_of(dtype: np.dtype[Any]) -> str | None:
+    """None unless a dataset can hold it."""
+    return dtype.name if dtype.isnative and dtypes.to_numpy(dtype.name) is not None else None
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    if (dtype := dtypes.to_numpy(name)) is None:
+        raise Unstorable(f"an array of {name}, which NumPy lacks")
+    return dtype
+
+
+def _in_c_order(array: Array) -> Iterator[Array]:
+    for piece in pieces(array.shape, array.itemsize, PIECE_SIZE):
+        yield np.ascontiguousarray(piece.of(array)).reshape(-1).view(np.uint8)
+
+
+class Scalar(Value):
+    name = "numpy_scalar"
+
+    def narrow(self, obj: Any) -> Kind:
+        return self if _name_of(obj.dtype) else OTHER
+
+    def class_of(self, obj: Any) -> type | None:
+        return None
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        return Node({"type": self.name}, None, obj.dtype.name, (), obj.nbytes, obj.tobytes())
+
+    def split(self, obj: Any) -> Parts:
+        return Parts({}, {})
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        node = entry.stored
+        return np.frombuffer(decoder.raw(node), _dtype(node.dtype)).reshape(node.shape).copy()[()]
+
+
+class Arrays(Leaf):
+    name = "ndarray"
+    base = np.ndarray
+    mutable = False
+
+    _IN_C_ORDER, _IN_F_ORDER = {"type": name}, {"type": name, "order": "F"}
+
+    def narrow(self, obj: Any) -> Kind:
+        return self if _name_of(obj.dtype) else OTHER
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        encoder.shortcuts[np.ndarray] = self._node
+        node: Any = self._node(obj)
+        return encoder.remember(obj, node, path)
+
+    def _node(self, array: Array) -> Node | None:
+        dtype, flags, nbytes = _name_of(array.dtype), array.flags, array.nbytes
+        if dtype is None:
+            return None
+        data: Any
+        if nbytes <= atoms.LARGEST_INLINE:
+            data = array.tobytes()
+        elif flags.c_contiguous:
+            data = InMemory(array.ctypes.data, array)
+        else:
+            data = Streamed(functools.partial(_in_c_order, array))
+        attrs = (
+            self._IN_F_ORDER if flags.f_contiguous and not flags.c_contiguous else self._IN_C_ORDER
+        )
+        return Node(attrs, None, dtype, array.shape, nbytes, data)
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        node = entry.stored
+        if node.children is not None:
+            why = f"it is a {node.type} tensor, which NumPy has no array for"
+            raise refusals.cannot_load(entry.path, why)
+        return decoder.arrays.loaded[node]
+
+    def spec(self, array: Any) -> Spec:
+        strides = (
+            None if array.flags.c_contiguous else tuple(s // array.itemsize for s in array.strides)
+        )
+        return Spec(_name_of(array.dtype) or "", array.shape, strides=strides)
+
+    def describe(self, array: Any) -> str:
+        return f"{self.name} {super().describe(array)}"
+
+    def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
+        is_array = node.type in ("tensor", self.name, "numpy_scalar") and node.dtype != "string"
+        return is_array and (any_shape or node.shape == array.shape)
+
+    def check_target(self, array: Any, path: str) -> None:
+        if not array.flags.writeable:
+            raise UnsupportedError(
+                f"{paths.shown(path)} is a read-only array; hold it in a dict or a list, where it "
+                "can be replaced"
+            )
+
+    def check_fills(self, matcher: Any, fills: list[Any]) -> list[Any]:
+        """An array is filled only if it cannot be replaced. It has to be like the saved one."""
+        for entry, array, path, _ in fills:
+            if (entry.node.dtype, entry.node.shape) != self.spec(array)[:2]:
+                matcher.findings.refuse(
+                    f"{paths.shown(path)} is of another dtype or shape in the file; hold it in a "
+                    "dict or a list, where it can be replaced"
+                )
+        return fills
+
+    def is_reusable(self, array: Any) -> bool:
+        """A view would hold a reference to it."""
+        return bool(array.flags.owndata and array.flags.writeable)
+
+    def read(
+        self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
+    ) -> dict[Node, Any]:
+        made = {}
+        for node in (*as_stored, *specs):
+            try:
+                dtype = _dtype(specs[node].dtype if node in specs else node.dtype)
+            except Unstorable as why:
+                raise refusals.cannot_load(
+                    file.paths_of([node.id or 0])[0], f"it is {why}"
+                ) from None
+            made[node] = np.empty(
+                node.shape, dtype, order="F" if node.attrs.get("order") == "F" else "C"
+            )
+        self.fill(file, list(made.items()))
+        return made
+
+    def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
+        direct = []
+        for node, array in pairs:
+            if node.data is not None or not node.nbytes:
+                array[...] = np.frombuffer(node.data or b"", _dtype(node.dtype)).reshape(node.shape)
+            elif array.flags.c_contiguous and _name_of(array.dtype) == node.dtype:
+                direct.append((node.id, 0, node.nbytes, array.ctypes.data))
+            else:
+                for piece in pieces(node.shape, dtypes.item_size(node.dtype), PIECE_SIZE):
+                    room = np.empty(piece.shape, _dtype(node.dtype))
+                    file.read_into([(node.id, piece.start, piece.size, room.ctypes.data)])
+                    piece.of(array)[...] = room
+        file.read_into(direct)
+
+    def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
+        made = [np.empty_like(array) for array, _ in wanted]
+        copies = []
+        for (old, _), new in zip(wanted, made, strict=True):
+            if old.nbytes > atoms.LARGEST_INLINE and old.flags.c_contiguous:
+                copies.append((new.ctypes.data, old.ctypes.data, old.nbytes))
+            else:
+                new[...] = old
+        _core.copy(copies)
+        return made
+
+
+ARRAYS, SCALAR = Arrays(), Scalar()

@@ -1,0 +1,118 @@
+"""NumPy's dtypes, and the arrays that no dataset can hold, as records."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._core import DTYPES, MAX_RANK
+from ..._engine.kind import Unstorable
+from ..._file import dtypes
+from ..python.values import Record
+
+_PLAIN_DTYPE = re.compile(r"[<>|]?[A-Za-z]\w*(\[\w+\])?", re.ASCII)
+_MOST_FIELDS = 1 << 14
+
+
+def _describe(dtype: np.dtype[Any]) -> Any:
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [dtype.fields[name] for name in dtype.names]
+        return {
+            "names": list(dtype.names),
+            "formats": [_describe(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "itemsize": dtype.itemsize,
+        }
+    if dtype.subdtype is not None:
+        return _describe(dtype.subdtype[0]), dtype.subdtype[1]
+    if dtype.isnative and dtypes.to_numpy(dtype.name) is not None:
+        return dtype.name
+    if dtype.kind == "T":
+        return "T"
+    if dtype.isbuiltin == 2:
+        raise Unstorable(
+            f"of the NumPy dtype {dtype}, which the format lacks", "convert it with astype"
+        )
+    return dtype.str
+
+
+def _integers(values: Any) -> Any:
+    if type(values) not in (list, tuple) or not all(type(each) is int for each in values):
+        raise TypeError("its sizes are not integers")
+    return values
+
+
+def _dtype(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
+    """`fields` counts them, since descriptions that are shared can stand for any number."""
+    if next(fields) > _MOST_FIELDS:
+        raise Unstorable(f"a NumPy dtype of more than {_MOST_FIELDS:,} fields")
+    if type(description) is dict:
+        names, formats = description["names"], description["formats"]
+        if not (type(names) is type(formats) is list and len(names) == len(formats)):
+            raise TypeError("it does not have a name for each field")
+        offsets, [size] = _integers(description["offsets"]), _integers([description["itemsize"]])
+        if len(offsets) != len(names) or not all(type(name) is str for name in names):
+            raise TypeError("it does not have a name and an offset for each field")
+        formats = [_dtype(each, fields) for each in formats]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if type(description) is tuple:
+        return np.dtype((_dtype(description[0], fields), _integers(description[1])))
+    if not _PLAIN_DTYPE.fullmatch(description):  # NumPy has a whole language for other strings
+        raise ValueError("its description is not a dtype")
+    known = dtypes.to_numpy(description) if description in DTYPES else None
+    return np.dtype(description) if known is None else known
+
+
+def _description(dtype: np.dtype[Any]) -> dict[str, Any]:
+    description = _describe(dtype)
+    if dtype.kind == "V":
+        _dtype(description, itertools.count())  # raises if `load` would
+    return {"description": description}
+
+
+def _split(value: Any) -> dict[str, Any]:
+    array = np.asarray(value)
+    fields = {"dtype": array.dtype, "shape": array.shape, "scalar": array is not value}
+    if not array.dtype.hasobject:
+        return {**fields, "data": array.tobytes()}
+    if array.dtype.names is not None:
+        raise Unstorable("a structured array that holds objects", "store its fields in a dict")
+    return {**fields, "data": list(array.flat)}
+
+
+def _join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) -> Any:
+    # Bytes must never become the pointers of an object array.
+    if len(shape) > MAX_RANK or min(_integers(shape), default=0) < 0:
+        raise ValueError("its shape is not valid")
+    count = math.prod(shape)
+    if len(data) != (count if dtype.hasobject else count * dtype.itemsize):
+        raise ValueError("its data does not fit its shape")
+    if dtype.hasobject:
+        if dtype.kind == "V":
+            raise ValueError("it is a structured array that holds objects")
+        if dtype.kind == "T" and not all(type(item) is str for item in data):
+            raise ValueError("its items are not strings")
+        array = np.empty(count, dtype)
+        for index, item in enumerate(data):
+            array[index] = item
+    else:
+        array = np.ndarray((count,), dtype, bytearray(b"" + data))
+    return array.reshape(shape)[()] if scalar else array.reshape(shape)
+
+
+DTYPE = Record(
+    "numpy_dtype", None, _description, lambda description: _dtype(description, itertools.count())
+)
+OTHER = Record(
+    "numpy_other",
+    None,
+    _split,
+    _join,
+    {"dtype": np.dtype, "shape": tuple, "scalar": bool, "data": (bytes, list)},
+    is_shared=True,
+)

@@ -1,0 +1,104 @@
+"""Functions and classes, which are stored by name, and the callables that are made of them."""
+
+from __future__ import annotations
+
+import functools
+import types
+from typing import Any
+
+from ..._engine import trust
+from ..._engine.decode import Decoder
+from ..._engine.encode import Encoder
+from ..._engine.kind import Atom, Kind, Parts, Unstorable
+from ..._engine.match import Matcher
+from ..._engine.site import Site
+from ..._errors import UnsupportedError
+from ..._file import atoms, paths
+from ..._file.entry import Entry
+from ..._file.node import Node
+from ..rng import RNG
+from . import screening
+
+CLASSES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
+
+
+class Callable(Atom):
+    name = "callable"
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        if obj is RNG and not encoder.is_hidden:
+            raise UnsupportedError(
+                f"{paths.shown(path)} is the class RNG, which has no state; write RNG()"
+            )
+        if isinstance(obj, types.ModuleType):
+            raise Unstorable(f"a {type(obj).__name__}", "store its name instead")
+        name = trust.full_name(obj) if isinstance(obj, type) else trust.function_name(obj)
+        return atoms.text(self.name, name)
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        name = atoms.read_text(entry.stored, decoder.raw(entry.stored))
+        found = decoder.options.trust.find(name, as_value=True)
+        return name if found is None else found
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        if site.obj is RNG:
+            matcher.coverage.excuse(site.entry)
+            matcher.findings.refuse(f"{paths.shown(site.path)} is the class RNG; write RNG()")
+        else:
+            matcher.replace(site)
+
+
+class Partial(Kind):
+    name = "partial"
+    base = functools.partial
+    mutable = False
+    item_types = types.MappingProxyType({"args": tuple, "keywords": dict})
+
+    def split(self, obj: Any) -> Parts:
+        # What functools.wraps copies only describes the function.
+        attributes = {k: v for k, v in vars(obj).items() if not k.startswith("__")}
+        items = {"function": obj.func, "args": obj.args, "keywords": obj.keywords}
+        return Parts(items, {"attributes": attributes} if attributes else {})
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        made = functools.partial(
+            parts.items["function"], *parts.items["args"], **parts.items["keywords"]
+        )
+        vars(made).update(parts.extras.get("attributes", {}))
+        return made
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return self.split(obj).items[key]
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        is_data = isinstance(parts.items.get("function"), (str, dict, type(None)))
+        return parts.items if is_data else None
+
+
+class Method(Kind):
+    name = "method"
+    base = types.MethodType
+    mutable = False
+
+    def split(self, obj: Any) -> Parts:
+        return Parts({"function": obj.__func__, "owner": obj.__self__}, {})
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        return types.MethodType(parts.items["function"], parts.items["owner"])
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return self.split(obj).items[key]
+
+    def owns(self, obj: Any, key: Any) -> bool:
+        return False
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        name = parts.items.get("function")
+        return name if isinstance(name, str) else None
+
+
+CALLABLE = Callable()
+KINDS: list[Kind] = [CALLABLE, Partial(), Method()]

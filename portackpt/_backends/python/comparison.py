@@ -1,0 +1,237 @@
+"""A saved state beside the one that the target's `state_dict()` gives now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..._engine import registry
+from ..._engine.findings import TAKE_SHAPE, describe, describe_node
+from ..._engine.leaf import META
+from ..._engine.match import Matcher
+from ..._engine.site import Site
+from ..._engine.walk import arrays_in, is_filled, walk
+from ..._file import flattened, names, paths
+from ..._file.entry import Entry
+from ..._file.node import ATTRIBUTES, Node, malformed
+from .. import state_dicts
+from . import identity_keys
+
+
+def _is_module_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_metadata" in getattr(value, "__dict__", ())
+
+
+class Originals:
+    """Finds the arrays for which a state dict has only detached aliases."""
+
+    def __init__(self, owner: Any) -> None:
+        self._by_place = {_place(array): array for _, array in arrays_in(owner)}
+
+    def of(self, alias: Any) -> Any:
+        return self._by_place.get(_place(alias))
+
+
+def _place(array: Any) -> Any:
+    """Unlike an address, this tells meta arrays apart."""
+    leaf: Any = registry.kind_of(array)
+    memory = leaf.memory_of(array)
+    return (memory, leaf.spec(array)) if memory else id(array)
+
+
+class Comparison:
+    """Reports what differs, and edits the saved state so that the object can take it."""
+
+    def __init__(
+        self, matcher: Matcher, site: Site, needs_key: Callable[[Any], bool], *, checks_shapes: bool
+    ) -> None:
+        self._matcher, self._site = matcher, site
+        self._needs_key, self._checks_shapes = needs_key, checks_shapes
+        self._is_flattened = flattened.is_flattened(matcher.file)
+        self._originals: Originals | None = None
+        self.fits = True
+        self.lacks_keys = False
+        self.devices: dict[Node, str] = {}  # where the object's own arrays will be
+
+    def edited(
+        self,
+        entry: Entry,
+        current: Any,
+        path: str,
+        *,
+        needs_keys: bool = False,
+        is_fixed: bool = False,
+    ) -> Node:
+        """The entry's node, or a copy that stands for `current` wherever that is to stay.
+
+        `is_fixed` says that the shapes cannot change, as in a module's state dict.
+        """
+        node, kind = entry.stored, registry.kind_of(current)
+        is_selected = entry.selection is None or entry.selection.reaches(entry.path)
+        if node.type == "unsupported" or not is_selected:
+            return self._standing_for(current)
+        if is_filled(kind) and self._checks_shapes:
+            return self._array(entry, current, path, is_fixed)
+        if node.is_leaf:
+            if not self._checks_shapes and path.rpartition("/")[2] == "bit_generator":
+                saved = self._matcher.read_now(entry) if node.type == "str" else describe_node(node)
+                self._require(saved == current, path, saved, current)
+            return node
+        if isinstance(current, Mapping):
+            if node.type in ("module", "optimizer"):
+                return self._rejected(entry, current, path, describe_node(node), "a state dict")
+            if state_dicts.is_optimizer_state(current) and (
+                problem := self._as_optimizer(entry, current, path)
+            ):
+                return self._rejected(entry, current, path, *problem)
+            if self._is_flattened:
+                node = flattened.with_integer_keys(node, current)
+                if state_dicts.is_optimizer_state(current):
+                    node = flattened.with_positions(node, current)
+                entry = Entry(entry.file, node, entry.path, None, entry.selection)
+            return self._mapping(entry, current, path, needs_keys)
+        return (
+            self._sequence(entry, current, path, needs_keys)
+            if isinstance(current, (list, tuple))
+            else node
+        )
+
+    def _require(self, fits: bool, path: str, saved: str, current: str) -> None:
+        if not fits:
+            self._matcher.findings.mismatched(path, saved, current)
+            self.fits = False
+
+    def _rejected(
+        self, entry: Entry, current: Any, path: str, saved: str, own: str, remedy: str = ""
+    ) -> Node:
+        self._matcher.coverage.excuse(entry)
+        self._matcher.findings.mismatched(path, saved, own, remedy)
+        return self._standing_for(current)
+
+    def _standing_for(self, value: Any) -> Node:
+        node = Node({"type": "unsupported"})
+        self._matcher.objects[node] = value
+        return node
+
+    def _array(self, entry: Entry, current: Any, path: str, is_fixed: bool) -> Node:
+        matcher, node = self._matcher, entry.stored
+        leaf: Any = registry.kind_of(current)
+        if not node.is_dense or describe(current) == "uninitialised":
+            return node
+        shape = leaf.spec(current).shape
+        # An empty array is a place for state that has yet to grow.
+        if shape != node.shape and 0 not in shape and (is_fixed or not matcher.takes_attributes):
+            remedy = "" if is_fixed else TAKE_SHAPE
+            return self._rejected(
+                entry, current, path, describe_node(node), describe(current), remedy
+            )
+        device = matcher.placement.by_path([path]) or leaf.device(current)
+        if leaf.device(current) == META:
+            self._originals = self._originals or Originals(self._site.obj)
+            if (original := self._originals.of(current)) is not None:
+                matcher.arrays.note_source(leaf, entry, original, path)
+                device = matcher.plan.meta_devices[id(original)]
+        if device != META:
+            self.devices[node] = device
+        return node
+
+    def _mapping(
+        self, entry: Entry, current: Mapping[Any, Any], path: str, needs_keys: bool
+    ) -> Node:
+        matcher, node = self._matcher, entry.stored
+        report, children = matcher.findings.report, dict(node.children or {})
+        own = dict(zip(names.names_of(list(current)), current.items(), strict=True))
+        by_identity = [
+            (name, key) for name, (key, _) in own.items() if identity_keys.has_identity(key)
+        ]
+        if by_identity:
+            items = [own.pop(name) for name, _ in by_identity]
+            labels = identity_keys.pair(matcher, entry, by_identity, path)
+            own.update({label: item for label, item in zip(labels, items, strict=True) if label})
+        # Any other dict may be a table that grows, but a module's keys are fixed.
+        is_fixed = _is_module_state(current)
+        is_closed = (
+            is_fixed
+            and own.keys() != dict(node.items()).keys()
+            and not self._may_upgrade(entry, current)
+        )
+        for name, (key, value) in own.items():
+            here = paths.join(path, name)
+            if child := entry.link(name):
+                is_nested = key == "_schedulers"
+                children[name] = self.edited(
+                    child, value, here, needs_keys=is_nested, is_fixed=is_fixed
+                )
+            elif self._is_flattened and flattened.leaves_nothing(value):
+                children[name] = self._standing_for(value)
+            elif is_closed or (needs_keys and self._needs_key(key)):
+                children[name] = self._standing_for(value)
+                if matcher.selects(paths.join(entry.path, name)):
+                    report.missing.append(here)
+                    self.lacks_keys = True
+        selected = dict(entry.links())
+        for name in [name for name, _ in node.items() if name not in own]:
+            if name in selected and is_closed:
+                matcher.coverage.excuse(selected[name])
+                report.unexpected.append(selected[name].path)
+            if name not in selected or is_closed:
+                del children[name]
+        return _with_children(node, children)
+
+    def _may_upgrade(self, entry: Entry, current: Any) -> bool:
+        """Whether load hooks might turn other keys into those of this module state dict."""
+        attributes = entry.link(ATTRIBUTES)
+        stored = attributes.link("_metadata") if attributes else None
+        saved = self._matcher.read_now(stored) if stored else {}
+        if not (isinstance(saved, dict) and all(isinstance(each, dict) for each in saved.values())):
+            raise malformed(entry.path, "its _metadata is not a dict of dicts")
+        return any(
+            _version(saved.get(prefix, {})) != _version(own)
+            for prefix, own in current._metadata.items()
+            if prefix in saved or not saved
+        ) or any(
+            isinstance(kind, state_dicts.SavedModule) and kind.renames_keys(obj)
+            for _, obj, kind, _ in walk(self._site.obj)
+        )
+
+    def _as_optimizer(
+        self, entry: Entry, current: Mapping[Any, Any], path: str
+    ) -> tuple[str, str] | None:
+        """What does not fit. The object hands this to torch, which goes by position."""
+        stored, state = entry.link("param_groups"), entry.stored.get("state")
+        if stored is None or not isinstance(current["param_groups"], list):
+            return None
+        lists = [
+            group.link("params") for _, group in Entry(entry.file, stored.node, stored.path).links()
+        ]
+        saved = [len(self._matcher.read_now(each)) if each else 0 for each in lists]
+        own = [len(group.get("params", ())) for group in current["param_groups"]]
+        if saved != own:
+            return f"for groups of {saved} parameters", f"for groups of {own}"
+        if state and state.children:
+            self._matcher.findings.warn_of_positions(path)
+        return None
+
+    def _sequence(self, entry: Entry, current: Any, path: str, needs_keys: bool) -> Node:
+        node = entry.stored
+        saved, children = [name for name, _ in node.items()], dict(node.children or {})
+        of_schedulers = needs_keys and path.endswith("_schedulers")
+        if of_schedulers:
+            self._require(
+                len(saved) == len(current), path, f"{len(saved)} schedulers", str(len(current))
+            )
+        for name, value in zip(saved, current, strict=False):
+            child: Any = entry.link(name)
+            children[name] = self.edited(
+                child, value, paths.join(path, name), needs_keys=of_schedulers
+            )
+        return _with_children(node, children)
+
+
+def _version(metadata: dict[str, Any]) -> int | None:
+    version = metadata.get("version", 1)
+    return version if type(version) is int else None
+
+
+def _with_children(node: Node, children: dict[str, Node]) -> Node:
+    return node if children == node.children else Node(node.attrs, children)

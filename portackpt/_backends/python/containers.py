@@ -1,0 +1,307 @@
+"""Mappings, sequences and sets, and their subclasses."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType
+from typing import Any
+
+from ..._engine.decode import Decoder, is_hashable
+from ..._engine.kind import Kind, Parts, Role, Unstorable
+from ..._engine.match import Matcher
+from ..._engine.site import Site, Slot
+from ..._engine.survey import Survey
+from ..._engine.trust import DEFAULT
+from ..._engine.turn import Turn
+from ..._engine.walk import holds_only_data, holds_state
+from ..._errors import warn
+from ..._file import atoms, flattened, names, paths
+from ..._file.entry import Entry
+from ..._file.node import ATTRIBUTES, Node
+from .. import state_dicts
+from . import identity_keys, objects, screening
+
+_Line = tuple[str, Any, Any, Entry | None]
+_EMPTY_IT = "empty it first to take the saved items"
+
+
+class Container(Kind):
+    is_container = True
+    base: Any
+    extra_types = MappingProxyType(
+        {"attributes": dict, "items_are_attributes": bool, "fields": list, "maxlen": int}
+    )
+
+    def __init__(self, name: str, base: type, *, mutable: bool = True) -> None:
+        self.name, self.base, self.mutable = name, base, mutable
+
+    def blank(self, cls: Any) -> Any:
+        return self.base.__new__(cls) if self.mutable else None
+
+    def side_attributes(self, obj: Any) -> dict[str, Any]:
+        return getattr(obj, "__dict__", {})
+
+    def _extras(self, obj: Any) -> dict[str, Any]:
+        """Its attributes, such as a state dict's `_metadata`."""
+        if type(obj) in (dict, list, tuple):
+            return {}
+        if type(obj).__dictoffset__ and vars(obj) is obj:
+            return {"items_are_attributes": True}
+        attributes = objects.own_attributes(obj)
+        return {"attributes": attributes} if attributes else {}
+
+    def _with_attributes(self, obj: Any, parts: Parts) -> Any:
+        for name, value in parts.extras.get("attributes", {}).items():
+            objects.set_attribute(obj, name, value)
+        if parts.extras.get("items_are_attributes"):
+            object.__setattr__(obj, "__dict__", obj)
+        return obj
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+        if parts.extras.get("items_are_attributes"):
+            if DEFAULT.name_of(cls):
+                raise Unstorable(f"a {cls.__name__} whose items are its attributes")
+            screening.check_attributes(cls, parts.items)
+
+    def as_data(self) -> Kind:
+        return _BuiltIn(self)
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        """A subclass may keep arrays and plain values in attributes, beside its items."""
+        matcher.match_children(self, site)
+        entry = site.entry
+        stored = entry.link(ATTRIBUTES) if entry and entry.is_whole else None
+        if entry is None or stored is None or not matcher.coverage.is_entered(entry):
+            return
+        for key, value in self._extras(site.obj).get("attributes", {}).items():
+            name, saved = names.escape(key), stored.link(names.escape(key))
+            if (
+                saved
+                and saved.stored.is_leaf
+                and saved.type not in ("reference", "callable", "unsupported")
+            ):
+                saved.path = paths.join(entry.path, name)
+                child = site.child(objects.OBJECT, name, key, value, saved)
+                matcher.match(child._replace(is_given=site.is_given))
+
+
+class _BuiltIn(Kind):
+    """The built-in base of a container's class. It has no room for the subclass's attributes."""
+
+    def __init__(self, kind: Container) -> None:
+        self.name, self.base, self._kind = kind.name, kind.base, kind
+        self.extra_types = kind.extra_types
+
+    def blank(self, cls: Any) -> Any:
+        return self._kind.blank(cls)
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        self._kind.screen(cls, parts)
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        return self._kind.instead_of_object(parts)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        extras = {name: each for name, each in parts.extras.items() if "attributes" not in name}
+        return self._kind.build(cls, blank, Parts(parts.items, extras))
+
+
+class Mapping(Container):
+    def split(self, obj: Any) -> Parts:
+        extras = self._extras(obj)
+        if self.base is collections.defaultdict:
+            extras["factory"] = obj.default_factory
+        return Parts(obj if type(obj) is dict else dict(self.base.items(obj)), extras)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        if isinstance(blank, collections.OrderedDict):
+            for key, value in parts.items.items():
+                collections.OrderedDict.__setitem__(blank, key, value)
+        else:
+            dict.update(blank, parts.items)
+        if self.base is collections.defaultdict:
+            blank.default_factory = parts.extras["factory"]
+        return self._with_attributes(blank, parts)
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return dict.get(obj, key)
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        super().screen(cls, parts)
+        if "factory" in parts.extras and not screening.is_cheap_factory(parts.extras["factory"]):
+            raise Unstorable("a defaultdict whose factory may do any amount of work")
+
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        children = node.children or {}
+        if state_dicts.is_optimizer_state(children):
+            for _, state in children["state"].items():
+                state_dicts.note_counters(survey, state)
+        return Role.EXACT if state_dicts.is_detached_state(children) else Role.FREE
+
+    def parameter_states(self, obj: Any) -> Any:
+        states = obj["state"] if state_dicts.is_optimizer_state(obj) else None
+        return states if isinstance(states, dict) else {}
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        if site.entry and type(site.obj) is dict and state_dicts.is_detached_state(site.obj):
+            warn(
+                f"{matcher.file.name}: {paths.shown(site.path)} is the state dict of an optimizer, "
+                "a scheduler or a scaler, and filling it does not restore that object; put the "
+                "object itself in the target, or call its load_state_dict afterwards"
+            )
+        super().match(matcher, site)
+
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+        """A key that is a parameter or a module waits until that has been matched."""
+        waiting = []
+        for name, key, child, entry in super().line_up(matcher, site):
+            if site.entry and name.startswith("@=") and identity_keys.has_identity(key):
+                waiting.append((name, key, child))
+            elif entry or not (site.entry and flattened.is_flattened(matcher.file)):
+                yield name, key, child, entry
+            elif not flattened.leaves_nothing(child):
+                yield name, key, child, site.entry.child(name.removeprefix("@"))
+        if waiting:
+            matcher.agenda.add(Turn.KEYS, identity_keys.match, matcher, self, site, waiting)
+
+
+def _field_names(cls: type) -> list[str]:
+    """Those of a named tuple."""
+    return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []
+
+
+class _Items(Kind):
+    """All the items of a list at the root, where the list itself cannot be replaced."""
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return obj
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        obj.clear()
+        obj.extend(value)
+
+
+class Sequence(Container):
+    sequence = True
+
+    def ordered(self, obj: Any) -> Iterable[Any]:
+        return self.base.__iter__(obj)  # type: ignore[no-any-return]
+
+    def split(self, obj: Any) -> Parts:
+        extras = self._extras(obj)
+        if self.base is collections.deque and obj.maxlen is not None:
+            extras["maxlen"] = obj.maxlen
+        if fields := _field_names(type(obj)):
+            extras["fields"] = fields
+        return Parts(dict(enumerate(self.ordered(obj))), extras)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        values = list(parts.items.values())
+        saved, current = parts.extras.get("fields"), _field_names(cls)
+        if saved and not all(isinstance(field, str) for field in saved):
+            raise TypeError("its '.fields' is not a list of names")
+        if saved and current and saved != current:
+            if sorted(saved) != sorted(current):
+                raise Unstorable(f"a named tuple of {saved}, but its class now has {current}")
+            values = [values[saved.index(field)] for field in current]
+        if not self.mutable:
+            # What torch.max and the like return has a constructor of its own.
+            make = cls.__new__ if hasattr(cls, "n_sequence_fields") else self.base.__new__
+            return self._with_attributes(make(cls, values), parts)
+        limit = [parts.extras["maxlen"]] if "maxlen" in parts.extras else []
+        self.base.__init__(blank, values, *limit)
+        return self._with_attributes(blank, parts)
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        """One that is packed."""
+        node = entry.stored
+        items = atoms.unpack(node, decoder.raw(node))
+        if isinstance(self, Set):
+            decoder.key_limits.check(items, entry.path)
+        made = self.build(self.base, self.blank(self.base), Parts(dict(enumerate(items)), {}))
+        return decoder.made.setdefault(node, made)
+
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+        """A named tuple's items are found by their fields."""
+        entry, fields = site.entry, _field_names(type(site.obj))
+        saved = (
+            matcher.file.texts(entry.stored.get(".fields"), entry.path) if entry and fields else []
+        )
+        is_flattened = entry is not None and flattened.is_flattened(matcher.file)
+        for name, key, child, found in super().line_up(matcher, site):
+            if entry and saved:
+                found = entry.child(str(saved.index(fields[key]))) if fields[key] in saved else None
+            if found or not (is_flattened and flattened.leaves_nothing(child)):
+                yield name, key, child, found
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        entry, items = site.entry, site.obj
+        is_intact = entry is not None and entry.is_whole and not entry.is_rearranged
+        if not (entry and is_intact and {entry.type, self.name} <= {"list", "deque"}):
+            super().match(matcher, site)
+        elif not holds_state(items):
+            matcher.replace(site if site.slot else site._replace(slot=Slot(_Items(), None, items)))
+        elif holds_only_data(items):
+            self._match_data(matcher, site, entry)
+        else:
+            super().match(matcher, site)
+
+    def _match_data(self, matcher: Matcher, site: Site, entry: Entry) -> None:
+        """Such as a replay buffer. It is filled item by item, unless the caller empties it."""
+        findings, items, where = matcher.findings, site.obj, paths.shown(site.path)
+        is_packed = entry.stored.is_leaf
+        if is_packed or len(entry.children) != len(items):
+            if matcher.takes_attributes:
+                slot = Slot(_Items(), None, items) if site.is_given else site.slot
+                matcher.replace(site._replace(slot=slot))
+                return
+            saved, own = len(entry.children), len(items)
+            found = f"{where} has {saved} items in the file but {own} in the target"
+            if not is_packed:
+                findings.misfit(found, _EMPTY_IT)
+                if findings.strict:  # that says it all
+                    matcher.coverage.excuse(entry)
+                    return
+                warn(f"{matcher.file.name}: {found}, and keeps its length; {_EMPTY_IT}")
+        with findings.advising(f"{where} is filled item by item, so {_EMPTY_IT}"):
+            super().match(matcher, site)
+
+
+class Set(Sequence):
+    def ordered(self, obj: Any) -> Iterable[Any]:
+        """Sorted, since a set's own order changes from one process to the next."""
+        members = list(super().ordered(obj))
+        if set(map(type, members)) in ({int}, {str}):
+            return sorted(members)
+        return sorted(
+            members, key=lambda member: (type(member).__name__, names.describe_key(member))
+        )
+
+    def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
+        return ()  # a member cannot be replaced by its position
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        members = list(parts.items.values())
+        return None if all(map(is_hashable, members)) else members
+
+
+DICT = Mapping("dict", dict)
+
+# Subclasses come before their bases.
+KINDS: list[Container] = [
+    Mapping("ordered_dict", collections.OrderedDict),
+    Mapping("defaultdict", collections.defaultdict),
+    Mapping("counter", collections.Counter),
+    DICT,
+    Sequence("list", list),
+    Sequence("deque", collections.deque),
+    Sequence("tuple", tuple, mutable=False),
+    Set("set", set),
+    Set("frozenset", frozenset, mutable=False),
+]
+
+
+def kind_for(cls: type) -> Kind | None:
+    return next((kind for kind in KINDS if issubclass(cls, kind.base)), None)

@@ -1,0 +1,256 @@
+"""Instances of the caller's own classes."""
+
+from __future__ import annotations
+
+import argparse
+import copyreg
+import dataclasses
+import types
+from collections import UserDict, UserList
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..._engine import registry
+from ..._engine.kind import Kind, Parts, Unstorable, Value
+from ..._engine.match import Matcher
+from ..._engine.site import Site
+from ..._file.entry import Entry
+from . import screening
+from .values import Record
+
+_NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
+
+
+def slot_names(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def own_attributes(obj: Any) -> dict[str, Any]:
+    slots = {name: getattr(obj, name) for name in slot_names(type(obj)) if hasattr(obj, name)}
+    return {**(vars(obj) if type(obj).__dictoffset__ else {}), **slots}
+
+
+def get_attribute(obj: Any, name: str) -> Any:
+    """One of `own_attributes`, or None."""
+    if isinstance(getattr(type(obj), name, None), types.MemberDescriptorType):
+        return getattr(obj, name, None)
+    return vars(obj).get(name)
+
+
+def set_attribute(obj: Any, name: str, value: Any) -> None:
+    """Past properties, `__setattr__` and a frozen dataclass's guard."""
+    if isinstance(getattr(type(obj), name, None), types.MemberDescriptorType):
+        object.__setattr__(obj, name, value)
+    else:
+        vars(obj)[name] = value
+
+
+def _state_of(obj: Any) -> Any:
+    """The state that `copy` would take, provided that a blank instance can be given it."""
+    name = type(obj).__qualname__
+    try:
+        recipe = obj.__reduce_ex__(4)
+    except Exception as error:
+        raise Unstorable(f"a {name}, whose state cannot be read ({error})") from error
+    if isinstance(recipe, str) or recipe[0] is not _NEW_OBJECT or len(recipe[1]) != 1:
+        raise Unstorable(f"a {name}, which is made by code of its own")
+    if any(items is not None for items in recipe[3:5]):
+        raise Unstorable(f"a {name}, which is a container as well as an object with state")
+    return recipe[2] if len(recipe) > 2 else None
+
+
+class Object(Kind):
+    """Rebuilt without `__init__`, from its attributes or through `__setstate__`."""
+
+    name = "object"
+
+    def split(self, obj: Any) -> Parts:
+        state = _state_of(obj)
+        if hasattr(type(obj), "__setstate__"):
+            if isinstance(state, dict):
+                return Parts(dict(state), {})
+            return Parts({}, {"state": state})
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        return Parts({**(attributes or {}), **(slots or {})}, {})
+
+    def blank(self, cls: Any) -> Any:
+        return cls.__new__(cls)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        if hasattr(cls, "__setstate__"):
+            state = parts.extras.get("state", parts.items)
+            if state is not None:
+                cls.__setstate__(blank, state)
+        else:
+            for name, value in parts.items.items():
+                set_attribute(blank, name, value)
+        return blank
+
+    def vet(self, obj: Any) -> None:
+        """A dataclass may have gained fields since the save."""
+        if not dataclasses.is_dataclass(obj) or hasattr(obj, "__setstate__"):
+            return
+        for field in dataclasses.fields(obj):
+            if hasattr(obj, field.name):
+                continue
+            if field.default_factory is not dataclasses.MISSING:
+                set_attribute(obj, field.name, field.default_factory())
+            elif field.default is not dataclasses.MISSING:
+                set_attribute(obj, field.name, field.default)
+            elif field.init:
+                raise Unstorable(
+                    f"a {type(obj).__name__} without its field {field.name!r}, which has no default"
+                )
+
+    def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
+        return own_attributes(obj).items()
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return get_attribute(obj, key)
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        set_attribute(obj, key, value)
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        state = (
+            parts.extras.get("state", parts.items) if hasattr(cls, "__setstate__") else parts.items
+        )
+        if isinstance(state, dict):
+            screening.check_attributes(cls, state)
+
+    def is_transparent(self, obj: Any) -> bool:
+        return self.base is not None or dataclasses.is_dataclass(obj)
+
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+        """Without the attributes that `__getstate__` leaves out."""
+        for name, key, child, entry in super().line_up(matcher, site):
+            if entry or not site.entry or not self._is_transient(site.obj, key):
+                yield name, key, child, entry
+
+    def _is_transient(self, obj: Any, key: Any) -> bool:
+        try:
+            items, extras = self.split(obj)
+        except Unstorable:
+            return False
+        return not extras and key not in items
+
+    def copies_itself(self, obj: Any) -> bool:
+        return not self.stateful and hasattr(type(obj), "__deepcopy__")
+
+
+class Namespace(Object):
+    def __init__(self, name: str, base: type) -> None:
+        self.name, self.base = name, base
+
+    def split(self, obj: Any) -> Parts:
+        return Parts(dict(vars(obj)), {})
+
+
+class Enum(Value):
+    name = "enum"
+
+    def split(self, obj: Any) -> Parts:
+        return Parts({"value": obj.value}, {})
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        return cls(parts.items["value"])
+
+    def as_data(self) -> Kind:
+        return _ITS_VALUE
+
+    def comes_with_package(self, cls: type) -> bool:
+        return True
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        screening.check_small(parts.items.get("value"))
+
+
+class ScalarSubclass(Value):
+    """Such as `torch.__version__`, which is a subclass of str."""
+
+    name = "scalar_subclass"
+    BASES: tuple[Any, ...] = (str, int, float, complex, bytes)
+
+    def split(self, obj: Any) -> Parts:
+        base = next(base for base in self.BASES if isinstance(obj, base))
+        attributes = own_attributes(obj)
+        value = base.__getnewargs__(obj)
+        return Parts({"value": base(*value)}, {"attributes": attributes} if attributes else {})
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        base = next(base for base in self.BASES if issubclass(cls, base))
+        if type(parts.items["value"]) is not base:
+            raise ValueError(f"its value is not a {base.__name__}")
+        made = base.__new__(cls, parts.items["value"])
+        for name, value in parts.extras.get("attributes", {}).items():
+            set_attribute(made, name, value)
+        return made
+
+    def as_data(self) -> Kind:
+        return _ITS_VALUE
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+
+
+class UserContainer(Object):
+    """A UserDict or a UserList keeps its items in an attribute, which a saved dict has not."""
+
+    def is_transparent(self, obj: Any) -> bool:
+        return True
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        saved = registry.named(site.entry.type) if site.entry else None
+        if saved and saved.is_container and saved.sequence == isinstance(site.obj, UserList):
+            inner = site.child(self, "data", "data", site.obj.data, site.entry)
+            matcher.match(inner._replace(path=site.path, above=site.above))
+        else:
+            matcher.match_children(self, site)
+
+
+class Registered(Value):
+    """A class that `register` has been told how to take apart."""
+
+    name = "registered"
+    opaque = False
+
+    def __init__(self, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]) -> None:
+        self._to_state, self._from_state = to_state, from_state
+
+    def split(self, obj: Any) -> Parts:
+        state = self._to_state(obj)
+        return Parts(state, {}) if type(state) is dict else Parts({}, {"state": state})
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        return self._from_state(parts.extras.get("state", parts.items))
+
+    def is_stored_once(self, parts: Parts) -> bool:
+        return True
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        matcher.replace(site)  # it can only be made anew
+
+
+_ITS_VALUE = Record("value", None, vars, lambda value: value)
+OBJECT = Object()
+ENUM = Enum()
+SCALAR_SUBCLASS = ScalarSubclass()
+_USER_CONTAINER = UserContainer()
+KINDS: list[Kind] = [
+    OBJECT,
+    Namespace("namespace", argparse.Namespace),
+    Namespace("simple_namespace", types.SimpleNamespace),
+    ENUM,
+    SCALAR_SUBCLASS,
+    Registered(vars, dict),  # it stands for those of classes that are not trusted
+]
+
+
+def kind_for(cls: type) -> Kind:
+    return _USER_CONTAINER if issubclass(cls, (UserDict, UserList)) else OBJECT

@@ -1,0 +1,177 @@
+"""Objects that are restored by handing them a state: anything with `load_state_dict`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ..._engine import registry, trust
+from ..._engine.encode import Encoder, Markers
+from ..._engine.findings import describe_node
+from ..._engine.kind import Kind, Parts, Role, Unstorable
+from ..._engine.match import Matcher
+from ..._engine.plan import Stage
+from ..._engine.site import Site
+from ..._engine.survey import Survey
+from ..._engine.turn import Turn
+from ..._file import paths
+from ..._file.entry import Entry
+from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
+from . import screening
+from .comparison import Comparison
+from .objects import Object
+
+
+class HasState(Kind):
+    stateful = True
+    stage, role = Stage.STATEFUL, Role.FREE
+
+    def state(self, obj: Any) -> Any:
+        return obj.state_dict()
+
+    def load_state(self, obj: Any, state: Any) -> None:
+        obj.load_state_dict(state)
+
+    def takes(self, obj: Any, node: Node) -> bool:
+        """Whether a saved node could be the state of this object."""
+        raise NotImplementedError
+
+    def needs_key(self, key: Any) -> bool:
+        """Whether it is a mismatch if the file lacks this key of the state."""
+        return True
+
+    def check_state(self, obj: Any, state: Any) -> None:
+        """Raises Unstorable. Load code may well take a stranger's state as its attributes."""
+        if isinstance(state, dict):
+            screening.check_attributes(type(obj), state)
+
+    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+        """A function that edits the saved state before the object gets it, or None."""
+        return None
+
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        return self.role
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        if matcher.begin_stateful(site):
+            self.match_state(matcher, site)
+
+    def match_state(self, matcher: Matcher, site: Site) -> None:
+        entry: Any = site.entry
+        if entry.node is None or not self.takes(site.obj, entry.node):
+            saved = f"a {entry.class_name}" if entry.class_name else describe_node(entry.node)
+            matcher.mismatched(site, saved, f"a {trust.full_name(type(site.obj))}")
+        elif entry.is_rearranged:
+            matcher.findings.refuse(
+                f"`rename` reaches into {paths.shown(site.path)}, which takes its state dict "
+                "whole; put its model and its other parts in the target instead"
+            )
+        else:
+            if _is_object(entry):
+                matcher.objects[entry.node] = site.obj
+            matcher.findings.restored(site.path, entry.path)
+            matcher.agenda.add(Turn.LAST, self._plan, matcher, site, entry)
+
+    def _plan(self, matcher: Matcher, site: Site, entry: Entry) -> None:
+        saved = entry.contents
+        if saved is entry and _is_object(entry):  # its items are the state
+            links = (entry.stored.children or {}).items()
+            items = {
+                name: node for name, node in links if name[0] != "." or name in (KEYS, TENSORS)
+            }
+            saved = Entry(entry.file, Node({}, items), entry.path, None, entry.selection)
+        current = self.state(site.obj)
+        comparison = Comparison(matcher, site, self.needs_key, checks_shapes=not self.opaque)
+        edited = comparison.edited(
+            saved, current, site.path, needs_keys=not (self.opaque and _is_object(entry))
+        )
+        if not comparison.fits or (comparison.lacks_keys and self.name != "stateful"):
+            matcher.coverage.excuse(entry)
+            matcher.findings.report.restored.remove(site.path)
+            return
+        kept = {}
+        if isinstance(current, Mapping):
+            stored = {name for name, _ in edited.items()}
+            kept = {
+                k: current[k]
+                for name, k in zip(self.names(list(current)), current, strict=True)
+                if name not in stored and name[:2] != "@="
+            }
+        load = functools.partial(self._give, site.obj, kept, self.adapt(matcher, site, current))
+        check = functools.partial(self._check, site.obj, entry.path)
+        state = Entry(entry.file, edited, entry.path, saved.record)
+        decoder = matcher.load(self.stage, {VALUE: state}, load, check, max(self.role, Role.EXACT))
+        for node, device in comparison.devices.items():
+            decoder.arrays.overrides[node]["device"] = device
+
+    def _check(self, obj: Any, path: str, values: dict[Any, Any]) -> None:
+        try:
+            self.check_state(obj, values[VALUE])
+        except Unstorable as why:
+            raise malformed(path, f"it is the state of {why}") from why
+
+    def _give(self, obj: Any, kept: dict[Any, Any], adapt: Any, values: dict[Any, Any]) -> None:
+        state = values[VALUE]
+        if isinstance(state, dict):
+            state.update(kept)
+        if adapt:
+            adapt(state)
+        self.load_state(obj, state)
+
+
+def _is_object(entry: Entry) -> bool:
+    """Or else it was saved as its state dict."""
+    kind = registry.named(entry.type)
+    return kind is not None and kind.stateful
+
+
+class Stateful(HasState, Object):
+    """Anything with `state_dict` and `load_state_dict`. It is rebuilt like any other object."""
+
+    def __init__(self, name: str, role: Role = Role.FREE) -> None:
+        self.name, self.role = name, role
+
+    def narrow(self, obj: Any) -> Kind:
+        """One that has an optimizer's groups may be a wrapper around one."""
+        try:
+            is_wrapper = self is STATEFUL and bool(obj.param_groups[0]["params"])
+        except Exception:  # it may have no such attribute, or anything under that name
+            return self
+        return (registry.named("optimizer_wrapper") or self) if is_wrapper else self
+
+    def owns(self, obj: Any, key: Any) -> bool:
+        return False
+
+    def is_transparent(self, obj: Any) -> bool:
+        return False
+
+    def rebuilds(self, saved_type: str) -> bool:
+        return saved_type == self.name or (self is STATEFUL and saved_type == "optimizer")
+
+    def takes(self, obj: Any, node: Node) -> bool:
+        if node.type == "optimizer":
+            return node.attrs.get("keyed_by") == "own"
+        return node.type != "module" and (node.children is not None or self.name == "stateful")
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        shows_state, state = encoder.needs_state(self, obj, path), None
+        try:
+            state = self.state(obj) if shows_state else None
+        except Exception as error:
+            if not encoder.is_hidden:
+                why = f"an object whose state_dict() fails ({error})"
+                raise Unstorable(why, "mend that method") from error
+            shows_state = False
+        with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
+            encoder.add_parts_later(node, self, obj, path)
+            if shows_state and type(state) is dict:
+                encoder.fill(node, Parts(state, {}), path)
+            elif shows_state:
+                encoder.link(node, VALUE, state, paths.join(path, VALUE))
+        return node
+
+
+STATEFUL = Stateful("stateful")
+# The last two read what was saved. The classes that they name have kinds of their own.
+KINDS: list[Kind] = [STATEFUL, Stateful("scheduler", Role.EXACT), Stateful("scaler", Role.EXACT)]

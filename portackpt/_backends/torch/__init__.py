@@ -1,0 +1,1 @@
+"""torch: tensors, modules, optimizers and schedulers. `kinds` enters them."""

@@ -1,0 +1,220 @@
+"""The target's tensors that are filled in place: what fits, and what could go wrong."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import _core
+from ..._engine.leaf import CPU, Fill
+from ..._engine.match import Matcher
+from ..._engine.plan import Stage
+from ..._errors import UnsupportedError
+from ..._file import paths
+from ..._file.dtypes import keeps_kind
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import Node
+from . import copies, dtypes, identity, layout, torch_private
+from .identity import PLAIN_CLASSES
+
+_COMPARED_AT_ONCE = 8 << 20
+
+
+def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
+    """Whether `load_state_dict` could copy the one into the other, and keep the kind of value."""
+    if not node.is_tensor or node.dtype == "string" or tensor.is_nested:
+        return False
+    saved, current = node.attrs.get("dtype", node.dtype), dtypes.name_of(tensor.dtype)
+    if saved != current and not keeps_kind(saved, current):
+        return False
+    if nn.parameter.is_lazy(tensor) or node.type == "uninitialized":
+        return nn.parameter.is_lazy(tensor) and node.type in ("tensor", "uninitialized")
+    if _is_resized(node, tensor) and not (any_shape and node.type != "quantized"):
+        return False
+    layout_name = f"sparse_{node.attrs.get('layout')}" if node.type == "sparse" else "strided"
+    if str(tensor.layout) != f"torch.{layout_name}":
+        return False
+    return bool(saved == current or (_is_numeric(saved) and _is_numeric(current)))
+
+
+def _is_resized(node: Node, tensor: torch.Tensor) -> bool:
+    """Before torch 0.4 a scalar had the shape [1]."""
+    return tensor.shape != node.tensor_shape and bool(tensor.dim() or node.shape != (1,))
+
+
+def _is_numeric(dtype: str) -> bool:
+    return dtype in _core.DTYPES and (not _core.DTYPES[dtype][1] or dtype.startswith("float8"))
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and copies.is_ordinary(tensor)
+
+
+def check_target(tensor: torch.Tensor, path: str) -> None:
+    if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
+        raise UnsupportedError(
+            f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
+            "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader"
+        )
+    if _has_memory(tensor) and tensor.numel():
+        end = tensor.storage_offset() + layout.span(tensor.shape, tensor.stride())
+        if end * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise UnsupportedError(
+                f"{paths.shown(path)} has no memory, since its storage was freed, as offloading "
+                "does; restore before offloading"
+            )
+
+
+def plan(matcher: Matcher, fill: Fill) -> Fill:
+    """What the core cannot read into is assigned by torch. Returns the fill as it then stands."""
+    entry, tensor, node = fill.entry, fill.array, fill.entry.stored
+    attrs = (entry.record or node).attrs
+    saved, is_parameter = bool(attrs.get("requires_grad")), attrs.get("parameter")
+    # A state dict in the target has no say in what is trained.
+    if (
+        tensor.is_leaf
+        and saved != tensor.requires_grad
+        and (isinstance(tensor, nn.Parameter) if is_parameter else saved)
+    ):
+        matcher.findings.differs(
+            paths.join(fill.path, "requires_grad"), saved, tensor.requires_grad
+        )
+    if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)):
+        dtypes.to_torch(node.dtype)  # raises if this torch lacks it
+        return fill
+    # Load code can copy a sparse tensor only into one with as many entries.
+    if node.type == "sparse" or (fill.is_read and node.type != "uninitialized"):
+        values = {0: Entry(entry.file, node, entry.path)}
+        decoder = matcher.load(Stage.MODULES, values, functools.partial(_assign, tensor))
+        for part in paths.datasets(node):
+            decoder.arrays.overrides[part]["device"] = CPU
+    return fill._replace(is_read=False)
+
+
+@torch.no_grad()
+def _assign(tensor: torch.Tensor, values: dict[Any, torch.Tensor]) -> None:
+    value = values[0].detach()
+    if tensor.layout == torch.strided:
+        tensor.copy_(value)
+        return
+    # A sparse tensor's parts may be too small, and may be somebody else's.
+    new = identity.as_like(value.to(tensor.device, tensor.dtype), tensor)
+    identity.set_state(new, identity.state_of(tensor))
+    (torch_private.become if tensor.is_sparse else torch_private.swap)(tensor, new)
+
+
+def prepare(fill: Fill) -> None:
+    node, tensor = fill.entry.stored, fill.array
+    if not node.is_dense:
+        return
+    if nn.parameter.is_lazy(tensor):
+        tensor.materialize(node.shape)
+    elif _is_resized(node, tensor):
+        with torch.inference_mode(tensor.is_inference()):
+            torch_private.become(tensor, tensor.new_empty(node.shape))
+
+
+def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
+    """Tensors that share memory can only take values that agree. Each tie is filled once."""
+    first: dict[Any, Fill] = {}
+    in_place = []
+    for fill in fills:
+        node, tensor = fill.entry.stored, fill.array
+        stays = _has_memory(tensor) and tensor.numel() and not _is_resized(node, tensor)
+        other = first.setdefault(layout.view_key(tensor) if stays else id(tensor), fill)
+        if other is not fill:
+            matcher.coverage.excuse(fill.entry)
+            if not _have_same_values(matcher.file, node, other.entry.stored):
+                _refuse_tie(matcher, other, fill)
+        elif stays and node.is_dense:
+            in_place.append(fill)
+            _check_expanded(matcher, fill)
+    places = [layout.place_of(fill.array) for fill in in_place]
+    for run in layout.overlapping_runs(places):
+        overlapping = [(in_place[index], places[index].begin) for index in run]
+        if not _overlap_as_saved(overlapping):
+            _try_out(matcher, overlapping, max(places[index].end for index in run))
+    return list(first.values())
+
+
+def _refuse_tie(matcher: Matcher, one: Fill, other: Fill) -> None:
+    matcher.findings.refuse(
+        f"{one.path} and {other.path} are tied in the target but differ in the file; untie them, "
+        "or restore only one with `select`"
+    )
+
+
+def _check_expanded(matcher: Matcher, fill: Fill) -> None:
+    """Elements that share their memory can only take values that were shared as well."""
+    node, tensor = fill.entry.stored, fill.array
+    if 0 not in tensor.stride():
+        return
+    saved = node.attrs.get("strides") or layout.c_strides(node.shape)
+    steps = zip(tensor.shape, tensor.stride(), saved, strict=False)
+    if any(size > 1 and not own and theirs for size, own, theirs in steps):
+        matcher.findings.refuse(
+            f"{paths.shown(fill.path)} is an expanded tensor in the target but not in the file, so "
+            "it has no room for the values; give it memory of its own with clone()"
+        )
+
+
+def _have_same_values(file: File, one: Node, other: Node) -> bool:
+    if one is other:
+        return True
+    if one.children is not None or other.children is not None:
+        parts, other_parts = dict(one.items()), dict(other.items())
+        return (
+            one.type == other.type
+            and parts.keys() == other_parts.keys()
+            and all(_have_same_values(file, parts[name], other_parts[name]) for name in parts)
+        )
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
+        file.raw(one, start, size) == file.raw(other, start, size)
+        for start in range(0, one.nbytes, _COMPARED_AT_ONCE)
+        for size in [min(_COMPARED_AT_ONCE, one.nbytes - start)]
+    )
+
+
+def _overlap_as_saved(overlapping: list[tuple[Fill, int]]) -> bool:
+    origins = set()
+    for fill, begin in overlapping:
+        node, spec = fill.entry.stored, layout.spec_of(fill.array)
+        attrs = node.attrs
+        if "storage" not in attrs or (spec.dtype, spec.strides) != (
+            node.dtype,
+            attrs.get("strides"),
+        ):
+            return False
+        origins.add(
+            (attrs["storage"], begin - attrs.get("storage_offset", 0) * fill.array.itemsize)
+        )
+    return len(origins) == 1
+
+
+def _try_out(matcher: Matcher, overlapping: list[tuple[Fill, int]], end: int) -> None:
+    """Fill a scratch copy of their memory, and see whether each still has its values then."""
+    start = overlapping[0][1] // 16 * 16
+    scratch = torch.empty(end - start, dtype=torch.uint8, device=CPU).untyped_storage()
+    written = []
+    for fill, begin in overlapping:
+        tensor = fill.array
+        view = torch.empty(0, dtype=tensor.dtype, device=CPU)
+        view.set_(scratch, (begin - start) // tensor.itemsize, tensor.shape, tensor.stride())
+        view = view.conj() if tensor.is_conj() else view
+        saved = matcher.read_now(Entry(matcher.file, fill.entry.node, fill.path)).detach()
+        layout.copy_values(view, saved.view(view.shape) if not view.dim() else saved)
+        written.append((view, _bytes_of(view)))
+    for index, (view, expected) in enumerate(written):
+        if not torch.equal(_bytes_of(view), expected):
+            _refuse_tie(matcher, overlapping[index][0], overlapping[-1][0])
+            return
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+    layout.copy_values(copy, tensor)
+    return copy.reshape(-1).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""Modules: their parts, their paths, and restoring them."""

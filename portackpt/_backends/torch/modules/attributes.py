@@ -1,0 +1,90 @@
+"""What a module has beside its state dict: plain attributes and non-persistent buffers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ...._engine import attributes, registry, trust
+from ...._engine.findings import NOTHING, with_article
+from ...._engine.kind import Kind
+from ...._engine.leaf import Fill
+from ...._engine.match import Matcher
+from ...._engine.site import Site
+from ...._file import names, paths
+from ...._file.entry import Entry
+from ...._file.node import OBJECT
+from ...python.screening import library_methods
+from .. import torch_private
+from . import structure
+
+# These describe the process, or follow from the module's members.
+_BOOKKEEPING = frozenset(
+    {
+        "_is_hf_initialized",
+        "_size",
+        torch_private.FLAT_WEIGHTS,
+        torch_private.FLAT_WEIGHT_REFERENCES,
+    }
+)
+
+
+def match(
+    matcher: Matcher, kind: Kind, site: Site, as_state: dict[str, Entry], *, mode: bool
+) -> None:
+    """`as_state` has attributes that the file has in the state dict. `training` needs `mode`."""
+    module, entry = site.obj, site.entry
+    saved = entry.attributes() if entry else {}
+    if entry:
+        saved.update((name, child) for name, child in entry.children.items() if child.is_attribute)
+        _compare_classes(matcher, kind, site, entry)
+    methods = library_methods(module.__class__)
+    own = {
+        key: value
+        for key, value in structure.plain_attributes(module).items()
+        if key not in structure.GUARDED
+        and key not in _BOOKKEEPING
+        and (mode or key != "training")
+        and not (key in methods or key.startswith("__"))
+    }
+    for key in (*_BOOKKEEPING, structure.TABLE_KEYS):
+        saved.pop(key, None)
+    transient = getattr(module, torch_private.NON_PERSISTENT, ())
+    for key in sorted(transient) if entry and entry.node else ():
+        _match_buffer(matcher, site, key, own, saved)
+    attributes.match_all(matcher, kind, site, own, saved | as_state)
+
+
+def _compare_classes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
+    if entry.class_name is not None:
+        saved = entry.class_name.rpartition(".")[2]
+        current = trust.full_name(kind.class_of(site.obj)).rpartition(".")[2]
+        if saved != current:
+            matcher.findings.differs(site.path, with_article(saved), with_article(current))
+
+
+def _match_buffer(
+    matcher: Matcher, site: Site, key: str, own: dict[str, Any], saved: dict[str, Entry]
+) -> None:
+    """One that is not persistent is left alone, unless it is asked for or would have no data."""
+    module: nn.Module = site.obj
+    entry: Any = site.entry
+    buffer, name = torch_private.buffers(module).get(key), names.escape(key)
+    is_meta = buffer is not None and buffer.is_meta
+    if not (
+        is_meta or (matcher.takes_attributes and matcher.selects(paths.join(entry.path, name)))
+    ):
+        return
+    parts = entry.link(OBJECT)
+    stored = parts.link(name) if parts else None
+    path, leaf = paths.join(site.path, name), registry.leaf("tensor", "a buffer")
+    if stored:
+        stored = stored.resolved()
+        stored.path = paths.join(entry.path, name)
+    if stored and buffer is not None and matcher.arrays.can_take(leaf, stored.node, buffer):
+        matcher.arrays.fill(leaf, Fill(stored, buffer, path))
+    elif is_meta:
+        matcher.findings.differs(path, NOTHING, "a meta tensor")
+    elif stored:
+        own[key], saved[name] = buffer, stored

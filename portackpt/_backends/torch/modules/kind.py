@@ -1,0 +1,158 @@
+"""The kind of modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ...._engine.encode import Encoder
+from ...._engine.kind import Parts, Unstorable
+from ...._engine.match import Matcher
+from ...._engine.placement import Placement
+from ...._engine.site import Site
+from ...._file import names, paths
+from ...._file.node import Node
+from ... import transformers
+from ...state_dicts import SavedModule
+from .. import hooks, torch_private
+from . import matching, screening, view
+from .structure import HOOK_TABLES, plain_attributes, unwrap
+
+_MEMBERS = torch_private.MEMBER_TABLES
+
+
+class Module(SavedModule):
+    """Its items are everything that `getattr` reaches; its extras say which is which."""
+
+    extra_types = MappingProxyType(
+        {
+            **dict.fromkeys((*_MEMBERS, "non_persistent"), list),
+            "hooks": dict,
+            "parametrized": bool,
+        }
+    )
+
+    def unwrap(self, obj: Any) -> Any:
+        return unwrap(obj)
+
+    def class_of(self, obj: Any) -> type:
+        return parametrize.type_before_parametrizations(obj)
+
+    def split(self, obj: Any) -> Parts:
+        if reason := torch_private.why_not_rebuildable(obj):
+            raise Unstorable(reason)
+        cls: Any = self.class_of(obj)
+        try:
+            state = cls.__getstate__(obj)
+        except Exception as error:
+            raise Unstorable(f"a module whose __getstate__ fails ({error})") from error
+        if not isinstance(state, dict) or not all(name in state for name in _MEMBERS.values()):
+            raise Unstorable("a module with a state of its own making")
+        items = transformers.without_transient(dict(state))
+        for mark in torch_private.COMPILED_MARKS:
+            items.pop(mark, None)
+        extras = hooks.take_tables(items, HOOK_TABLES)
+        if items.get(torch_private.BACKWARD_HOOK_STYLE, False) is None:
+            del items[torch_private.BACKWARD_HOOK_STYLE]
+        if transient := items.pop(torch_private.NON_PERSISTENT, None):
+            extras["non_persistent"] = sorted(transient)
+        for role, members in [(role, items.pop(table)) for role, table in _MEMBERS.items()]:
+            if shadowed := items.keys() & members.keys():
+                raise Unstorable(f"a module with two attributes called {shadowed.pop()!r}")
+            if members:
+                extras[role] = list(members)
+                items.update(members)
+        if cls is not type(obj):
+            extras["parametrized"] = True
+        return Parts(items, extras)
+
+    def blank(self, cls: Any) -> Any:
+        try:
+            return cls.__new__(cls)
+        except TypeError:  # it wants the constructor's arguments
+            return object.__new__(cls)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        items, extras = dict(parts.items), parts.extras
+        transformers.construct(blank)
+        state = {**vars(nn.Module()), **extras.get("hooks", {})}
+        state[torch_private.NON_PERSISTENT] = set(extras.get("non_persistent", ()))
+        for role, table in _MEMBERS.items():
+            if absent := [name for name in extras.get(role, ()) if name not in items]:
+                raise Unstorable(f"a module whose {absent[0]!r} was excluded")
+            state[table] = {name: items.pop(name) for name in extras.get(role, ())}
+        cls.__setstate__(blank, {**state, **items, **transformers.kernel_slots(cls)})
+        if extras.get("parametrized"):
+            torch_private.reparametrize(blank)
+        if isinstance(blank, nn.RNNBase) and hasattr(blank, torch_private.FLAT_WEIGHTS):
+            blank.flatten_parameters()
+        return blank
+
+    def vet(self, obj: Any) -> None:
+        transformers.vet(obj)
+
+    def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
+        for table in _MEMBERS.values():
+            yield from list(getattr(obj, table).items())
+        yield from plain_attributes(obj).items()
+        for name in sorted(HOOK_TABLES):
+            if in_use := getattr(obj, name, None):
+                yield name, in_use
+
+    def owns(self, obj: Any, key: Any) -> bool:
+        return key not in vars(obj)
+
+    def _table(self, obj: Any, key: Any) -> Any:
+        tables = (getattr(obj, table) for table in _MEMBERS.values())
+        return next((table for table in tables if key in table), vars(obj))
+
+    def get(self, obj: Any, key: Any) -> Any:
+        table = self._table(obj, key)
+        return table[key] if key in table else None  # noqa: SIM401  TorchScript's have no `get`
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        self._table(obj, key)[key] = value
+
+    def comes_with_package(self, cls: type) -> bool:
+        return True
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        screening.check_module(cls, parts)
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        return view.encode(encoder, self, obj, path)
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        matching.match(matcher, self, site)
+
+    def renames_keys(self, obj: Any) -> bool:
+        return bool(getattr(obj, torch_private.LOAD_PRE_HOOKS))
+
+    def is_borrowed(self, site: Site) -> bool:
+        """A module that keeps another in a list, not as a child, means to leave it alone."""
+        return site.slot is not None and site.slot.anchor.kind is self
+
+    def copies_itself(self, obj: Any) -> bool:
+        return hasattr(self.class_of(obj), "__deepcopy__")
+
+    def relink(self, obj: Any, made: Any, copy: Callable[[Any], Any]) -> None:
+        if isinstance(obj, torch.jit.ScriptModule):  # it copies its tensors by itself
+            for old, new in zip(obj.modules(), made.modules(), strict=True):
+                for table in (torch_private.parameters(old), torch_private.buffers(old)):
+                    for name, tensor in table.items():
+                        self.put(new, name, copy(tensor))
+
+    def settle(self, obj: Any, path: str, placement: Placement | None) -> None:
+        """A `torch.device` attribute goes where `device` sends its path."""
+        for name, value in plain_attributes(obj).items() if placement else ():
+            if placement and isinstance(value, torch.device):
+                new = placement.by_path([paths.join(path, names.escape(name))])
+                vars(obj)[name] = value if new is None else torch.device(new)
+
+
+MODULE = Module()

@@ -1,0 +1,69 @@
+"""Runs a module's load code, and checks that it has taken what it was given."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...._engine.findings import Findings
+from ...._errors import MismatchError
+from . import structure
+from .load_code import LoadCode
+
+
+class Loading(NamedTuple):
+    root: nn.Module
+    path: str
+    code: LoadCode
+    findings: Findings
+    metadata: dict[str, dict[str, Any]]
+
+    def run(
+        self,
+        keys: list[str],
+        filled: dict[str, torch.Tensor],
+        foreseen: set[str],
+        own_keys: set[str],
+        values: dict[str, Any],
+    ) -> None:
+        """`foreseen` keys may be missing. `own_keys` are those that `state_dict()` makes up."""
+        # torch copies a tensor that is filled already onto itself, which costs nothing.
+        state = {
+            key: _detached(filled.get(key, values.get(key)))
+            for key in keys
+            if key in filled or key in values
+        }
+        given = {key: state[key] for key in own_keys if isinstance(state[key], torch.Tensor)}
+        missing, unexpected = self.code.run(state, self.metadata)
+        lost = [key for key in missing if key not in foreseen]
+        if doubtful := [key for key in unexpected if key in given]:
+            now = structure.state_by_mount(self.root)
+            for key in doubtful:
+                prefix, name = structure.split_key(key, now)
+                lost += [] if _is_same(now[prefix][1].get(name), given[key]) else [key]
+        found = [structure.path_of_key(self.path, key) for key in lost]
+        if found and self.findings.strict:
+            raise MismatchError(
+                f"the module's load code left no value for {', '.join(found)}; mend that code"
+            )
+        report = self.findings.report
+        report.missing += found
+        if found:
+            report.restored = [path for path in report.restored if path not in found]
+
+
+def _detached(value: Any) -> Any:
+    return (
+        value.detach()
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+        else value
+    )
+
+
+def _is_same(own: Any, saved: torch.Tensor) -> bool:
+    if not isinstance(own, torch.Tensor) or own.shape != saved.shape:
+        return False
+    own, saved = own.detach().cpu().to_dense(), saved.to(own.dtype).to_dense()
+    return bool(((own == saved) | ((own != own) & (saved != saved))).all())

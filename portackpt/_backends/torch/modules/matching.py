@@ -1,0 +1,327 @@
+"""Restoring a module. Bytes go straight into its tensors, except where its load code sees them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ...._engine import registry
+from ...._engine.coverage import is_unit
+from ...._engine.findings import describe, describe_node
+from ...._engine.kind import Kind, Role
+from ...._engine.leaf import CPU, Fill
+from ...._engine.match import Matcher
+from ...._engine.plan import Stage
+from ...._engine.site import Site, Slot
+from ...._engine.turn import Turn
+from ...._engine.walk import arrays_in
+from ...._errors import UnsupportedError
+from ...._file import names, paths
+from ...._file.entry import Entry
+from ...._file.node import INFO, OBJECT
+from ... import accelerate
+from ...python.comparison import Originals
+from ...state_dicts import as_dict
+from .. import dtypes, torch_private
+from . import attributes, order, rehearsal, structure
+from .load_code import EXTRA_STATE, LoadCode
+from .loading import Loading
+from .rehearsal import Outcome, Placeholder
+from .saved_keys import SavedKeys
+
+
+def match(matcher: Matcher, kind: Kind, site: Site) -> None:
+    entry, path = site.entry, site.path
+    mounts = {mount.prefix: mount for mount in structure.mounts(site.obj)}
+    tensors = {
+        prefix + name: tensor
+        for prefix, mount in mounts.items()
+        for name, tensor in structure.state_tensors(mount.module).items()
+    }
+    for key, tensor in tensors.items():
+        matcher.arrays.paths[id(tensor)].append(paths.canonical(structure.path_of_key(path, key)))
+        if entry is None:
+            matcher.lacks(tensor, structure.path_of_key(path, key), site.above)
+    matcher.notes.setdefault("models", set()).add(paths.canonical(path))
+    matcher.notes.setdefault("saved models", set()).add(
+        paths.canonical(entry.path if entry else path)
+    )
+    if entry is not None and is_unit(entry):
+        matcher.mismatched(site, describe_node(entry.node), "a module")
+    elif entry is not None:
+        matcher.coverage.enter(entry)
+        _Match(matcher, kind, site, entry, mounts, tensors).run()
+
+
+class _Match:
+    def __init__(
+        self,
+        matcher: Matcher,
+        kind: Kind,
+        site: Site,
+        entry: Entry,
+        mounts: dict[str, structure.Mount],
+        tensors: dict[str, Any],
+    ) -> None:
+        self._matcher, self._kind, self._site = matcher, kind, site
+        self._mounts, self._tensors = mounts, tensors
+        self._leaf = registry.leaf("tensor", "a module")
+        self._code = LoadCode(site.obj, mounts)
+        self._expected: dict[str, Any] = tensors  # the target's state dict
+        if self._code.exists:
+            self._expected = {
+                prefix + name: value
+                for prefix, (_, entries, _) in structure.state_by_mount(site.obj).items()
+                for name, value in entries.items()
+            }
+        self._keys = SavedKeys(entry, site.obj, self._expected)
+        self._saved = self._keys.leaves
+        self._aliases: dict[str, torch.Tensor] = {}  # filled already when the load code runs
+
+    def _path_of(self, key: str) -> str:
+        return structure.path_of_key(self._site.path, key)
+
+    def run(self) -> None:
+        for reference in self._keys.references:
+            self._matcher.coverage.consume(reference)
+        self._match_attributes()
+        self._refuse_unloadable()
+        outcome = self._compare()
+        metadata = self._metadata() if self._code.exists else {}
+        if self._code.exists and (outcome.missing or outcome.unexpected or outcome.misfits):
+            state = {key: self._placeholder(key, entry) for key, entry in self._saved.items()}
+            versions = {prefix[:-1]: dict(each) for prefix, each in metadata.items()}
+            outcome = rehearsal.rehearse(self._site.obj, state, versions) or outcome
+        self._note_other_names()
+        handed = self._adopt(outcome)
+        if self._code.exists:
+            self._hand_over(handed, metadata, outcome)
+        order.check_later(self._matcher, self._tensors, self._saved)
+
+    def _match_attributes(self) -> None:
+        matcher, other_mode = self._matcher, set[str]()
+        first = next(iter(self._tensors.values()), self._site.beside)
+        as_state: dict[str, dict[str, Entry]] = {prefix: {} for prefix in self._mounts}
+        for key in [key for key in self._saved if key not in self._tensors]:
+            prefix, name = structure.split_key(key, self._mounts)
+            own = vars(self._mounts[prefix].module).get(name)
+            is_its_value = self._code.attribute_for(key, self._expected.get(key, own))
+            if is_its_value and any(arrays_in(own)) and not self._code.watches(key):
+                as_state[prefix][names.escape(name)] = saved = self._saved.pop(key)
+                saved.is_attribute = True
+                self._expected.pop(key, None)
+        for prefix, (module, *_) in self._mounts.items():
+            path, entry = self._path_of(prefix[:-1]), self._keys.groups.get(prefix)
+            if accelerate.is_offloaded(module):
+                raise UnsupportedError(
+                    f"{paths.shown(path)} is offloaded, so its hook would go on using the old "
+                    "weights; restore the model first, and offload it afterwards"
+                )
+            if entry and entry.type == "module" and entry.node:
+                matcher.objects[entry.node] = module
+            if id(module) in matcher.done:
+                continue
+            matcher.done.add(id(module))
+            # A model in another mode is one difference, not one for each layer.
+            parent = structure.split_key(prefix[:-1], self._mounts)[0]
+            if entry and entry.node and (mode := entry.node.at(f"{OBJECT}/training")):
+                other_mode.update([prefix] if mode.data != bytes([bool(module.training)]) else ())
+            is_repeat = bool(prefix) and parent in other_mode and not matcher.takes_attributes
+            beside = next(iter(structure.state_tensors(module).values()), first)
+            site = Site(module, path, None, entry, self._keys.nearest(prefix), beside=beside)
+            attributes.match(matcher, self._kind, site, as_state[prefix], mode=not is_repeat)
+
+    def _refuse_unloadable(self) -> None:
+        others = {key: value for key, value in self._expected.items() if key not in self._tensors}
+        for key in self._code.unloadable(others) if others else ():
+            del self._expected[key]
+            if entry := self._saved.pop(key, None):
+                self._matcher.coverage.excuse(entry)
+                saved, own = describe_node(entry.node), "only made by state_dict()"
+                self._matcher.findings.mismatched(self._path_of(key), saved, own, LoadCode.REMEDY)
+
+    def _note_other_names(self) -> None:
+        """`state_dict()` may show a tensor under a key of its own; optimizer state follows that."""
+        arrays = self._matcher.arrays
+        keys = [key for key in self._expected if key not in self._tensors and key in self._saved]
+        originals = Originals(list(self._tensors.values()) if keys else None)
+        for key in keys:
+            for below, alias in arrays_in(self._expected[key]):
+                entry = self._saved[key].at(below)
+                if entry is None or (tensor := originals.of(alias)) is None:
+                    continue
+                path = paths.join(self._path_of(key), below).rstrip("/")
+                if entry.node and self._leaf.fits(entry.node, tensor):
+                    arrays.note_source(self._leaf, entry, tensor, path)
+                elif below:
+                    arrays.reject(self._leaf, Site(tensor, path, None, entry, entry))
+
+    def _is_left_out(self, key: str) -> bool:
+        """Whether `state_dict()` drops this tensor, such as a frozen backbone's, and adds none."""
+        return key in self._tensors and key not in self._expected and self._only_drops
+
+    @functools.cached_property
+    def _only_drops(self) -> bool:
+        return all(key in self._tensors or key.endswith(EXTRA_STATE) for key in self._expected)
+
+    def _compare(self) -> Outcome:
+        """What happens if no hook changes anything."""
+        outcome = Outcome(
+            missing=[key for key in self._expected if key not in self._saved],
+            unexpected=[key for key in self._saved if key not in self._expected],
+        )
+        for key, value in self._expected.items():
+            entry = self._saved.get(key)
+            if entry is None or not isinstance(value, torch.Tensor) or key.endswith(EXTRA_STATE):
+                continue
+            if not (entry.node and self._leaf.fits(entry.node, value)):
+                outcome.misfits[key] = key, None
+            elif key in self._tensors:
+                outcome.arrives[key] = key
+        return outcome
+
+    def _metadata(self) -> dict[str, dict[str, Any]]:
+        """What each load hook gets as `local_metadata`, by prefix."""
+        metadata = {}
+        for prefix, entry in self._keys.groups.items():
+            node = entry.node if entry.type == "module" else None
+            found = {"version": node.attrs["version"]} if node and "version" in node.attrs else {}
+            if more := node.get(INFO) if node else entry.metadata:
+                found.update(
+                    as_dict(self._matcher.read_now(Entry(entry.file, more, entry.path)), entry.path)
+                )
+            metadata[prefix] = found
+        return metadata
+
+    def _placeholder(self, key: str, entry: Entry) -> Any:
+        node = entry.stored
+        read = functools.partial(self._matcher.read_now, Entry(entry.file, node, entry.path))
+        if node.is_dense and node.dtype != "string":
+            return Placeholder.make(
+                key, node.shape, dtypes.to_torch(node.dtype), lambda: read().detach()
+            )
+        return None if key.endswith(EXTRA_STATE) and not self._code.watches(key) else read()
+
+    def _adopt(self, outcome: Outcome) -> dict[str, Entry]:
+        """Plan for what will happen. Returns the entries whose values the load code gets."""
+        matcher, findings = self._matcher, self._matcher.findings
+        for key, (saved, _) in list(outcome.misfits.items()):
+            own = self._tensors.get(key)
+            if (
+                saved
+                and own is not None
+                and matcher.arrays.can_take(self._leaf, self._saved[saved].node, own)
+            ):
+                outcome.arrives[key] = outcome.misfits.pop(key)[0]
+        dropped = {self._reject(key, *misfit) for key, misfit in outcome.misfits.items()}
+        for key, saved in outcome.arrives.items():
+            self._receive(key, saved)
+        created = set(filter(self._create_buffer, outcome.unexpected))
+        outcome.missing += created  # their module has them by the time that its load code runs
+        stray = set(outcome.unexpected) - created
+        handed = {}
+        for key, entry in self._saved.items():
+            if key in dropped or key in created:
+                matcher.coverage.excuse(entry)
+                continue
+            if key not in stray:
+                matcher.coverage.consume(entry)
+            if key in self._aliases or not self._code.exists:
+                continue
+            if key in self._expected and key not in self._tensors and key not in stray:
+                findings.restored(self._path_of(key), entry.path)
+            if key not in stray or self._code.watches(key):
+                handed[key] = entry
+        findings.report.unexpected += (
+            self._path_of(k) for k in outcome.unexpected if k not in self._saved
+        )
+        for key in outcome.missing:
+            if not (key in created or self._is_left_out(key)):
+                matcher.lacks(self._tensors.get(key), self._path_of(key), self._keys.nearest(key))
+        return handed
+
+    def _create_buffer(self, key: str) -> bool:
+        """One that is registered as None, to be set on first use."""
+        prefix, name = structure.split_key(key, self._mounts)
+        module, entry = self._mounts[prefix].module, self._saved.get(key)
+        buffers = dict(torch_private.buffers(module).items())
+        if not (entry and entry.node and entry.node.is_tensor and buffers.get(name, ...) is None):
+            return False
+        path, beside = self._path_of(key), next(iter(self._tensors.values()), None)
+        self._matcher.replace(
+            Site(None, path, Slot(self._kind, name, module), entry, entry, False, True)
+        )
+        if beside is not None:
+            arrays = self._matcher.arrays
+            self._matcher.agenda.add(
+                Turn.LAST, lambda: arrays.put_on(entry, arrays.device_of(beside, path))
+            )
+        return True
+
+    def _reject(self, key: str, saved: str | None, value: Any) -> str:
+        """Returns the file's key, which the hooks are then not given."""
+        own, path = self._expected.get(key, self._tensors.get(key)), self._path_of(key)
+        if saved and key in self._tensors:
+            entry = self._saved[saved]
+            self._matcher.arrays.reject(
+                self._leaf, Site(self._tensors[key], path, None, entry, entry)
+            )
+        else:
+            found = describe_node(self._saved[saved].node) if saved else describe(value)
+            self._matcher.findings.mismatched(path, found, describe(own))
+            self._matcher.arrays.rejected.add(id(self._tensors.get(key)))
+        return saved or key
+
+    def _receive(self, key: str, saved: str | None) -> None:
+        """`saved` is the file's key if its value arrives as it is."""
+        matcher, tensor, path = self._matcher, self._tensors.get(key), self._path_of(key)
+        entry = self._saved.get(saved or key)
+        if tensor is None:
+            return  # a hook registers it
+        if entry is not None or self._saved:
+            matcher.findings.restored(path, entry.path if entry else path)
+        if (
+            entry is None
+            or saved is None
+            or not matcher.arrays.can_take(self._leaf, entry.node, tensor)
+        ):
+            matcher.arrays.note_source(
+                self._leaf, entry or Entry(matcher.file, None, path), tensor, path
+            )
+            return
+        is_read = not self._code.watches(saved)
+        matcher.arrays.fill(self._leaf, Fill(entry, tensor, path, is_read))
+        if is_read:
+            self._aliases[saved] = tensor
+        if entry.record is not None:
+            self._leaf.match_record(matcher, Site(tensor, path, None, entry, entry))
+
+    def _hand_over(
+        self, handed: dict[str, Entry], metadata: dict[str, Any], outcome: Outcome
+    ) -> None:
+        matcher = self._matcher
+        foreseen = {*outcome.missing, *outcome.misfits, *filter(self._is_left_out, self._tensors)}
+        own_keys = {key for key in handed if key in self._expected and key not in self._tensors}
+        loading = Loading(self._site.obj, self._site.path, self._code, matcher.findings, metadata)
+        load = functools.partial(loading.run, list(self._saved), self._aliases, foreseen, own_keys)
+        values = {
+            key: Entry(
+                entry.file,
+                entry.stored,
+                entry.path,
+                None if entry.stored.is_tensor else entry.record,
+            )
+            for key, entry in handed.items()
+        }
+        decoder = matcher.load(Stage.MODULES, values, load, role=Role.FREE)
+        beside = next(self._site.obj.parameters(), None)
+        for key, entry in values.items():
+            for node in paths.datasets(entry.stored):
+                if not key.endswith(EXTRA_STATE):
+                    decoder.arrays.overrides[node]["device"] = CPU
+                elif node.device != CPU and beside is not None and not beside.is_meta:
+                    decoder.arrays.overrides[node]["device"] = matcher.arrays.device_of(
+                        beside, self._path_of(key)
+                    )

@@ -1,0 +1,67 @@
+"""The part of the file that belongs to a module, as a flat state dict of entries."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from torch import nn
+
+from ...._file import names
+from ...._file.entry import Entry
+from .. import torch_private
+from . import structure
+
+_NESTING = ("module", "dict", "ordered_dict")
+
+
+class SavedKeys:
+    """Keys are dotted and relative to the module. `expected` has the target's keys."""
+
+    def __init__(self, entry: Entry, root: nn.Module, expected: Container[str]) -> None:
+        self._expected = expected
+        self.leaves: dict[str, Entry] = {}
+        self.groups: dict[str, Entry] = {}  # by prefix
+        self.references: list[Entry] = []  # those that were followed
+        self._add(entry, root, "")
+
+    def _add(self, entry: Entry, module: nn.Module | None, prefix: str) -> None:
+        entry = self.groups[prefix] = self._unwrapped(entry, module, prefix)
+        children = dict(torch_private.submodules(module).items()) if module is not None else {}
+        for name, child in entry.children.items():
+            step = names.unescape(name) if name[0] != "@" else name[1:]
+            key = prefix + step
+            if child.type == "reference" and (step in children or key in self._expected):
+                self.references.append(child)
+                child = child.resolved()
+            nests = child.type == "module" or (child.type in _NESTING and bool(child.children))
+            if (
+                nests
+                and not child.is_attribute
+                and key not in self._expected
+                and step != "_extra_state"
+            ):
+                below = children.get(step)
+                self._add(child, None if below is None else structure.unwrap(below), f"{key}.")
+            elif not child.is_attribute or key in self._expected:
+                self.leaves[key] = child
+
+    def _unwrapped(self, entry: Entry, module: nn.Module | None, prefix: str) -> Entry:
+        """Past the steps that wrappers left in a flat state dict, such as `module`."""
+        while len(entry.children) == 1:
+            [(step, inner)] = entry.children.items()
+            if step not in torch_private.WRAPPER_CHILDREN or inner.node is not None:
+                break
+            is_real = module is not None and step in torch_private.submodules(module)
+            if is_real and self._hits(inner, prefix) <= self._hits(entry, prefix):
+                break
+            entry = inner
+        return entry
+
+    def _hits(self, entry: Entry, prefix: str) -> int:
+        return sum(
+            1 if prefix + name in self._expected else self._hits(child, f"{prefix}{name}.")
+            for name, child in entry.children.items()
+        )
+
+    def nearest(self, key: str) -> Entry:
+        return self.groups[structure.split_key(key, self.groups)[0]]

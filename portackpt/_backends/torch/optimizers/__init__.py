@@ -1,0 +1,1 @@
+"""Optimizers: their parts, their state by path, and restoring it."""

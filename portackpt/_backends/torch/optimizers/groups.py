@@ -1,0 +1,149 @@
+"""An optimizer's parameter groups: their options, and which saved group each one continues."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from ...._engine.match import Matcher
+from ...._engine.site import Slot
+from ...._file import paths
+from ...._file.entry import Entry
+from ...._file.node import Node, malformed
+from ...._printable import listed
+from ...python.containers import DICT
+from ..tensors import TENSOR
+from .members import Pairing
+from .state import core_of, groups_of
+
+Options = dict[str, Any]
+
+# These say how this process runs the step, or name its parameters, so they stay the target's.
+_OWN_OPTIONS = ("fused", "foreach", "capturable", "param_names")
+
+
+def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> list[Options]:
+    """The saved options, and the defaults for those that an older torch did not have."""
+    # An option that is a lambda could not be stored, and stays the target's.
+    storable = {
+        number: Node(group.attrs, {n: c for n, c in children.items() if c.type != "unsupported"})
+        for number, group in stored.items()
+        for children in [group.children or {}]
+    }
+    groups = matcher.read_now(Entry(matcher.file, Node({"type": "list"}, storable), path))
+    if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
+        raise malformed(path, "it is not a list of parameter groups")
+    if (core := core_of(optimizer)) is None:
+        return list(groups)
+    blank: Any = object.__new__(type(core))
+    vars(blank).update(vars(core), defaults=dict(core.defaults))
+    upgraded = [{**group, "params": []} for group in groups]
+    with contextlib.suppress(Exception):  # such as when they are another algorithm's options
+        blank.__setstate__({"state": defaultdict(dict), "param_groups": upgraded})
+    return [{**new, **old} for new, old in zip(upgraded, groups, strict=True)]
+
+
+def lacking_option(groups: list[Options], optimizer: Any) -> str | None:
+    """One that the optimizer needs and the file has not: a sign of another algorithm."""
+    for name, value in groups_of(optimizer)[0].items():
+        is_needed = name in getattr(optimizer, "defaults", ()) and name not in (
+            *_OWN_OPTIONS,
+            "differentiable",
+        )
+        if is_needed and not callable(value) and any(name not in group for group in groups):
+            return str(name)
+    return None
+
+
+def _listed(labels: list[str]) -> str:
+    return f"[{listed(labels, 6)}]"
+
+
+class GroupMatch:
+    def __init__(self, pairing: Pairing, optimizer: Any, saved_count: int) -> None:
+        self._pairing = pairing
+        indices = iter(range(len(pairing.parameters)))
+        self._own = [[next(indices) for _ in group["params"]] for group in groups_of(optimizer)]
+        self._saved: list[set[int]] = [set() for _ in range(saved_count)]
+        for number, member in enumerate(pairing.saved):
+            self._saved[member.group].add(number)
+
+    def sources(self) -> list[int | None]:
+        """For each of the target's groups, the one saved group that its parameters come from."""
+        pairs, members = self._pairing.pairs, self._pairing.saved
+        sources: list[int | None] = []
+        for number, own in enumerate(self._own):
+            found = {members[pairs[index]].group for index in own if index in pairs}
+            if not own and self._saved[number : number + 1] == [set()]:
+                found = {number}
+            sources.append(found.pop() if len(found) == 1 else None)
+        return sources
+
+    def report(
+        self, matcher: Matcher, path: str, unselected: set[int], *, must_agree: bool
+    ) -> bool:
+        """Report each group that differs, and return whether none does."""
+        pairs, is_same = self._pairing.pairs, True
+        for number in range(max(len(self._own), len(self._saved))):
+            in_target, in_file = number < len(self._own), number < len(self._saved)
+            own = self._own[number] if in_target else []
+            saved = self._saved[number] if in_file else set()
+            only_saved = sorted(saved - {pairs[index] for index in own if index in pairs})
+            only_own = [index for index in own if pairs.get(index) not in saved]
+            if in_target and in_file and not only_saved and not only_own:
+                continue
+            is_same = False
+            theirs = _listed([self._pairing.saved[member].key for member in only_saved])
+            ours = _listed([self._pairing.label(index) for index in only_own])
+            there = (
+                "is absent" if not in_file else f"has {theirs}" if only_saved else f"lacks {ours}"
+            )
+            here = "is absent" if not in_target else f"has {ours}" if only_own else "does not"
+            where = paths.join(path, f"param_groups/{number}")
+            matcher.findings.differs(where, there, here)
+            is_left_to_select = (
+                not matcher.selects("")
+                and unselected.issuperset(only_saved)
+                and pairs.keys().isdisjoint(only_own)
+            )
+            if must_agree and not is_left_to_select:
+                matcher.findings.misfit(f"{where} {there} in the file but {here} in the target")
+        return is_same
+
+
+def merged_options(
+    own: Options, saved: Options, defaults: Options, filled: Container[int], made: dict[int, Any]
+) -> Options:
+    """An option that is a tensor stays one. `made` has those of other groups, by saved value."""
+    new = {}
+    for name, value in saved.items():
+        if not (
+            isinstance(own.get(name), torch.Tensor) and isinstance(value, (torch.Tensor, float))
+        ):
+            new[name] = value
+        elif id(own[name]) in filled:
+            continue  # the caller has it in the tree too
+        elif isinstance(value, torch.Tensor) and id(value) in made:
+            new[name] = made[id(value)]
+        else:
+            values = torch.as_tensor(value, dtype=own[name].dtype, device="cpu").detach()
+            room = (
+                own[name] if _is_private(own, name, defaults) else own[name].new_empty(values.shape)
+            )
+            new[name] = made[id(value)] = room.resize_(values.shape).copy_(values)
+    return own | {name: value for name, value in new.items() if name not in _OWN_OPTIONS}
+
+
+def _is_private(group: Options, name: str, defaults: Options) -> bool:
+    """Then it is filled, since a captured CUDA graph may have its address."""
+    is_default = defaults.get(name) is group[name]
+    if is_default:
+        defaults[name] = None
+    is_private = Slot(DICT, name, group).is_private() and TENSOR.is_reusable(group[name])
+    if is_default:
+        defaults[name] = group[name]
+    return is_private

@@ -1,0 +1,183 @@
+"""Tensors as nodes. Each tensor's values are stored once, however many objects show them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import _core
+from ..._engine import trust
+from ..._engine.encode import Encoder, Stage
+from ..._engine.kind import Unstorable
+from ..._errors import LimitError, UnsupportedError
+from ..._file import paths
+from ..._file.node import Node
+from ..._file.writer import InMemory, Staged
+from . import composite, dtypes, identity, layout, torch_private
+from .writing import STAGER
+
+# All that a usual tensor's node depends on, fetched in one call.
+_FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_grad")
+
+
+def _without_data(path: str, why: str) -> UnsupportedError:
+    path = paths.logical(path)
+    leave_out = f", or leave it out with exclude=[{path!r}]" if path else ""
+    return UnsupportedError(
+        f"{paths.shown(path)} has no data ({why}); materialise it first{leave_out}"
+    )
+
+
+def _check_storable(tensor: torch.Tensor, path: str) -> None:
+    if torch_private.is_sharded(tensor):
+        raise UnsupportedError(
+            f"{paths.shown(paths.logical(path))} is sharded over processes; save it with "
+            "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter, or gather "
+            "it first with full_tensor()"
+        )
+    if nn.parameter.is_lazy(tensor):
+        return
+    if tensor.is_meta or torch_private.is_fake(tensor):
+        raise _without_data(path, "it is a meta tensor")
+    if tensor.is_nested:
+        raise Unstorable("a nested tensor", "call unbind() on it")
+    intercepts = torch_private.intercepts_operations(type(tensor))
+    if intercepts and not torch_private.is_device_backend(tensor):
+        raise Unstorable(f"a {type(tensor).__name__}, a tensor whose values are not its own")
+
+
+class TensorTable:
+    def __init__(self, encoder: Encoder | None = None) -> None:
+        if encoder is not None:
+            encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.usual))
+            encoder.agenda.add(Stage.END, self._note_overlaps)
+        self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
+        self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
+        self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
+        self._nodes: list[Node] = []
+        self._places: list[tuple[int, int, int]] = []
+
+    def usual(self, tensor: torch.Tensor) -> Node | None:
+        """The node for a tensor that is just like an earlier one, if it has memory of its own.
+
+        Every call into torch shows in the time to save many small tensors, so this makes few.
+        """
+        try:
+            facts = _FACTS(tensor)
+            pattern = self._patterns.get(facts)
+            if pattern is None or tensor.stride() != pattern[1]:
+                return None
+            storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        except RuntimeError:  # nested and sparse tensors lack some of these
+            return None
+        like = pattern[0]
+        end = address + like.nbytes
+        place = 0, address, end
+        if (
+            not address
+            or place in self._by_place
+            or not 0 <= address - storage.data_ptr() <= storage.nbytes() - like.nbytes
+            or tensor.is_neg()
+            or tensor.__dict__
+            or (facts[-1] and not tensor.is_leaf)
+        ):
+            return None
+        data = InMemory(address, tensor, storage)
+        node = Node(like.attrs, None, like.dtype, like.shape, like.nbytes, data)
+        self._by_place[place] = node
+        self._nodes.append(node)
+        self._places.append(place)
+        return node
+
+    def node(self, tensor: torch.Tensor, path: str) -> Node:
+        """A node for a tensor object that has none yet: a record, if its values' node won't do."""
+        _check_storable(tensor, path)
+        values, is_new = self._any(tensor, path)
+        is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
+        # A complex tensor may be conjugated, which `usual` does not ask.
+        if is_new and is_in_order and tensor.is_leaf and not tensor.is_complex():
+            self._patterns[_FACTS(tensor)] = values, tensor.stride()
+        cls = identity.class_of(tensor)
+        is_plain = cls in identity.PLAIN_CLASSES or values.type == "uninitialized"
+        if is_new and is_plain and not identity.attributes_of(tensor):
+            return values
+        attrs = {"type": "tensor_object", **_flags(isinstance(tensor, nn.Parameter), tensor)}
+        if not is_plain:
+            attrs["class"] = trust.full_name(cls)
+        return Node(attrs, {}, data=values)
+
+    def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if not composite.is_composite(tensor):
+            return self._dense(tensor, path, str(tensor.device), is_parameter)
+        attrs, components = composite.split(tensor)
+        children = {
+            name: self._dense(part, paths.join(path, name), str(part.device), False)[0]
+            for name, part in components.items()
+        }
+        return Node({**attrs, **_flags(is_parameter, tensor)}, children), True
+
+    def _dense(
+        self, tensor: torch.Tensor, path: str, device: str, is_parameter: bool
+    ) -> tuple[Node, bool]:
+        """The dataset, and whether it is new."""
+        attrs = {"device": device, **_flags(is_parameter, tensor)}
+        tensor = torch_private.bare(tensor)  # another thread may give the original other memory
+        shape, nbytes = tuple(tensor.shape), tensor.nbytes
+        dtype = dtypes.STORABLE.get(tensor.dtype)
+        if dtype is None:
+            raise Unstorable(
+                f"a tensor of {tensor.dtype}, which the format lacks", "convert it with to()"
+            )
+        if len(shape) > _core.MAX_RANK:
+            raise LimitError(
+                f"{paths.shown(path)} has {len(shape)} dimensions, where the limit is "
+                f"{_core.MAX_RANK}; reshape it"
+            )
+        node = Node(attrs, None, dtype, shape, nbytes, Staged(tensor, STAGER))
+        if not nbytes:
+            return node, True
+        place: tuple[int, int, int]
+        if layout.is_addressable(tensor):
+            address = tensor.data_ptr()
+            place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
+        else:
+            place = layout.place_of(tensor)
+        if tensor.stride() != layout.c_strides(shape):
+            node.attrs = {**attrs, "strides": tensor.stride()}
+        if place[0] == 0:
+            end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
+            if not place[1] or end > tensor.untyped_storage().nbytes():
+                raise _without_data(
+                    path, "its storage was freed, as offloading does, or never made"
+                )
+        if self._by_place.setdefault(place, node) is not node:
+            if twin := self.find(tensor):
+                return twin, False
+            self._by_view[layout.view_key(tensor)] = node
+        self._nodes.append(node)
+        self._places.append(place)
+        return node, True
+
+    def find(self, tensor: torch.Tensor) -> Node | None:
+        """The dataset that holds the same values from the same memory."""
+        key = layout.view_key(tensor)
+        first = self._by_place.get(key[0])
+        if first is not None and layout.view_key(first.data.owner) == key:
+            return first
+        return self._by_view.get(key)
+
+    def _note_overlaps(self) -> None:
+        found = layout.overlaps(self._places, lambda index: self._nodes[index].data.owner)
+        for index, (storage, offset) in found.items():
+            node = self._nodes[index]
+            node.attrs = {**node.attrs, "storage": storage, "storage_offset": offset}
+
+
+def _flags(is_parameter: bool, tensor: torch.Tensor) -> dict[str, int]:
+    """History is not saved, so a tensor that only had a gradient through it has none."""
+    flags = {"parameter": is_parameter, "requires_grad": tensor.requires_grad and tensor.is_leaf}
+    return {name: 1 for name, is_set in flags.items() if is_set}

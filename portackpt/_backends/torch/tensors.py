@@ -1,0 +1,269 @@
+"""Tensors, as a family of arrays."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._engine import attributes, registry
+from ..._engine.decode import Decoder
+from ..._engine.encode import Encoder, Stage, is_record
+from ..._engine.kind import Parts, Role, Unstorable
+from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
+from ..._engine.match import Matcher
+from ..._engine.placement import Placement
+from ..._engine.plan import Stage as LoadStage
+from ..._engine.site import Site
+from ..._engine.survey import Survey
+from ..._errors import DeviceError, warn
+from ..._file import dtypes as saved_dtypes
+from ..._file import names, paths
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import STATE, TENSORS, VALUE, Node, malformed
+from ..python import objects, screening
+from . import composite, copies, dtypes, filling, identity, layout, moving, reading, torch_private
+from .table import TensorTable
+
+
+class Tensors(Leaf):
+    name = "tensor"
+
+    def class_of(self, obj: Any) -> type | None:
+        return None if type(obj) in identity.PLAIN_CLASSES else identity.class_of(obj)
+
+    def split(self, obj: Any) -> Parts:
+        return identity.state_of(obj)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        identity.set_state(blank, parts)
+        return blank
+
+    def screen(self, cls: Any, parts: Parts) -> None:
+        state = parts.extras.get("state", parts.items)
+        for table in (parts.items, state) if isinstance(state, dict) else (parts.items,):
+            screening.check_attributes(cls, table)
+
+    def side_attributes(self, obj: Any) -> dict[str, Any]:
+        return identity.attributes_of(obj)
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        try:
+            parts = self.split(obj)
+            encoder.screen(self, obj, parts)
+            node = encoder.remember(obj, encoder.shared(TensorTable).node(obj, path), path)
+        except Unstorable:
+            if type(obj) not in registry.REGISTERED:
+                raise
+            return encoder.parts(registry.REGISTERED[type(obj)], obj, path)
+        if is_record(node):
+            above, _, name = (path or VALUE).rpartition("/")
+            home = paths.join(paths.join(above, TENSORS), name)
+            encoder.agenda.add(Stage.PARTS, encoder.fill, node, parts, home)
+        return node
+
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        return Role.EXACT if node.type == "quantized" else Role.FREE
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        node, record = entry.stored, entry.record
+        if node.type == "tensor_object":
+            raise malformed(entry.path, "it is a tensor's record, but is not beside a tensor")
+        if node.children is not None:
+            data = self._joined(decoder, entry)
+        else:
+            data = (
+                decoder.arrays.loaded[node]
+                if record is None
+                else decoder.arrays.loaded[node].detach()
+            )
+        attrs = (record or node).attrs
+        cls: Any = nn.Parameter if attrs.get("parameter") else torch.Tensor
+        if "class" in attrs:
+            cls = decoder.options.trust.find(attrs["class"], as_value=False) or cls
+            if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
+                raise malformed(entry.path, f"{attrs['class']} is not a tensor class")
+        if node.type != "uninitialized":
+            data = identity.as_class(data, cls, bool(attrs.get("requires_grad")))
+        decoder.made[record or node] = data
+        if record is not None and record.children:
+            self._set_state(decoder, Entry(entry.file, record, entry.path), data)
+        return data
+
+    def _joined(self, decoder: Decoder, entry: Entry) -> torch.Tensor:
+        """A sparse, quantized or uninitialised tensor."""
+        node, options, path = entry.stored, decoder.options, paths.logical(entry.path)
+        components = {name: decoder.arrays.loaded[child].detach() for name, child in node.items()}
+        if node.type == "quantized" and any(each.is_meta for each in components.values()):
+            raise DeviceError(
+                f"{paths.shown(path)} is quantized, which the meta device cannot hold; send it to "
+                "'cpu' with `device`"
+            )
+        if "values" in components:
+            return composite.join(node.attrs, components, components["values"].device)
+        device = META if node.device == META else options.placement.for_saved(node.device, [path])
+        return composite.join(
+            {**node.attrs, "dtype": options.converted(node.attrs["dtype"])}, components, device
+        )
+
+    def _set_state(self, decoder: Decoder, record: Entry, tensor: torch.Tensor) -> None:
+        parts = Parts({}, {})
+        for name, attribute in record.links():
+            if attribute.type == "unsupported":
+                owner = paths.shown(paths.logical(record.path))
+                warn(f"{decoder.file.name}: the attribute {name!r} of {owner} was not saved")
+            else:
+                parts.items[names.unescape(name)] = decoder.decode(attribute)
+        if state := record.link(STATE):
+            parts.extras["state"] = decoder.decode(state)
+        self.screen(type(tensor), parts)
+        self.build(type(tensor), tensor, parts)
+
+    def detach(self, array: Any) -> Any:
+        return torch.Tensor.detach(array)
+
+    def spec(self, array: Any) -> Spec:
+        return layout.spec_of(array)
+
+    def device(self, array: Any) -> str:
+        return layout.device_of(array)
+
+    def describe(self, array: Any) -> str:
+        if nn.parameter.is_lazy(array):
+            return "uninitialised"
+        prefix = "" if array.layout == torch.strided else "sparse "
+        return prefix + saved_dtypes.describe(*self.spec(array)[:2])
+
+    def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
+        return filling.fits(node, array, any_shape=any_shape)
+
+    def is_trained(self, array: Any) -> bool:
+        return isinstance(array, nn.Parameter) or bool(array.requires_grad and array.is_leaf)
+
+    def is_parameter(self, matcher: Matcher, array: Any) -> bool:
+        """An input that needs a gradient looks the same, so the optimizers have to tell."""
+        if isinstance(array, nn.Parameter) or not self.is_trained(array):
+            return isinstance(array, nn.Parameter)
+        if id(array) in matcher.notes.get("optimized", ()):
+            return True
+        if "optimized elsewhere" not in matcher.notes:  # by an optimizer that is not in the target
+            found = (
+                each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
+            )
+            groups = (group for each in found for group in vars(each).get("param_groups", ()))
+            matcher.notes["optimized elsewhere"] = {id(p) for g in groups for p in g["params"]}
+        return id(array) in matcher.notes["optimized elsewhere"]
+
+    def is_reusable(self, array: Any) -> bool:
+        return (
+            self.class_of(array) in (None, torch.Tensor)
+            and not (self.is_trained(array) or array.grad_fn or identity.attributes_of(array))
+            and copies.is_ordinary(array)
+            and not (array.is_meta or array.is_inference() or array.is_conj() or array.is_neg())
+            and torch_private.has_private_memory(array)
+        )
+
+    def memory_of(self, array: Any) -> tuple[Any, int] | None:
+        if nn.parameter.is_lazy(array) or not copies.is_ordinary(array):
+            return None
+        return torch_private.storage_identity(array), int(array.storage_offset())
+
+    def read(
+        self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
+    ) -> dict[Node, Any]:
+        if memory is Memory.PINNED and not _can_pin():
+            warn(f"{file.name}: pin_memory needs an accelerator, so ordinary memory is used")
+            memory = Memory.FASTEST
+        # An optimizer could not step with state that was made in inference mode.
+        with torch.inference_mode(
+            memory is not Memory.ORDINARY and torch.is_inference_mode_enabled()
+        ):
+            return reading.read(file, as_stored, specs, memory)
+
+    def check_target(self, array: Any, path: str) -> None:
+        filling.check_target(array, path)
+
+    def match_record(self, matcher: Matcher, site: Site) -> None:
+        entry: Any = site.entry
+        tensor = site.obj
+        if state := entry.record.get(STATE):
+            saved = {"state": Entry(entry.file, state, entry.path, entry.record.record(STATE))}
+            load = functools.partial(_give_state, tensor)
+            matcher.load(
+                LoadStage.STATEFUL,
+                saved,
+                load,
+                lambda state: self.screen(type(tensor), Parts({}, state)),
+            )
+        elif saved := entry.attributes():
+            own = (
+                objects.own_attributes(tensor) if identity.class_of(tensor) is type(tensor) else {}
+            )
+            attributes.match_all(matcher, objects.OBJECT, site._replace(beside=tensor), own, saved)
+
+    def plan_fill(self, matcher: Matcher, fill: Fill) -> None:
+        super().plan_fill(matcher, filling.plan(matcher, fill))
+
+    def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
+        return filling.without_conflicts(matcher, fills)
+
+    def prepare(self, fills: Sequence[Fill]) -> None:
+        for fill in fills:
+            filling.prepare(fill)
+
+    def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
+        # A graph that saved one of these must notice that it has changed.
+        torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
+        reading.fill(
+            file,
+            ((n, t if t.dim() == len(n.shape) else t.detach().view(n.shape)) for n, t in pairs),
+        )
+
+    def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
+        return copies.duplicate(wanted)
+
+    def probe(self, device: Any) -> str:
+        try:
+            wanted = torch.device(device.decode() if isinstance(device, bytes) else device)
+            found = torch.empty(1, device=wanted).device
+        except Exception as error:  # each backend has its own way to say that it is absent
+            raise ValueError((str(error) or type(error).__name__).splitlines()[0][:200]) from error
+        if wanted.type != CPU and wanted.index not in (None, found.index):
+            raise ValueError("there is no device of that index")
+        return CPU if wanted.type == CPU else str(found)
+
+    def from_bytes(self, raw: Any, dtype: str, device: str) -> Any:
+        if not raw.size:
+            return torch.empty(raw.shape[:-1], dtype=dtypes.to_torch(dtype), device=device)
+        return torch.from_numpy(raw).view(dtypes.to_torch(dtype)).squeeze(-1).to(device)
+
+    def storage_of_size(self, nbytes: int) -> Any:
+        """Its pages are never touched."""
+        return torch.empty(nbytes, dtype=torch.uint8, device=CPU).untyped_storage()
+
+    def check_move(
+        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None
+    ) -> None:
+        moving.Mover(tree, placement, decided).check()
+
+    def move(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> Any:
+        return moving.Mover(tree, placement, decided).run()
+
+
+def _give_state(tensor: torch.Tensor, state: dict[Any, Any]) -> None:
+    identity.set_state(tensor, Parts({}, state))
+
+
+def _can_pin() -> bool:
+    try:
+        return torch.empty(1, device=CPU, pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False
+
+
+TENSOR = Tensors()

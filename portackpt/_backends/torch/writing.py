@@ -1,0 +1,68 @@
+"""Copies out the tensors that the core cannot reach: it is a `Stager` for the file's writer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ... import _core
+from ..._file.node import Node
+from ..._file.pieces import pieces
+from ..._file.writer import Bytes, Staged, padded
+from ..._storage.progress import Advance
+from . import staging
+
+SLOT_SIZE = 8 << 20
+
+
+class Stager:
+    def write(self, writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
+        staged = [node for node in nodes if type(node.data) is Staged]
+        needed = sum(padded(node.nbytes) for node in staged)
+        batch: list[tuple[int, int]] = []
+        previous: tuple[list[tuple[int, int]], Callable[[], None]] | None = None
+
+        def turn() -> None:
+            """Write the batch before this one, while this one's copies are under way."""
+            nonlocal batch, previous
+            fence = ring.turn()
+            if previous is not None:
+                previous[1]()
+                writer.write(previous[0], advance)
+            previous, batch = (batch, fence), []
+
+        lane = staging.lane_for(node.data.owner for node in staged)
+        with staging.Ring(lane, min(needed, SLOT_SIZE)) as ring:
+            for node in nodes:
+                if type(node.data) is not Staged:
+                    batch.append((node.data.address, node.nbytes))
+                    continue
+                source = node.data.owner
+                for piece in pieces(tuple(source.shape), source.itemsize, ring.slot_size):
+                    if not ring.has_room(piece.size):
+                        turn()
+                    room = ring.take(source.dtype, piece)
+                    lane.copy(room, piece.of(source))
+                    batch.append((room.data_ptr(), piece.size))
+            turn()
+            turn()
+
+    def buffer(self, arrays: Sequence[Any], size: int, idle: list[Bytes]) -> Bytes:
+        lane = staging.lane_for(arrays)
+        if idle and (
+            not isinstance(lane, staging.CudaLane) or torch.from_numpy(idle[0]).is_pinned()
+        ):
+            return idle.pop()
+        idle.clear()
+        return lane.buffer(size).numpy()
+
+    def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
+        lane = staging.lane_for(tensor for _, tensor in pairs)
+        for room, tensor in pairs:
+            lane.copy(torch.from_numpy(room).view(tensor.dtype).view(tensor.shape), tensor)
+        lane.fence()()
+
+
+STAGER = Stager()

@@ -1,0 +1,1 @@
+"""Save, load and restore, in terms of entries, kinds and leaves. It knows no framework."""

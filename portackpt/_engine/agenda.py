@@ -1,0 +1,32 @@
+"""Work that has to wait for other work."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Stage = TypeVar("Stage", bound=int)
+
+
+class Agenda(Generic[Stage]):
+    """The earliest stage that has a task always goes next. A task may add others, at any stage."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[Stage, deque[Callable[[], object]]] = {}
+
+    def add(self, stage: Stage, task: Callable[..., object], *arguments: Any) -> None:
+        self._tasks.setdefault(stage, deque()).append(functools.partial(task, *arguments))
+
+    def drop(self, stage: Stage) -> bool:
+        """Returns whether the stage had a task."""
+        return bool(self._tasks.pop(stage, None))
+
+    def run(self, until: Stage | None = None) -> None:
+        while self._tasks and (until is None or min(self._tasks) <= until):
+            stage = min(self._tasks)
+            task = self._tasks[stage].popleft()
+            if not self._tasks[stage]:
+                del self._tasks[stage]
+            task()

@@ -1,0 +1,143 @@
+"""The final check of a restore: whatever the file holds under a matched path is restored or named.
+
+It does not rely on what a kind says that it has restored. It looks at what the plan will read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from .._file.entry import Entry
+from .._file.node import Node
+from . import registry
+from .findings import NOTHING, Findings, describe, describe_node
+from .kind import Value
+from .plan import Plan
+from .site import Site
+
+_MAKE_ROOM = "give the target that attribute, which for arrays may be None, or pass attributes=True"
+
+
+def is_stateful(node: Node | None) -> bool:
+    kind = registry.named(node.type) if node and node.children is not None else None
+    return kind is not None and kind.stateful
+
+
+def is_unit(entry: Entry) -> bool:
+    """Whether it is matched, and renamed, only as a whole."""
+    node = entry.contents.node if entry.type == "stateful" else entry.node
+    if node is None or node.is_leaf:
+        return node is not None
+    kind = registry.named(node.type)
+    return (
+        kind is None
+        or kind.opaque
+        or isinstance(kind, Value)
+        or (kind.stateful and kind.name not in ("module", "stateful"))
+    )
+
+
+def holds_arrays(node: Node) -> bool:
+    """Or generators; under any name, but not through a reference."""
+    seen, pending = {node}, [node]
+    while pending:
+        node = pending.pop()
+        if node.is_array or node.type.endswith("_generator"):
+            return True
+        below = [child for child in (node.children or {}).values() if child not in seen]
+        seen.update(below)
+        pending += below
+    return False
+
+
+class Coverage:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self.attributes: list[Entry] = []  # of the modules, optimizers and arrays that are matched
+        self._entered: set[Entry] = set()  # matched child by child
+        self._consumed: set[Entry] = set()  # matched as a whole
+        self._covered: set[Node] = set()
+        self._left: dict[Node, tuple[str, str, str]] = {}
+        self._objects: Container[Node] = ()
+        self._seen: set[Node] = set()
+
+    def enter(self, entry: Entry | None) -> None:
+        self._entered.update([entry] if entry else ())
+
+    def is_entered(self, entry: Entry) -> bool:
+        return entry in self._entered
+
+    def consume(self, entry: Entry | None) -> None:
+        self._consumed.update([entry] if entry else ())
+
+    def excuse(self, entry: Entry | None) -> None:
+        """It is named in the report already, or gets into the target without being read."""
+        self.consume(entry)
+        if entry is not None:
+            self._covered.update(
+                [entry.node] if entry.node else (e.stored for _, e in entry.links())
+            )
+
+    def leave(self, site: Site, remedy: str) -> None:
+        """Say what the target has in an attribute's place, and what would help if it is lost."""
+        if site.entry and site.entry.node:
+            current = NOTHING if site.obj is None else describe(site.obj)
+            self._left.setdefault(site.entry.node, (site.path, current, remedy))
+
+    def check(self, top: Entry, plan: Plan, objects: Mapping[Node, Any], target: Any) -> None:
+        self._objects = objects
+        self._covered.update(fill.entry.stored for fills in plan.fills.values() for fill in fills)
+        for decoder in plan.decoders():
+            decoder.survey.finish()
+            self._covered.update(decoder.survey.arrays, decoder.survey.groups)
+        self._check_matched(top, may_skip=isinstance(target, Mapping))
+        for entry in self.attributes:
+            self._check_inside(entry, is_visible=entry.is_attribute)
+
+    def _check_matched(self, entry: Entry, *, may_skip: bool = False) -> None:
+        """Report what only the file has. Nothing but a root dict may leave things out."""
+        report = self._findings.report
+        if entry in self._consumed:
+            self._check_inside(entry)
+            return
+        for child in entry.children.values():
+            is_entered = child in self._entered
+            if child in self._consumed or child.is_attribute:
+                self._check_inside(child)
+            elif may_skip and child.node and not is_entered and not child.node.is_tensor:
+                report.skipped.append(child.path)
+            elif is_entered or (not is_unit(child) and child.children):
+                self._check_matched(child, may_skip=may_skip and not child.node and not is_entered)
+            elif child.type != "module":
+                report.unexpected.append(child.path)
+
+    def _check_inside(self, entry: Entry, *, is_visible: bool = True) -> None:
+        node = entry.node
+        if node is not None:
+            if node in self._covered or node in self._seen:
+                return
+            self._seen.add(node)
+            if node.type == "module" and entry in self._entered:
+                self._check_matched(entry)
+                return
+            if node.is_array or (
+                is_stateful(node) and node not in self._objects and entry not in self._consumed
+            ):
+                # Without arrays, a module has no state, and an inner optimizer has its wrapper's.
+                may_be_empty = node.type == "module" or (
+                    node.type == "optimizer" and not is_visible
+                )
+                if not may_be_empty or holds_arrays(node):
+                    self._name(entry, node)
+                return
+            if node in self._left and node not in self._objects and holds_arrays(node):
+                self._name(entry, node)
+                return
+        for child in entry.children.values():
+            self._check_inside(child, is_visible=is_visible)
+
+    def _name(self, entry: Entry, node: Node) -> None:
+        path, current, remedy = self._left.get(node, (entry.path, NOTHING, ""))
+        usual = "build it in the target first" if is_stateful(node) else _MAKE_ROOM
+        self._findings.lost(path, describe_node(node), current, remedy or usual)

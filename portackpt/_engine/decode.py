@@ -1,0 +1,259 @@
+"""Turns entries into objects: survey them, check what they need, read their data, build them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from .._file import atoms, names, paths
+from .._file.entry import Entry
+from .._file.file import File
+from .._file.limits import KeyLimits, Nesting
+from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, malformed
+from . import refusals, registry
+from .kind import Kind, Parts, Unstorable
+from .reading import ArrayReader, Options
+from .survey import Survey, is_rebuilt
+
+_NOT_EXTRAS = (KEYS, TENSORS, METADATA)
+# Layers that each refer to the next make a chain of any length, which would overflow the stack. So
+# past this depth, a module that is referred to is left blank, and is filled from a loop.
+_DEEP = 16
+_SHORT = 64  # a longer value is made once, however many links lead to it
+
+
+class _FromParts(NamedTuple):
+    kind: Kind
+
+
+def is_hashable(value: Any) -> bool:
+    """An object that was a key or a set's member may have become a dict."""
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+class Decoder:
+    """Add entries to `survey`, then `check`, `read`, `decode` each and `finish`; or just `load`."""
+
+    def __init__(self, file: File, options: Options) -> None:
+        self.file, self.options = file, options
+        self.survey = Survey(file, options.existing, rebuild=options.rebuild)
+        self.arrays = ArrayReader(self.survey, options)
+        self.made: dict[Node, Any] = {}
+        self.key_limits = KeyLimits()
+        self.in_module = False
+        self._values: dict[Node, bytes] = {}
+        self._nesting = Nesting()
+        self._depth = 0
+        self._blank: list[tuple[Kind, Entry]] = []
+        self._built: list[tuple[Entry, Kind, Any, Parts, Any]] = []
+
+    def load(self, *entries: Entry) -> list[Any]:
+        for entry in entries:
+            self.survey.add(entry)
+        self.check()
+        self.read()
+        made = list(map(self.decode, entries))
+        self.finish()
+        return made
+
+    def check(self) -> None:
+        """Raises if something cannot or may not be rebuilt. Nothing has been read yet."""
+        self.survey.finish()
+        if self.options.rebuild:
+            self.options.trust.require(self.survey.names)
+
+    def read(self) -> None:
+        self.arrays.read()
+        if nodes := list(self.survey.values):
+            found = self.file.read_bytes([(node, 0, node.nbytes) for node in nodes])
+            self._values.update(zip(nodes, found, strict=True))
+
+    def finish(self) -> None:
+        """Vet each object again, since in a cycle it is built from parts that are filled later."""
+        built, self._built = self._built, []
+        for entry, kind, cls, parts, made in built:
+            try:
+                kind.screen(cls, parts)
+                kind.vet(made)
+            except Unstorable as error:
+                raise refusals.failed(entry.stored, entry.path, error) from error
+        for entry, kind, _, _, made in built:
+            try:
+                kind.settle(made, paths.logical(entry.path), None)
+            except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+                why = "its groups, options or state are not as its library keeps them"
+                raise refusals.cannot_rebuild(entry.path, why) from error
+
+    def raw(self, node: Node) -> bytes:
+        return self._values[node] if node in self._values else self.file.raw(node)
+
+    def decode(self, entry: Entry) -> Any:
+        path, may_wait = entry.path, False
+        if entry.type == "reference":
+            entry = entry.referent()
+            may_wait = self._depth > _DEEP and entry.path != paths.logical(path)
+        node, existing = entry.stored, self.options.existing
+        if existing and (found := existing.find(node, entry.record, path)):
+            return existing.get(found)
+        if (entry.record or node) in self.made:
+            return self.made[entry.record or node]
+        try:
+            # Deep trees leave room for only three frames at each level, so this calls `_rebuild`.
+            made = self._decode(entry, node, may_wait=may_wait)
+            if type(made) is _FromParts:
+                made = self._rebuild(made.kind, entry)
+            while not self._depth and self._blank:
+                self._rebuild(*self._blank.pop())
+            return made
+        except refusals.PASSED_ON:
+            raise
+        except Exception as error:
+            # The constructors are the libraries' and the caller's, and each fails in its own way.
+            raise refusals.failed(node, entry.path, error) from error
+
+    def _decode(self, entry: Entry, node: Node, *, may_wait: bool) -> Any:
+        saved_type = node.type
+        if node.children is None and saved_type in atoms.DECODERS:
+            value = atoms.DECODERS[saved_type](node, self.raw(node))
+            return value if node.nbytes <= _SHORT else self.made.setdefault(node, value)
+        if saved_type == "unsupported":
+            return None
+        if node.is_tensor or saved_type == "ndarray":
+            return self.arrays.leaf_for(node, entry.path).decode(self, entry)
+        kind = registry.named(saved_type)
+        if kind is None:
+            if self.options.rebuild or not registry.package_for(saved_type):
+                raise refusals.unknown_type(saved_type, entry.path)
+            return self._without_library(entry, node)
+        if kind.shows_state and not is_rebuilt(node, self.options.rebuild):
+            return self.made.setdefault(node, kind.decode_state(self, entry))
+        if may_wait and saved_type == "module":
+            builder, cls = self._builder(kind, entry)
+            if (blank := builder.blank(cls)) is not None:
+                self._blank.append((kind, entry))
+                return self.made.setdefault(node, blank)
+        return kind.decode(self, entry) if node.children is None else _FromParts(kind)
+
+    def _without_library(self, entry: Entry, node: Node) -> Any:
+        """Plain data for a value of a library that is not installed."""
+        if node.type in SEQUENCES:
+            kind = registry.BY_NAME["tuple"]
+            return kind.decode(self, entry) if node.children is None else _FromParts(kind)
+        if node.children is None:
+            return atoms.read_text(node, self.raw(node))
+        return self.made.setdefault(node, self.items(entry))
+
+    def _builder(self, kind: Kind, entry: Entry) -> tuple[Kind, Any]:
+        """What builds a group, and its class. The type and the class that it names must agree."""
+        name = entry.class_name
+        if name is None:
+            if kind.base is None and kind.class_of(None):
+                raise malformed(entry.path, "it names no class")
+            return kind, kind.base
+        cls = self.options.trust.find(name, as_value=False)
+        if cls is None:  # only without `rebuild`; otherwise `check` has refused the file
+            data = kind.as_data()
+            return data, data.base
+        parts = entry.link(OBJECT) if kind.shows_state else None
+        saved_type = "registered" if parts and parts.type == "registered" else entry.type
+        if not isinstance(cls, type):
+            raise refusals.other_kind(name, saved_type, entry.path)
+        actual = registry.kind_of_class(cls)
+        if not (actual.rebuilds(entry.type) or entry.type == "registered"):
+            raise refusals.other_kind(name, entry.type, entry.path)
+        builder = registry.REGISTERED.get(cls) if saved_type == "registered" else actual
+        if builder is None:
+            raise refusals.other_kind(name, saved_type, entry.path)
+        if entry.type in ("module", "optimizer") and self.options.arrays not in (
+            None,
+            registry.named("tensor"),
+        ):
+            raise refusals.cannot_rebuild(entry.path, "it cannot be made of the arrays asked for")
+        return builder, cls
+
+    def _rebuild(self, kind: Kind, entry: Entry) -> Any:
+        """The object for a group, from its parts."""
+        node = entry.stored
+        builder, cls = self._builder(kind, entry)
+        blank = self.made[node] if node in self.made else builder.blank(cls)
+        if blank is not None:
+            self.made[node] = blank
+        outer = self.in_module
+        self.in_module = kind.name == "module" or (outer and not kind.stateful)
+        self._depth += 1
+        source = (kind.shows_state and entry.link(OBJECT)) or entry
+        parts = Parts(self.items(source), {})
+        for name in source.stored.children or ():
+            if name[0] == "." and name not in _NOT_EXTRAS:
+                parts.extras[name[1:]] = self.child(source, name)
+        self._depth -= 1
+        self.in_module = outer
+        if blank is None and node in self.made:
+            return self.made[node]  # a cycle through this object has made it meanwhile
+        if kind.name in ("set", "frozenset"):
+            self.key_limits.check(parts.items.values(), entry.path)
+        if not self.options.rebuild and (data := builder.instead_of_object(parts)) is not None:
+            made = data
+        elif cls is dict and not parts.extras:
+            made = builder.build(cls, blank, parts)
+        else:
+            made = self._build(builder, cls, blank, parts, entry)
+        self.made[node] = made
+        return made
+
+    def _build(self, kind: Kind, cls: Any, blank: Any, parts: Parts, entry: Entry) -> Any:
+        """`kind.build`, for parts that may be a stranger's."""
+        for values, types in (parts.items, kind.item_types), (parts.extras, kind.extra_types):
+            for name, expected in types.items():
+                if name in values and not isinstance(values[name], expected):
+                    shown = name if values is parts.items else f".{name}"
+                    raise TypeError(f"its {shown!r} is a {type(values[name]).__name__}")
+        kind.screen(cls, parts)
+        made = kind.build(cls, blank, parts)
+        kind.vet(made)
+        self._built.append((entry, kind, cls, parts, made))
+        if not kind.shows_state:
+            inside = itertools.chain(parts.items.values(), parts.extras.values())
+            self._nesting.add(made, inside, entry.path)
+        return made
+
+    def child(self, entry: Entry, name: str) -> Any:
+        """The object for a link that the entry is known to have."""
+        found: Any = entry.link(name)
+        return self.decode(found)
+
+    def items(self, entry: Entry) -> dict[Any, Any]:
+        items: dict[Any, Any] = {}
+        labelled: dict[tuple[str], Any] = {}
+        group, prefix = entry.stored, paths.join(entry.path, "")
+        children = group.children or {}
+        keys = entry.link(KEYS)
+        loaded, made = self.arrays.loaded, self.made
+        may_skip = TENSORS not in children and KEYS not in entry.path
+        plain_attrs = None  # of the latest array that needed nothing but its data
+        for name, child in children.items():
+            first = name[0]
+            if first == ".":
+                continue
+            if child.attrs is plain_attrs and child.children is None and child not in made:
+                value = loaded[child]
+            else:
+                value = self.decode(Entry(self.file, child, prefix + name, group.record(name)))
+                if may_skip and child in loaded and child.attrs.keys() <= {"device", "type"}:
+                    plain_attrs = child.attrs
+            if first != "@" and "%" not in name:
+                items[name] = value
+            elif keys is not None and keys.stored.get(name):
+                items[name,] = value  # no spelled key is a tuple
+                labelled[name,] = self.child(keys, name)
+            else:
+                items[names.key_of(name)] = value
+        if not labelled:
+            return items
+        self.key_limits.check(labelled.values(), entry.path)
+        usable = {label: key if is_hashable(key) else label[0] for label, key in labelled.items()}
+        return {usable.get(name, name): value for name, value in items.items()}

@@ -1,0 +1,71 @@
+"""A `Placement`, applied to the arrays of a live tree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._errors import DeviceError
+from .._file import paths
+from .leaf import META, Leaf
+from .placement import COUNTERS, Placement
+from .walk import Visit, arrays_in, walk
+
+
+class Destination(NamedTuple):
+    array: Any
+    leaf: Leaf
+    path: str
+    origin: str
+    device: str
+
+
+class Destinations:
+    """`decided` gives meta arrays their devices, by id. With it, the others stay meta arrays."""
+
+    def __init__(
+        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None = None
+    ) -> None:
+        found = list(walk(tree))
+        self.paths = [visit.path for visit in found]
+        self.stateful = [visit for visit in found if visit.kind.stateful]
+        self.side_attributes = [
+            (path, table) for path, obj, kind, _ in found if (table := kind.side_attributes(obj))
+        ]
+        seen = {id(visit.obj) for visit in found}
+        aside = [
+            v for path, t in self.side_attributes for v in walk(t, path) if id(v.obj) not in seen
+        ]
+        visits: defaultdict[int, list[Visit]] = defaultdict(list)
+        for visit in (*found, *aside):
+            visits[id(visit.obj)].append(visit)
+        self.arrays: dict[int, Destination] = {}
+        for key, ((path, array, leaf, _), *_) in visits.items():
+            if not isinstance(leaf, Leaf):
+                continue
+            device = origin = leaf.device(array)
+            if leaf.mutable:
+                device = placement.by_path(visit.path for visit in visits[key]) or origin
+            if origin == META and decided is not None:
+                device = decided.get(key, META)
+            elif origin == META and device != META:
+                raise DeviceError(
+                    f"{paths.shown(path)} is a meta tensor, so it has no data to put on {device}; "
+                    "fill it with `restore` first"
+                )
+            self.arrays[key] = Destination(array, leaf, path, origin, device)
+        for _, obj, kind, _ in found:
+            for parameter, state in kind.parameter_states(obj).items():
+                self._place_state(placement, self.arrays.get(id(parameter)), state)
+
+    def _place_state(self, placement: Placement, parameter: Destination | None, state: Any) -> None:
+        move = (parameter.origin, parameter.device) if parameter else None
+        for name, array in arrays_in(state):
+            own = self.arrays[id(array)]
+            device = placement.for_state(own.origin, move, is_counter=name in COUNTERS)
+            if device and own.origin != META:
+                self.arrays[id(array)] = own._replace(device=device)
+
+    def leaves(self) -> list[Leaf]:
+        return list(dict.fromkeys(each.leaf for each in self.arrays.values()))

@@ -1,0 +1,289 @@
+"""Turns a tree of objects into a tree of nodes.
+
+The paths that users see are made first. What only rebuilding needs follows, once everything that
+has a path is in its place. There, whatever is stored already is referred to by its path, so no link
+can close a cycle and HDF5 tools show each array under the name that users know; and a value that
+cannot be stored leaves a marker instead of failing the save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from .. import _core
+from .._errors import LimitError, UnsupportedError
+from .._file import atoms, names, paths
+from .._file.limits import KeyLimits
+from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
+from . import registry, trust
+from .agenda import Agenda
+from .exclusion import Exclusion
+from .kind import Kind, Parts, Unstorable
+from .walk import walk
+
+T = TypeVar("T")
+
+
+class Markers(enum.IntEnum):
+    """What may leave a marker when it cannot be stored."""
+
+    NONE = enum.auto()
+    FUNCTIONS = enum.auto()  # in a state dict; `restore` keeps the target's own
+    ANY = enum.auto()
+
+
+class Stage(enum.IntEnum):
+    """What is stored after the first pass over the tree."""
+
+    OPTIMIZERS = enum.auto()  # their state, now that each parameter has its paths
+    PARTS = enum.auto()  # what only rebuilding needs
+    HIDDEN_OPTIMIZERS = enum.auto()  # the state of optimizers that were found among those parts
+    END = enum.auto()
+
+
+def is_record(node: Node) -> bool:
+    """A record stands for one array object. Until it is linked, `data` is its values' node."""
+    return type(node.data) is Node
+
+
+class Encoder:
+    def __init__(self, exclude: str | Iterable[str] = ()) -> None:
+        self.exclusion = Exclusion(exclude)
+        self.agenda = Agenda[Stage]()
+        self.root = Node({}, {})
+        self.is_hidden = False  # no path leads to what is stored now
+        self.holder: Any = None  # whose attributes are stored now, if `restore` looks at them
+        # By class: a function that makes a usual array's node at once, or gives None.
+        self.shortcuts: dict[type, Callable[[Any], Node | None]] = {}
+        self._shared: dict[Any, Any] = {}
+        self._allowed = Markers.NONE
+        # It holds each object, so that the id stays that object's own.
+        self._memo: dict[int, tuple[Node, str, Any]] = {}
+        self._open: set[Node] = set()
+        self._state_values: dict[str, Any] = {}
+        self._key_limits = KeyLimits()
+        self._markers: dict[Node, tuple[Any, Unstorable]] = {}
+        self._met_again: set[tuple[Node, Markers]] = set()
+
+    def encode(self, obj: Any, metadata: Any = None) -> Node:
+        """The root group."""
+        root = Node({"type": "value"}, {})
+        self.link(root, VALUE, obj, "")
+        top = root.get(VALUE)
+        root = self.root = root if top is None or top.is_leaf else top
+        self.agenda.run(until=Stage.OPTIMIZERS)
+        self.add_metadata(root, metadata)
+        self.finish(root)
+        return root
+
+    def add_metadata(self, root: Node, metadata: Any) -> None:
+        if metadata is not None:
+            self._open.add(root)  # the metadata may hold the tree itself
+            self.link(root, METADATA, metadata, METADATA)
+            self._open.remove(root)
+
+    def finish(self, root: Node) -> None:
+        self.exclusion.check_ties(self.known)
+        self.is_hidden = True
+        with self.allowing(Markers.ANY):
+            self.agenda.run()
+        self.is_hidden = False
+        self.exclusion.check_all_matched(root)
+        for versions in registry.VERSIONS:
+            root.attrs = {**root.attrs, **versions()}
+
+    def shared(self, make: Callable[[Encoder], T]) -> T:
+        """What a backend keeps for the length of one save. It is made on first use."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return self._shared[make]  # type: ignore[no-any-return]
+
+    def known(self, obj: Any) -> tuple[Node, str] | None:
+        """The node of an object that has one, and where it was first stored."""
+        entry = self._memo.get(id(obj))
+        return entry[:2] if entry else None
+
+    def remember(self, obj: Any, node: Node, path: str) -> Node:
+        self._memo[id(obj)] = node, path, obj
+        return node
+
+    @contextlib.contextmanager
+    def allowing(self, markers: Markers) -> Iterator[None]:
+        before = self._allowed
+        self._allowed = max(before, markers)
+        try:
+            yield
+        finally:
+            self._allowed = before
+
+    def link(self, group: Node, name: str, obj: Any, path: str) -> None:
+        """Store `obj` as a child of `group`, unless it is excluded."""
+        if self.exclusion.active and self.exclusion.leaves_out(path, obj):
+            return
+        try:
+            # Deep trees leave room for only three frames at each level, so this calls `parts`.
+            node = self._ready(obj, path)
+            if node is None:
+                kind = registry.kind_of(obj)
+                obj = kind.unwrap(obj)
+                node = self._ready(obj, path) or kind.encode(self, obj, path)
+                node = node or self.parts(kind, obj, path)
+        except Unstorable as why:
+            node = self._marker(obj, path, why)
+        self.attach(group, name, node)
+
+    def attach(self, group: Node, name: str, node: Node) -> None:
+        children: Any = group.children
+        if is_record(node):
+            children.setdefault(TENSORS, Node({}, {})).children[name] = node
+            node = node.data
+        children[name] = node
+
+    def _marker(self, obj: Any, path: str, why: Unstorable) -> Node:
+        is_function = callable(obj) and registry.kind_of(obj).name == "callable"
+        if self._allowed >= (Markers.FUNCTIONS if is_function else Markers.ANY):
+            marker = atoms.text("unsupported", str(why))
+            self._markers[marker] = obj, why
+            return marker
+        path = paths.logical(path)
+        leave_out = f", or leave it out with exclude=[{path!r}]" if path else ""
+        raise UnsupportedError(
+            f"{paths.shown(path)} is {why}; {why.remedy}{leave_out}"
+        ) from why.__cause__
+
+    def _meet_markers_again(self, node: Node, path: str) -> None:
+        """A marker that was good enough at a container's first path may not be at this one."""
+        if node in self._markers:
+            obj, why = self._markers[node]
+            self._marker(obj, path, why)
+        elif (node, self._allowed) not in self._met_again:
+            self._met_again.add((node, self._allowed))
+            kind = registry.BY_NAME.get(node.type)
+            if node.children and kind is not None and not kind.shows_state:
+                for name, child in node.children.items():
+                    self._meet_markers_again(child, paths.join(path, name))
+
+    def _ready(self, obj: Any, path: str) -> Node | None:
+        """The node of a plain value, or of an object that is stored already."""
+        if encode := atoms.ENCODERS.get(type(obj)):
+            return self._plain_value(obj, path, encode)
+        if entry := self._memo.get(id(obj)):
+            node = entry[0]
+            if self.is_hidden or node in self._open:
+                return atoms.text("reference", entry[1])
+            if self._markers and self._allowed is not Markers.ANY:
+                self._meet_markers_again(node, path)
+            return node
+        if self.is_hidden and self.exclusion.path_of(obj) is not None:
+            raise Unstorable("excluded from the file")
+        return None
+
+    def _plain_value(self, obj: Any, path: str, encode: Callable[[Any], Node]) -> Node:
+        """Under `.object`, a value of the state dict is referred to, so that an edit reaches it."""
+        if self.is_hidden:
+            twin = paths.logical(path)
+            if twin in self._state_values and self._state_values[twin] is obj:
+                return atoms.text("reference", twin)
+        elif self._allowed is Markers.FUNCTIONS:
+            self._state_values[path] = obj
+        return encode(obj)
+
+    def screen(self, kind: Kind, obj: Any, parts: Parts) -> None:
+        """Nothing is saved that `load` would refuse."""
+        kind.screen(type(obj), parts)
+
+    def parts(self, kind: Kind, obj: Any, path: str) -> Node:
+        """An object as what `split` gives."""
+        parts = kind.split(obj)
+        if type(obj) is not dict:
+            self.screen(kind, obj, parts)
+        if kind.name in ("set", "frozenset"):
+            self._key_limits.check(parts.items.values(), path)
+        if packed := self._packed(kind, obj, parts):
+            return self.remember(obj, packed, path) if kind.mutable else packed
+        with self.group(kind, obj, path, remember=kind.is_stored_once(parts)) as node:
+            self.fill(node, parts, path, sequence=kind.sequence)
+        return node
+
+    def _packed(self, kind: Kind, obj: Any, parts: Parts) -> Node | None:
+        if not kind.sequence or parts.extras or kind.class_of(obj):
+            return None
+        lists_names = self.is_hidden and type(parts.items.get(0)) is str
+        if len(parts.items) < atoms.SHORTEST_PACKED and not lists_names:
+            return None
+        return atoms.pack(kind.name, list(parts.items.values()))
+
+    @contextlib.contextmanager
+    def group(self, kind: Kind, obj: Any, path: str, *, remember: bool = True) -> Iterator[Node]:
+        """The group of `obj`. Until the block ends, reaching `obj` again makes a reference."""
+        if path.count("/") + 1 >= _core.MAX_DEPTH:
+            raise LimitError(
+                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; "
+                "flatten the tree"
+            )
+        attrs = {} if kind.name == "dict" else {"type": kind.name}
+        if cls := kind.class_of(obj):
+            attrs["class"] = trust.full_name(cls)
+        node = Node(attrs, {})
+        if remember:
+            self.remember(obj, node, path)
+        self._open.add(node)
+        yield node
+        self._open.remove(node)
+
+    def fill(self, node: Node, parts: Parts, path: str, *, sequence: bool = False) -> None:
+        prefix = f"{path}/" if path else ""
+        children: Any = node.children
+        keys = list(parts.items)
+        spelled = list(map(str, keys)) if sequence else names.names_of(keys)
+        if not sequence and spelled != keys:
+            self._key_limits.check([k for k in keys if names.name_of(k) is None], path)
+        shortcuts, memo = {} if self.exclusion.active else self.shortcuts, self._memo
+        for name, key, child in zip(spelled, keys, list(parts.items.values()), strict=True):
+            shortcut = shortcuts.get(type(child))
+            if shortcut and id(child) not in memo and (made := shortcut(child)) is not None:
+                children[name] = made
+                memo[id(child)] = made, prefix + name, child
+            else:
+                self.link(node, name, child, prefix + name)
+            if name not in children:
+                if sequence:  # the other items keep their places
+                    children[name] = atoms.ENCODERS[type(None)](None)
+            elif name.startswith("@="):
+                unspelled = children.setdefault(KEYS, Node({}, {}))
+                self.link(unspelled, name, key, f"{prefix}{KEYS}/{name}")
+        for name, extra in parts.extras.items():
+            self.link(node, f".{name}", extra, f"{prefix}.{name}")
+
+    def needs_state(self, kind: Kind, obj: Any, path: str) -> bool:
+        """Whether `restore` could ask for the state dict of an object that is stored now.
+
+        Where no path leads, it can if that is part of a module or an optimizer, and not its owner.
+        """
+        if not self.is_hidden:
+            return True
+        if self.holder is None or paths.is_reserved(paths.logical(path)):
+            return False
+        may_own = kind.name in ("stateful", "module")
+        return not (may_own and any(visit.obj is self.holder for visit in walk(obj)))
+
+    def add_parts_later(
+        self, node: Node, kind: Kind, obj: Any, path: str, *, as_holder: bool = False
+    ) -> None:
+        def add() -> None:
+            registered = registry.REGISTERED.get(type(obj))
+            try:
+                parts = (registered or kind).split(obj)
+            except Unstorable as why:
+                self.attach(node, OBJECT, atoms.text("unsupported", str(why)))
+                return
+            group = Node({"type": "registered"} if registered else {}, {})
+            self.attach(node, OBJECT, group)
+            self.holder = obj if as_holder and not registered else None
+            self.fill(group, parts, paths.join(path, OBJECT))
+            self.holder = None
+
+        self.agenda.add(Stage.PARTS, add)

@@ -1,0 +1,55 @@
+"""The `exclude` argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._errors import MismatchError
+from .._file import paths
+from .._file.node import Node
+from .registry import kind_of
+from .walk import is_filled, walk
+
+
+class Exclusion:
+    """Also remembers what it left out, so that no optimizer or scheduler brings it back in."""
+
+    def __init__(self, exclude: str | Iterable[str]) -> None:
+        exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self._entries = exclude
+        self._patterns = paths.Patterns("exclude", exclude)
+        self.active = bool(self._patterns)
+        self._left_out: dict[int, tuple[str, Any]] = {}
+        self._paths: list[str] = []
+
+    def leaves_out(self, path: str, obj: Any) -> bool:
+        path = paths.logical(path)
+        # A glob is not meant for the format's own names, without which nothing can be rebuilt.
+        if (paths.is_reserved(path) and path not in self._entries) or not self._patterns.matches(
+            path
+        ):
+            return False
+        if not path:
+            raise MismatchError("`exclude` leaves out the whole tree; name the parts to leave out")
+        for visit in walk(obj, path):
+            self._paths.append(visit.path)
+            if visit.is_owned and visit.kind.mutable:
+                self._left_out.setdefault(id(visit.obj), (visit.path, visit.obj))
+        return True
+
+    def path_of(self, obj: Any) -> str | None:
+        """Where an object was left out, if it was."""
+        return self._left_out[id(obj)][0] if id(obj) in self._left_out else None
+
+    def check_ties(self, known: Callable[[Any], tuple[Node, str] | None]) -> None:
+        for path, obj in self._left_out.values():
+            if is_filled(kind_of(obj)) and (kept := known(obj)):
+                raise MismatchError(
+                    f"`exclude` leaves out {path} but not {kept[1]}, which is the same tensor, so "
+                    "its data would be saved all the same; exclude both or neither"
+                )
+
+    def check_all_matched(self, root: Node) -> None:
+        if self.active:
+            self._patterns.check_all_matched([*self._paths, *(p for p, _ in paths.walk(root))])

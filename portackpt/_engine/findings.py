@@ -1,0 +1,137 @@
+"""What matching finds: the report, one error for the mismatches, one warning for the losses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._errors import MismatchError, warn
+from .._file import dtypes, paths
+from .._file.entry import Entry
+from .._file.node import Node
+from .._printable import listed
+from . import registry
+from .leaf import Leaf
+from .report import Difference, RestoreReport
+
+NOTHING = "nothing"
+TAKE_SHAPE = "pass attributes=True to take what was saved"
+_HINTS = 30  # finding near names is slow, so only the first few missing ones get one
+_NAMES = {"none": "None", "stateful": "an object with a state dict", "numpy_other": "a NumPy array"}
+
+
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
+
+
+def describe_node(node: Node | None) -> str:
+    if node is None or not (node.is_tensor or node.type == "ndarray"):
+        kind = node.type if node else "dict"
+        return _NAMES.get(kind) or with_article(kind.replace("_", " "))
+    if node.type == "uninitialized":
+        return "uninitialised"
+    prefix = "" if node.is_dense else f"{node.type} "
+    return prefix + dtypes.describe(node.attrs.get("dtype", node.dtype), node.tensor_shape)
+
+
+def describe(obj: Any) -> str:
+    if isinstance(kind := registry.kind_of(obj), Leaf):
+        return kind.describe(obj)
+    return "None" if obj is None else with_article(type(obj).__name__)
+
+
+class _Problem(NamedTuple):
+    text: str
+    remedy: str = ""  # one that keeps the saved state
+    is_refusal: bool = False  # it is an error even with strict=False, and `text` has the remedy
+
+
+class Findings:
+    def __init__(self, file: str, strict: bool) -> None:
+        self._file, self.strict = file, strict
+        self.report = RestoreReport()
+        self._problems: list[_Problem] = []
+        self._lost: defaultdict[str, list[str]] = defaultdict(list)  # paths, by their remedy
+
+    def restored(self, path: str, saved_path: str) -> None:
+        self.report.restored.append(path)
+        if saved_path != path and paths.canonical(saved_path) != paths.canonical(path):
+            self.report.renamed[saved_path] = path
+
+    def missing(self, path: str, above: Entry) -> None:
+        """`above` is the nearest place that the file has. Outside `select` nothing is missing."""
+        if above.is_whole:
+            self.report.missing.append(path)
+
+    def mismatched(self, path: str, saved: str, current: str, remedy: str = "") -> None:
+        self.report.mismatched.append(path)
+        self.misfit(
+            f"{paths.shown(path)} is {saved} in the file but {current} in the target", remedy
+        )
+
+    def differs(self, path: str, saved: object, current: object) -> None:
+        self.report.differences.append(Difference(path, saved, current))
+
+    def lost(self, path: str, saved: str, current: str, remedy: str) -> None:
+        self.differs(path, saved, current)
+        self._lost[remedy].append(paths.shown(path))
+
+    def misfit(self, message: str, remedy: str = "") -> None:
+        """An error unless strict=False."""
+        self._problems.append(_Problem(message, remedy))
+
+    def refuse(self, message: str) -> None:
+        self._problems.append(_Problem(message, is_refusal=True))
+
+    @contextlib.contextmanager
+    def advising(self, remedy: str) -> Iterator[None]:
+        """Gives this remedy to the last of what the block finds wrong."""
+        before = len(self._problems)
+        yield
+        if self._problems[before:]:
+            self._problems[-1] = self._problems[-1]._replace(remedy=remedy)
+
+    def warn_of_positions(self, path: str, remedy: str = "") -> None:
+        remedy = remedy or "save the optimizer itself beside its model to have them matched by path"
+        warn(
+            f"{self._file}: the state of {paths.shown(path)} is matched by position, so the "
+            f"parameters must be in the order in which they were saved; {remedy}"
+        )
+
+    def warn_of_losses(self) -> None:
+        parts = [
+            f"{listed(lost, 5)} {'are' if lost[1:] else 'is'} not restored: {remedy}"
+            for remedy, lost in self._lost.items()
+        ]
+        if parts:
+            warn(f"{self._file}: {'; '.join(parts)}; the report's `differences` has the details")
+
+    def is_blank(self) -> bool:
+        return not (self.report.restored or self._problems)
+
+    def raise_if_unfit(self) -> None:
+        report = self.report
+        problems = [each for each in self._problems if each.is_refusal]
+        if self.strict or not report.restored:
+            problems += [each for each in self._problems if not each.is_refusal]
+            for count, path in enumerate(report.missing):
+                hint = paths.near(path, report.unexpected) if count < _HINTS else ""
+                problems.append(_Problem(f"{paths.shown(path)} is missing from the file{hint}"))
+            problems += (
+                _Problem(f"{p} is in the file but not in the target") for p in report.unexpected
+            )
+        lines = [f"{text}; {remedy}" if remedy else text for text, remedy, _ in problems]
+        if len(problems) == 1 and not (problems[0].remedy or problems[0].is_refusal):
+            skip = ", or pass strict=False to skip it" if report.restored else ", or check the file"
+            lines[0] += f"; build the target as it was when it was saved{skip}"
+        if len(lines) == 1:
+            raise MismatchError(lines[0])
+        if lines:
+            remedy = (
+                "; use `rename` for what has moved, and `select` or strict=False to skip the rest"
+            )
+            remedy = "" if all(each.remedy for each in problems) else remedy
+            text = "".join(f"\n  {line}" for line in lines)
+            raise MismatchError(f"{len(lines)} mismatches, so nothing was restored{remedy}:{text}")

@@ -1,0 +1,219 @@
+"""Goes through the target and the file side by side, and plans what to do with each part."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from .._file import paths
+from .._file.entry import Entry
+from .._file.node import Node
+from .._file.renaming import Renaming
+from . import attributes, registry
+from .agenda import Agenda
+from .coverage import Coverage, is_unit
+from .decode import Decoder
+from .findings import Findings, describe, describe_node
+from .kind import Kind, Role
+from .leaf import Leaf
+from .match_arrays import ArrayMatcher
+from .placement import Placement
+from .plan import LoadState, Plan, Replace, Stage
+from .reading import Options
+from .site import Site, Slot
+from .survey import Existing
+from .turn import Turn
+from .walk import holds_state, walk
+
+_DEEP = 64
+
+
+class Matcher:
+    """Each kind plans its own restore, with what it finds here."""
+
+    def __init__(
+        self,
+        top: Entry,
+        renaming: Renaming,
+        options: Options,
+        *,
+        strict: bool,
+        takes_attributes: bool,
+    ) -> None:
+        self.file, self.selection, self.renaming = top.file, top.selection, renaming
+        self.top = renaming.rearranged(top, is_unit)
+        self.placement, self.trust = options.placement, options.trust
+        self.takes_attributes = takes_attributes
+        self.objects: dict[Node, Any] = {}  # saved ones, and the target's that they are restored to
+        self.findings = Findings(self.file.name, strict)
+        self.coverage = Coverage(self.findings)
+        self.agenda = Agenda[Turn]()
+        self.arrays = ArrayMatcher(self)
+        self.done: set[int] = set()  # the ids of the stateful objects that are restored
+        self.notes: dict[Any, Any] = {}  # what kinds tell each other
+        existing = Existing(self.objects, self.arrays.by_node, self.arrays.parameters)
+        self.plan = Plan(Decoder(self.file, dataclasses.replace(options, existing=existing)))
+        self._for_load_code = dataclasses.replace(
+            options, existing=existing._replace(parameters={})
+        )
+        self._above: set[int] = set()
+        self._slots: dict[tuple[int, Node | None], Slot | None] = {}
+        self._lacking: dict[str, Any] = {}
+
+    def run(self, target: Any) -> Plan:
+        """Afterwards only `findings` and the plan are of use, and no cycle holds the target."""
+        try:
+            self.match(Site(target, "", None, self.top, self.top))
+            self.agenda.run()
+            self.plan.fills.update(
+                {leaf: leaf.check_fills(self, f) for leaf, f in self.plan.fills.items()}
+            )
+            report = self.findings.report
+            excused = {path for path, obj in self._lacking.items() if self._is_restored(obj)}
+            report.missing = [path for path in report.missing if path not in excused]
+            self.coverage.check(self.top, self.plan, self.objects, target)
+            return self.plan
+        finally:
+            for name in vars(self).keys() - {"findings", "top"}:
+                delattr(self, name)
+
+    def _is_restored(self, obj: Any) -> bool:
+        return id(obj) in self.done or self.arrays.is_filled(obj)
+
+    def selects(self, path: str) -> bool:
+        return self.selection is None or self.selection.takes(path)
+
+    def match(self, site: Site) -> None:
+        kind = registry.kind_of(site.obj)
+        if (inner := kind.unwrap(site.obj)) is not site.obj:
+            site = site._replace(obj=inner)
+        if site.entry and (site.is_attribute or isinstance(kind, Leaf) or kind.stateful):
+            site = self._through_reference(site)
+        if id(site.obj) in self._above or self._is_alias(kind, site):
+            self.coverage.consume(site.entry)
+        elif site.is_attribute:
+            attributes.match(self, kind, site)
+        else:
+            kind.match(self, site)
+
+    def _through_reference(self, site: Site) -> Site:
+        entry: Any = site.entry
+        if entry.type == "reference":
+            self.coverage.consume(entry)
+        return site._replace(entry=entry.resolved())
+
+    def _is_alias(self, kind: Kind, site: Site) -> bool:
+        """Whether this container is matched with this node already. Then it shares the outcome."""
+        if kind.opaque or kind.stateful or not (site.entry and site.entry.node):
+            return False
+        key = id(site.obj), site.entry.node
+        if key not in self._slots or site.is_given:
+            self._slots.setdefault(key, site.slot)
+            return False
+        if (first := self._slots[key]) and site.slot:
+            first.aliases.append(site.slot)
+        return True
+
+    def match_children(self, kind: Kind, site: Site) -> None:
+        """Restore an object's children one by one. One that holds no state is replaced instead."""
+        entry = site.entry
+        is_intact = entry is None or (entry.node and entry.is_whole and not entry.is_rearranged)
+        if kind.opaque or (site.path and is_intact and not holds_state(site.obj)):
+            self.replace(site)
+        elif entry and is_unit(entry):
+            saved = describe_node(entry.node)
+            self.mismatched(
+                site, saved + (" of plain values" if saved == describe(site.obj) else "")
+            )
+        else:
+            self.enter(kind, site)
+
+    def enter(self, kind: Kind, site: Site) -> None:
+        if len(self._above) % _DEEP == _DEEP - 1:  # go on from the agenda, to spare the stack
+            self.agenda.add(Turn.TREE, self._enter_below, kind, site, set(self._above))
+        else:
+            self._enter(kind, site)
+
+    def _enter_below(self, kind: Kind, site: Site, above: set[int]) -> None:
+        self._above = above
+        self._enter(kind, site)
+        self._above = set()
+
+    def _enter(self, kind: Kind, site: Site) -> None:
+        self.coverage.enter(site.entry)
+        self._above.add(id(site.obj))
+        for name, key, child, entry in kind.line_up(self, site):
+            # A function that the file lacks was never state.
+            if entry or not site.entry or not callable(child) or holds_state(child):
+                self.match(site.child(kind, name, key, child, entry))
+        self._above.remove(id(site.obj))
+
+    def replace(self, site: Site) -> None:
+        entry, obj = site.entry, site.obj
+        if entry is None:
+            self.findings.missing(site.path, site.above)
+        elif entry.node is None:
+            self.mismatched(site, "a dict")
+        elif site.slot is None:
+            where = " inside a tuple" if site.path else ""
+            self.coverage.excuse(entry)
+            self.findings.refuse(
+                f"{paths.shown(site.path)} is {describe(obj)}{where}, "
+                "so it cannot be replaced; hold it in a dict or a list, or use `load`"
+            )
+        else:
+            self.coverage.consume(entry)
+            self.findings.restored(site.path, entry.path)
+            self.plan.values.survey.add(entry)
+            self.plan.replacements.append(Replace(entry, site.slot, site.is_attribute))
+            self.plan.reusable.append((entry, site.slot))
+            for below, each, kind, _ in walk(obj):
+                if cls := kind.class_of(each):
+                    self.trust.admit(cls)
+                if isinstance(kind, Leaf) and (saved := entry.follow(below)):
+                    self.arrays.compare(kind, saved, each, paths.join(site.path, below).rstrip("/"))
+
+    def load(
+        self,
+        stage: Stage,
+        entries: dict[Any, Entry],
+        load: Callable[[dict[Any, Any]], object],
+        check: Callable[[dict[Any, Any]], object] | None = None,
+        role: Role = Role.EXACT,
+        *,
+        is_own_code: bool = False,
+    ) -> Decoder:
+        """Have `load` called with the entries' values. Only our own code may get reused memory."""
+        decoder = self.plan.values if is_own_code else Decoder(self.file, self._for_load_code)
+        for entry in entries.values():
+            decoder.survey.add(entry, role)
+        self.plan.loads.append(LoadState(stage, entries, decoder, load, check))
+        return decoder
+
+    def read_now(self, entry: Entry) -> Any:
+        """A value that matching itself needs, with its arrays on the CPU."""
+        return Decoder(self.file, Options(self.trust, Placement("cpu"))).load(entry)[0]
+
+    def mismatched(
+        self, site: Site, saved: str, current: str | None = None, remedy: str = ""
+    ) -> None:
+        self.coverage.excuse(site.entry)
+        self.findings.mismatched(site.path, saved, current or describe(site.obj), remedy)
+
+    def lacks(self, obj: Any, path: str, above: Entry) -> None:
+        """The file has nothing for `obj` at `path`. It may yet be restored through a tie."""
+        if above.is_whole:
+            self.findings.missing(path, above)
+            self._lacking[path] = obj
+
+    def begin_stateful(self, site: Site) -> bool:
+        """Whether the file has something for a stateful object, which is not restored already."""
+        if site.entry is None:
+            self.lacks(site.obj, site.path, site.above)
+            return False
+        self.coverage.consume(site.entry)
+        if id(site.obj) in self.done:
+            return False
+        self.done.add(id(site.obj))
+        return True

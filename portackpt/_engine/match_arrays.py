@@ -1,0 +1,200 @@
+"""The target's arrays: which are filled, which get new memory, and where each one's values are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from .._file import dtypes, paths
+from .._file.entry import Entry
+from .._file.node import Node
+from . import attributes, registry
+from .findings import NOTHING, TAKE_SHAPE, describe_node
+from .leaf import META, Fill, Leaf
+from .site import Site
+from .turn import Turn
+
+if TYPE_CHECKING:
+    from .match import Matcher
+
+
+class ArrayMatcher:
+    """Arrays are known by their ids."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self.paths: defaultdict[int, list[str]] = defaultdict(list)  # canonical, in the target
+        self.sources: dict[int, list[Entry]] = {}  # of those that stay the objects that they are
+        self.rejected: set[int] = set()
+        self.by_node: dict[Node, Any] = {}
+        self.parameters: dict[Node, Any] = {}  # those that were trained, by their node or record
+        self._by_memory: defaultdict[Any, list[tuple[Node, int]]] | None = None
+        self._saved_storages: set[Any] = set()
+
+    def match(self, leaf: Leaf, site: Site) -> None:
+        if not leaf.mutable and site.slot and not site.is_attribute:
+            self._matcher.replace(site)
+        elif site.is_given or site.slot is None:
+            self._match_in_place(leaf, site)
+        else:
+            self._matcher.agenda.add(Turn.HELD_ARRAYS, self._match_held, leaf, site)
+
+    def can_take(self, leaf: Leaf, node: Node | None, array: Any) -> bool:
+        """An array that is not trained takes another shape if it is empty, or on request."""
+        if node is None:
+            return False
+        if leaf.fits(node, array):
+            return True
+        may_grow = self._matcher.takes_attributes or 0 in leaf.spec(array).shape
+        return may_grow and self.could_take(leaf, node, array)
+
+    def could_take(self, leaf: Leaf, node: Node | None, array: Any) -> bool:
+        """Whether it would with attributes=True."""
+        return bool(node and not leaf.is_trained(array) and leaf.fits(node, array, any_shape=True))
+
+    def reject(self, leaf: Leaf, site: Site) -> None:
+        node = site.entry.node if site.entry else None
+        self.rejected.add(id(site.obj))
+        remedy = TAKE_SHAPE if self.could_take(leaf, node, site.obj) else ""
+        if site.is_attribute:
+            self._matcher.coverage.leave(site, remedy)
+        else:
+            self._matcher.mismatched(site, describe_node(node), remedy=remedy)
+
+    def _match_in_place(self, leaf: Leaf, site: Site) -> None:
+        matcher, entry, array, path = self._matcher, site.entry, site.obj, site.path
+        self.paths[id(array)].append(paths.canonical(path))
+        if entry is None:
+            matcher.lacks(array, path, site.above)
+        elif self.can_take(leaf, entry.node, array):
+            matcher.coverage.consume(entry)
+            matcher.findings.restored(path, entry.path)
+            self.fill(leaf, Fill(entry, array, path))
+            if entry.record is not None:
+                leaf.match_record(matcher, site)
+        else:
+            self.reject(leaf, site)
+
+    def fill(self, leaf: Leaf, fill: Fill) -> None:
+        self.note_source(leaf, fill.entry, fill.array, fill.path)
+        self.compare(leaf, fill.entry, fill.array, fill.path)
+        leaf.plan_fill(self._matcher, fill)
+
+    def note_source(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
+        """Note that `array` is restored from `entry`, perhaps through load code."""
+        matcher, node = self._matcher, entry.node
+        leaf.check_target(array, path)
+        self.sources.setdefault(id(array), []).append(entry)
+        self._by_memory = None
+        if leaf.device(array) == META and id(array) not in matcher.plan.meta_devices:
+            device = matcher.placement.for_saved(node.device if node else "cpu", [path])
+            matcher.plan.meta_devices[id(array)] = device
+        if node is not None:
+            self.by_node.setdefault(node, array)
+            identity = entry.record or node
+            if leaf.is_trained(array) and identity.attrs.keys() & {"parameter", "requires_grad"}:
+                self.parameters.setdefault(identity, array)
+                matcher.plan.values.arrays.overrides[node]["device"] = self.device_of(array, path)
+
+    def compare(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
+        """Report how an array differs from the saved one, other than in its values."""
+        node, differs = entry.stored, self._matcher.findings.differs
+        if not node.is_array:
+            return
+        dtype, shape = leaf.spec(array)[:2]
+        if not leaf.mutable and node.children is None:
+            if (dtype, shape) != (node.dtype, node.shape):
+                differs(path, dtypes.describe(node.dtype, node.shape), leaf.describe(array))
+        elif node.is_dense and dtype != node.dtype:
+            differs(paths.join(path, "dtype"), node.dtype, dtype)
+
+    def is_filled(self, array: Any) -> bool:
+        """Also through another object on the same memory."""
+        leaf = registry.kind_of(array)
+        if id(array) in self.sources or not isinstance(leaf, Leaf):
+            return id(array) in self.sources
+        shape = leaf.spec(array).shape
+        return any(
+            node.shape == shape and not distance for node, distance in self._bases(leaf, array)
+        )
+
+    def device_of(self, array: Any, path: str) -> str:
+        """Where the array will be once the target has been moved."""
+        leaf: Any = registry.kind_of(array)
+        matcher = self._matcher
+        return str(
+            matcher.plan.meta_devices.get(id(array))
+            or matcher.placement.by_path(self.paths.get(id(array)) or [path])
+            or leaf.device(array)
+        )
+
+    def put_on(self, entry: Entry, device: str) -> None:
+        """Have the new arrays of an entry made on a device."""
+        for node in paths.datasets(entry.stored) if device != META else ():
+            self._matcher.plan.values.arrays.overrides[node].setdefault("device", device)
+
+    def _bases(self, leaf: Leaf, array: Any) -> list[tuple[Node, int]]:
+        """The node of each filled array on the same allocation, and how far this one is past it."""
+        if self._by_memory is None:
+            self._by_memory = defaultdict(list)
+            for node, other in self._filled():
+                self._saved_storages.add(node.attrs.get("storage", node))
+                family: Any = registry.kind_of(other)
+                if memory := family.memory_of(other):
+                    self._by_memory[memory[0]].append((node, memory[1]))
+        own = leaf.memory_of(array)
+        return (
+            [(node, own[1] - start) for node, start in self._by_memory.get(own[0], ())]
+            if own
+            else []
+        )
+
+    def _filled(self) -> list[tuple[Node, Any]]:
+        fills = self._matcher.plan.fills.values()
+        return [(fill.entry.stored, fill.array) for each in fills for fill in each]
+
+    def _is_view_as_saved(self, leaf: Leaf, node: Node, array: Any) -> bool:
+        """Whether it is a view of an array that is filled, as it was when it was saved."""
+        bases, storage = self._bases(leaf, array), node.attrs.get("storage", node)
+        if not bases or storage not in self._saved_storages:
+            return False
+        same = [(base, at) for base, at in bases if base.attrs.get("storage", base) == storage]
+        if not same:  # a list of views follows the order of the layers, which may have changed
+            return node in self.by_node
+        start = node.attrs.get("storage_offset", 0)
+        spec = leaf.spec(array)
+        return (spec.shape, spec.strides) == (node.shape, node.attrs.get("strides")) and any(
+            at == start - base.attrs.get("storage_offset", 0) for base, at in same
+        )
+
+    def _match_held(self, leaf: Leaf, site: Site) -> None:
+        """An array that the caller has not given us. Other code may be using its memory."""
+        matcher, entry, array = self._matcher, site.entry, site.obj
+        is_member = id(array) in self.paths
+        if entry is None or entry.node is None:
+            if not site.is_attribute:
+                matcher.lacks(array, site.path, site.above)
+            elif not is_member and site.above.is_whole:
+                matcher.findings.differs(site.path, NOTHING, leaf.describe(array))
+        elif is_member and (entry.node in self.by_node or id(array) not in self.sources):
+            matcher.coverage.consume(entry)  # it is restored, or not, at its own path
+        elif leaf.is_parameter(matcher, array):
+            self._match_in_place(leaf, site)
+        elif entry.is_array and self._is_view_as_saved(leaf, entry.node, array):
+            matcher.coverage.excuse(entry)
+            matcher.findings.restored(site.path, entry.path)
+        elif self.can_take(leaf, entry.node, array):
+            self._renew(leaf, site, entry)
+        elif site.is_attribute and not entry.is_array:
+            attributes.match_setting(matcher, site)
+        else:
+            self.reject(leaf, site)
+
+    def _renew(self, leaf: Leaf, site: Site, entry: Entry) -> None:
+        """The new array has the dtype and the device of the old one."""
+        matcher, array, node = self._matcher, site.obj, entry.stored
+        matcher.replace(site)
+        if leaf.mutable:
+            self.put_on(entry, self.device_of(array, site.path))
+            if node.is_dense:
+                matcher.plan.values.arrays.overrides[node]["dtype"] = leaf.spec(array).dtype

@@ -1,0 +1,199 @@
+"""Finds what decoding will need, so that it can be checked first and read in one go."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
+
+from .._file import paths
+from .._file.entry import Entry
+from .._file.file import File
+from .._file.limits import Budget
+from .._file.node import (
+    ATTRIBUTES,
+    INFO,
+    KEYS,
+    MEMBER_LISTS,
+    METADATA,
+    OBJECT,
+    PLAIN,
+    POSITION,
+    STATE,
+    TENSORS,
+    UNOWNED,
+    VALUE,
+    Node,
+)
+from .._file.selection import Subset
+from . import refusals, registry
+from .kind import Role
+
+# Reserved children whose contents go into the object, rather than they themselves.
+_COPIED = (ATTRIBUTES, INFO, OBJECT, PLAIN, STATE, UNOWNED, *MEMBER_LISTS)
+_COPIED += (".fields", ".hooks", ".non_persistent")  # type: ignore[assignment]
+_READ_AT_EACH_LINK = ("reference", "callable", "device")
+
+
+class Existing(NamedTuple):
+    """Saved objects that the target has its own of, so that they are not made again."""
+
+    objects: Mapping[Node, Any] = {}  # modules, optimizers and the like
+    keys: Mapping[Node, Any] = {}  # arrays, where they are the keys of a dict
+    parameters: Mapping[Node, Any] = {}  # arrays, anywhere
+
+    def find(self, node: Node, record: Node | None, path: str) -> Node | None:
+        """The node under which one of the mappings has it."""
+        identity = record or node
+        if identity in self.objects or identity in self.parameters:
+            return identity
+        return node if node in self.keys and f"{KEYS}/" in path else None
+
+    def get(self, found: Node) -> Any:
+        return next(
+            table[found] for table in (self.objects, self.parameters, self.keys) if found in table
+        )
+
+
+def is_rebuilt(node: Node, rebuild: bool) -> bool:
+    """For a node that shows a state dict: whether it becomes an object rather than that."""
+    return rebuild and "class" in node.attrs and node.get(OBJECT) is not None
+
+
+class Survey:
+    def __init__(self, file: File, existing: Existing | None, *, rebuild: bool) -> None:
+        self.file, self._existing, self._rebuild = file, existing, rebuild
+        self.arrays: dict[Node, str] = {}  # the datasets of arrays, each with its first path
+        self.more_paths: dict[Node, list[str]] = {}  # it has each array that is reached again
+        self.roles: dict[Node, Role] = {}
+        self.parameters: dict[Node, Node] = {}  # by the datasets of their optimizer state
+        self.counters: set[Node] = set()
+        self.values: dict[Node, str] = {}  # other datasets that are not inline
+        self.groups: set[Node] = set()
+        self.shared_groups: set[Node] = set()  # those that are reached again
+        self.names: dict[tuple[str, bool], str] = {}  # (name, as a value) and where it is needed
+        self.budget = Budget(len(file.nodes))
+        self._later: deque[tuple[Node, str, Role]] = deque()
+        self._unsupported: list[tuple[Node, str]] = []
+        self._state_depth = 0  # how many modules, optimizers and the like are being visited
+
+    def add(self, entry: Entry, role: Role = Role.FREE) -> None:
+        if not self._exists(entry.stored, entry.record, entry.path):
+            self._visit(entry.stored, entry.path, role, True)
+            if entry.record is not None:
+                self._later.append((entry.record, entry.path, role))
+
+    def finish(self) -> None:
+        """Follows reserved names and references, now that every array with a path is known."""
+        while self._later:
+            self._visit(*self._later.popleft(), False)
+        if self._unsupported:
+            node, path = min(self._unsupported, key=lambda each: each[1].count("/"))
+            raise refusals.cannot_rebuild(path, f"it is {self.file.text(node, path)}")
+
+    def datasets(self) -> list[Node]:
+        """Those whose bytes have yet to be read."""
+        return [node for node in (*self.arrays, *self.values) if node.data is None]
+
+    def _exists(self, node: Node, record: Node | None, path: str) -> bool:
+        return self._existing is not None and self._existing.find(node, record, path) is not None
+
+    def _visit(self, node: Node, path: str, role: Role, visible: bool) -> None:
+        if node.children is None:
+            self._dataset(node, path, role, visible)
+            return
+        saved_type = node.type
+        if not (
+            visible
+            or self._state_depth
+            or saved_type != "module"
+            or is_rebuilt(node, self._rebuild)
+        ):
+            self.budget.flatten(node, path)
+        whole = node.whole if isinstance(node, Subset) else node
+        kind = registry.named(whole.type)
+        if node not in self.groups:
+            self.groups.add(node)
+            self._count_copies(
+                node, path, kind is not None and (kind.opaque or kind.name == "partial")
+            )
+        else:
+            self.shared_groups.add(node)
+            if not visible:
+                return
+        role = max(role, kind.survey(self, whole, path)) if kind else role
+        is_state = kind is not None and kind.shows_state
+        reserved, skipped = self._other_children(node, path, is_state and node.type == whole.type)
+        prefix = f"{path}/" if path else ""
+        arrays, existing = self.arrays, self._existing
+        self._state_depth += is_state
+        for name, child in node.children.items():
+            if name[0] == "." and name != POSITION and name != VALUE:
+                if name == TENSORS or (name in reserved and name != METADATA):
+                    self._later.append((child, prefix + name, role))
+            elif (
+                name in skipped
+                or (saved_type == "tensor_object" and child.type == "unsupported")
+                or (existing and existing.find(child, node.record(name), prefix))
+            ):
+                pass
+            elif (
+                child.children is None
+                and not role
+                and "type" not in child.attrs
+                and child not in arrays
+            ):
+                arrays[child] = prefix + name  # by far the most common case
+            else:
+                self._visit(child, path if name == VALUE else prefix + name, role, visible)
+        self._state_depth -= is_state
+
+    def _count_copies(self, group: Node, path: str, copies_items: bool) -> None:
+        """Once for each group, as the decoder makes one object of it."""
+        children = group.children or {}
+        for child in children.values() if copies_items else filter(None, map(group.get, _COPIED)):
+            if child.type == "reference":
+                child = Entry(self.file, child, path).referent().stored
+            if not child.is_tensor:
+                self.budget.copy(child, path)
+
+    def _other_children(
+        self, node: Node, path: str, is_state: bool
+    ) -> tuple[Container[str], Container[str]]:
+        """The reserved names that decoding reads, and the ordinary ones that it does not."""
+        children = node.children or {}
+        if is_state and not is_rebuilt(node, self._rebuild):
+            plain = self.file.texts(node.get(PLAIN), path)
+            return {name for name in children if name[0] == "." and name != OBJECT}, set(plain)
+        if "class" in node.attrs:
+            self.names.setdefault((str(node.attrs["class"]), False), paths.logical(path))
+        return children, ()
+
+    def _dataset(self, node: Node, path: str, role: Role, visible: bool) -> None:
+        saved_type = node.type
+        if saved_type in ("tensor", "ndarray"):
+            if node not in self.arrays:
+                self.arrays[node] = path if visible else paths.logical(path)
+            else:
+                self.more_paths.setdefault(node, []).extend([path] if visible else [])
+                if not visible:
+                    return
+            if role and not (role is Role.EXACT and node.attrs.get("parameter")):
+                self.roles[node] = max(role, self.roles.get(node, role))
+            return
+        if saved_type in _READ_AT_EACH_LINK or saved_type.endswith("_constant"):
+            self.budget.copy(node, path)
+        if saved_type == "reference":
+            found = Entry(self.file, node, path).referent()
+            if not self._exists(found.stored, found.record, path):
+                nodes = filter(None, (found.node, found.record))
+                self._later.extend((each, found.path, Role.FREE) for each in nodes)
+        elif saved_type == "callable":
+            self.names.setdefault((self.file.text(node, path), True), paths.logical(path))
+        elif saved_type == "unsupported":
+            if visible and not self._state_depth and not self._rebuild:
+                raise refusals.cannot_load(path, f"it is {self.file.text(node, path)}")
+            if self._rebuild:
+                self._unsupported.append((node, path))
+        elif node.data is None:
+            self.values[node] = path

@@ -1,0 +1,101 @@
+"""Going through a live tree: every object with its path, and putting others in their places."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._file import atoms, paths
+from .kind import Atom, Kind
+from .leaf import Leaf
+from .registry import kind_of
+
+
+class Visit(NamedTuple):
+    path: str
+    obj: Any
+    kind: Kind
+    is_owned: bool  # False once the way here has passed something that merely refers to it
+
+
+def walk(root: Any, path: str = "", enters: Callable[[Any], bool] | None = None) -> Iterator[Visit]:
+    """Everything but atoms at each path that owns it; then, once each, what is only referred to.
+
+    With `enters`, it looks only inside the objects that this accepts.
+    """
+    seen: dict[int, Any] = {}
+    above: set[int] = set()
+    referred: deque[tuple[str | None, Any]] = deque()
+    stack: list[tuple[str | None, Any]] = [(path, root)]  # without a path, the object is left
+    is_owned = True
+    while stack or referred:
+        if not stack:
+            stack, is_owned = [referred.popleft()], False
+        here, obj = stack.pop()
+        if here is None:
+            above.remove(id(obj))
+            continue
+        kind = kind_of(obj)
+        obj = kind.unwrap(obj)
+        if isinstance(kind, Atom) or id(obj) in above or (id(obj) in seen and not is_owned):
+            continue
+        seen[id(obj)] = obj
+        yield Visit(here, obj, kind, is_owned)
+        children = [] if kind.opaque or (enters and not enters(obj)) else list(kind.children(obj))
+        if all(type(child) in atoms.ENCODERS for _, child in children):
+            continue
+        owned: list[tuple[str | None, Any]] = []
+        for name, (key, child) in zip(kind.names([k for k, _ in children]), children, strict=True):
+            if type(child) not in atoms.ENCODERS:
+                (owned if kind.owns(obj, key) else referred).append((paths.join(here, name), child))
+        above.add(id(obj))
+        stack += [(None, obj), *reversed(owned)]
+
+
+def is_filled(kind: Kind) -> bool:
+    """Whether these are arrays that `restore` fills in place."""
+    return isinstance(kind, Leaf) and kind.mutable
+
+
+def arrays_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Those that are filled in place and have a device."""
+    return ((visit.path, visit.obj) for visit in walk(root, path) if is_filled(visit.kind))
+
+
+def holds_state(obj: Any) -> bool:
+    """Whether something in it is restored in place, so that it cannot be replaced whole."""
+    return any(visit.kind.stateful or is_filled(visit.kind) for visit in walk(obj))
+
+
+def holds_only_data(obj: Any) -> bool:
+    """Whether it holds nothing that others are bound to, so that it could be made anew."""
+    return not any(
+        kind.is_trained(each) if isinstance(kind, Leaf) else kind.stateful
+        for _, each, kind, _ in walk(obj)
+    )
+
+
+def substitute(root: Any, replacements: dict[int, Any]) -> Any:
+    """Put new objects, by the id of the old, everywhere in the tree. Tuples are made anew."""
+    return _substituted(root, dict(replacements), [])
+
+
+def _substituted(obj: Any, done: dict[int, Any], kept: list[Any]) -> Any:
+    """`kept` holds the objects whose ids are in `done`."""
+    if id(obj) in done:
+        return done[id(obj)]
+    kind = kind_of(obj)
+    if kind.opaque:
+        return obj
+    done[id(obj)] = obj
+    children = list(kind.children(obj))
+    kept.append((obj, children))
+    new = {key: _substituted(child, done, kept) for key, child in children}
+    changed = {key: new[key] for key, child in children if new[key] is not child}
+    if kind.mutable:
+        for key, child in changed.items():
+            kind.put(obj, key, child)
+    elif changed:
+        done[id(obj)] = kind.replaced(obj, changed)
+    return done[id(obj)]

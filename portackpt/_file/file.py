@@ -1,0 +1,200 @@
+"""An open checkpoint: its nodes, and verified reads of their bytes."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._errors import (
+    DAMAGED_DATA,
+    EDITED_DATA,
+    UNSEALED,
+    CorruptError,
+    FormatError,
+    tag_of,
+    tagged,
+)
+from .._printable import listed
+from .._storage import streams
+from .._storage.progress import Advance
+from . import atoms, grammar, paths
+from .collector import collector_paused
+from .node import OBJECT, Node, malformed
+
+if TYPE_CHECKING:
+    from .._storage.folders import Folder
+    from .foreign.reader import ForeignReader
+    from .sharded.reader import ShardedReader
+
+Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
+
+
+class File:
+    def __init__(
+        self,
+        f: streams.FileLike,
+        *,
+        verify: bool = True,
+        foreign: bool = False,
+        requires_shards: bool = True,
+        only_lists: bool = False,
+    ) -> None:
+        """`f` may be the directory of a sharded checkpoint, which then reads as one file.
+
+        With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
+        are most of the nodes.
+        """
+        self.name = streams.name_of(f)
+        self.verifies = verify
+        self.advance: Advance = None
+        self.is_foreign = False
+        self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
+        self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
+        self.sharded: ShardedReader | None = None
+        self._reader: _core.Reader | ForeignReader | ShardedReader
+        try:
+            self._open_file(streams.open_source(f), foreign, only_lists)
+            return
+        except IsADirectoryError:
+            from .._storage.folders import folder_at
+            from .sharded import directory
+
+            if not isinstance(f, (str, bytes, os.PathLike)):
+                raise
+            if not directory.has_index(folder := folder_at(os.fsdecode(f))):
+                raise IsADirectoryError(errno.EISDIR, _advice_on(folder), self.name) from None
+        self._open_sharded(folder, requires_shards)
+
+    def _open_file(self, source: bytes | streams.Source, foreign: bool, only_lists: bool) -> None:
+        try:
+            self._use(_core.Reader(source), OBJECT if only_lists else "")
+        except FormatError as error:
+            if not foreign or tag_of(error) != UNSEALED:
+                raise
+            self.is_foreign = True
+        if self.is_foreign:
+            from .foreign.reader import read_foreign
+
+            self._use(copy := read_foreign(source))
+            self.edited, self.dropped = copy.edited, copy.dropped
+
+    def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
+        from .sharded import directory, index, reader, shards
+
+        with shards.blaming("the index", directory.INDEX):
+            self._use(file := _core.Reader(streams.open_source(folder.join(directory.INDEX)), True))
+        with collector_paused():
+            sharded = reader.ShardedReader(folder, file, index.Index(self.nodes, self.raw))
+        self._reader = self.sharded = sharded
+        if requires_shards:
+            sharded.require_shards()
+
+    def _use(self, reader: _core.Reader | ForeignReader, without: str = "") -> None:
+        self._reader = reader
+        with collector_paused():
+            self.nodes = reader.nodes(Node, without)
+        self.root = self.nodes[-1]
+        grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
+
+    def __enter__(self) -> File:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        vars(self).pop("_reader", None)
+        self.sharded = None
+
+    def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
+        self._refuse(self._reader.read_into(requests, self.verifies, keep_cached, self.advance))
+
+    def read_new(self, nodes: Iterable[Node], mmap: bool) -> list[Any]:
+        """A DLPack capsule for each node."""
+        ids = [node.id for node in nodes]
+        capsules, damaged = self._reader.read_new(ids, self.verifies, mmap, self.advance)
+        self._refuse(damaged)
+        return capsules
+
+    def check(self, nodes: Iterable[Node], *, keep_cached: bool = False) -> None:
+        self.read_into([(node.id, 0, node.nbytes, 0) for node in nodes], keep_cached=keep_cached)
+
+    def raw(self, node: Node, start: int = 0, size: int | None = None) -> bytes:
+        size = node.nbytes - start if size is None else size
+        if node.data is not None:
+            return bytes(node.data[start : start + size])
+        return self.read_bytes([(node, start, size)])[0]
+
+    def read_bytes(self, ranges: Sequence[tuple[Node, int, int]]) -> list[bytes]:
+        """Each (node, start, size), in one call."""
+        import ctypes  # slow to import, and `inspect` seldom gets here
+
+        buffers = [ctypes.create_string_buffer(size) for _, _, size in ranges]
+        self.read_into(
+            [
+                (node.id, start, size, ctypes.addressof(buffer))
+                for (node, start, size), buffer in zip(ranges, buffers, strict=True)
+            ]
+        )
+        return [buffer.raw for buffer in buffers]
+
+    def text(self, node: Node, path: str) -> str:
+        try:
+            return atoms.read_text(node, self.raw(node))
+        except UnicodeDecodeError:
+            raise malformed(path, "its text is not UTF-8") from None
+
+    def texts(self, node: Node | None, path: str) -> list[str]:
+        """A list of strings, packed or not. No node is an empty list."""
+        if node is None:
+            return []
+        if node.children is not None:
+            return [self.text(child, path) for _, child in node.items()]
+        try:
+            if node.dtype == "string":
+                return atoms.unpack(node, self.raw(node))
+        except UnicodeDecodeError:
+            pass
+        raise malformed(path, "it is not a list of UTF-8 strings")
+
+    def paths_of(self, ids: Iterable[int]) -> list[str]:
+        """One path for each node, through reserved names only where there is no other."""
+        found: dict[Node, str] = {}
+        for path, node in paths.walk(self.root):
+            found.setdefault(node, path)
+        found.setdefault(self.root, "")
+        for parent in reversed(self.nodes):
+            for name, child in (parent.children or {}).items():
+                if parent in found and child not in found:
+                    found[child] = paths.join(found[parent], name)
+        by_id = {node.id: path for node, path in found.items()}
+        return [paths.shown(paths.logical(by_id.get(i, ""))) for i in ids]
+
+    def _refuse(self, damaged: list[int]) -> None:
+        if not damaged:
+            return
+        names = self.paths_of(dict.fromkeys(damaged))
+        which = listed(names, 20)
+        if self.is_foreign:
+            message = (
+                f"the data of {which} does not match the checksum that it was saved with, so it "
+                "was edited or damaged; pass verify=False to accept an edit"
+            )
+            raise tagged(CorruptError(message), EDITED_DATA)
+        which += self.sharded.culprits(damaged) if self.sharded else ""
+        message = (
+            f"the data of {which} fails its checksum; use another copy of the file, or read the "
+            "rest with `select`, or pass verify=False to take the damaged bytes"
+        )
+        raise tagged(CorruptError(message), DAMAGED_DATA)
+
+
+def _advice_on(folder: Folder) -> str:
+    """A manager's names sort by step, so the last is its latest."""
+    last = max((name for name in folder.files() if name.endswith(".h5")), default=None)
+    if last is None:
+        return "this is a folder, and no sharded checkpoint; name a file in it"
+    return f"this is a folder; name a file in it, such as {last}"

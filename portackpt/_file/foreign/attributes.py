@@ -1,0 +1,49 @@
+"""The attributes of an HDF5 object that the format can hold: texts, integers and lists of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5t
+
+from ... import _core
+from . import strings
+
+
+def read(obj: Any) -> tuple[dict[str, Any], list[str]]:
+    """Those that can be held, and the names of the others."""
+    names: list[bytes] = []
+    h5a.iterate(obj, names.append)
+    kept: dict[str, Any] = {}
+    dropped = []
+    for raw in names:
+        name = raw.decode(errors="surrogateescape")
+        if strings.is_utf8(name) and (value := _value(obj, raw)) is not None:
+            kept[name] = value
+        else:
+            dropped.append(raw.decode(errors="replace"))
+    return kept, dropped
+
+
+def _value(obj: Any, name: bytes) -> Any:
+    """What a checkpoint has on every tensor is read directly; h5py's manager is far slower."""
+    attribute = h5a.open(obj, name)
+    datatype, shape = attribute.get_type(), attribute.shape
+    kind = datatype.get_class()
+    if shape is None:
+        return None
+    if kind == h5t.STRING and shape == ():
+        if datatype.is_variable_str() or datatype.get_strpad() != h5t.STR_NULLPAD:
+            value = h5py.AttributeManager(h5py.HLObject(obj))[name]
+        else:
+            attribute.read(padded := np.empty((), f"S{datatype.get_size()}"), mtype=datatype)
+            value = padded.item()
+        text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        fits = strings.is_utf8(text) and "\0" not in text and len(text) <= _core.MAX_NAME_SIZE
+        return text if fits else None
+    if kind in (h5t.INTEGER, h5t.ENUM) and len(shape) <= 1 and sum(shape) <= _core.MAX_RANK:
+        attribute.read(numbers := np.empty(shape, np.int64), mtype=h5t.NATIVE_INT64)
+        return tuple(numbers.tolist()) if shape else numbers.item()
+    return None

@@ -1,0 +1,128 @@
+"""One HDF5 object, as the core reads and writes it. spec/format.md gives the meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._errors import FormatError
+
+# Reserved names.
+ATTRIBUTES = ".attributes"
+INFO = ".info"
+KEYS = ".keys"
+METADATA = ".metadata"
+OBJECT = ".object"
+PLAIN = ".plain"
+POSITION = ".position"
+STATE = ".state"
+TENSORS = ".tensors"
+UNOWNED = ".unowned"
+VALUE = ".value"
+# Under a module's `.object`, these say which of its parts are no plain attributes.
+MEMBER_LISTS = (".parameters", ".buffers", ".modules")
+
+# Attributes of the root that describe the file rather than the tree.
+WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
+REQUIRED_FEATURES = "required_features"
+OF_THE_FILE = WRITTEN_BY_CORE | {REQUIRED_FEATURES}
+
+# Groups that stand for one tensor.
+TENSOR_GROUPS = frozenset({"sparse", "quantized", "uninitialized"})
+SEQUENCES = frozenset({"list", "tuple", "size", "deque", "set", "frozenset"})
+
+
+class Node:
+    """A group has `children`; a dataset has a `dtype`, a `shape` and `nbytes`.
+
+    `data` is the bytes of an inline dataset. Otherwise it is None in a file that is being read, and
+    where to get them (see writer.py) in one that is being written. Nodes may share one `attrs`, so
+    it is replaced rather than changed.
+    """
+
+    __slots__ = ("attrs", "children", "data", "dtype", "id", "nbytes", "shape")
+
+    def __init__(
+        self,
+        attrs: dict[str, Any],
+        children: dict[str, Node] | None = None,
+        dtype: str = "",
+        shape: tuple[int, ...] = (),
+        nbytes: int = 0,
+        data: Any = None,
+    ) -> None:
+        self.attrs = attrs
+        self.children = children
+        self.dtype = dtype
+        self.shape = shape
+        self.nbytes = nbytes
+        self.data = data
+        self.id: int | None = None
+
+    @property
+    def type(self) -> str:
+        return str(self.attrs.get("type", "tensor" if self.children is None else "dict"))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.children is None and "type" not in self.attrs
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.is_dense or self.type in TENSOR_GROUPS
+
+    @property
+    def is_array(self) -> bool:
+        return self.is_tensor or self.type in ("ndarray", "numpy_other")
+
+    @property
+    def device(self) -> str:
+        return str(self.attrs.get("device", "cpu"))
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether paths end here."""
+        return self.children is None or self.type in TENSOR_GROUPS
+
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        shape = self.attrs.get("shape", self.shape)
+        return shape if isinstance(shape, tuple) else ()
+
+    def get(self, name: str) -> Node | None:
+        return self.children.get(name) if self.children else None
+
+    def at(self, path: str) -> Node | None:
+        node: Node | None = self
+        for name in path.split("/") if path else ():
+            node = node.get(name) if node else None
+        return node
+
+    def record(self, name: str) -> Node | None:
+        """What makes the tensor linked under `name` an object of its own, if anything."""
+        records = self.get(TENSORS)
+        return records.get(name) if records else None
+
+    def items(self) -> Iterator[tuple[str, Node]]:
+        """The children that paths go through."""
+        for name, child in (self.children or {}).items():
+            if name[0] != "." or name in (POSITION, VALUE):
+                yield name, child
+
+
+def datasets_under(root: Node) -> list[Node]:
+    """Each once, also under reserved names."""
+    seen, pending = {root: None}, [root]
+    while pending:
+        for child in (pending.pop().children or {}).values():
+            if child not in seen:
+                seen[child] = None
+                if child.children:
+                    pending.append(child)
+    return [node for node in seen if node.children is None]
+
+
+def malformed(path: str, problem: str) -> FormatError:
+    return FormatError(
+        f"{path or 'the root'} breaks the format: {problem}; report this to whatever wrote the file"
+    )

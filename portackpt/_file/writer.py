@@ -1,0 +1,113 @@
+"""Writes a tree of nodes, and gives the core the bytes of each dataset from wherever they are.
+
+A dataset's `data` is bytes if it is inline; otherwise a memoryview or one of the classes here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .. import _core
+from .._errors import warn
+from .._storage import streams
+from .._storage.progress import Advance, Progress, tracking
+from .node import Node
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class InMemory:
+    """Data that lies in C order at an address. `memory` keeps that valid if `owner` may not."""
+
+    __slots__ = ("address", "memory", "owner")
+
+    def __init__(self, address: int, owner: Any, memory: Any = None) -> None:
+        self.address, self.owner, self.memory = address, owner, memory
+
+
+class Streamed(NamedTuple):
+    """Data that comes as buffers which hold its bytes in order."""
+
+    pieces: Callable[[], Iterator[Any]]
+
+
+class Staged(NamedTuple):
+    """An array that its own library has to copy out, such as one on a GPU."""
+
+    owner: Any
+    stager: Stager
+
+
+class Stager(Protocol):
+    def write(self, writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
+        """Write nodes that are staged or in memory."""
+
+    def buffer(self, arrays: Sequence[Any], size: int, idle: list[Bytes]) -> Bytes:
+        """Memory that the arrays are quickly copied to: the one in `idle`, if that is such."""
+
+    def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
+        """Copy each array into its room, in C order."""
+
+
+def padded(size: int) -> int:
+    """The room that this many bytes take in a buffer, where each piece starts aligned."""
+    return -(-size // 64) * 64
+
+
+def stager_of(nodes: Sequence[Node]) -> Stager | None:
+    return next((node.data.stager for node in nodes if type(node.data) is Staged), None)
+
+
+def write_data(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
+    """Write the data of `nodes`, which the writer awaits in this order."""
+    for node in nodes:
+        if type(node.data) is memoryview:
+            node.data = InMemory(np.frombuffer(node.data, np.uint8).ctypes.data, node.data)
+    for is_streamed, group in itertools.groupby(nodes, lambda node: type(node.data) is Streamed):
+        run = list(group)
+        if is_streamed:
+            for piece in (piece for node in run for piece in node.data.pieces()):
+                array = np.frombuffer(piece, np.uint8)
+                writer.write([(array.ctypes.data, array.nbytes)], advance)
+        elif stager := stager_of(run):
+            stager.write(writer, run, advance)
+        else:
+            writer.write([(node.data.address, node.nbytes) for node in run], advance)
+
+
+@contextlib.contextmanager
+def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
+    """Commits if the block ends well."""
+    with streams.open_sink(f, fsync) as sink:
+        writer = _core.Writer(sink, fsync, _core.BLOCK_SIZE)
+        try:
+            yield writer
+            writer.commit()
+        finally:
+            writer.close()
+
+
+def write_tree(
+    root: Node, f: streams.FileLike, fsync: bool, progress: Progress, label: str | None = None
+) -> None:
+    name = streams.name_of(f)
+    _warn_of_suffix(name)
+    with core_writer(f, fsync) as writer:
+        awaited = writer.add(root, True)
+        total = sum(node.nbytes for node in awaited) if progress else 0
+        with tracking(progress, label or f"Saving {name}", total) as advance:
+            write_data(writer, awaited, advance)
+
+
+def _warn_of_suffix(name: str) -> None:
+    """Not for .pt or .ckpt, which scripts and frameworks keep whatever writes them."""
+    if name.lower().endswith((".safetensors", ".npz")):
+        warn(
+            f"{name}: this is written as HDF5, whatever its name; save to a name that ends in .h5, "
+            "and make the other format from that with `portackpt convert`"
+        )

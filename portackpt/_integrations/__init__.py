@@ -1,0 +1,1 @@
+"""portackpt inside other frameworks' own checkpointing."""

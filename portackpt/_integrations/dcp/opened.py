@@ -1,0 +1,115 @@
+"""An open sharded checkpoint, in the terms of torch.distributed.checkpoint."""
+
+from __future__ import annotations
+
+import errno
+import io
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata as described
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from ..._backends.torch import dtypes, reading
+from ..._engine.decode import Decoder
+from ..._engine.reading import Options
+from ..._engine.trust import Trust
+from ..._errors import MismatchError
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import Node
+from ..._file.sharded import nesting
+from ..._file.sharded.index import PLANNER_DATA, TABLE
+from ..._file.sharded.tiling import Tiling
+
+
+class Opened:
+    def __init__(self, location: str, verify: bool, trust: Trust) -> None:
+        self.file, self._trust = File(location, verify=verify, requires_shards=False), trust
+        if self.file.sharded is None:
+            raise NotADirectoryError(
+                errno.ENOTDIR,
+                "a checkpoint in one file is read with portackpt.load or portackpt.restore",
+                self.file.name,
+            )
+        self.reader = self.file.sharded
+        self._root = Entry(self.file, self.file.root)
+        self._index = self.reader.index
+        self.save_id = str(self._index.table.attrs.get("save_id"))
+
+    def _entry(self, key: str) -> Entry:
+        path = self._index.paths.get(key)
+        found = None if path is None else self._root.follow(path)
+        if found is None:
+            raise MismatchError(f"the plan asks for {key}, which is not there; correct the planner")
+        return found
+
+    def _decoded(self, entries: list[Entry]) -> list[Any]:
+        return Decoder(self.file, Options(self._trust)).load(*entries)
+
+    def metadata(self) -> described.Metadata:
+        index, root = self._index, self.file.root
+        chunks: dict[Tiling, list[described.ChunkStorageMetadata]] = {}
+        entries: dict[str, Any] = {}
+        for key in index.paths:
+            tensor = index.tensors.get(self._entry(key).stored.id)
+            if tensor is None:
+                entries[key] = described.BytesStorageMetadata()
+                continue
+            node, tiling = tensor.node, tensor.tiling
+            if tiling not in chunks:
+                chunks[tiling] = [
+                    described.ChunkStorageMetadata(torch.Size(start), torch.Size(size))
+                    for start, size in tiling.chunks
+                ]
+            properties = described.TensorProperties(
+                dtypes.to_torch(node.dtype), requires_grad=bool(node.attrs.get("requires_grad"))
+            )
+            entries[key] = described.TensorStorageMetadata(
+                properties, torch.Size(node.shape), list(chunks[tiling])
+            )
+        if stored := index.table.get(PLANNER_DATA):
+            entry = Entry(
+                self.file, stored, f"{TABLE}/{PLANNER_DATA}", index.table.record(PLANNER_DATA)
+            )
+            [planner_data] = self._decoded([entry])
+        else:
+            planner_data = {key: nesting.steps_of(root, path) for key, path in index.paths.items()}
+        origin = described.StorageMeta(checkpoint_id=self.file.name, save_id=self.save_id)
+        return described.Metadata(entries, planner_data, storage_meta=origin)
+
+    def read_values(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        """`load_bytes` unpickles anything, so it gets only what was pickled here, from data."""
+        values = self._decoded([self._entry(item.storage_index.fqn) for item in items])
+        for item, value in zip(items, values, strict=True):
+            pickled = io.BytesIO()
+            torch.save(value, pickled)
+            pickled.seek(0)
+            planner.load_bytes(item, pickled)
+
+    def read_tensors(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        targets = [self._target(item, planner) for item in items]
+        try:
+            reading.fill(self.file, targets)
+        finally:
+            changed = [tensor for _, tensor in targets if not tensor.is_inference()]
+            torch.autograd.graph.increment_version(changed)
+        for item, (_, tensor) in zip(items, targets, strict=True):
+            planner.commit_tensor(item, tensor)
+
+    def _target(self, item: ReadItem, planner: LoadPlanner) -> tuple[Node, torch.Tensor]:
+        key, size = item.storage_index.fqn, tuple(item.lengths)
+        node, tensor = self._entry(key).stored, planner.resolve_tensor(item).detach()
+        chunk = item.storage_index.offset or (0,) * len(size)
+        start = tuple(a + b for a, b in zip(chunk, item.storage_offsets, strict=True))
+        is_inside = len(size) == len(node.shape) and all(
+            0 <= at <= whole - n for at, n, whole in zip(start, size, node.shape, strict=True)
+        )
+        if node.id not in self._index.tensors or not is_inside or tensor.shape != size:
+            raise MismatchError(
+                f"the plan reads {list(size)} at {list(start)} of {key}, which is "
+                f"{list(node.shape)}, into {list(tensor.shape)}; correct the planner"
+            )
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise MismatchError(f"{key} is dense in the file but not in the target; make it dense")
+        return self.reader.window(node, start, size), tensor

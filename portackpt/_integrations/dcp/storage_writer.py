@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import storage
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from ... import _core
+from ..._backends.torch import torch_private
+from ..._errors import CorruptError, Error, FormatError, UnsupportedError, naming, warn
+from ..._file.collector import collector_paused
+from ..._file.node import Node
+from ..._file.sharded import shards
+from ..._file.sharded.directory import INDEX, SHARD_NAME, absent, is_location
+from ..._file.sharded.index import FEATURE
+from ..._file.writer import write_tree
+from ..._storage import streams
+from ..._storage.folders import folder_at
+from .write_index import IndexDraft
+from .write_shard import write_shard
+
+
+class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
+    """For `torch.distributed.checkpoint.save` and `async_save`.
+
+    `directory` is a path or an fsspec URL that all ranks share. A checkpoint that is there already
+    stays whole until the new one is. With `fsync=False` the save is faster, but neither may
+    survive a power cut.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], *, fsync: bool = True) -> None:
+        BlockingAsyncStager.__init__(self)
+        self._location, self._fsync = os.fspath(directory), fsync
+        self._old_shards: list[str] = []
+
+    @property
+    def checkpoint_id(self) -> str:
+        return streams.name_of(self._location)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return is_location(checkpoint_id)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._location = os.fspath(checkpoint_id or self._location)
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self.checkpoint_id)
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        # torch 2.6 leaves tensors that are on the CPU where training goes on changing them.
+        probe = torch.empty(1, device="cpu")
+        if super().stage({"": probe})[""] is probe:
+            state_dict = torch_private.map_tensors(_snapshot, torch.Tensor, state_dict)
+        return super().stage(state_dict)
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise UnsupportedError(
+                f"{self.checkpoint_id}: with use_collectives=False no rank knows when the "
+                "checkpoint is whole, so none could commit it; leave that option out"
+            )
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        # The plans carry no names, since a planner may cache a plan and use it for a later save.
+        folder = folder_at(self._location)
+        with naming(folder.name):
+            folder.create()
+            present = folder.files()
+            self._old_shards = list(filter(SHARD_NAME.fullmatch, present))
+            if INDEX in present and _is_something_else(folder.join(INDEX), bool(self._old_shards)):
+                raise FormatError(
+                    f"its {INDEX} is not an index of shards, and saving would replace it; move it "
+                    "away, or save to another directory"
+                )
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        folder = folder_at(self._location)
+        done: Future[list[WriteResult]] = Future()
+        with naming(folder.name), collector_paused():
+            folder.create()  # a network disk may not show the coordinator's yet
+            done.set_result(write_shard(folder, _rank(), plan.items, planner, self._fsync))
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        folder = folder_at(self._location)
+        with naming(folder.name), collector_paused():
+            draft = IndexDraft(metadata, results)
+            if unseen := absent(folder, draft.files):
+                raise Error(
+                    f"the coordinator cannot see {shards.named(unseen)}; save to a directory "
+                    "that all ranks share, and one checkpoint at a time"
+                )
+            write_tree(draft.root, folder.join(INDEX), self._fsync, None)
+        try:
+            for name in self._old_shards:
+                folder.remove(name)
+        except OSError as error:
+            warn(f"{folder.name} is saved, but older shards remain until the next save: {error}")
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone() if tensor.device.type == "cpu" else tensor
+
+
+def _is_something_else(path: str, has_shards: bool) -> bool:
+    """A file that does not open is taken for a damaged index if there are shards beside it."""
+    try:
+        root = _core.Reader(streams.open_source(path), True).nodes(Node)[-1]
+    except (CorruptError, FormatError):
+        return not has_shards
+    return root.attrs.get("required_features") != FEATURE

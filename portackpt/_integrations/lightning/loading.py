@@ -1,0 +1,130 @@
+"""Builds a LightningModule or LightningDataModule from the hyperparameters in a checkpoint."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ..._api.load import load
+from ..._engine.placement import MapLocation
+from ..._engine.trust import Trusted
+from ..._errors import MismatchError, UnsupportedError, naming, warn
+from ..._storage import streams
+from . import packages
+
+T = TypeVar("T")
+
+# LightningCLI's names of a function to call and a class to build.
+_NAMED_CODE = ("_instantiator", "_class_path")
+_BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def load_from_checkpoint(
+    cls: type[T],
+    /,
+    checkpoint_path: streams.FileLike,
+    map_location: MapLocation = None,
+    hparams_file: str | os.PathLike[str] | None = None,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    *,
+    trusted: Trusted = (),
+    **overrides: Any,
+) -> T:
+    """Stands in for `cls.load_from_checkpoint`, which calls `torch.load` whatever the plug-in.
+
+    `cls` is called with the saved hyperparameters, or those of `hparams_file`, and `overrides`.
+    `map_location` and `trusted` are those of `portackpt.load`; `weights_only` changes nothing.
+    """
+    modules, data_modules = packages.each("LightningModule"), packages.each("LightningDataModule")
+    if not (isinstance(cls, type) and issubclass(cls, modules + data_modules)):
+        raise TypeError(
+            f"expected a subclass of LightningModule or LightningDataModule, but got {cls!r}"
+        )
+    name = streams.name_of(checkpoint_path)
+    checkpoint = load(checkpoint_path, map_location, trusted=trusted)
+    with naming(name):
+        if not (isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint):
+            raise MismatchError(
+                "it has no pytorch-lightning_version, so no Trainer saved it; build the model "
+                "yourself and use portackpt.restore"
+            )
+        packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
+        built = _build(cls, checkpoint, hparams_file, overrides)
+        if isinstance(built, modules):
+            _fill(built, checkpoint, strict, name)
+        elif cls.__qualname__ in checkpoint:
+            built.load_state_dict(checkpoint[cls.__qualname__])
+    return cast(T, built)
+
+
+def _build(
+    cls: Any,
+    checkpoint: dict[str, Any],
+    hparams_file: str | os.PathLike[str] | None,
+    overrides: dict[str, Any],
+) -> Any:
+    if hparams_file is not None:
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = _read_hyperparameters(hparams_file)
+    saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    named = {parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+    is_from_cli = "_instantiator" in saved
+    for key in _NAMED_CODE:
+        saved.pop(key, None)
+    # After `save_hyperparameters(config)`, they are all one argument.
+    container = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    saved.update({key: value for key, value in overrides.items() if key != container})
+    if container in named:
+        return cls(**{container: saved, **{k: v for k, v in overrides.items() if k in named}})
+
+    arguments = {k: v for k, v in saved.items() if (takes_any or k in named) and k not in overrides}
+    for key, value in arguments.items():
+        if is_from_cli and _names_a_class(value):
+            raise UnsupportedError(
+                f"{cls.CHECKPOINT_HYPER_PARAMS_KEY}/{key} names a class for LightningCLI to "
+                f"import, which is never done; build the object yourself and pass {key}=..."
+            )
+    return cls(**arguments, **overrides)
+
+
+def _names_a_class(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return "class_path" in value or any(map(_names_a_class, value.values()))
+    return isinstance(value, (list, tuple)) and any(map(_names_a_class, value))
+
+
+def _read_hyperparameters(path: str | os.PathLike[str]) -> Any:
+    readers = {".yaml": "yaml", ".yml": "yaml", ".csv": "tags_csv"}
+    reader = readers.get(os.path.splitext(path)[1].lower())
+    if reader is None:
+        raise ValueError(f"`hparams_file` takes a .yaml, .yml or .csv file, not {path}")
+    return packages.each(f"core.saving.load_hparams_from_{reader}")[0](path)
+
+
+def _fill(module: Any, checkpoint: dict[str, Any], strict: bool | None, file: str) -> None:
+    module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    state = checkpoint["state_dict"]
+    try:
+        keys = module.load_state_dict(
+            state, strict=module.strict_loading if strict is None else strict
+        )
+    except RuntimeError as error:
+        raise MismatchError(
+            f"state_dict does not fit {type(module).__name__}; override the hyperparameters that "
+            f"changed, or pass strict=False to skip keys that only one side has. {error}"
+        ) from error
+    if keys and keys.missing_keys:
+        warn(f"{file}: state_dict lacks {keys.missing_keys}, which keep their initial values")
+    if keys and keys.unexpected_keys:
+        warn(f"{file}: state_dict has {keys.unexpected_keys}, which the module lacks")
+    tensors = (value for value in state.values() if isinstance(value, torch.Tensor))
+    if (first := next(tensors, None)) is not None:
+        module.to(first.device)

@@ -1,0 +1,79 @@
+"""Lightning knows an optimizer's parameters by position. This names them, and matches the names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..._backends.torch.modules import structure
+from ..._errors import MismatchError
+from ..._printable import listed
+
+Names = list[list[str]]  # of each parameter of each group
+
+_LISTED = 6
+
+
+def _names_by_id(module: torch.nn.Module) -> dict[int, list[str]]:
+    """A tied parameter has several."""
+    names: dict[int, list[str]] = {}
+    for mount in structure.mounts(module):
+        for name, parameter in mount.module.named_parameters(recurse=False, remove_duplicate=False):
+            names.setdefault(id(parameter), []).append(mount.prefix + name)
+    return names
+
+
+def with_names(state: dict[str, Any], optimizer: Any, module: torch.nn.Module) -> dict[str, Any]:
+    """The state dict with torch's `param_names`, by which `restore` matches too."""
+    known, groups = _names_by_id(module), state.get("param_groups", [])
+    members = [group["params"] for group in optimizer.param_groups]
+    if not groups or [len(group["params"]) for group in groups] != list(map(len, members)):
+        return state  # a state dict of its own design, or a rank that holds none
+    # What lies outside the module has only its position.
+    strays = (f"#{number}" for number in range(sum(map(len, members))))
+    named = [
+        {**group, "param_names": [min(known.get(id(p)) or [next(strays)]) for p in parameters]}
+        for group, parameters in zip(groups, members, strict=True)
+    ]
+    return {**state, "param_groups": named}
+
+
+def take_names(state: dict[str, Any]) -> Names | None:
+    """Removes them, since an optimizer that has names refuses a later group without."""
+    names = [group.pop("param_names", None) for group in state.get("param_groups", [])]
+    return names if names and None not in names else None
+
+
+def matched(
+    state: dict[str, Any], saved: Names, optimizer: Any, module: torch.nn.Module, path: str
+) -> dict[str, Any]:
+    """The state dict that this optimizer would have made, with its parameters in its order."""
+    known = _names_by_id(module)
+    strays = (
+        f"#{number}" for number in range(sum(len(g["params"]) for g in optimizer.param_groups))
+    )
+    groups: list[dict[str, Any]] = []
+    moved: dict[Any, int] = {}
+    for number in range(max(len(saved), len(optimizer.param_groups))):
+        in_file, in_target = number < len(saved), number < len(optimizer.param_groups)
+        group = state["param_groups"][number] if in_file else {"params": []}
+        left = dict(zip(saved[number] if in_file else [], group["params"], strict=True))
+        lacking, start = [], len(moved)
+        for parameter in optimizer.param_groups[number]["params"] if in_target else []:
+            aliases = known.get(id(parameter)) or [next(strays)]
+            if (name := next((alias for alias in aliases if alias in left), None)) is None:
+                lacking.append(min(aliases))
+            else:
+                moved[left.pop(name)] = len(moved)
+        if left or lacking or in_file != in_target:
+            raise MismatchError(
+                f"{path}/param_groups/{number} has [{listed(list(left), _LISTED)}] only in the "
+                f"file and [{listed(lacking, _LISTED)}] only in the optimizer; make "
+                "configure_optimizers build the saved groups in their order, or change "
+                "param_names in on_load_checkpoint"
+            )
+        groups.append({**group, "params": list(range(start, len(moved)))})
+    # Keys that are no parameter's stay as they are.
+    states = {moved.get(key, key): value for key, value in state["state"].items()}
+    return {**state, "state": states, "param_groups": groups}

@@ -1,0 +1,54 @@
+"""The plug-in through which a strategy saves, loads and removes checkpoints."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..._api.load import load
+from ..._api.save import save
+from ..._engine.placement import MapLocation
+from ..._engine.trust import Trusted
+from ..._storage.folders import Folder, folder_at
+from . import packages
+
+
+class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc]
+    """Pass one in `Trainer(plugins=[...])` or `Fabric(plugins=[...])`.
+
+    `trusted` is that of `portackpt.load`, for objects among the hyperparameters or other state.
+    """
+
+    def __init__(self, *, trusted: Trusted = ()) -> None:
+        super().__init__()
+        self._trusted = list(trusted) if isinstance(trusted, Iterator) else trusted
+
+    def save_checkpoint(
+        self,
+        checkpoint: dict[str, Any],
+        path: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`storage_options` holds keyword arguments for `portackpt.save`."""
+        _split(path)[0].create()
+        save(checkpoint, path, **(storage_options or {}))
+
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        map_location: MapLocation = "cpu",
+        weights_only: bool | None = None,
+    ) -> Any:
+        """`weights_only` changes nothing: only `trusted` widens what a file may name."""
+        return load(path, map_location, trusted=self._trusted)
+
+    def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        folder, name = _split(path)
+        folder.remove(name)
+
+
+def _split(path: str | os.PathLike[str]) -> tuple[Folder, str]:
+    """Unlike os.path.split, this keeps the slashes of "memory://name"."""
+    name = os.path.basename(path)
+    return folder_at(os.fspath(path).removesuffix(name) or "."), name

@@ -1,1 +1,0 @@
-"""From a file to new objects."""

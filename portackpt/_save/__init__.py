@@ -1,1 +1,0 @@
-"""From live objects to a file."""

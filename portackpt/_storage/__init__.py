@@ -1,0 +1,1 @@
+"""Bytes: paths, URLs, file objects and folders."""

@@ -1,1 +1,0 @@
-"""Tensors as memory: their layout, their device, and moving their bytes."""

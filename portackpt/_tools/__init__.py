@@ -1,0 +1,1 @@
+"""What is built on the operations: `open`, the manager, conversion and the command."""

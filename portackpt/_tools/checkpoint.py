@@ -1,0 +1,182 @@
+"""`open` and `verify`: looking into a checkpoint without loading it. Listing needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .._errors import Error, MismatchError, UnsupportedError, naming
+from .._file import dtypes, paths
+from .._file.entry import Entry
+from .._file.file import File
+from .._file.node import METADATA, Node
+from .._printable import printable
+from .._storage import streams
+from .._storage.progress import Progress, tracking
+from .listing.facts import describe, size_of
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .._engine.placement import DeviceLike
+    from .._engine.trust import Trusted
+
+_LINES_IN_TEXT = 60
+_LINES_IN_HTML = 2000
+
+
+@dataclass(frozen=True)
+class Info:
+    """What is at a path. `dtype`, `shape` and `device` are None where they mean nothing."""
+
+    path: str
+    type: str  # "tensor", "module", "dict", "int" ...
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    device: str | None  # where it was saved from
+    nbytes: int  # of everything from here down, counting tied tensors once
+    class_name: str | None
+
+
+class Checkpoint:
+    """An open checkpoint. Nothing is read until it is asked for, and then only that."""
+
+    def __init__(self, f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> None:
+        self._name = streams.name_of(f)
+        with naming(self._name):
+            self._opened: File | None = File(f, verify=verify, foreign=foreign)
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """What has been read stays valid."""
+        if self._opened is not None:
+            self._opened.close()
+        self._opened = None
+
+    @property
+    def _file(self) -> File:
+        if self._opened is None:
+            raise ValueError(f"{self._name} is closed")
+        return self._opened
+
+    def paths(self) -> list[str]:
+        """The path of every tensor and plain value, in the order of the tree."""
+        return [path for path, node in paths.walk(self._file.root) if node.is_leaf]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths())
+
+    def __len__(self) -> int:
+        return len(self.paths())
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and Entry.top(self._file).find(path) is not None
+
+    def _find(self, path: str) -> Entry:
+        with naming(self._name):
+            return Entry.top(self._file).require(path, "paths() lists what there is")
+
+    def info(self, path: str) -> Info:
+        node = self._find(path).stored
+        return Info(path.strip("/"), nbytes=size_of(node), **describe(node)._asdict())
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What was passed to `save` as `metadata`."""
+        entry = Entry(self._file, self._file.root).link(METADATA)
+        return {} if entry is None else dict(self._load(entry, "cpu", (), rebuild=False))
+
+    def __getitem__(self, path: str) -> Any:
+        return self.load(path)
+
+    def load(
+        self,
+        path: str,
+        *,
+        device: DeviceLike | None = None,
+        trusted: Trusted = (),
+        rebuild: bool = True,
+    ) -> Any:
+        """Whatever is at `path`, as `portackpt.load` would make it."""
+        return self._load(self._find(path), device, trusted, rebuild=rebuild)
+
+    def _load(self, entry: Entry, device: Any, trusted: Trusted, *, rebuild: bool) -> Any:
+        from .._api.load import load_entry
+
+        with naming(self._name):
+            return load_entry(entry, device, trusted, rebuild=rebuild)
+
+    def _slice(self, path: str, index: Any) -> tuple[Node, np.ndarray[Any, Any]]:
+        from .._file.slices import read_slice
+
+        node = self._find(path).stored
+        with naming(self._name):
+            if node.type not in ("tensor", "ndarray") or node.dtype in ("", "string"):
+                raise MismatchError(
+                    f"expected a dense tensor or an array at {paths.shown(path)} but found "
+                    f"{node.type!r}; read it with load({path!r})"
+                )
+            return node, read_slice(self._file, node, index)
+
+    def tensor(self, path: str, index: Any = ..., *, device: DeviceLike = "cpu") -> Any:
+        """The values of a dense tensor, or of `tensor[index]`, reading only the blocks needed.
+
+        `index` holds integers, slices and `...`. The result is in C order, on `device`.
+        """
+        from .._api.load import tensor_of
+
+        node, raw = self._slice(path, index)
+        with naming(self._name):
+            return tensor_of(raw, node.dtype, device)
+
+    def numpy(self, path: str, index: Any = ...) -> np.ndarray[Any, Any]:
+        """Like `tensor`, as a NumPy array. bfloat16 and float8 have ml_dtypes' types."""
+        node, raw = self._slice(path, index)
+        dtype = dtypes.to_numpy(node.dtype)
+        if dtype is None:
+            raise UnsupportedError(
+                f"{self._name}: {path} is {node.dtype}, which NumPy lacks; read it with tensor()"
+            )
+        return raw.view(dtype).reshape(raw.shape[:-1])
+
+    def _outline(self, longest: int) -> tuple[str, list[str]]:
+        """A title and the lines that `portackpt inspect` prints."""
+        from .listing.outline import Outline
+
+        title = f"Checkpoint {self._name!r}"
+        if self._opened is None:
+            return f"{title}, closed", []
+        try:
+            outline = Outline(self._opened, Entry.top(self._opened).stored, "")
+        except (Error, OSError) as error:  # a debugger or a traceback may be the one that asks
+            return printable(f"{title}: {error}"), []
+        return f"{title}: {outline.summary}", outline.lines(longest)
+
+    def __repr__(self) -> str:
+        title, lines = self._outline(_LINES_IN_TEXT)
+        return "\n  ".join([title, *lines])
+
+    def _repr_html_(self) -> str:
+        from .._notebook import section
+
+        return section(*self._outline(_LINES_IN_HTML), is_open=True)
+
+
+def open(f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> Checkpoint:
+    """Open a checkpoint to list it or to read single tensors and slices. Use it in a `with`."""
+    return Checkpoint(f, verify=verify, foreign=foreign)
+
+
+def verify(f: streams.FileLike, *, foreign: bool = False, progress: Progress = None) -> None:
+    """Check every checksum. A CorruptError names what is damaged."""
+    with naming(streams.name_of(f)), File(f, foreign=foreign) as file:
+        datasets = [node for node in file.nodes if node.children is None]
+        total = sum(node.nbytes for node in datasets if node.data is None)
+        with tracking(progress, f"Verifying {file.name}", total) as file.advance:
+            file.check(datasets)

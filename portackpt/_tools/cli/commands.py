@@ -1,0 +1,115 @@
+"""What each command does. Each returns its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from ..._errors import CorruptError, Error, naming
+from ..._file.collector import collector_paused
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._storage import streams
+from . import terminal
+
+
+@contextlib.contextmanager
+def _about(file: str) -> Iterator[None]:
+    """Makes whatever goes wrong name the file."""
+    with naming(streams.name_of(file)):
+        try:
+            yield
+        except (Error, RecursionError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.strerror and error.filename:
+                raise
+            raise Error(terminal.explain(error)) from error
+
+
+def _open(file: str, foreign: bool, *, only_lists: bool = False) -> File:
+    """Edited values are taken as they are, since those are what one wants to look at."""
+    with _about(file):
+        opened = File(file, foreign=foreign, only_lists=only_lists)
+    opened.verifies = not opened.is_foreign
+    return opened
+
+
+def _wants_bar(options: Namespace) -> bool:
+    return terminal.is_watched() if options.progress is None else bool(options.progress)
+
+
+@collector_paused()
+def _inspect(options: Namespace) -> int:
+    with _open(options.file, options.foreign, only_lists=True) as file, naming(file.name):
+        path = options.path.strip("/")
+        top = Entry.top(file).require(path, "leave the path out to see what there is").stored
+        if options.json:
+            from ..listing.document import document
+
+            terminal.show(document(file, top, path))
+        else:
+            from ..listing.outline import Outline
+
+            outline = Outline(file, top, path, whole=options.all)
+            terminal.show([f"{file.name}: {outline.summary}", *outline.lines()])
+        if options.owns_process:
+            # All is written, and freeing a large tree would take a tenth of the time.
+            os._exit(terminal.OK)
+    return terminal.OK
+
+
+def _verify(options: Namespace) -> int:
+    from ..checkpoint import verify
+
+    status = terminal.OK
+    for file in options.files:
+        try:
+            with _about(file):
+                verify(file, foreign=options.foreign, progress=_wants_bar(options))
+        except (Error, OSError) as error:
+            terminal.tell(f"error: {terminal.explain(error)}")
+            is_damage = isinstance(error, CorruptError)
+            status = max(status, terminal.FOUND if is_damage else terminal.FAILED)
+        else:
+            terminal.show([f"{streams.name_of(file)}: ok"])
+    return status
+
+
+def _diff(options: Namespace) -> int:
+    from ..diff.api import compare
+
+    with _open(options.old, options.foreign) as old, _open(options.new, options.foreign) as new:
+        changes = compare(old, new, values_only=options.values, progress=_wants_bar(options))
+    counts = Counter(change.what for change in changes)
+    summary = ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items()))
+    terminal.show([*map(str, changes), summary or "no differences"])
+    return terminal.FOUND if changes else terminal.OK
+
+
+@terminal.unwinding_if_terminated()
+def _convert(options: Namespace) -> int:
+    from ..convert.api import convert
+
+    notes = convert(
+        options.source,
+        options.destination,
+        subtree=options.subtree,
+        shard_size=options.shard_size,
+        old_format=options.old_format,
+        progress=_wants_bar(options),
+    )
+    for line in notes:
+        terminal.tell(f"note: {line}")
+    return terminal.OK
+
+
+COMMANDS: dict[str, Callable[[Namespace], int]] = {
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+    "convert": _convert,
+}

@@ -1,0 +1,122 @@
+"""A checkpoint as names and arrays, for the formats that hold nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+from ..._api.load import load_entry
+from ..._errors import UnsupportedError
+from ..._file import dtypes, names, paths
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS, Node
+from .checkpoints import Original
+from .notes import Notes
+
+NOT_STATE = "left out, as it is no part of its module's state dict"
+
+_NAME_OF_THE_ROOT = "value"
+
+
+def value_of(file: File, node: Node, path: str) -> Any:
+    return load_entry(Entry(file, node, path))
+
+
+def metadata_of(file: File) -> dict[Any, Any]:
+    node = file.root.get(METADATA)
+    return dict(value_of(file, node, METADATA)) if node else {}
+
+
+def is_array(node: Node) -> bool:
+    return node.type in ("tensor", "ndarray", "numpy_scalar") and node.dtype not in ("", "string")
+
+
+def flatten(original: Original, notes: Notes) -> dict[str, Node]:
+    """Every value under its path with dots, which for a module is its `state_dict()` key."""
+    entries: dict[str, Node] = {}
+    origins: dict[str, str] = {}
+    for path, node in _leaves(original.file, original.top.stored, notes):
+        steps = [str(names.key_of(step)) for step in path.split("/")] if path else []
+        key = ".".join(steps) if steps else _NAME_OF_THE_ROOT
+        if origins.setdefault(key, path) != path:
+            raise UnsupportedError(
+                f"{origins[key]} and {path} would both be named {key!r}; rename one of them, or "
+                "convert to .pt"
+            )
+        if any(each == "\0" or "\ud800" <= each <= "\udfff" for each in key):
+            raise UnsupportedError(
+                f"the target cannot spell the name of {path}; rename it, or convert to .pt"
+            )
+        if not steps:
+            notes.add(f"the saved value had no name, so it is named {key!r}")
+        elif len(steps) == 1 and not isinstance(names.key_of(path), str):
+            notes.add("keys became strings", key)
+        entries[key] = node
+        _note_annotations(key, node, notes)
+    return entries
+
+
+def _leaves(file: File, top: Node, notes: Notes) -> Iterator[tuple[str, Node]]:
+    outside: tuple[str, ...] = ()  # paths under which nothing is wanted
+    for path, node in paths.walk(top):
+        if f"{path}/".startswith(outside):
+            continue
+        if node.children is None:
+            yield path, node
+        elif node.type == "numpy_other":
+            outside += (f"{path}/" if path else "",)
+            yield path, node
+        elif node.type in TENSOR_GROUPS and node.children:
+            notes.add(f"{node.type} tensors became their dense parts", paths.shown(path))
+            yield from ((paths.join(path, name), part) for name, part in node.items())
+        else:
+            plain = [paths.join(path, name) for name in file.texts(node.get(PLAIN), path)]
+            outside += tuple(f"{each}/" for each in plain)
+            for each in plain:
+                notes.add(NOT_STATE, each)
+            _note_group(path, node, notes)
+
+
+def _note_group(path: str, node: Node, notes: Notes) -> None:
+    if node.get(OBJECT) or "class" in node.attrs:
+        notes.add("objects lost their classes and settings", paths.shown(path))
+    elif not any(node.items()) and path:
+        notes.add("left out, as it is empty", path)
+    elif path or node.type not in ("dict", "ordered_dict"):
+        notes.add("nesting became names joined by dots", paths.shown(path))
+    for name, record in (node.get(TENSORS) or Node({})).items():
+        if record.children or "class" in record.attrs:
+            notes.add("a tensor's own class or attributes are not kept", paths.join(path, name))
+    if node.at(".attributes/_metadata"):
+        notes.add("a state dict's module versions (_metadata) are not kept", paths.shown(path))
+
+
+def _note_annotations(key: str, node: Node, notes: Notes) -> None:
+    if (device := node.attrs.get("device", "cpu")) != "cpu":
+        notes.add(f"the saved device {device} is not kept", key)
+    if node.attrs.keys() & {"parameter", "requires_grad"}:
+        notes.add("being a Parameter or requiring a gradient is not kept", key)
+    if node.attrs.keys() & {"strides", "storage", "order"}:
+        notes.add("stored in C order and in memory of its own, unlike the original", key)
+
+
+def note_ties(entries: dict[str, Node], notes: Notes) -> None:
+    first: dict[Node, str] = {}
+    for key, node in entries.items():
+        if first.setdefault(node, key) != key:
+            notes.add("ties became copies", f"{key} = {first[node]}")
+
+
+def same_bits(
+    key: str, node: Node, known: Container[str], notes: Notes
+) -> tuple[str, tuple[int, ...]]:
+    """A dtype among `known`, and a shape, that hold the dataset's bytes as they are."""
+    if node.dtype in known:
+        return node.dtype, node.shape
+    bits = 8 * dtypes.item_size(node.dtype)
+    if node.dtype.startswith("complex"):
+        notes.add(f"{node.dtype} became pairs of float{bits // 2} in a last dimension", key)
+        return f"float{bits // 2}", (*node.shape, 2)
+    notes.add(f"{node.dtype} became uint{bits} with the same bits", key)
+    return f"uint{bits}", node.shape

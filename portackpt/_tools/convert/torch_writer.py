@@ -1,0 +1,127 @@
+"""Writes torch's two formats. `torch.save` needs every tensor at once, on its real device."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import torch
+
+from ..._backends.rng import RNG
+from ..._backends.torch import reading, torch_private
+from ..._errors import UnsupportedError
+from . import archives
+from .checkpoints import Original
+from .notes import Notes
+from .torch_reader import PICKLE
+from .torch_tree import MetaTree, Tensors, note_losses
+
+_PROTOCOL = 2  # the only one that a weights-only load knows
+_OLD_SYSTEM = {
+    "protocol_version": torch.serialization.PROTOCOL_VERSION,
+    "little_endian": True,
+    "type_sizes": {"short": 2, "int": 4, "long": 4},
+}
+
+
+class _Storage:
+    def __init__(self, key: str, memory: Any, dtype: torch.dtype, tensors: Tensors) -> None:
+        self.key, self.memory, self.dtype, self.tensors = key, memory, dtype, tensors
+        self.device = tensors[0][0].device if tensors else "cpu"
+        self.count: int = memory.nbytes() // dtype.itemsize
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, out: IO[bytes], tree: MetaTree, *, is_old: bool) -> None:
+        super().__init__(out, _PROTOCOL)
+        self._tree, self._is_old = tree, is_old
+        self.storages: dict[tuple[int, bool], _Storage] = {}
+
+    def _storage(self, memory: Any, dtype: torch.dtype, *, is_quantized: bool) -> _Storage:
+        """A storage has one dtype in the file. Bytes serve any tensor that is not quantized."""
+        view = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
+        identity = torch_private.storage_identity(view)
+        key = identity, is_quantized
+        if key not in self.storages:
+            tensors = self._tree.tensors_on.get(identity, [])
+            is_uniform = is_quantized or all(tensor.dtype == dtype for _, tensor in tensors)
+            if not (is_uniform and torch_private.storage_class(dtype)):
+                dtype = torch.uint8
+            self.storages[key] = _Storage(str(len(self.storages)), memory, dtype, tensors)
+        return self.storages[key]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_quantized:
+            storage = self._storage(obj.untyped_storage(), obj.dtype, is_quantized=False)
+            return torch_private.reduce_tensor(obj, storage, is_typed=storage.dtype == obj.dtype)
+        if isinstance(obj, RNG):  # or the file could be read only where portackpt is installed
+            return dict, (), None, None, iter(obj.state_dict().items())
+        return NotImplemented
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, torch.storage.TypedStorage):
+            obj = self._storage(torch_private.untyped(obj), obj.dtype, is_quantized=True)
+        if not isinstance(obj, _Storage):
+            return None
+        saved = "storage", torch_private.storage_class(obj.dtype), obj.key, obj.device, obj.count
+        return (*saved, None) if self._is_old else saved
+
+
+def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:
+    note_losses(original, notes)
+    tree, pickled = MetaTree(original), io.BytesIO()
+    pickler = _Pickler(pickled, tree, is_old=is_old)
+    try:
+        pickler.dump(tree.tree)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UnsupportedError(
+            f"it holds a value that torch's format cannot ({error}); load it, and pass the rest "
+            "to torch.save"
+        ) from error
+    storages = {storage: _pieces(original, storage) for storage in pickler.storages.values()}
+    (_write_old if is_old else _write_zip)(out, pickled.getvalue(), storages)
+
+
+def _write_zip(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+    members = {
+        PICKLE: [pickled],
+        "byteorder": [b"little"],
+        **{f"data/{storage.key}": pieces for storage, pieces in storages.items()},
+        "version": [b"3\n"],
+    }
+    with zipfile.ZipFile(out, "w") as archive:
+        for name, pieces in members.items():
+            with archives.add_member(archive, f"archive/{name}") as member:
+                member.writelines(pieces)
+
+
+def _write_old(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+    for value in torch.serialization.MAGIC_NUMBER, _OLD_SYSTEM["protocol_version"], _OLD_SYSTEM:
+        pickle.dump(value, out, _PROTOCOL)
+    out.write(pickled)
+    pickle.dump([storage.key for storage in storages], out, _PROTOCOL)
+    for storage, pieces in storages.items():
+        out.write(struct.pack("<q", storage.count))
+        out.writelines(pieces)
+
+
+def _pieces(original: Original, storage: _Storage) -> Iterator[Any]:
+    """Only a storage that no one tensor fills in C order has to be in memory whole."""
+    memory, tensors = storage.memory, storage.tensors
+    if memory.device.type == "meta":
+        for node, tensor in tensors:
+            if node.nbytes == memory.nbytes() and tensor.is_contiguous():
+                yield from (piece.data for piece in original.pieces(node))
+                return
+        memory = torch.zeros(memory.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+        reading.fill(original.file, [(node, _moved(tensor, memory)) for node, tensor in tensors])
+    yield torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory).numpy().data
+
+
+def _moved(tensor: torch.Tensor, memory: torch.UntypedStorage) -> torch.Tensor:
+    blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return blank.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())

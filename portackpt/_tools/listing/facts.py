@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._file import paths
+from ..._file.node import Node
+from .labels import ARRAYS
+
+
+class Facts(NamedTuple):
+    """What `Checkpoint.info` and `inspect --json` both tell of a node."""
+
+    type: str
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    device: str | None
+    class_name: str | None
+
+
+def size_of(node: Node) -> int:
+    """The bytes from `node` down, counting tied ones once."""
+    return node.nbytes if node.children is None else sum(n.nbytes for n in paths.datasets(node))
+
+
+def describe(node: Node) -> Facts:
+    attrs, is_tensor = node.attrs, node.is_tensor
+    has_shape = is_tensor or node.type in ARRAYS
+    return Facts(
+        node.type,
+        str(attrs.get("dtype", node.dtype)) if has_shape else None,
+        node.tensor_shape if has_shape else None,
+        str(attrs.get("device", "cpu")) if is_tensor else None,
+        str(attrs["class"]) if "class" in attrs else None,
+    )

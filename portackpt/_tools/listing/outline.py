@@ -1,0 +1,99 @@
+"""A checkpoint as an indented table of names, kinds, devices, sizes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..._file import paths
+from ..._file.file import File
+from ..._file.node import METADATA, VALUE, Node
+from ..._printable import printable
+from .folding import fold, unfolded
+from .forms import Form, Forms
+from .labels import counted, size_text
+from .values import preview
+
+# One long name should not push every other row aside.
+_WIDEST = 56
+_MOST_NOTES = 3
+
+_Row = tuple[str, str, str, str, str]
+
+
+class Outline:
+    """Of `top`, which lies at `path`. With `whole`, nothing is folded and no value is cut."""
+
+    def __init__(self, file: File, top: Node, path: str, *, whole: bool = False) -> None:
+        self._file, self._whole = file, whole
+        self._rows: list[_Row] = []
+        self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
+        self._in_metadata = False
+        self._forms = Forms(top, path)
+        form = self._forms.top
+        self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
+        if form.children and not path and "class" not in top.attrs:
+            self._add_children(form, [top], "", "")
+        else:
+            self._add(path or "/", form, [top], "", path)
+        if not path and (metadata := file.root.get(METADATA)) is not None:
+            self._forms, self._in_metadata = Forms(metadata, METADATA), True
+            self._add(METADATA, self._forms.top, [metadata], "", METADATA)
+
+    def lines(self, longest: int | None = None) -> list[str]:
+        rows = self._rows[:longest]
+        distinct = dict.fromkeys(rows)
+        columns = list(zip(*distinct, strict=True))
+        if not all("".join(column).isprintable() for column in columns):
+            columns = [tuple(map(printable, column)) for column in columns]
+        name, kind, device, size = (
+            max(filter(_WIDEST.__ge__, map(len, column)), default=0) for column in columns[:4]
+        )
+        layout = f"%-{name}s  %-{kind}s  %-{device}s  %{size}s  %s"
+        texts = [(layout % row).rstrip(" ") for row in zip(*columns, strict=True)]
+        lines = list(map(dict(zip(distinct, texts, strict=True)).__getitem__, rows))
+        if left := len(self._rows) - len(rows):
+            lines.append(f"and {counted(left, 'more line')}, which `portackpt inspect` shows")
+        return lines
+
+    def _add(self, label: str, form: Form, nodes: list[Node], indent: str, path: str) -> None:
+        """One row for `nodes`, which share a form. `path` is that of the first."""
+        note = ""
+        if form.is_tie:
+            note = "tied to " + _listed(paths.shown(self._forms.home(node)) for node in nodes)
+        elif form.is_value or (self._in_metadata and nodes[0].children is None):
+            shown = (preview(self._file, node, path, whole=self._whole) for node in nodes)
+            note = _listed(shown)
+        self._rows.append((indent + label, form.kind, form.device, form.size, note))
+        if form.children:
+            start = len(self._rows)
+            self._add_children(form, nodes, indent + "  ", path)
+            # Rows without a note say only what the form does, so they serve for each repeat.
+            if not any(row[-1] for row in self._rows[start:]):
+                self._plain_rows[form, indent] = self._rows[start:]
+
+    def _add_children(self, form: Form, nodes: list[Node], indent: str, path: str) -> None:
+        names, forms = list(form.children), list(form.children.values())
+        folds = unfolded(names) if self._whole or self._in_metadata else fold(names, forms)
+        groups = [node.children or {} for node in nodes]
+        for label, positions in folds:
+            name, child = names[positions[0]], forms[positions[0]]
+            below = self._plain_rows.get((child, indent)) if name != VALUE else None
+            if below or not (child.children or child.is_value or child.is_tie or self._in_metadata):
+                self._rows.append((indent + label, child.kind, child.device, child.size, ""))
+                self._rows += below or ()
+                continue
+            members = [group[names[position]] for group in groups for position in positions]
+            if name == VALUE and child.children:
+                self._add_children(child, members, indent, path)
+            else:
+                self._add(label, child, members, indent, paths.join(path, name))
+
+
+def _listed(notes: Iterable[str]) -> str:
+    """The first few that differ."""
+    distinct: dict[str, None] = {}
+    for note in notes:
+        distinct[note] = None
+        if len(distinct) > _MOST_NOTES:
+            return ", ".join([*list(distinct)[:-1], "..."])
+    return ", ".join(distinct)

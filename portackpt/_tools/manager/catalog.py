@@ -1,0 +1,136 @@
+"""What a folder holds. Each file carries its own step and metric, so no index can go stale."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError, tag_of
+from ..._storage.folders import Folder, Listed
+from ..checkpoint import Checkpoint
+
+_KEY = "checkpoint_manager"  # in a file's metadata
+_DIGITS = 9
+_NOTE = ".damaged"
+_ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
+_NAME = re.compile(r"step-x*([0-9]+)\.h5")
+
+
+def file_name(step: int) -> str:
+    """An x for each digit past the padding keeps the names in order, as letters follow digits."""
+    digits = f"{step:0{_DIGITS}}"
+    return f"step-{'x' * (len(digits) - _DIGITS)}{digits}.h5"
+
+
+def _step_of(name: str) -> int | None:
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match and file_name(int(match[1])) == name else None
+
+
+def signature(step: int, metric: float | None) -> dict[str, Any]:
+    """The metadata by which a manager knows its own files."""
+    return {_KEY: {"step": step, "metric": metric}}
+
+
+def is_damage(error: Exception) -> bool:
+    """A crash can leave an empty or zeroed file. One that can be converted is somebody's work."""
+    if isinstance(error, FormatError):
+        return tag_of(error) not in (UNSEALED, OTHER_FORMAT)
+    return isinstance(error, CorruptError)
+
+
+class _Record(NamedTuple):
+    version: object
+    is_own: bool = False
+    metric: float | None = None
+    is_damaged: bool = False
+
+
+class Catalog:
+    """The folder as of the last `refresh`. Not for two threads at once."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._files: dict[int, Listed] = {}
+        self._records: dict[int, _Record] = {}
+        # Damaged data shows only when all of it is read, so a note tells later runs about it.
+        self._noted: set[int] = set()
+        self._findings: dict[int, str | None] = {}  # not noted yet; None for a sound file
+
+    def path(self, step: int) -> str:
+        return self.folder.join(file_name(step))
+
+    def refresh(self) -> list[int]:
+        """Every step that has a file, in order."""
+        files = self.folder.files()
+        self._files = {s: file for name, file in files.items() if (s := _step_of(name)) is not None}
+        notes = (_step_of(name.removesuffix(_NOTE)) for name in files if name.endswith(_NOTE))
+        self._noted = {step for step in notes if step is not None}
+        self._records = {
+            step: record
+            for step, record in self._records.items()
+            if step in self._files and self._files[step].version == record.version
+        }
+        return sorted(self._files)
+
+    def misnamed(self) -> list[str]:
+        """The files that look like checkpoints, but do not have a step's name."""
+        names = (name for name in self.folder.files() if _step_of(name) is None)
+        return sorted(name for name in names if name.lower().endswith(_ENDINGS))
+
+    def found(self, step: int, damage: str | None) -> None:
+        self._findings[step] = damage
+
+    def write_notes(self) -> None:
+        for step in self._noted - self._files.keys():
+            self._findings[step] = None
+        for step, damage in list(self._findings.items()):
+            if damage is not None and step in self._files:
+                self.folder.write(file_name(step) + _NOTE, f"{damage}\n".encode(errors="replace"))
+                self._noted.add(step)
+            elif step in self._noted:
+                self.folder.remove(file_name(step) + _NOTE)
+                self._noted.remove(step)
+            del self._findings[step]
+
+    def is_known_damaged(self, step: int) -> bool:
+        if step in self._records and self._records[step].is_damaged:
+            return True
+        return self._findings[step] is not None if step in self._findings else step in self._noted
+
+    def may_replace(self, step: int) -> bool:
+        if step not in self._files:
+            return True
+        record = self._record(step)
+        return record.is_own or record.is_damaged
+
+    def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
+        """Of those steps whose files a manager wrote, and that are not known to be damaged."""
+        found = {}
+        for step in steps:
+            if step in self._files and not self.is_known_damaged(step):
+                record = self._record(step)
+                if record.is_own:
+                    found[step] = record.metric
+        return found
+
+    def _record(self, step: int) -> _Record:
+        if step not in self._records:
+            self._records[step] = self._read(step, self._files[step])
+        return self._records[step]
+
+    def _read(self, step: int, file: Listed) -> _Record:
+        if file.is_link:  # saving would follow it, into what may be another run
+            return _Record(file.version)
+        try:
+            with Checkpoint(self.path(step)) as checkpoint:
+                signed = checkpoint.metadata.get(_KEY)
+        except FileNotFoundError:  # deleted since it was listed
+            return _Record(None)
+        except Error as error:
+            return _Record(file.version, is_damaged=is_damage(error))
+        if not isinstance(signed, dict) or signed.get("step") != step:
+            return _Record(file.version)
+        metric = signed.get("metric")
+        return _Record(file.version, True, metric if isinstance(metric, float) else None)

@@ -1,0 +1,329 @@
+"""What we assume of torch's insides, each checked against what torch does in public."""
+
+import ast
+import gc
+import io
+import pickle
+import re
+import warnings
+import weakref
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import portackpt
+from portackpt._backends.torch import torch_private as private
+
+
+class StandIn(torch.Tensor):
+    __torch_function__ = private.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return op(*private.map_tensors(lambda each: torch.ones(each.shape), cls, args))
+
+
+class Loud(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        raise AssertionError("it was called")
+
+
+def hook(*args):
+    pass
+
+
+def test_every_name_is_tested_here():
+    tree = ast.parse(Path(private.__file__).read_text())
+    names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
+    names += [node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)]
+    names += [node.target.id for node in tree.body if isinstance(node, ast.AnnAssign)]
+    tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
+    assert [name for name in names if name[0] != "_" and name not in tested] == []
+
+
+def test_no_other_module_touches_a_private_name_of_torch():
+    owners = (torch, torch.Tensor, nn.Module(), nn.LSTM(1, 1), torch.UntypedStorage, torch.utils)
+    owners += (torch.optim.SGD([torch.ones(1)]), torch.storage, torch.serialization)
+    theirs = {name for owner in owners for name in dir(owner) if re.match(r"_[^_]", name)}
+    theirs.discard("_native")  # also the folder in which a wheel has our C++ sources
+    found = []
+    for file in set(Path(portackpt.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                uses = node.attr in theirs
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                uses = re.match(r"(from|import) torch\b.*\b_[a-zA-Z]", ast.unparse(node))
+            else:
+                uses = isinstance(node, ast.Constant) and node.value in theirs
+            found += [f"{file.name}: {ast.unparse(node)}"] if uses else []
+    assert found == []
+
+
+def test_a_modules_tables_hold_its_members():
+    module, child = nn.BatchNorm1d(2), nn.ReLU()
+    module.a = module.b = child
+    module.register_buffer("cache", None, persistent=False)
+    assert private.submodules(module) == {"a": child, "b": child}
+    assert private.parameters(module) == dict(module.named_parameters())
+    assert list(private.buffers(module)) == [*dict(module.named_buffers()), "cache"]
+    for role, table in private.MEMBER_TABLES.items():
+        getter = {"modules": private.submodules}.get(role) or getattr(private, role)
+        assert vars(module)[table] is getter(module)
+    assert vars(module)[private.NON_PERSISTENT] == {"cache"}
+
+
+def test_a_modules_tables_hold_its_hooks():
+    module = nn.ReLU()
+    assert vars(module)[private.BACKWARD_HOOK_STYLE] is None
+    module.register_full_backward_hook(hook)
+    module.register_load_state_dict_pre_hook(hook)
+    module.register_load_state_dict_post_hook(hook)
+    module.register_state_dict_post_hook(hook)
+    assert vars(module)[private.BACKWARD_HOOK_STYLE] is True
+    [wrapped] = vars(module)[private.LOAD_PRE_HOOKS].values()
+    assert type(wrapped) is private.WrappedHook
+    assert (wrapped.hook, wrapped.with_module, wrapped.module()) == (hook, True, module)
+    for table in (private.LOAD_POST_HOOKS, private.SAVE_HOOKS):
+        assert list(vars(module)[table].values()) == [hook]
+
+
+def test_state_dicts_go_through_a_modules_own_methods():
+    calls = []
+    methods = {
+        private.SAVE_METHOD: lambda *args: calls.append("save"),
+        private.LOAD_METHOD: lambda *args: calls.append("load"),
+    }
+    module = type("Custom", (nn.Module,), methods)()
+    module.load_state_dict(module.state_dict())
+    assert calls == ["save", "load"]
+
+
+def test_an_optimizers_tables_hold_its_hooks():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert {name for name in vars(optimizer) if "hooks" in name} == private.OPTIMIZER_HOOK_TABLES
+    optimizer.register_load_state_dict_pre_hook(hook)
+    optimizer.register_load_state_dict_post_hook(print)
+    assert private.optimizer_load_hooks(optimizer) == ([hook], [print])
+
+
+def test_wrappers_name_their_child():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    inner = nn.Linear(1, 1)
+    before = set(vars(inner))
+    compiled = torch.compile(inner, backend="eager")
+    wrappers = [nn.DataParallel(inner), compiled, checkpoint_wrapper(inner)]
+    names = [private.wrapped_child(wrapper) for wrapper in wrappers]
+    assert [getattr(w, name) for w, name in zip(wrappers, names, strict=True)] == [inner] * 3
+    assert (set(names), names[2]) == (private.WRAPPER_CHILDREN, private.CHECKPOINT_CHILD)
+    assert set(vars(inner)) - before <= private.COMPILED_MARKS
+    assert private.wrapped_child(nn.ModuleDict({"module": inner})) is None
+
+
+def test_modules_without_code_are_recognised():
+    assert private.why_not_rebuildable(nn.ReLU()) is None
+    assert "fx" in private.why_not_rebuildable(torch.fx.symbolic_trace(nn.ReLU()))
+
+
+def test_the_older_fsdp_wrapper_is_recognised():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    assert private.is_fsdp1(object.__new__(FullyShardedDataParallel))
+    assert not private.is_fsdp1(nn.ReLU())
+
+
+def test_tensors_without_memory_of_their_own_are_recognised():
+    from torch._subclasses import FakeTensorMode
+    from torch.distributed.tensor import DTensor
+
+    plain, fake = torch.ones(2), FakeTensorMode().from_tensor(torch.ones(2))
+    assert (private.is_fake(fake), private.is_fake(plain)) == (True, False)
+    sharded = private.without_memory(DTensor, (2,), torch.float32)
+    assert (private.is_sharded(sharded), private.is_sharded(plain)) == (True, False)
+    assert private.intercepts_operations(StandIn)
+    assert not private.intercepts_operations(nn.Parameter)
+    assert not private.is_device_backend(fake)
+
+
+def test_a_backend_written_in_python_is_recognised(accelerator):
+    tensor = torch.ones(1, device=accelerator)
+    assert private.is_device_backend(tensor) == (accelerator == "sim:0")
+    assert private.can_assign(torch.ones(1), tensor.device) == (accelerator != "sim:0")
+
+
+def test_a_stand_in_has_a_shape_and_intercepts_operations():
+    tensor = private.without_memory(StandIn, (2, 3), torch.float32)
+    assert torch.equal(tensor + 1, torch.full((2, 3), 2.0))
+
+
+def test_a_tensor_takes_a_class_and_sheds_it_without_a_copy():
+    data = torch.ones(4)
+    parameter = private.as_class(nn.Parameter, data, True)
+    assert (type(parameter), parameter.requires_grad) == (nn.Parameter, True)
+    bare = private.bare(private.as_class(Loud, data, True))
+    assert (type(bare), bare.requires_grad) == (torch.Tensor, False)
+    assert parameter.data_ptr() == bare.data_ptr() == data.data_ptr()
+
+
+def test_views_are_known_by_their_storage_and_base():
+    base = torch.ones(4)
+    assert private.storage_identity(base[1:]) == private.storage_identity(base)
+    assert private.storage_identity(base.clone()) != private.storage_identity(base)
+    assert private.base_of(base[1:]) is base
+    assert private.base_of(base) is None
+
+
+def test_a_capsule_becomes_a_tensor_on_the_same_memory():
+    data = torch.ones(3)
+    assert private.from_capsule(torch.utils.dlpack.to_dlpack(data)).data_ptr() == data.data_ptr()
+
+
+def test_the_parts_of_a_sparse_tensor_are_not_coalesced():
+    parts = private.coo_parts(torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True))
+    assert (parts["indices"].tolist(), parts["values"].tolist()) == ([[1, 1]], [2, 3])
+
+
+def test_empty_quantized_tensors_have_their_scheme():
+    whole = private.empty_quantized((2,), torch.qint8, scale=0.5, zero_point=3)
+    assert (whole.q_scale(), whole.q_zero_point()) == (0.5, 3)
+    scales, zeros = torch.tensor([0.5, 2.0]), torch.tensor([1, 2])
+    split = private.empty_quantized((3, 2), torch.qint8, scales=scales, zero_points=zeros, axis=1)
+    assert (split.q_per_channel_scales().tolist(), split.q_per_channel_axis()) == ([0.5, 2.0], 1)
+
+
+def test_a_module_is_parametrized_again():
+    original = parametrize.register_parametrization(nn.Linear(2, 2), "weight", nn.ReLU())
+    rebuilt = nn.Linear.__new__(nn.Linear)
+    vars(rebuilt).update(vars(original))
+    private.reparametrize(rebuilt)
+    assert torch.equal(rebuilt.weight, original.weight)
+
+
+def test_the_hook_of_weight_norm_is_recognised_and_made_again():
+    module = parametrizations.weight_norm(nn.Linear(2, 2), "bias")
+    [wrapped] = vars(module)[private.LOAD_PRE_HOOKS].values()
+    assert private.is_weight_norm_hook(wrapped.hook)
+    assert not private.is_weight_norm_hook(hook)
+    state = {"bias_g": 1, "bias_v": 2}
+    private.weight_norm_hook(private.weight_norm_hook_name(wrapped.hook))(state, "", *[None] * 5)
+    assert state == {"parametrizations.bias.original0": 1, "parametrizations.bias.original1": 2}
+
+
+def test_a_scheduler_accepts_our_tracker_of_steps():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert not private.is_step_tracker(optimizer.step)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert private.is_step_tracker(optimizer.step)
+    private.track_steps(optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer.step()
+        scheduler.step()
+
+
+def test_fused_is_switched_off_for_later_groups_and_for_a_scaler():
+    assert "cpu" in private.device_types_for("fused")
+    assert {"cpu", "cuda"} & set(private.device_types_for("capturable")) == {"cuda"}
+    optimizer = torch.optim.Adam([torch.ones(1)], fused=True)
+    private.switch_off_default(optimizer, "fused")
+    optimizer.add_param_group({"params": [torch.ones(1)]})
+    assert optimizer.param_groups[1]["fused"] is False
+    assert vars(optimizer).keys() == vars(torch.optim.Adam([torch.ones(1)])).keys()
+
+
+def test_a_graph_holds_its_leaves_until_it_is_gone():
+    leaf = torch.ones(2, requires_grad=True)
+    assert not private.is_held(leaf)
+    result = leaf * leaf
+    assert private.is_held(leaf)
+    assert id(leaf) in private.held_by([result])
+    del result
+    gc.collect()
+    assert not private.is_held(leaf)
+
+
+def test_an_rnn_lets_go_of_its_weights_and_finds_them_again():
+    rnn, inputs = nn.RNN(1, 1), torch.ones(1, 1)
+    expected, weight = rnn(inputs)[0].item(), rnn.weight_ih_l0
+    assert private.has_foreign_weak_references(weight, [])
+    assert not private.has_foreign_weak_references(weight, [rnn])
+    private.release_weights(rnn)
+    assert weakref.getweakrefcount(weight) == 0
+    private.adopt_weights(rnn)
+    assert (weakref.getweakrefcount(weight), rnn(inputs)[0].item()) == (1, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_tensor_becomes_another_and_keeps_its_hooks(device):
+    tensor, seen = nn.Parameter(torch.zeros(2, device=device)), []
+    tensor.register_hook(seen.append)
+    private.become(tensor, nn.Parameter(torch.ones(2)))
+    tensor.sum().backward()
+    assert (tensor.tolist(), len(seen)) == ([1.0, 1.0], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
+def test_tensors_are_spelled_as_in_the_files_of_torch_save(dtype):
+    tensor, file = torch.arange(6).to(dtype)[2:], io.BytesIO()
+    torch.save(tensor, file)
+    pickled = zipfile.ZipFile(file).read("archive/data.pkl")
+    asked = []
+    loaded = private.unpickle_weights(
+        io.BytesIO(pickled), lambda *request: asked.append(request) or tensor.untyped_storage()
+    )
+    cls = private.storage_class(dtype)
+    assert asked == [("0", dtype, 6, "cpu") if cls else ("0", torch.uint8, 12, "cpu")]
+    assert loaded.tolist() == tensor.tolist()
+
+    rebuild, (storage, *rest) = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    assert private.reduce_tensor(tensor, None, is_typed=bool(cls)) == (rebuild, (None, *rest))
+    if cls:
+        assert cls is torch.FloatStorage
+        assert private.untyped(storage).data_ptr() == tensor.untyped_storage().data_ptr()
+
+
+def test_a_recurrent_layer_lists_its_weights():
+    layer = nn.GRU(1, 1)
+    names, weights = map(list, zip(*layer.named_parameters(), strict=True))
+    assert vars(layer)[private.FLAT_WEIGHT_NAMES] == names
+    assert vars(layer)[private.WEIGHT_NAMES_BY_LAYER] == [names]
+    assert list(map(id, vars(layer)[private.FLAT_WEIGHTS])) == list(map(id, weights))
+
+
+def test_memory_is_private_while_nothing_else_leads_to_it():
+    tensor = torch.zeros(3)
+    assert private.has_private_memory(tensor)
+    for share in (torch.Tensor.detach, torch.Tensor.t, torch.Tensor.numpy, weakref.ref):
+        tensor = torch.zeros(3)
+        other = share(tensor)
+        assert not private.has_private_memory(tensor), other
+    assert not private.has_private_memory(torch.zeros(3).share_memory_())
+    assert not private.has_private_memory(torch.frombuffer(bytearray(3), dtype=torch.uint8))
+
+
+def test_post_hooks_get_the_type_that_load_state_dict_returns():
+    assert type(nn.ReLU().load_state_dict({})) is private.IncompatibleKeys
+
+
+def test_a_recurrent_layer_has_weak_references_to_its_weights():
+    layer = nn.GRU(1, 1)
+    assert vars(layer)[private.FLAT_WEIGHT_REFERENCES][0]() is layer.weight_ih_l0
+
+
+@pytest.mark.parametrize("cls", [torch.optim.Adam, torch.optim.SGD, torch.optim.ASGD])
+def test_an_optimizer_has_only_the_attributes_that_we_know(cls):
+    optimizer = cls([nn.Parameter(torch.ones(1))])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    assert private.OPTIMIZER_MARK in vars(optimizer).keys() <= private.OPTIMIZER_MACHINERY
+
+
+def test_a_compressed_tensor_takes_other_parts_by_a_swap():
+    tensor = torch.eye(2).to_sparse_csr()
+    private.swap(tensor, torch.ones(3, 2).to_sparse_csr())
+    assert tensor.to_dense().tolist() == [[1, 1]] * 3
