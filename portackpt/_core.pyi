@@ -25,6 +25,20 @@ def prefer_huge_pages(address: int, size: int, /) -> None:
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 
+def temporary_path(folder: bytes, /) -> bytes:
+    """Clear the folder of what dead processes left, and name a file that is cleared likewise."""
+
+class AtomicFile:
+    """Bytes that replace a path all at once, as a `Writer`'s do."""
+
+    def __init__(self, path: bytes, /) -> None: ...
+    def write_at(self, offset: int, data: bytes | memoryview, /) -> int: ...
+    def commit(self) -> None:
+        """Sync and rename. A signal that arrives between them, and raises, keeps the old file."""
+
+    def close(self) -> None:
+        """Let go of the file. Without a commit, the destination stays as it was."""
+
 class Reader:
     def __init__(self, source: bytes | Source, is_index: bool = False, /) -> None:
         """Only with `is_index` is the index of a sharded checkpoint accepted."""

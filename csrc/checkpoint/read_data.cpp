@@ -135,8 +135,8 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::vector<std::uint32_t>& sums) {
   std::uint64_t total = 0;
   for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
-  const io::Appetite appetite = source.appetite();
-  const ReadPlan plan = plan_reads(appetite, total);
+  const io::ReadHints hints = source.read_hints();
+  const ReadPlan plan = plan_reads(hints, total);
   const std::vector<ReadExtent> pieces = cut_into_pieces(extents, plan.request_size);
   const std::vector<Task> tasks = group_into_tasks(pieces, plan);
   std::vector<std::uint64_t> middles;
@@ -148,7 +148,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   const bool direct = !options.keep_cached && total >= kWorthDirectIo;
   const std::size_t workers = std::find(cached.begin(), cached.end(), false) == cached.end()
                                   ? std::min<std::size_t>(io::usable_cores(), 1 + total / kMebibyte)
-                              : appetite.parallelism != 0
+                              : hints.parallelism != 0
                                   ? plan.in_flight
                                   : std::max(io::usable_cores(), plan.in_flight);
 

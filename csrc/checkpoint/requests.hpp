@@ -25,12 +25,11 @@ struct ReadPlan {
   std::size_t in_flight;
 };
 
-inline ReadPlan plan_reads(const io::Appetite& appetite, std::uint64_t total) {
-  const std::size_t in_flight = appetite.parallelism == 0
-                                    ? kRequestsInFlight
-                                    : std::min<std::size_t>(appetite.parallelism, 64);
-  if (appetite.request_size == 0) return {request_size(total), 16 << 10, in_flight};
-  const std::uint64_t wanted = std::clamp(appetite.request_size, kMebibyte / 16, 64 * kMebibyte);
+inline ReadPlan plan_reads(const io::ReadHints& hints, std::uint64_t total) {
+  const std::size_t in_flight =
+      hints.parallelism == 0 ? kRequestsInFlight : std::min<std::size_t>(hints.parallelism, 64);
+  if (hints.request_size == 0) return {request_size(total), 16 << 10, in_flight};
+  const std::uint64_t wanted = std::clamp(hints.request_size, kMebibyte / 16, 64 * kMebibyte);
   // A short transfer in full requests would leave most of them idle.
   const std::uint64_t size = std::clamp(total / kRequestsInFlight, wanted / 4, wanted);
   return {io::round_up(size, io::kPage), wanted / 16, in_flight};

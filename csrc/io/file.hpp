@@ -38,8 +38,8 @@ class SystemError : public std::system_error {
 // that acts on signals later, as Python does, sets it once to a function that may throw.
 inline void (*check_signals)() = [] {};
 
-// How a source likes to be read when its bytes are not in memory. Zero means as a local disk does.
-struct Appetite {
+// The best way to read a source whose bytes are not in memory. Zero means as for a local disk.
+struct ReadHints {
   std::uint64_t request_size = 0;  // to give one is to say that each request is slow
   std::size_t parallelism = 0;
 };
@@ -49,7 +49,7 @@ class Source {
  public:
   virtual ~Source() = default;
   virtual std::uint64_t size() = 0;
-  virtual Appetite appetite() const { return {}; }
+  virtual ReadHints read_hints() const { return {}; }
   // May read less than asked; reads nothing only at the end.
   virtual std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) = 0;
   // For each offset, whether reading there is a copy from memory rather than a wait for a device.

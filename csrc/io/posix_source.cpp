@@ -57,7 +57,7 @@ class PosixSource : public Source {
     // Not st_size, which is 0 for a block device.
     size_ =
         static_cast<std::uint64_t>(checked(path, [&] { return lseek(file_.fd(), 0, SEEK_END); }));
-    if (file_.medium() == Descriptor::Medium::network) appetite_.request_size = 8 << 20;
+    if (file_.medium() == Descriptor::Medium::network) hints_.request_size = 8 << 20;
 #ifdef __linux__
     // To a process that may not write a file, mincore reports every page, even one past the end.
     const auto beyond = resident(file_.fd(), round_up(size_, 1 << 30), 1, {0});
@@ -66,7 +66,7 @@ class PosixSource : public Source {
   }
 
   std::uint64_t size() override { return size_; }
-  Appetite appetite() const override { return appetite_; }
+  ReadHints read_hints() const override { return hints_; }
 
   std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
     return static_cast<std::size_t>(checked(file_.path(), [&] {
@@ -108,7 +108,7 @@ class PosixSource : public Source {
  private:
   Descriptor file_;
   std::uint64_t size_ = 0;
-  Appetite appetite_;
+  ReadHints hints_;
   bool sees_cache_ = false;
 };
 

@@ -8,6 +8,7 @@
 
 #include "checkpoint/dtypes.hpp"
 #include "checkpoint/other_files.hpp"
+#include "python/atomic_file.hpp"
 #include "python/dlpack.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
@@ -186,6 +187,7 @@ PYBIND11_MODULE(_core, module) {
       .def("read_new", read_new);
 
   bind_writer(module);
+  bind_atomic_file(module);
 }
 
 }  // namespace portackpt::python

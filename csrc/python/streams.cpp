@@ -33,7 +33,7 @@ class Method {
   py::handle method_;
 };
 
-std::size_t wish(const py::object& source, const char* name) {
+std::size_t hint(const py::object& source, const char* name) {
   return py::getattr(source, name, py::int_(0)).cast<std::size_t>();
 }
 
@@ -42,10 +42,10 @@ class ObjectSource : public io::Source {
   explicit ObjectSource(const py::object& source)
       : read_into_(source, "read_into"),
         size_(source.attr("size").cast<std::uint64_t>()),
-        appetite_{wish(source, "request_size"), wish(source, "parallelism")} {}
+        hints_{hint(source, "request_size"), hint(source, "parallelism")} {}
 
   std::uint64_t size() override { return size_; }
-  io::Appetite appetite() const override { return appetite_; }
+  io::ReadHints read_hints() const override { return hints_; }
 
   std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
     const WithGil gil;
@@ -63,7 +63,7 @@ class ObjectSource : public io::Source {
  private:
   Method read_into_;
   std::uint64_t size_;
-  io::Appetite appetite_;
+  io::ReadHints hints_;
 };
 
 class ObjectSink : public io::Sink {

@@ -15,7 +15,7 @@ inline char* pointer_to(std::uintptr_t address) {
 }
 
 // From a path as bytes, or an object with `size` and `read_into(offset, memoryview) -> int`. It
-// may also have `request_size` and `parallelism`, as in io::Appetite.
+// may also have `request_size` and `parallelism`, as in io::ReadHints.
 std::unique_ptr<io::Source> open_source(const pybind11::object& source);
 
 // From a path as bytes, or an object with `write_at(offset, bytes) -> int`.

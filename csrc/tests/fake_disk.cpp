@@ -17,7 +17,7 @@ class FakeDisk::FileSource : public io::Source {
       : disk_(disk), file_(std::move(file)), size_(file_->bytes.size()) {}
 
   std::uint64_t size() override { return size_; }
-  io::Appetite appetite() const override { return disk_.appetite; }
+  io::ReadHints read_hints() const override { return disk_.hints; }
   std::size_t read_some(std::uint64_t offset, char* into, std::size_t size) override {
     return copy("read", offset, into, std::min(size, disk_.largest_transfer));
   }

@@ -19,7 +19,7 @@ class FakeDisk : public io::FileSystem {
   bool concurrent = true;
   bool cached = true;
   bool direct = false;
-  io::Appetite appetite;
+  io::ReadHints hints;
   std::set<std::string, std::less<>> ended;  // the tags of processes that are gone
 
   // What it has seen.

@@ -20,7 +20,7 @@ class Listed(NamedTuple):
     size: int  # of what a link leads to
 
 
-def sync_folder(path: str | Path) -> None:
+def _sync_folder(path: str | Path) -> None:
     with contextlib.suppress(OSError):  # not every system can
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -43,7 +43,7 @@ class LocalFolder:
             reason = "expected a folder for checkpoints, but this is none; name a folder"
             raise FileExistsError(errno.EEXIST, reason, error.filename) from None
         for each in missing:
-            sync_folder(each.parent)  # a file is only as durable as the folders above it
+            _sync_folder(each.parent)  # a file is only as durable as the folders above it
 
     def join(self, name: str) -> str:
         return str(self._path / name)

@@ -46,6 +46,7 @@ class Checkpoint:
         self._name = streams.name_of(f)
         with naming(self._name):
             self._opened: File | None = File(f, verify=verify, foreign=foreign)
+        self._top_entry: Entry | None = None
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -57,13 +58,20 @@ class Checkpoint:
         """What has been read stays valid."""
         if self._opened is not None:
             self._opened.close()
-        self._opened = None
+        self._opened = self._top_entry = None
 
     @property
     def _file(self) -> File:
         if self._opened is None:
             raise ValueError(f"{self._name} is closed")
         return self._opened
+
+    @property
+    def _top(self) -> Entry:
+        """It is kept, so that a group's dotted keys are split once however many are looked up."""
+        if self._top_entry is None:
+            self._top_entry = Entry.top(self._file)
+        return self._top_entry
 
     def paths(self) -> list[str]:
         """The path of every tensor and plain value, in the order of the tree."""
@@ -76,11 +84,11 @@ class Checkpoint:
         return len(self.paths())
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and Entry.top(self._file).find(path) is not None
+        return isinstance(path, str) and self._top.find(path) is not None
 
     def _find(self, path: str) -> Entry:
         with naming(self._name):
-            return Entry.top(self._file).require(path, "paths() lists what there is")
+            return self._top.require(path, "paths() lists what there is")
 
     def info(self, path: str) -> Info:
         node = self._find(path).stored
@@ -153,7 +161,7 @@ class Checkpoint:
         if self._opened is None:
             return f"{title}, closed", []
         try:
-            outline = Outline(self._opened, Entry.top(self._opened).stored, "")
+            outline = Outline(self._opened, self._top.stored, "")
         except (Error, OSError) as error:  # a debugger or a traceback may be the one that asks
             return printable(f"{title}: {error}"), []
         return f"{title}: {outline.summary}", outline.lines(longest)

@@ -11,7 +11,7 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._tools.convert import checkpoints, sealing, torch_reader
+from portackpt._file import streaming
 from portackpt._tools.convert.api import convert
 
 TARGETS = ["out.h5", "out.pt", "out.safetensors", "out.npz", "out.safetensors.index.json"]
@@ -34,8 +34,7 @@ def weights():
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_any_source_under_any_name_converts_to_any_target_in_pieces(kind, monkeypatch):
-    for module in checkpoints, sealing, torch_reader:
-        monkeypatch.setattr(module, "PIECE_SIZE", 256)
+    monkeypatch.setattr(streaming, "PIECE_SIZE", 256)
     WRITERS[kind](tree := weights(), "misnamed")
     for target in TARGETS:
         assert convert("misnamed", target) == []
@@ -228,7 +227,7 @@ def test_a_destination_that_cannot_work_is_refused_first(destination, options, m
 
 @pytest.mark.unjudged
 def test_a_sharded_directory_is_merged(monkeypatch, tmp_path):
-    monkeypatch.setattr(checkpoints, "PIECE_SIZE", 256)
+    monkeypatch.setattr(streaming, "PIECE_SIZE", 256)
     tree = weights()
     save_cut(tree, tmp_path / "shards", {"a": grid([0, 20, 50], [0, 3, 7])})
     assert convert("shards", "run.h5") == convert("shards", "run.pt") == []

@@ -76,9 +76,9 @@ TEST(a_slow_source_gets_the_requests_that_it_asks_for_and_reads_across_gaps) {
   const std::vector<checkpoint::ReadRequest> all{{0, 0, 4 << 20, nullptr}};
   const std::vector<checkpoint::ReadRequest> apart{{0, 0, 9, nullptr}, {0, 300'000, 9, nullptr}};
   CHECK(reads_of(disk, all) == 4 && reads_of(disk, apart) == 2);
-  disk.appetite = {16 << 20, 2};
+  disk.hints = {16 << 20, 2};
   CHECK(reads_of(disk, all) == 1 && reads_of(disk, apart) == 1);
-  disk.appetite = {1, 1000};
+  disk.hints = {1, 1000};
   CHECK(reads_of(disk, all) == 64);
 }
 

@@ -3,16 +3,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import tempfile
 
 from ..._errors import FormatError, UnsupportedError, naming
+from ..._file.entry import Entry
 from ..._file.file import File
-from ..._storage import pending, streams
+from ..._file.notes import Notes
+from ..._file.streaming import PieceReader
+from ..._file.writer import write_tree
+from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, indexes, npz, output, safetensors_files, sources, torch_writer
-from .checkpoints import Original
-from .notes import Notes
-from .sealing import seal
+from . import checkpoints, indexes, npz, safetensors_files, sources, torch_files
 
 _TARGETS = {
     "checkpoint": (".h5", ".hdf5"),
@@ -51,32 +51,39 @@ def convert(
     with naming(streams.name_of(source)), contextlib.ExitStack() as stack:
         opened = _open(source)
         if isinstance(opened, File):
-            original = Original(stack.enter_context(opened), subtree)
+            top = _subtree(stack.enter_context(opened), subtree)
             checkpoints.accept_edits(opened, edits)
             checkpoints.note_foreign_losses(opened, losses)
-            root, parts = original.copy(), _files_in(source)
+            root, parts = checkpoints.copy_of(opened), _files_in(source)
         else:
             importer = sources.Importer(stack, folder, losses, progress)
             root, parts = importer.root_of(opened), importer.shards
         _protect(
             source, parts, destination, is_lossless=target == "checkpoint" and not losses.lines()
         )
+        label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
-            seal(root, destination, progress)
+            write_tree(root, destination, True, progress, label)
             return edits.lines() + losses.lines()
         if not isinstance(opened, File):
-            scratch = tempfile.TemporaryDirectory(prefix=".portackpt-", dir=folder)
-            between = os.path.join(stack.enter_context(scratch), "between.h5")
-            seal(root, between, progress, durable=False)
-            original = Original(stack.enter_context(File(between)), subtree)
-        label = f"Writing {streams.name_of(destination)}"
-        with tracking(progress, label, original.nbytes) as original.file.advance:
-            _export(original, destination, target, losses, shard_size, old_format)
+            between = stack.enter_context(output.scratch_file(folder))
+            write_tree(root, between, False, progress, "Reading")
+            top = _subtree(stack.enter_context(File(between)), subtree)
+        reader = PieceReader(top.file)
+        with tracking(progress, label, reader.nbytes) as top.file.advance:
+            _export(top, reader, destination, target, losses, shard_size, old_format)
     return edits.lines() + losses.lines()
 
 
+def _subtree(file: File, path: str) -> Entry:
+    """The keys under a step of dotted keys become one dict."""
+    found = Entry.top(file).require(path, "`portackpt inspect` lists what there is").referent()
+    return found.selected(as_state_dict=True)
+
+
 def _export(
-    original: Original,
+    top: Entry,
+    reader: PieceReader,
     destination: str,
     target: str,
     notes: Notes,
@@ -85,14 +92,14 @@ def _export(
 ) -> None:
     if target == "shards":
         path = _local(destination) or destination
-        indexes.write(original, path, shard_size or indexes.SHARD_SIZE, notes)
+        indexes.write(top, reader, path, shard_size or indexes.SHARD_SIZE, notes)
         return
     with output.replacing(destination) as out:
         if target == "torch":
-            torch_writer.write(original, out, notes, is_old=old_format)
+            torch_files.write(top, reader, out, notes, is_old=old_format)
         else:
-            (npz if target == "npz" else safetensors_files).write(original, out, notes)
-        original.check_unread()
+            (npz if target == "npz" else safetensors_files).write(top, reader, out, notes)
+        reader.check_unread()
 
 
 def _target_of(destination: str, shard_size: int | None, old_format: bool) -> str:
@@ -109,6 +116,8 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
         raise UnsupportedError("only torch has an old format; end the name in .pt")
     if target == "shards" and _local(destination) is None:
         raise UnsupportedError("shards are written to a local folder; upload them afterwards")
+    if target == "torch":
+        torch_files.check_can_write()
     return target
 
 

@@ -10,9 +10,8 @@ from ..._errors import UnsupportedError
 from ..._file import dtypes, names, paths
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS, Node
-from .checkpoints import Original
-from .notes import Notes
+from ..._file.node import KEYS, METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS, Node
+from ..._file.notes import Notes
 
 NOT_STATE = "left out, as it is no part of its module's state dict"
 
@@ -28,15 +27,25 @@ def metadata_of(file: File) -> dict[Any, Any]:
     return dict(value_of(file, node, METADATA)) if node else {}
 
 
+def note_lost_metadata(file: File, notes: Notes) -> None:
+    """Its values are not loaded, since a tensor among them would need torch."""
+    if stored := file.root.get(METADATA):
+        keys = stored.get(KEYS)
+        for name, _ in stored.items():
+            key = keys.get(name) if keys else None
+            shown = value_of(file, key, METADATA) if key else names.key_of(name)
+            notes.add("metadata is not kept", str(shown))
+
+
 def is_array(node: Node) -> bool:
     return node.type in ("tensor", "ndarray", "numpy_scalar") and node.dtype not in ("", "string")
 
 
-def flatten(original: Original, notes: Notes) -> dict[str, Node]:
+def flatten(top: Entry, notes: Notes) -> dict[str, Node]:
     """Every value under its path with dots, which for a module is its `state_dict()` key."""
     entries: dict[str, Node] = {}
     origins: dict[str, str] = {}
-    for path, node in _leaves(original.file, original.top.stored, notes):
+    for path, node in _leaves(top.file, top.stored, notes):
         steps = [str(names.key_of(step)) for step in path.split("/")] if path else []
         key = ".".join(steps) if steps else _NAME_OF_THE_ROOT
         if origins.setdefault(key, path) != path:
@@ -93,8 +102,8 @@ def _note_group(path: str, node: Node, notes: Notes) -> None:
 
 
 def _note_annotations(key: str, node: Node, notes: Notes) -> None:
-    if (device := node.attrs.get("device", "cpu")) != "cpu":
-        notes.add(f"the saved device {device} is not kept", key)
+    if node.device != "cpu":
+        notes.add(f"the saved device {node.device} is not kept", key)
     if node.attrs.keys() & {"parameter", "requires_grad"}:
         notes.add("being a Parameter or requiring a gradient is not kept", key)
     if node.attrs.keys() & {"strides", "storage", "order"}:

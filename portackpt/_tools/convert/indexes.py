@@ -12,10 +12,13 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from ..._errors import CorruptError, FormatError, naming
-from . import flat, output, safetensors_files
-from .checkpoints import Original
-from .notes import Notes
-from .sealing import Contents
+from ..._file.entry import Entry
+from ..._file.notes import Notes
+from ..._file.streaming import PieceReader
+from ..._storage import output
+from . import flat, safetensors_files
+from .contents import Contents
+from .safetensors_files import Tensor
 
 EXTENSION = ".safetensors.index.json"
 SHARD_SIZE = 5_000_000_000
@@ -91,13 +94,13 @@ def _shard_path(index: str, name: str) -> str:
     return path
 
 
-def write(original: Original, path: str, shard_size: int, notes: Notes) -> None:
+def write(top: Entry, reader: PieceReader, path: str, shard_size: int, notes: Notes) -> None:
     """The index comes last, so there is never an index without all its shards."""
-    metadata = flat.metadata_of(original.file)
+    metadata = flat.metadata_of(top.file)
     numbers = {k: v for k, v in metadata.items() if type(k) is str and type(v) is int}
     texts = safetensors_files.as_text({k: metadata[k] for k in metadata if k not in numbers}, notes)
-    entries = safetensors_files.entries_of(original, texts, notes)
-    shards = _split(entries, shard_size)
+    tensors = safetensors_files.tensors_of(top, texts, notes)
+    shards = _split(tensors, shard_size)
     stem = path[: -len(EXTENSION)]
     files = [f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     if taken := next(filter(os.path.lexists, [path, *files]), None):
@@ -107,29 +110,27 @@ def write(original: Original, path: str, shard_size: int, notes: Notes) -> None:
             taken,
         )
     homes = {k: os.path.basename(f) for f, shard in zip(files, shards, strict=True) for k in shard}
-    total = sum(entry.node.nbytes for entry in entries.values())
+    total = sum(tensor.node.nbytes for tensor in tensors.values())
     index = {"metadata": {**numbers, _TOTAL: total}, "weight_map": homes}
     with contextlib.ExitStack() as undo:
         for file, shard in zip(files, shards, strict=True):
             with output.replacing(file) as out:
-                safetensors_files.write_entries(original, shard, texts, out)
+                safetensors_files.write_tensors(reader, shard, texts, out)
             undo.callback(os.remove, file)
-        original.check_unread()
+        reader.check_unread()
         with output.replacing(path) as out:
             out.write(json.dumps(index, indent=2).encode() + b"\n")
         undo.pop_all()
 
 
-def _split(
-    entries: dict[str, safetensors_files.Entry], shard_size: int
-) -> list[dict[str, safetensors_files.Entry]]:
+def _split(tensors: dict[str, Tensor], shard_size: int) -> list[dict[str, Tensor]]:
     """In order. A tensor larger than a shard gets one to itself."""
-    shards: list[dict[str, safetensors_files.Entry]] = [{}]
+    shards: list[dict[str, Tensor]] = [{}]
     used = 0
-    for key, entry in entries.items():
-        if shards[-1] and used + entry.node.nbytes > shard_size:
+    for key, tensor in tensors.items():
+        if shards[-1] and used + tensor.node.nbytes > shard_size:
             shards.append({})
             used = 0
-        shards[-1][key] = entry
-        used += entry.node.nbytes
+        shards[-1][key] = tensor
+        used += tensor.node.nbytes
     return shards

@@ -10,17 +10,19 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
 
 from ..._core import DTYPES
 from ..._errors import CorruptError, UnsupportedError
 from ..._file import dtypes
+from ..._file.entry import Entry
+from ..._file.file import File
 from ..._file.node import Node
-from . import archives, flat
-from .checkpoints import Original
-from .notes import Notes
-from .sealing import Contents, read_pieces, streamed_tensor
+from ..._file.notes import Notes
+from ..._file.streaming import PieceReader, read_pieces
+from ..._storage import archives
+from . import flat
+from .contents import Contents, streamed_tensor
 
 EXTENSION = ".npy"
 
@@ -67,7 +69,18 @@ def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: IO[bytes]) -
         return streamed_tensor(dtype.name, shape, nbytes, pieces)
     file.seek(0)
     array = npy.read_array(file, allow_pickle=False)
-    return torch.from_numpy(array.astype(dtype.name, copy=False)) if is_numeric else array
+    return _tensor(array.astype(dtype.name, copy=False)) if is_numeric else array
+
+
+def _tensor(array: np.ndarray[Any, Any]) -> Node:
+    """For an array that is empty or in Fortran order, whose strides the tensor keeps."""
+    node = streamed_tensor(
+        array.dtype.name, array.shape, array.nbytes, lambda: iter([array.tobytes()])
+    )
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    if array.size and strides != tuple(math.prod(array.shape[i + 1 :]) for i in range(array.ndim)):
+        node.attrs = {**node.attrs, "strides": strides}
+    return node
 
 
 def _pieces(
@@ -79,24 +92,23 @@ def _pieces(
             yield piece if dtype.isnative else np.frombuffer(piece, dtype).byteswap()
 
 
-def write(original: Original, out: IO[bytes], notes: Notes) -> None:
-    entries = flat.flatten(original, notes)
+def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes) -> None:
+    entries = flat.flatten(top, notes)
     flat.note_ties(entries, notes)
-    if metadata := flat.metadata_of(original.file):
-        notes.add("metadata is not kept", *map(str, metadata))
+    flat.note_lost_metadata(top.file, notes)
     with zipfile.ZipFile(out, "w") as archive:
         for key, node in entries.items():
             if flat.is_array(node):
                 with archives.add_member(archive, key + EXTENSION) as member:
-                    _write_numbers(original, key, node, member, notes)
-            elif (array := _as_array(original, key, node, notes)) is not None:
+                    _write_numbers(reader, key, node, member, notes)
+            elif (array := _as_array(top.file, key, node, notes)) is not None:
                 with archives.add_member(archive, key + EXTENSION) as member:
                     npy.write_array(member, array, allow_pickle=False)
             else:
                 notes.add("left out, as it is not an array", key)
 
 
-def _write_numbers(original: Original, key: str, node: Node, out: IO[bytes], notes: Notes) -> None:
+def _write_numbers(reader: PieceReader, key: str, node: Node, out: IO[bytes], notes: Notes) -> None:
     short = dtypes.to_numpy(node.dtype) if node.dtype.startswith(_SHORT_FLOATS) else None
     if short is not None:
         notes.add(f"{node.dtype} became float32 with the same values", key)
@@ -105,14 +117,14 @@ def _write_numbers(original: Original, key: str, node: Node, out: IO[bytes], not
         dtype, shape = flat.same_bits(key, node, _OWN_DTYPES, notes)
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(out, header)
-    for piece in original.pieces(node):
+    for piece in reader.pieces(node):
         out.write((piece if short is None else piece.view(short).astype(dtype).view(np.uint8)).data)
 
 
-def _as_array(original: Original, key: str, node: Node, notes: Notes) -> Any:
+def _as_array(file: File, key: str, node: Node, notes: Notes) -> Any:
     if node.type not in ("numpy_other", *_SCALARS, *_PACKED):
         return None
-    array = np.asarray(flat.value_of(original.file, node, key))
+    array = np.asarray(flat.value_of(file, node, key))
     if array.dtype.hasobject:
         return None
     if node.type != "numpy_other":

@@ -11,11 +11,12 @@ from typing import IO, Any, NamedTuple
 
 from ..._errors import CorruptError, LimitError, UnsupportedError
 from ..._file import dtypes
+from ..._file.entry import Entry
 from ..._file.node import Node
+from ..._file.notes import Notes
+from ..._file.streaming import PieceReader, read_pieces
 from . import flat
-from .checkpoints import Original
-from .notes import Notes
-from .sealing import Contents, read_pieces, streamed_tensor
+from .contents import Contents, streamed_tensor
 
 _LENGTH = struct.Struct("<Q")
 _LARGEST_HEADER = 100_000_000
@@ -83,14 +84,16 @@ def _pieces(path: str, start: int, size: int) -> Iterator[bytes]:
         yield from read_pieces(file, size)
 
 
-class Entry(NamedTuple):
+class Tensor(NamedTuple):
+    """A dataset, with the dtype and shape that the header gives it."""
+
     node: Node
     code: str
     shape: tuple[int, ...]
 
 
-def entries_of(original: Original, metadata: dict[str, str], notes: Notes) -> dict[str, Entry]:
-    nodes = flat.flatten(original, notes)
+def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, Tensor]:
+    nodes = flat.flatten(top, notes)
     if _METADATA in nodes:
         raise UnsupportedError(
             f"safetensors reserves the name {_METADATA}; rename that entry, or convert to .pt"
@@ -98,7 +101,7 @@ def entries_of(original: Original, metadata: dict[str, str], notes: Notes) -> di
     for dropped, kept in _ties(metadata).items():
         if dropped != kept and kept in nodes and nodes.get(dropped) is nodes[kept]:
             del nodes[dropped]
-    entries = {}
+    tensors = {}
     for key, node in nodes.items():
         if not flat.is_array(node):
             notes.add("left out, as it is not a tensor", key)
@@ -108,9 +111,9 @@ def entries_of(original: Original, metadata: dict[str, str], notes: Notes) -> di
         dtype, shape = flat.same_bits(key, node, _CODES, notes)
         if dtype == _PAIRS:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-        entries[key] = Entry(node, _CODES[dtype], shape)
-    flat.note_ties({key: entry.node for key, entry in entries.items()}, notes)
-    return entries
+        tensors[key] = Tensor(node, _CODES[dtype], shape)
+    flat.note_ties({key: tensor.node for key, tensor in tensors.items()}, notes)
+    return tensors
 
 
 def as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
@@ -127,23 +130,23 @@ def as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
     return texts
 
 
-def write(original: Original, out: IO[bytes], notes: Notes) -> None:
-    metadata = as_text(flat.metadata_of(original.file), notes)
-    write_entries(original, entries_of(original, metadata, notes), metadata, out)
+def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes) -> None:
+    metadata = as_text(flat.metadata_of(top.file), notes)
+    write_tensors(reader, tensors_of(top, metadata, notes), metadata, out)
 
 
-def write_entries(
-    original: Original, entries: dict[str, Entry], metadata: dict[str, str], out: IO[bytes]
+def write_tensors(
+    reader: PieceReader, tensors: dict[str, Tensor], metadata: dict[str, str], out: IO[bytes]
 ) -> None:
     """The header keeps the order. So does the data, unless that would misalign a tensor."""
-    order = list(entries)
-    widths = {key: dtypes.item_size(_DTYPES[entry.code]) for key, entry in entries.items()}
-    starts = _starts(entries, order)
+    order = list(tensors)
+    widths = {key: dtypes.item_size(_DTYPES[tensor.code]) for key, tensor in tensors.items()}
+    starts = _starts(tensors, order)
     if any(starts[key] % widths[key] for key in order):
         order.sort(key=widths.__getitem__, reverse=True)
-        starts = _starts(entries, order)
+        starts = _starts(tensors, order)
     header: dict[str, Any] = {_METADATA: metadata}
-    for key, (node, code, shape) in entries.items():
+    for key, (node, code, shape) in tensors.items():
         offsets = starts[key], starts[key] + node.nbytes
         header[key] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
@@ -155,10 +158,10 @@ def write_entries(
         )
     out.write(_LENGTH.pack(len(text)) + text)
     for key in order:
-        for piece in original.pieces(entries[key].node):
+        for piece in reader.pieces(tensors[key].node):
             out.write(piece.data)
 
 
-def _starts(entries: dict[str, Entry], order: list[str]) -> dict[str, int]:
-    sizes = (entries[key].node.nbytes for key in order)
+def _starts(tensors: dict[str, Tensor], order: list[str]) -> dict[str, int]:
+    sizes = (tensors[key].node.nbytes for key in order)
     return dict(zip(order, itertools.accumulate(sizes, initial=0), strict=False))

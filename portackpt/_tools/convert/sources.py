@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import tempfile
 import zipfile
-
-import torch
+from typing import TYPE_CHECKING
 
 from ..._errors import FormatError, UnsupportedError, UntrustedError
 from ..._file.node import Node
-from ..._storage import streams
+from ..._file.notes import Notes
+from ..._storage import archives, output, streams
 from ..._storage.progress import Progress
-from . import archives, indexes, npz, safetensors_files
-from .notes import Notes
-from .sealing import Contents
-from .torch_reader import PICKLE, TorchReader
+from . import indexes, npz, safetensors_files, torch_files
+from .contents import Contents
+
+if TYPE_CHECKING:
+    from ..._backends.torch.files.reader import TorchReader
 
 _HEAD_SIZE = 64
-_OLD_TORCH = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
+_OLD_TORCH = pickle.encode_long(0x1950A86A20F9469CFC6C)  # torch.serialization.MAGIC_NUMBER
 
 
 def format_of(head: bytes) -> str | None:
@@ -49,7 +49,8 @@ class Importer:
         self, stack: contextlib.ExitStack, scratch: str | None, notes: Notes, progress: Progress
     ) -> None:
         self._stack, self._scratch, self._notes = stack, scratch, notes
-        self._torch = TorchReader(scratch, notes, progress)
+        self._progress = progress
+        self._torch: TorchReader | None = None
         self.shards: list[str] = []
 
     def root_of(self, source: bytes | streams.Source) -> Node:
@@ -59,12 +60,17 @@ class Importer:
         path = os.fsdecode(source) if isinstance(source, bytes) else self._download(source)
         contents = indexes.read(path, self._shard, self._notes) if is_index else self._read(path)
         root = contents.root()
-        self._torch.stream(root)
+        if self._torch:
+            self._torch.stream(root)
         return root
 
+    def _torch_reader(self) -> TorchReader:
+        if self._torch is None:
+            self._torch = torch_files.new_reader(self._scratch, self._notes, self._progress)
+        return self._torch
+
     def _download(self, source: streams.Source) -> str:
-        folder = tempfile.TemporaryDirectory(prefix=".portackpt-", dir=self._scratch)
-        path = os.path.join(self._stack.enter_context(folder), "download")
+        path = self._stack.enter_context(output.scratch_file(self._scratch))
         streams.download(source, path)
         return path
 
@@ -77,7 +83,7 @@ class Importer:
             case "safetensors":
                 return safetensors_files.read(path)
             case "old torch":
-                return self._torch.read_old(path)
+                return Contents(self._torch_reader().read_old(path), {})
             case "zip":
                 return self._zip(path)
             case "pickle":
@@ -104,9 +110,9 @@ class Importer:
                 "this is a TorchScript archive, which holds code; if you trust the file, pass "
                 "torch.jit.load(f).state_dict() to portackpt.save"
             )
-        if PICKLE not in inside:
+        if archives.TORCH_PICKLE not in inside:
             raise FormatError(
                 f"this zip archive, which starts with {names[0]}, is neither a torch file nor an "
                 ".npz; unpack it, and convert the file in it that holds the weights"
             )
-        return self._torch.read_zip(path, archive)
+        return Contents(self._torch_reader().read_zip(path, archive), {})

@@ -4,7 +4,7 @@ from ..._file.collector import collector_paused
 from ..._file.file import File
 from ..._storage.progress import Progress, tracking
 from . import data
-from .trees import Change, Pairing
+from .trees import Change, TreeComparison
 
 
 def compare(
@@ -12,12 +12,12 @@ def compare(
 ) -> list[Change]:
     """In the order of the old tree. Values are the same if their bits are."""
     with collector_paused():
-        pairing = Pairing(old, new, values_only=values_only)
-    total = sum(first.nbytes for first, _ in pairing.unread)
+        trees = TreeComparison(old, new, values_only=values_only)
+    total = sum(first.nbytes for first, _ in trees.unread)
     with tracking(progress, "Comparing", total) as advance:
-        tallies = data.compare(old, new, pairing.unread, advance)
+        tallies = data.compare(old, new, trees.unread, advance)
     changes: dict[Change, None] = {}  # a setting can be met both as state and as an attribute
-    for path, found in pairing.found:
+    for path, found in trees.found:
         if isinstance(found, Change):
             changes[found] = None
         elif found in tallies:

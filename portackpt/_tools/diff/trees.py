@@ -10,9 +10,9 @@ from ..._file.file import File
 from ..._file.node import KEYS, METADATA, VALUE, Node
 from ..listing.labels import kind_of
 from ..listing.values import is_small_value
+from . import parts
 from .data import Pair
-from .dotted_keys import lined_up
-from .sides import Side
+from .parts import Items
 
 # Under `.object`, an optimizer has these once more, keyed by parameter.
 _REPEATED_BY_OPTIMIZERS = ("state", "param_groups")
@@ -29,12 +29,12 @@ class Change(NamedTuple):
 
 class _Step(NamedTuple):
     path: str
-    old: Side | None
-    new: Side | None
+    old: Entry | None
+    new: Entry | None
     hidden: bool  # no path leads here, so no limit of the format bounds the ways that do
 
 
-class Pairing:
+class TreeComparison:
     """`found` holds changes, and the pairs of datasets that may turn out to be some."""
 
     def __init__(self, old: File, new: File, *, values_only: bool) -> None:
@@ -43,59 +43,59 @@ class Pairing:
         self._values_only = values_only
         self._seen: set[tuple[Node | None, ...]] = set()
         self._partners: tuple[dict[Node, tuple[Node, str]], ...] = ({}, {})
-        tops = (Side(top.file, top.stored, top.record) for top in map(Entry.top, (old, new)))
-        pending = [_Step("", next(tops), next(tops), False)]
+        pending = [_Step("", Entry.top(old), Entry.top(new), False)]
         if not values_only:
-            sides = (Side(file, file.root.get(METADATA) or Node({}, {})) for file in (old, new))
-            pending.insert(0, _Step(METADATA, next(sides), next(sides), True))
+            pending.insert(0, _Step(METADATA, _metadata(old), _metadata(new), True))
         while pending:
             pending += reversed(self._visit(*pending.pop()))
 
     def _note(self, path: str, detail: str, what: str = "changed") -> None:
         self.found.append((path, Change(what, path, detail)))
 
-    def _visit(self, path: str, old: Side | None, new: Side | None, hidden: bool) -> list[_Step]:
+    def _visit(self, path: str, old: Entry | None, new: Entry | None, hidden: bool) -> list[_Step]:
         """Returns the steps below."""
         if old is None or new is None:
             if only := old or new:
-                self._note(path, only.described(path), "removed" if old else "added")
+                self._note(path, parts.described(only), "removed" if old else "added")
             return []
-        if old.gathered is not None or new.gathered is not None:
-            return _steps(path, *lined_up(old, new, old.items(path), new.items(path)), hidden)
+        if old.node is None or new.node is None:
+            return _steps(
+                path, *parts.lined_up(old, new, parts.items(old), parts.items(new)), hidden
+            )
         if self._values_only:
-            old, new = old.unwrapped(), new.unwrapped()
-        if (old.node.type == "reference") != (new.node.type == "reference"):
-            old, new, hidden = old.followed(path), new.followed(path), True
+            old, new = parts.unwrapped(old), parts.unwrapped(new)
+        if (old.type == "reference") != (new.type == "reference"):
+            old, new, hidden = parts.followed(old), parts.followed(new), True
         if hidden:
-            pair = old.node, old.record, new.node, new.record
+            pair = old.stored, old.record, new.stored, new.record
             if pair in self._seen:
                 return []
             self._seen.add(pair)
         elif not self._values_only:
             self._compare_ties(path, old, new)
-        if not _are_comparable(old, new):
-            self._note(path, f"{old.described(path)} -> {new.described(path)}")
+        if not _are_comparable(old.stored, new.stored):
+            self._note(path, f"{parts.described(old)} -> {parts.described(new)}")
             return []
         self._compare_attributes(path, old, new)
-        items: tuple[dict[str, Side], dict[str, Side]] = {}, {}
-        if old.node.children is not None or new.node.children is not None:
-            items = old.items(path), new.items(path)
+        items: tuple[Items, Items] = {}, {}
+        if old.stored.children is not None or new.stored.children is not None:
+            items = parts.items(old), parts.items(new)
         else:
             self._compare_datasets(path, old, new)
-        olds, news = items if hidden else lined_up(old, new, *items)
+        olds, news = items if hidden else parts.lined_up(old, new, *items)
         steps = _steps(path, olds, news, hidden)
         if not self._values_only:
-            for sides, change in (olds, "dotted keys -> nested"), (news, "nested -> dotted keys"):
-                for name in (name for name, side in sides.items() if side.gathered is not None):
+            for side, change in (olds, "dotted keys -> nested"), (news, "nested -> dotted keys"):
+                for name in (name for name, entry in side.items() if entry.node is None):
                     self._note(paths.join(path, name), change)
             steps += self._compare_layout(path, old, new, *items)
         return steps
 
-    def _compare_ties(self, path: str, old: Side, new: Side) -> None:
+    def _compare_ties(self, path: str, old: Entry, new: Entry) -> None:
         olds, news = self._partners
         for relation, first, second in (
-            ("tied to", old.node, new.node),
-            ("the same object as", old.record or old.node, new.record or new.node),
+            ("tied to", old.stored, new.stored),
+            ("the same object as", old.record or old.stored, new.record or new.stored),
         ):
             was, now = (
                 olds.setdefault(first, (second, path)),
@@ -108,62 +108,70 @@ class Pairing:
             if was[0] is not second or now[0] is not first or not (old.record or new.record):
                 return
 
-    def _compare_attributes(self, path: str, old: Side, new: Side) -> None:
-        if old.node.attrs == new.node.attrs and not (old.record or new.record):
+    def _compare_attributes(self, path: str, old: Entry, new: Entry) -> None:
+        if old.stored.attrs == new.stored.attrs and not (old.record or new.record):
             return
-        before, after = old.attributes(), new.attributes()
+        before, after = parts.attributes(old), parts.attributes(new)
         names = list(before | after) if before["type"] == after["type"] else ["type"]
         # The axis of a quantized tensor's scales is part of what its values mean.
         for name in ["axis"] if self._values_only else names:
             if before.get(name) != after.get(name):
                 self._note(path, f"{name} {before.get(name)} -> {after.get(name)}")
 
-    def _compare_datasets(self, path: str, old: Side, new: Side) -> None:
-        if old.holds_items and old.node.dtype == "string":
-            olds, news = old.items(path).values(), new.items(path).values()
-            if count := sum(a.node.data != b.node.data for a, b in zip(olds, news, strict=True)):
+    def _compare_datasets(self, path: str, old: Entry, new: Entry) -> None:
+        if parts.holds_items(old.stored) and old.stored.dtype == "string":
+            olds, news = parts.items(old).values(), parts.items(new).values()
+            if count := sum(
+                a.stored.data != b.stored.data for a, b in zip(olds, news, strict=True)
+            ):
                 self._note(path, f"{count:,} of {len(olds):,} elements differ")
-        elif _are_single_values(old, new):
-            if old.content(path) != new.content(path):
-                before, after = old.preview(path), new.preview(path)
+        elif _are_single_values(old.stored, new.stored):
+            if parts.content(old) != parts.content(new):
+                before, after = parts.preview(old), parts.preview(new)
                 unseen = " (they differ in what is not shown)" if before == after else ""
                 self._note(path, f"{before} -> {after}{unseen}")
         else:
-            self.unread[old.node, new.node] = None
-            self.found.append((path, (old.node, new.node)))
+            self.unread[old.stored, new.stored] = None
+            self.found.append((path, (old.stored, new.stored)))
 
     def _compare_layout(
-        self, path: str, old: Side, new: Side, olds: dict[str, Side], news: dict[str, Side]
+        self, path: str, old: Entry, new: Entry, olds: Items, news: Items
     ) -> list[_Step]:
         """The order of the items, their keys, and the settings beside them."""
-        if not (old.node.children or new.node.children or old.record or new.record):
+        if not (old.stored.children or new.stored.children or old.record or new.record):
             return []
         common = [name for name in olds if name in news]
         if common != [name for name in news if name in olds]:
             self._note(path, "its items are in another order")
-        if any(old.node.attrs.get(name) != new.node.attrs.get(name) for name in ("type", "class")):
+        if any(
+            old.stored.attrs.get(name) != new.stored.attrs.get(name) for name in ("type", "class")
+        ):
             return []  # their settings have nothing in common
-        before, after = old.settings(), new.settings()
-        is_optimizer = old.node.type == "optimizer"
+        before, after = parts.settings(old), parts.settings(new)
+        is_optimizer = old.type == "optimizer"
         for name in olds.keys() | news.keys():
             # An object's parts repeat its items, mostly by reference, and those are compared.
             first, second = before.pop(name, None), after.pop(name, None)
             is_repeat = is_optimizer and name in _REPEATED_BY_OPTIMIZERS
             if first and second and name in olds and name in news and not is_repeat:
-                if first.node.data is None or first.node.data != second.node.data:
-                    first, second = first.followed(path), second.followed(path)
+                if first.stored.data is None or first.stored.data != second.stored.data:
+                    first, second = parts.followed(first), parts.followed(second)
                 before[name], after[name] = first, second
         steps = _steps(path, before, after, True)
-        if (old_keys := old.child(KEYS)) and (new_keys := new.child(KEYS)):
+        if (old_keys := old.link(KEYS)) and (new_keys := new.link(KEYS)):
             home = paths.join(path, KEYS)
             steps += [
-                _Step(paths.join(home, name), old_keys.child(name), new_keys.child(name), True)
+                _Step(paths.join(home, name), old_keys.link(name), new_keys.link(name), True)
                 for name in common
             ]
         return steps
 
 
-def _steps(path: str, olds: dict[str, Side], news: dict[str, Side], hidden: bool) -> list[_Step]:
+def _metadata(file: File) -> Entry:
+    return Entry(file, file.root.get(METADATA) or Node({}, {}), METADATA)
+
+
+def _steps(path: str, olds: Items, news: Items, hidden: bool) -> list[_Step]:
     return [
         _Step(
             path if name == VALUE else paths.join(path, name),
@@ -175,20 +183,19 @@ def _steps(path: str, olds: dict[str, Side], news: dict[str, Side], hidden: bool
     ]
 
 
-def _are_single_values(old: Side, new: Side) -> bool:
-    are_small = is_small_value(old.node) and is_small_value(new.node)
-    return not old.holds_items and (are_small or "string" in (old.node.dtype, new.node.dtype))
+def _are_single_values(old: Node, new: Node) -> bool:
+    are_small = is_small_value(old) and is_small_value(new)
+    return not parts.holds_items(old) and (are_small or "string" in (old.dtype, new.dtype))
 
 
-def _are_comparable(old: Side, new: Side) -> bool:
+def _are_comparable(old: Node, new: Node) -> bool:
     """Whether there is more to say than that one has taken the other's place."""
-    first, second = old.node, new.node
-    is_alike = first.dtype == second.dtype and first.shape == second.shape
-    if old.is_array or new.is_array:
-        return old.is_array and new.is_array and is_alike
-    if old.holds_items or new.holds_items:
-        are_packed = first.children is None and second.children is None
-        return old.holds_items and new.holds_items and (is_alike or not are_packed)
-    if first.children is not None or second.children is not None:
-        return kind_of(first) == kind_of(second) and first.is_tensor and second.is_tensor
-    return first.type == second.type and (is_alike or _are_single_values(old, new))
+    is_alike = old.dtype == new.dtype and old.shape == new.shape
+    if parts.is_array(old) or parts.is_array(new):
+        return parts.is_array(old) and parts.is_array(new) and is_alike
+    if parts.holds_items(old) or parts.holds_items(new):
+        are_packed = old.children is None and new.children is None
+        return parts.holds_items(old) and parts.holds_items(new) and (is_alike or not are_packed)
+    if old.children is not None or new.children is not None:
+        return kind_of(old) == kind_of(new) and old.is_tensor and new.is_tensor
+    return old.type == new.type and (is_alike or _are_single_values(old, new))

@@ -29,6 +29,6 @@ def describe(node: Node) -> Facts:
         node.type,
         str(attrs.get("dtype", node.dtype)) if has_shape else None,
         node.tensor_shape if has_shape else None,
-        str(attrs.get("device", "cpu")) if is_tensor else None,
+        node.device if is_tensor else None,
         str(attrs["class"]) if "class" in attrs else None,
     )

@@ -90,7 +90,7 @@ class Forms:
 
 
 def _device(node: Node) -> str:
-    return str(node.attrs.get("device", "cpu")) if node.is_tensor else ""
+    return node.device if node.is_tensor else ""
 
 
 def _group(node: Node, children: dict[str, Form]) -> Form:

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import torch
 
-from ..._backends.torch import torch_private
-from ..._errors import CorruptError, Error, UnsupportedError, UntrustedError
-from .notes import Notes
+from ...._errors import CorruptError, Error, UnsupportedError, UntrustedError
+from ...._file.notes import Notes
+from .. import torch_private
 from .stand_ins import StandIns
 
 _LOAD = "torch.load(f, weights_only=False)"

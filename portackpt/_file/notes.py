@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..._printable import listed
+from .._printable import listed
 
 _MOST_NAMED = 5
 

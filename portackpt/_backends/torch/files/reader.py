@@ -20,18 +20,16 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ..._backends.torch import layout, torch_private
-from ..._errors import CorruptError, LimitError
-from ..._file.node import Node, datasets_under
-from ..._file.pieces import pieces
-from ..._file.writer import Streamed
-from ..._storage.progress import Progress, tracking
-from . import archives
-from .notes import Notes
-from .sealing import PIECE_SIZE, Contents, read_pieces
+from ...._errors import CorruptError, LimitError
+from ...._file import streaming
+from ...._file.node import Node, datasets_under
+from ...._file.notes import Notes
+from ...._file.pieces import pieces
+from ...._file.writer import Streamed
+from ...._storage import archives
+from ...._storage.progress import Progress, tracking
+from .. import layout, torch_private
 from .weights_only import unpickle
-
-PICKLE = "data.pkl"
 
 _PICKLES_BEFORE_THE_DATA = 4  # in the old format
 # An expanded tensor stands for more bytes than it has, and a checkpoint stores them all.
@@ -52,14 +50,14 @@ class TorchReader:
         self._origins[torch_private.storage_identity(view)] = str(device), mapping, storage
         return storage
 
-    def read_old(self, path: str) -> Contents:
+    def read_old(self, path: str) -> Any:
         self._size += os.path.getsize(path)
         remember = functools.partial(self._remember, None)
         with open(path, "rb") as file:
             load = functools.partial(torch.load, file, remember, weights_only=True, mmap=False)
-            return Contents(unpickle(load, file, _PICKLES_BEFORE_THE_DATA, self._notes), {})
+            return unpickle(load, file, _PICKLES_BEFORE_THE_DATA, self._notes)
 
-    def read_zip(self, path: str, archive: zipfile.ZipFile) -> Contents:
+    def read_zip(self, path: str, archive: zipfile.ZipFile) -> Any:
         self._size += os.path.getsize(path)
         members = archive.infolist()
         if not any(member.CRC for member in members):  # torch was told not to compute them
@@ -78,11 +76,11 @@ class TorchReader:
         with tracking(self._progress, f"Checking {archive.filename}", total) as advance:
             for member in archive.infolist():
                 with archive.open(member) as file:
-                    for piece in read_pieces(file, member.file_size):
+                    for piece in streaming.read_pieces(file, member.file_size):
                         if advance:
                             advance(len(piece))
 
-    def _read_mapped(self, archive: zipfile.ZipFile, file: IO[bytes]) -> Contents:
+    def _read_mapped(self, archive: zipfile.ZipFile, file: IO[bytes]) -> Any:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         is_swapped = "byteorder" in members and archive.read(members["byteorder"]) == b"big"
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -102,9 +100,9 @@ class TorchReader:
                 storages[key] = self._remember(mapping, storage, device)
             return storages[key]
 
-        pickled = io.BytesIO(archive.read(members[PICKLE]))
+        pickled = io.BytesIO(archive.read(members[archives.TORCH_PICKLE]))
         load = functools.partial(torch_private.unpickle_weights, pickled, storage_for)
-        return Contents(unpickle(load, pickled, 1, self._notes), {})
+        return unpickle(load, pickled, 1, self._notes)
 
     def stream(self, root: Node) -> None:
         """Gives each tensor its saved device, and has its pages dropped once they are copied."""
@@ -158,7 +156,7 @@ def _mapped(mapping: mmap.mmap, offset: int, size: int) -> Any:
 
 def _pieces(tensor: torch.Tensor, mapping: mmap.mmap | None) -> Iterator[Any]:
     values = torch_private.bare(tensor)
-    for piece in pieces(tuple(values.shape), values.itemsize, PIECE_SIZE):
+    for piece in pieces(tuple(values.shape), values.itemsize, streaming.PIECE_SIZE):
         # NumPy's memory, since freed blocks of torch's alignment are seldom used again.
         room = torch.from_numpy(np.empty(piece.size, np.uint8))
         layout.copy_values(room.view(values.dtype).view(piece.shape), piece.of(values))

@@ -11,14 +11,14 @@ from typing import IO, Any
 
 import torch
 
-from ..._backends.rng import RNG
-from ..._backends.torch import reading, torch_private
-from ..._errors import UnsupportedError
-from . import archives
-from .checkpoints import Original
-from .notes import Notes
-from .torch_reader import PICKLE
-from .torch_tree import MetaTree, Tensors, note_losses
+from ...._errors import UnsupportedError
+from ...._file.entry import Entry
+from ...._file.file import File
+from ...._file.streaming import PieceReader
+from ...._storage import archives
+from ...rng import RNG
+from .. import reading, torch_private
+from .meta_tree import MetaTree, Tensors
 
 _PROTOCOL = 2  # the only one that a weights-only load knows
 _OLD_SYSTEM = {
@@ -28,7 +28,7 @@ _OLD_SYSTEM = {
 }
 
 
-class _Storage:
+class _SavedStorage:
     def __init__(self, key: str, memory: Any, dtype: torch.dtype, tensors: Tensors) -> None:
         self.key, self.memory, self.dtype, self.tensors = key, memory, dtype, tensors
         self.device = tensors[0][0].device if tensors else "cpu"
@@ -39,9 +39,9 @@ class _Pickler(pickle.Pickler):
     def __init__(self, out: IO[bytes], tree: MetaTree, *, is_old: bool) -> None:
         super().__init__(out, _PROTOCOL)
         self._tree, self._is_old = tree, is_old
-        self.storages: dict[tuple[int, bool], _Storage] = {}
+        self.storages: dict[tuple[int, bool], _SavedStorage] = {}
 
-    def _storage(self, memory: Any, dtype: torch.dtype, *, is_quantized: bool) -> _Storage:
+    def _storage(self, memory: Any, dtype: torch.dtype, *, is_quantized: bool) -> _SavedStorage:
         """A storage has one dtype in the file. Bytes serve any tensor that is not quantized."""
         view = torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
         identity = torch_private.storage_identity(view)
@@ -51,7 +51,7 @@ class _Pickler(pickle.Pickler):
             is_uniform = is_quantized or all(tensor.dtype == dtype for _, tensor in tensors)
             if not (is_uniform and torch_private.storage_class(dtype)):
                 dtype = torch.uint8
-            self.storages[key] = _Storage(str(len(self.storages)), memory, dtype, tensors)
+            self.storages[key] = _SavedStorage(str(len(self.storages)), memory, dtype, tensors)
         return self.storages[key]
 
     def reducer_override(self, obj: Any) -> Any:
@@ -65,15 +65,14 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         if isinstance(obj, torch.storage.TypedStorage):
             obj = self._storage(torch_private.untyped(obj), obj.dtype, is_quantized=True)
-        if not isinstance(obj, _Storage):
+        if not isinstance(obj, _SavedStorage):
             return None
         saved = "storage", torch_private.storage_class(obj.dtype), obj.key, obj.device, obj.count
         return (*saved, None) if self._is_old else saved
 
 
-def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:
-    note_losses(original, notes)
-    tree, pickled = MetaTree(original), io.BytesIO()
+def write(top: Entry, reader: PieceReader, out: IO[bytes], *, is_old: bool) -> None:
+    tree, pickled = MetaTree(top), io.BytesIO()
     pickler = _Pickler(pickled, tree, is_old=is_old)
     try:
         pickler.dump(tree.tree)
@@ -82,13 +81,15 @@ def write(original: Original, out: IO[bytes], notes: Notes, *, is_old: bool) -> 
             f"it holds a value that torch's format cannot ({error}); load it, and pass the rest "
             "to torch.save"
         ) from error
-    storages = {storage: _pieces(original, storage) for storage in pickler.storages.values()}
+    storages = {each: _pieces(top.file, reader, each) for each in pickler.storages.values()}
     (_write_old if is_old else _write_zip)(out, pickled.getvalue(), storages)
 
 
-def _write_zip(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+def _write_zip(
+    out: IO[bytes], pickled: bytes, storages: dict[_SavedStorage, Iterator[Any]]
+) -> None:
     members = {
-        PICKLE: [pickled],
+        archives.TORCH_PICKLE: [pickled],
         "byteorder": [b"little"],
         **{f"data/{storage.key}": pieces for storage, pieces in storages.items()},
         "version": [b"3\n"],
@@ -99,7 +100,9 @@ def _write_zip(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator
                 member.writelines(pieces)
 
 
-def _write_old(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator[Any]]) -> None:
+def _write_old(
+    out: IO[bytes], pickled: bytes, storages: dict[_SavedStorage, Iterator[Any]]
+) -> None:
     for value in torch.serialization.MAGIC_NUMBER, _OLD_SYSTEM["protocol_version"], _OLD_SYSTEM:
         pickle.dump(value, out, _PROTOCOL)
     out.write(pickled)
@@ -109,16 +112,16 @@ def _write_old(out: IO[bytes], pickled: bytes, storages: dict[_Storage, Iterator
         out.writelines(pieces)
 
 
-def _pieces(original: Original, storage: _Storage) -> Iterator[Any]:
+def _pieces(file: File, reader: PieceReader, storage: _SavedStorage) -> Iterator[Any]:
     """Only a storage that no one tensor fills in C order has to be in memory whole."""
     memory, tensors = storage.memory, storage.tensors
     if memory.device.type == "meta":
         for node, tensor in tensors:
             if node.nbytes == memory.nbytes() and tensor.is_contiguous():
-                yield from (piece.data for piece in original.pieces(node))
+                yield from (piece.data for piece in reader.pieces(node))
                 return
         memory = torch.zeros(memory.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
-        reading.fill(original.file, [(node, _moved(tensor, memory)) for node, tensor in tensors])
+        reading.fill(file, [(node, _moved(tensor, memory)) for node, tensor in tensors])
     yield torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory).numpy().data
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._engine.walk import arrays_in, substitute
+from ...._engine.walk import arrays_in, substitute
 
 _HARMLESS = (
     argparse.Namespace,

@@ -10,9 +10,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from ..._errors import CorruptError, UnsupportedError
+from .._errors import CorruptError, UnsupportedError
 
 ALIGNMENT = 64
+TORCH_PICKLE = "data.pkl"
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the name and the extra fields
 _EXTRA_FIELD = struct.Struct("<2sH")

@@ -1,0 +1,74 @@
+"""Files other than checkpoints. They are replaced, and cleared after a kill, as checkpoints are."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from .. import _core
+from . import streams
+
+
+class _SinkFile(io.RawIOBase):
+    def __init__(self, sink: streams.Sink, *, can_seek: bool) -> None:
+        self._sink, self._can_seek, self._position = sink, can_seek, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._can_seek
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position}[whence]
+        return self._position
+
+    def write(self, data: Any) -> int:
+        # Some file objects keep what they are given, so only the core is spared the copy.
+        is_core = isinstance(self._sink, _core.AtomicFile)
+        written = self._sink.write_at(self._position, data if is_core else bytes(data))
+        self._position += written
+        return written
+
+
+@contextlib.contextmanager
+def _buffered(sink: streams.Sink, *, can_seek: bool) -> Iterator[IO[bytes]]:
+    """After a failure, what is left in the buffer is dropped."""
+    with _SinkFile(sink, can_seek=can_seek) as raw:
+        file = io.BufferedWriter(raw)
+        yield file
+        file.flush()
+
+
+@contextlib.contextmanager
+def replacing(destination: str) -> Iterator[IO[bytes]]:
+    """What is written appears at a path or a URL whole, if the block ends well, or not at all."""
+    with streams.open_sink(destination, True) as sink:
+        if not isinstance(sink, bytes):
+            with _buffered(sink, can_seek=False) as file:
+                yield file
+            return
+        is_stream = os.path.exists(sink) and not os.path.isfile(sink)
+        with contextlib.closing(_core.AtomicFile(sink)) as atomic:
+            with _buffered(atomic, can_seek=not is_stream) as file:
+                yield file
+            atomic.commit()
+
+
+@contextlib.contextmanager
+def scratch_file(folder: str | None) -> Iterator[str]:
+    """The path of a new, private file in `folder`, or else in the system's folder for them."""
+    while True:
+        path = os.fsdecode(_core.temporary_path(os.fsencode(folder or tempfile.gettempdir())))
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            break
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
