@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import enum
 import hashlib
@@ -60,6 +59,8 @@ def key_of(name: str) -> object:
 
 def describe_key(key: object) -> str:
     """Text that is the same for equal keys in every process."""
+    import dataclasses  # slow to import, and `inspect` never gets here
+
     if isinstance(key, tuple):
         return f"({','.join(map(describe_key, key))})"
     if isinstance(key, frozenset):
