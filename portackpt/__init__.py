@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ._api.writer import Writer
     from ._backends.rng import RNG
     from ._core import VERSION as __version__  # noqa: F401
-    from ._engine.report import Difference, RestoreReport
+    from ._report import Difference, RestoreReport
     from ._tools.checkpoint import Checkpoint, Info, open, verify
     from ._tools.manager.api import CheckpointManager
 
@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpoint": "_tools.checkpoint",
     "CheckpointManager": "_tools.manager.api",
-    "Difference": "_engine.report",
+    "Difference": "_report",
     "Info": "_tools.checkpoint",
     "RNG": "_backends.rng",
-    "RestoreReport": "_engine.report",
+    "RestoreReport": "_report",
     "Writer": "_api.writer",
     "clone": "_api.clone",
     "load": "_api.load",

@@ -106,3 +106,26 @@ def _blame_missing_folder(error: FileNotFoundError) -> None:
     if folder and not os.path.exists(folder):
         error.strerror = f"the folder {folder!r} does not exist; create it or correct the path"
         error.args = (error.errno, error.strerror)
+
+
+class changing_target:
+    """Makes any error that leaves the block say that the target of a restore has changed."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        notice = "the target is partly restored, so restore it again or build it anew"
+        if isinstance(error, Error):
+            tagged(error, PARTLY_RESTORED).args = (f"{error}; {notice}",)
+        elif isinstance(error, Exception):
+            failure: Exception = Error(f"{type(error).__name__}: {error}; {notice}")
+            if isinstance(error, OSError) and error.errno is None:
+                failure = OSError(f"{self._file}: {error}; {notice}")
+            elif isinstance(error, OSError):
+                name = error.filename or self._file
+                failure = OSError(error.errno, f"{error.strerror}; {notice}", name)
+            raise tagged(failure, PARTLY_RESTORED) from error

@@ -212,6 +212,7 @@ NEEDS_TORCH = {
     "clone to a device": "portackpt.clone(tree(1), device='cuda:0')",
     "move to a device": "portackpt.move(tree(1), 'cuda:0')",
     "distributed": "portackpt.distributed",
+    "lightning": "portackpt.lightning",
     "importing distributed": "import portackpt.distributed",
 }
 
@@ -236,3 +237,13 @@ def test_converting_a_torch_file_says_that_it_needs_torch(python, trained, files
     [line] = run(python, f"assert main(['convert', *{files}]) == 2").stderr.splitlines()
     assert "a torch file needs torch, which is not installed; install it" in line
     assert sorted(os.listdir()) == ["new.pt", "old.pt", "run.h5"]
+
+
+def test_tensors_become_numpy_arrays_where_nobody_can_ask_for_that(python):
+    portackpt.save({"w": torch.ones(3)}, "run.h5", metadata={"loss": torch.tensor(0.5)})
+    code = """
+        portackpt.restore(target := {"w": np.zeros(3, "f4")}, "run.h5")
+        assert_equal(target, {"w": np.ones(3, "f4")})
+        assert_equal(portackpt.open("run.h5").metadata, {"loss": np.array(0.5, "f4")})
+    """
+    run(python, code)

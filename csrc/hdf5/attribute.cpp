@@ -10,11 +10,8 @@ using Integers = std::vector<std::int64_t>;
 
 constexpr std::string_view kVersionAndFlags{"\3\0", 2};
 constexpr std::string_view kUtf8 = "\1";
-
-const std::string& int64_type() {
-  static const std::string type = integer_type(8, true);
-  return type;
-}
+// Not made on first use: a child forked meanwhile would inherit the lock on the exit handlers.
+const std::string kInt64Type = integer_type(8, true);
 
 }  // namespace
 
@@ -32,7 +29,7 @@ void write_attribute(std::string& out, const Attribute& attribute) {
   const std::string_view value = value_bytes(attribute);
   const bool is_text = std::holds_alternative<std::string>(attribute.value);
   const std::string text_type = string_type(static_cast<std::uint32_t>(value.size()));
-  const std::string& datatype = is_text ? text_type : int64_type();
+  const std::string& datatype = is_text ? text_type : kInt64Type;
   std::string dataspace;
   const auto* list = std::get_if<Integers>(&attribute.value);
   write_dataspace(dataspace, list != nullptr ? Shape{list->size()} : Shape{});
@@ -68,7 +65,7 @@ Attribute read_attribute(Cursor& cursor) {
     attribute.value = std::string(text.substr(0, text.find_last_not_of('\0') + 1));
     return attribute;
   }
-  require(datatype == int64_type() && shape.size() <= 1, "an attribute of an unknown type");
+  require(datatype == kInt64Type && shape.size() <= 1, "an attribute of an unknown type");
   if (shape.empty()) {
     attribute.value = cursor.get<std::int64_t>();
     return attribute;

@@ -9,6 +9,7 @@
 #include "checkpoint/dtypes.hpp"
 #include "checkpoint/other_files.hpp"
 #include "python/atomic_file.hpp"
+#include "hdf5/datatype.hpp"
 #include "python/dlpack.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
@@ -160,8 +161,10 @@ py::dict dtype_table() {
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(translate);
   io::check_signals = check_signals;
-  // Builds the checksum's tables now. A child forked while a thread builds them would wait for
-  // ever.
+  // These make their static objects now. A child forked while another thread made one would
+  // inherit a lock, and wait for ever.
+  io::native_file_system();
+  hdf5::string_size(hdf5::string_type(1));
   io::crc32c(std::string(64 << 10, '\0'));
   module.attr("VERSION") = PORTACKPT_VERSION;
   module.attr("DTYPES") = dtype_table();

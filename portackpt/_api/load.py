@@ -73,7 +73,13 @@ def load_entry(
     entry: Entry, device: DeviceSpec = "cpu", trusted: Trusted = (), *, rebuild: bool = False
 ) -> Any:
     """`load`, for one entry of a file that is open."""
-    return _load(entry, Options(Trust(trusted), Placement(device), rebuild), None)
+    arrays = None if rebuild else arrays_without_torch()
+    return _load(entry, Options(Trust(trusted), Placement(device), rebuild, arrays), None)
+
+
+def arrays_without_torch() -> Leaf | None:
+    """Where nobody can say which arrays they want, NumPy's take the place of absent torch's."""
+    return _family("numpy") if registry.lacking("torch") else None
 
 
 def tensor_of(raw: Any, dtype: str, device: DeviceSpec) -> Any:

@@ -8,7 +8,6 @@ from .._engine.match import Matcher
 from .._engine.placement import DeviceSpec, Placement
 from .._engine.plan import execute
 from .._engine.reading import Options
-from .._engine.report import RestoreReport
 from .._engine.trust import Trust, Trusted
 from .._engine.walk import walk
 from .._errors import naming, warn
@@ -19,8 +18,10 @@ from .._file.file import File
 from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
 from .._printable import listed
+from .._report import RestoreReport
 from .._storage import streams
 from .._storage.progress import Progress
+from .load import arrays_without_torch
 from .move import prepare_move
 from .no_match import nothing_matches
 
@@ -52,8 +53,9 @@ def restore(
     also takes the saved shape of whatever is not a parameter.
     """
     with naming(streams.name_of(f)), collector_paused():
-        trust, placement = Trust(trusted, "leave that entry out of the target"), Placement(device)
-        options, renaming = Options(trust, placement, memory=Memory.ORDINARY), Renaming(rename)
+        trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
+        options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
+        renaming = Renaming(rename)
         with File(f, verify=verify, foreign=foreign) as file:
             top = Entry.top(file, None if select is None else Selection(file.root, select))
             matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 Stage = TypeVar("Stage", bound=int)
+
+
+class Turn(enum.IntEnum):
+    """The stages of matching."""
+
+    TREE = enum.auto()  # what the caller gave
+    ATTRIBUTES = enum.auto()  # a path that the caller gave to the same object comes first
+    HELD_ARRAYS = enum.auto()  # they may be views of arrays that are filled
+    KEYS = enum.auto()  # a dict's keys may be those arrays
+    OPTIMIZERS = enum.auto()  # each parameter has to have its paths
+    LAST = enum.auto()
+    CHECKS = enum.auto()  # they look at the whole plan
 
 
 class Agenda(Generic[Stage]):

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from .._file.entry import Entry
-from .._file.node import Node
+from .._file.node import OBJECT, Node, holds_arrays
 from . import registry
 from .findings import NOTHING, Findings, describe, describe_node
 from .kind import Value
@@ -17,6 +17,7 @@ from .plan import Plan
 from .site import Site
 
 _MAKE_ROOM = "give the target that attribute, which for arrays may be None, or pass attributes=True"
+_OTHER_FORM = "build it in the target as it was saved, or set it to None there"
 
 
 def is_stateful(node: Node | None) -> bool:
@@ -38,17 +39,11 @@ def is_unit(entry: Entry) -> bool:
     )
 
 
-def holds_arrays(node: Node) -> bool:
-    """Or generators; under any name, but not through a reference."""
-    seen, pending = {node}, [node]
-    while pending:
-        node = pending.pop()
-        if node.is_array or node.type.endswith("_generator"):
-            return True
-        below = [child for child in (node.children or {}).values() if child not in seen]
-        seen.update(below)
-        pending += below
-    return False
+def _has_state(node: Node, is_visible: bool) -> bool:
+    """A module may have none, and an inner optimizer may have left all of it to its wrapper."""
+    if node.type == "optimizer" and not is_visible:
+        return any(map(holds_arrays, filter(None, (node.get("state"), node.at(f"{OBJECT}/state")))))
+    return node.type != "module" or holds_arrays(node)
 
 
 class Coverage:
@@ -113,31 +108,26 @@ class Coverage:
                 report.unexpected.append(child.path)
 
     def _check_inside(self, entry: Entry, *, is_visible: bool = True) -> None:
+        if entry.type == "reference" and OBJECT in entry.referent().path.split("/"):
+            entry = entry.resolved()  # what has a path of its own is checked there
         node = entry.node
-        if node is not None:
-            if node in self._covered or node in self._seen:
-                return
-            self._seen.add(node)
-            if node.type == "module" and entry in self._entered:
-                self._check_matched(entry)
-                return
-            if node.is_array or (
-                is_stateful(node) and node not in self._objects and entry not in self._consumed
-            ):
-                # Without arrays, a module has no state, and an inner optimizer has its wrapper's.
-                may_be_empty = node.type == "module" or (
-                    node.type == "optimizer" and not is_visible
-                )
-                if not may_be_empty or holds_arrays(node):
-                    self._name(entry, node)
-                return
-            if node in self._left and node not in self._objects and holds_arrays(node):
+        if node in self._covered or node in self._seen:
+            return
+        self._seen.update([node] if node else ())
+        is_matched = node in self._objects or entry in self._consumed
+        if node and node.type == "module" and entry in self._entered:
+            self._check_matched(entry)
+        elif node and (node.is_array or (is_stateful(node) and not is_matched)):
+            if _has_state(node, is_visible):
                 self._name(entry, node)
-                return
-        for child in entry.children.values():
-            self._check_inside(child, is_visible=is_visible)
+        elif node and node in self._left and not is_matched and holds_arrays(node):
+            self._name(entry, node)
+        else:
+            for child in entry.children.values():
+                self._check_inside(child, is_visible=is_visible)
 
     def _name(self, entry: Entry, node: Node) -> None:
         path, current, remedy = self._left.get(node, (entry.path, NOTHING, ""))
-        usual = "build it in the target first" if is_stateful(node) else _MAKE_ROOM
+        usual = _MAKE_ROOM if current == NOTHING else _OTHER_FORM
+        usual = "build it in the target first" if is_stateful(node) else usual
         self._findings.lost(path, describe_node(node), current, remedy or usual)

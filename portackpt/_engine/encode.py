@@ -20,8 +20,8 @@ from .._file.limits import KeyLimits
 from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
 from . import registry, trust
 from .agenda import Agenda
-from .exclusion import Exclusion
-from .kind import Kind, Parts, Unstorable
+from .exclusion import Exclusion, offer_exclusion
+from .kind import Kind, Parts, Unstorable, Value
 from .walk import walk
 
 T = TypeVar("T")
@@ -35,12 +35,13 @@ class Markers(enum.IntEnum):
     ANY = enum.auto()
 
 
-class Stage(enum.IntEnum):
+class Pass(enum.IntEnum):
     """What is stored after the first pass over the tree."""
 
     OPTIMIZERS = enum.auto()  # their state, now that each parameter has its paths
     PARTS = enum.auto()  # what only rebuilding needs
     HIDDEN_OPTIMIZERS = enum.auto()  # the state of optimizers that were found among those parts
+    OTHER_PARTS = enum.auto()  # last, or an object would be met first where nobody restores it
     END = enum.auto()
 
 
@@ -52,7 +53,7 @@ def is_record(node: Node) -> bool:
 class Encoder:
     def __init__(self, exclude: str | Iterable[str] = ()) -> None:
         self.exclusion = Exclusion(exclude)
-        self.agenda = Agenda[Stage]()
+        self.agenda = Agenda[Pass]()
         self.root = Node({}, {})
         self.is_hidden = False  # no path leads to what is stored now
         self.holder: Any = None  # whose attributes are stored now, if `restore` looks at them
@@ -63,6 +64,7 @@ class Encoder:
         # It holds each object, so that the id stays that object's own.
         self._memo: dict[int, tuple[Node, str, Any]] = {}
         self._open: set[Node] = set()
+        self._whole: str | None = None  # the path of the outermost Value that is stored now
         self._state_values: dict[str, Any] = {}
         self._key_limits = KeyLimits()
         self._markers: dict[Node, tuple[Any, Unstorable]] = {}
@@ -74,7 +76,7 @@ class Encoder:
         self.link(root, VALUE, obj, "")
         top = root.get(VALUE)
         root = self.root = root if top is None or top.is_leaf else top
-        self.agenda.run(until=Stage.OPTIMIZERS)
+        self.agenda.run(until=Pass.OPTIMIZERS)
         self.add_metadata(root, metadata)
         self.finish(root)
         return root
@@ -148,10 +150,9 @@ class Encoder:
             marker = atoms.text("unsupported", str(why))
             self._markers[marker] = obj, why
             return marker
-        path = paths.logical(path)
-        leave_out = f", or leave it out with exclude=[{path!r}]" if path else ""
+        leave_out = offer_exclusion(path if self._whole is None else self._whole)
         raise UnsupportedError(
-            f"{paths.shown(path)} is {why}; {why.remedy}{leave_out}"
+            f"{paths.shown(paths.logical(path))} is {why}; {why.remedy}{leave_out}"
         ) from why.__cause__
 
     def _meet_markers_again(self, node: Node, path: str) -> None:
@@ -204,8 +205,12 @@ class Encoder:
             self._key_limits.check(parts.items.values(), path)
         if packed := self._packed(kind, obj, parts):
             return self.remember(obj, packed, path) if kind.mutable else packed
+        outer = self._whole
+        if outer is None and isinstance(kind, Value):
+            self._whole = path
         with self.group(kind, obj, path, remember=kind.is_stored_once(parts)) as node:
             self.fill(node, parts, path, sequence=kind.sequence)
+        self._whole = outer
         return node
 
     def _packed(self, kind: Kind, obj: Any, parts: Parts) -> Node | None:
@@ -286,4 +291,4 @@ class Encoder:
             self.fill(group, parts, paths.join(path, OBJECT))
             self.holder = None
 
-        self.agenda.add(Stage.PARTS, add)
+        self.agenda.add(Pass.PARTS if as_holder else Pass.OTHER_PARTS, add)

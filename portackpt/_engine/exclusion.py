@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,14 @@ from .._file import paths
 from .._file.node import Node
 from .registry import kind_of
 from .walk import is_filled, walk
+
+
+def offer_exclusion(path: str) -> str:
+    """The end of an error about a value. Nothing is rebuilt without the format's own names."""
+    path = paths.logical(path)
+    if not path or paths.is_reserved(path):
+        return ""
+    return f", or leave it out with exclude=[{glob.escape(path)!r}]"
 
 
 class Exclusion:

@@ -12,9 +12,9 @@ from .._file import dtypes, paths
 from .._file.entry import Entry
 from .._file.node import Node
 from .._printable import listed
+from .._report import Difference, RestoreReport
 from . import registry
 from .leaf import Leaf
-from .report import Difference, RestoreReport
 
 NOTHING = "nothing"
 TAKE_SHAPE = "pass attributes=True to take what was saved"
@@ -24,6 +24,11 @@ _NAMES = {"none": "None", "stateful": "an object with a state dict", "numpy_othe
 
 def with_article(noun: str) -> str:
     return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
+
+
+def how_to_replace(path: str) -> str:
+    """For a value in a tuple, or at the root, where a container would change its path."""
+    return "hold it in a list, or use `load`" if path else "use `load`"
 
 
 def describe_node(node: Node | None) -> str:

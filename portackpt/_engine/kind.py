@@ -25,9 +25,11 @@ Types: TypeAlias = Mapping[str, type | tuple[type, ...]]
 class Unstorable(Exception):
     """A value cannot be stored or rebuilt. The message completes "<path> is ..."."""
 
-    def __init__(self, what: str, remedy: str = "") -> None:
+    def __init__(self, what: str, remedy: str = "", *, at_load: str = "") -> None:
+        """`remedy` helps with a save, and `at_load` with a file that is there already."""
         super().__init__(what)
         self.remedy = remedy or "say how to store its class with portackpt.register"
+        self.at_load = at_load
 
 
 class Parts(NamedTuple):

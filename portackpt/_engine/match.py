@@ -10,11 +10,11 @@ from .._file import paths
 from .._file.entry import Entry
 from .._file.node import Node
 from .._file.renaming import Renaming
-from . import attributes, registry
-from .agenda import Agenda
+from . import registry
+from .agenda import Agenda, Turn
 from .coverage import Coverage, is_unit
 from .decode import Decoder
-from .findings import Findings, describe, describe_node
+from .findings import Findings, describe, describe_node, how_to_replace
 from .kind import Kind, Role
 from .leaf import Leaf
 from .match_arrays import ArrayMatcher
@@ -23,7 +23,6 @@ from .plan import LoadState, Plan, Replace, Stage
 from .reading import Options
 from .site import Site, Slot
 from .survey import Existing
-from .turn import Turn
 from .walk import holds_state, walk
 
 _DEEP = 64
@@ -88,12 +87,12 @@ class Matcher:
         kind = registry.kind_of(site.obj)
         if (inner := kind.unwrap(site.obj)) is not site.obj:
             site = site._replace(obj=inner)
-        if site.entry and (site.is_attribute or isinstance(kind, Leaf) or kind.stateful):
+        if site.entry and (site.as_attribute or isinstance(kind, Leaf) or kind.stateful):
             site = self._through_reference(site)
         if id(site.obj) in self._above or self._is_alias(kind, site):
             self.coverage.consume(site.entry)
-        elif site.is_attribute:
-            attributes.match(self, kind, site)
+        elif site.as_attribute:
+            site.as_attribute(self, kind, site)
         else:
             kind.match(self, site)
 
@@ -160,13 +159,13 @@ class Matcher:
             self.coverage.excuse(entry)
             self.findings.refuse(
                 f"{paths.shown(site.path)} is {describe(obj)}{where}, "
-                "so it cannot be replaced; hold it in a dict or a list, or use `load`"
+                f"so it cannot be replaced; {how_to_replace(site.path)}"
             )
         else:
             self.coverage.consume(entry)
             self.findings.restored(site.path, entry.path)
             self.plan.values.survey.add(entry)
-            self.plan.replacements.append(Replace(entry, site.slot, site.is_attribute))
+            self.plan.replacements.append(Replace(entry, site.slot, bool(site.as_attribute)))
             self.plan.reusable.append((entry, site.slot))
             for below, each, kind, _ in walk(obj):
                 if cls := kind.class_of(each):

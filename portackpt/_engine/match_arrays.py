@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from .._file import dtypes, paths
 from .._file.entry import Entry
 from .._file.node import Node
-from . import attributes, registry
+from . import registry
+from .agenda import Turn
 from .findings import NOTHING, TAKE_SHAPE, describe_node
 from .leaf import META, Fill, Leaf
 from .site import Site
-from .turn import Turn
 
 if TYPE_CHECKING:
     from .match import Matcher
@@ -32,7 +33,7 @@ class ArrayMatcher:
         self._saved_storages: set[Any] = set()
 
     def match(self, leaf: Leaf, site: Site) -> None:
-        if not leaf.mutable and site.slot and not site.is_attribute:
+        if not leaf.mutable and site.slot and not site.as_attribute:
             self._matcher.replace(site)
         elif site.is_given or site.slot is None:
             self._match_in_place(leaf, site)
@@ -56,7 +57,7 @@ class ArrayMatcher:
         node = site.entry.node if site.entry else None
         self.rejected.add(id(site.obj))
         remedy = TAKE_SHAPE if self.could_take(leaf, node, site.obj) else ""
-        if site.is_attribute:
+        if site.as_attribute:
             self._matcher.coverage.leave(site, remedy)
         else:
             self._matcher.mismatched(site, describe_node(node), remedy=remedy)
@@ -137,21 +138,14 @@ class ArrayMatcher:
         """The node of each filled array on the same allocation, and how far this one is past it."""
         if self._by_memory is None:
             self._by_memory = defaultdict(list)
-            for node, other in self._filled():
+            for entry, other, *_ in itertools.chain(*self._matcher.plan.fills.values()):
+                node = entry.stored
                 self._saved_storages.add(node.attrs.get("storage", node))
                 family: Any = registry.kind_of(other)
                 if memory := family.memory_of(other):
                     self._by_memory[memory[0]].append((node, memory[1]))
-        own = leaf.memory_of(array)
-        return (
-            [(node, own[1] - start) for node, start in self._by_memory.get(own[0], ())]
-            if own
-            else []
-        )
-
-    def _filled(self) -> list[tuple[Node, Any]]:
-        fills = self._matcher.plan.fills.values()
-        return [(fill.entry.stored, fill.array) for each in fills for fill in each]
+        allocation, own = leaf.memory_of(array) or (None, 0)
+        return [(node, own - start) for node, start in self._by_memory.get(allocation, ())]
 
     def _is_view_as_saved(self, leaf: Leaf, node: Node, array: Any) -> bool:
         """Whether it is a view of an array that is filled, as it was when it was saved."""
@@ -172,7 +166,7 @@ class ArrayMatcher:
         matcher, entry, array = self._matcher, site.entry, site.obj
         is_member = id(array) in self.paths
         if entry is None or entry.node is None:
-            if not site.is_attribute:
+            if not site.as_attribute:
                 matcher.lacks(array, site.path, site.above)
             elif not is_member and site.above.is_whole:
                 matcher.findings.differs(site.path, NOTHING, leaf.describe(array))
@@ -185,8 +179,6 @@ class ArrayMatcher:
             matcher.findings.restored(site.path, entry.path)
         elif self.can_take(leaf, entry.node, array):
             self._renew(leaf, site, entry)
-        elif site.is_attribute and not entry.is_array:
-            attributes.match_setting(matcher, site)
         else:
             self.reject(leaf, site)
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._errors import PARTLY_RESTORED, Error, tagged
+from .._errors import changing_target
 from .._file import paths
 from .._file.entry import Entry
 from .._file.node import Node
@@ -37,6 +36,7 @@ class Stage(enum.IntEnum):
 
     FIRST = enum.auto()  # before arrays are moved and filled
     MODULES = enum.auto()
+    TRAINERS = enum.auto()  # they load optimizers by position, which must not have the last word
     OPTIMIZERS = enum.auto()
     STATEFUL = enum.auto()
     GENERATORS = enum.auto()
@@ -110,7 +110,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
         values.finish()
         del plan.loads[:], early[:], is_early  # so that each state is freed once it is loaded
         file.check(late, keep_cached=True)
-        with _changing(file.name):
+        with changing_target(file.name):
             _load(queue, Stage.FIRST)
             if move:
                 move()
@@ -196,22 +196,3 @@ def _reuse_memory(plan: Plan, filled: dict[Leaf, list[tuple[Node, Any]]]) -> Non
         ):
             arrays.loaded[node] = slot.get()
             filled.setdefault(kind, []).append((node, slot.get()))
-
-
-@contextlib.contextmanager
-def _changing(file: str) -> Iterator[None]:
-    notice = "the target is partly restored, so restore it again or build it anew"
-    try:
-        yield
-    except Error as error:
-        tagged(error, PARTLY_RESTORED).args = (f"{error}; {notice}",)
-        raise
-    except Exception as error:
-        failure: Exception
-        if not isinstance(error, OSError):
-            failure = Error(f"{type(error).__name__}: {error}; {notice}")
-        elif error.errno is None:
-            failure = OSError(f"{file}: {error}; {notice}")
-        else:
-            failure = OSError(error.errno, f"{error.strerror}; {notice}", error.filename or file)
-        raise tagged(failure, PARTLY_RESTORED) from error

@@ -11,27 +11,34 @@ from .kind import Unstorable
 # What says nothing about the node that was being decoded, or has named it already.
 PASSED_ON = (Error, OSError, RecursionError, MemoryError, Warning)
 WITHOUT_LIBRARY = 'read the values with load(f, arrays="numpy", rebuild=False)'
+_AS_DATA = "pass rebuild=False to `load` without `trusted`"  # a trusted class is rebuilt even so
 
 
 def _shown(path: str) -> str:
     return paths.shown(paths.logical(path))
 
 
-def cannot_load(path: str, why: str) -> Error:
-    return UnsupportedError(f"cannot load {_shown(path)}: {why}; leave it out with `select`")
-
-
-def cannot_rebuild(path: str, why: str) -> Error:
+def cannot_load(path: str, why: str, remedy: str = "") -> Error:
+    remedy += ", or " if remedy else ""
     return UnsupportedError(
-        f"cannot rebuild {_shown(path)}: {why}; build the objects yourself and fill them with "
-        "`restore`, pass rebuild=False to `load`, or leave it out with `select`"
+        f"cannot load {_shown(path)}: {why}; {remedy}leave it out with `select`"
+    )
+
+
+def cannot_rebuild(path: str, why: str, remedy: str = "", *, has_class: bool = True) -> Error:
+    as_data = f"{_AS_DATA}, " if has_class else ""
+    remedy = remedy or "build the objects yourself and fill them with `restore`"
+    return UnsupportedError(
+        f"cannot rebuild {_shown(path)}: {why}; {remedy}, {as_data}or leave it out with `select`"
     )
 
 
 def failed(node: Node, path: str, error: Exception) -> Error:
     """A class may have changed since the save. For a built-in type, the file is at fault."""
     if isinstance(error, Unstorable):
-        return cannot_rebuild(path, f"it is {error}")
+        return cannot_rebuild(
+            path, f"it is {error}", error.at_load, has_class="class" in node.attrs
+        )
     # An argument may be a value of the file's, which could take for ever to print.
     said = ", ".join(repr(each)[:300] for each in error.args if isinstance(each, str))
     problem = f"{type(error).__name__}({said})"
@@ -50,7 +57,7 @@ def unknown_type(kind: str, path: str) -> Error:
 
 
 def other_kind(name: str, saved_as: str, path: str) -> Error:
-    remedy = "pass rebuild=False to `load`"
+    remedy = _AS_DATA
     if saved_as == "registered":
         remedy = "call portackpt.register for it first"
     return UnsupportedError(

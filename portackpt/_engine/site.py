@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .._file import paths
@@ -85,7 +85,8 @@ class Site(NamedTuple):
     entry: Entry | None
     above: Entry  # the nearest entry that the file has
     is_given: bool = True  # the caller put it in the tree, so its memory may be written
-    is_attribute: bool = False  # it is kept beside a state dict, so it need not fit
+    # For what is kept beside a state dict, and need not fit: what matches it in its kind's place.
+    as_attribute: Callable[[Any, Kind, Site], None] | None = None
     beside: Any = None  # an array on whose device new ones are made
 
     def child(self, kind: Kind, name: str, key: Any, obj: Any, entry: Entry | None) -> Site:
@@ -98,4 +99,4 @@ class Site(NamedTuple):
             slot = Slot(kind, key, parent=self.slot)
         path, above = paths.join(self.path, name), self.entry or self.above
         is_given = self.is_given and kind.is_transparent(self.obj)
-        return Site(obj, path, slot, entry, above, is_given, self.is_attribute, self.beside)
+        return Site(obj, path, slot, entry, above, is_given, self.as_attribute, self.beside)

@@ -117,16 +117,19 @@ class Entry:
         steps: dict[str, Entry | None] = {}
         for name, child in self.links():
             child.is_attribute = name in attributes
-            above, _, last = name.rpartition(".")
-            parent = self._step(above, group, steps) if above and last else None
-            (parent.children if parent else children)[last if parent else name] = child
+            parent, end = None, len(name)
+            while parent is None and (end := name.rfind(".", 0, end)) > 0:
+                # The rest must not pass for a reserved name.
+                if name[end + 1 : end + 2] not in ("", "."):
+                    parent = self._step(name[:end], group, steps)
+            (parent.children if parent else children)[name[end + 1 :] if parent else name] = child
         table = group.at(f"{ATTRIBUTES}/_metadata")
         for name, metadata in table.items() if table else ():
             if found := self.child(name) if names.unescape(name) else self:
                 found.metadata = metadata
 
     def _step(self, prefix: str, group: Node, known: dict[str, Entry | None]) -> Entry | None:
-        """The entry for the start of a dotted key. None if the key has to stay in one piece."""
+        """The entry for the start of a dotted key. None if that is a key itself, or no name."""
         if prefix not in known:
             above, dot, step = prefix.rpartition(".")
             known[prefix] = None
@@ -142,19 +145,19 @@ class Entry:
     def child(self, name: str) -> Entry | None:
         """A dotted name also finds what is nested."""
         found = self.children.get(name)
-        if found is not None or "." not in name:
-            return found
-        found = self
-        for step in name.split("."):
-            found = found.children.get(step) if found else None
-        return found
+        return found if found is not None or "." not in name else self._below(name.split("."))
 
     def at(self, path: str) -> Entry | None:
         """What lies at a path, in which a dot and a slash can stand for each other."""
-        found: Entry | None = self
-        for name in path.strip("/").split("/") if path.strip("/") else ():
-            found = found and (found.child(name) or found.link(name))
-        return found
+        return self._below(paths.canonical(path).split("/")) if path.strip("/") else self
+
+    def _below(self, steps: list[str]) -> Entry | None:
+        """A key that extends another key keeps some of its dots, so steps may have to be joined."""
+        for count in range(1, len(steps) + 1):
+            child = self.children.get(".".join(steps[:count]))
+            if found := child and (child._below(steps[count:]) if steps[count:] else child):
+                return found
+        return None
 
     def follow(self, path: str) -> Entry | None:
         """What lies at a path of stored names, as the file itself writes them."""

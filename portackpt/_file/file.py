@@ -151,7 +151,7 @@ class File:
         """A list of strings, packed or not. No node is an empty list."""
         if node is None:
             return []
-        if node.children is not None:
+        if node.children is not None and all(child.children is None for _, child in node.items()):
             return [self.text(child, path) for _, child in node.items()]
         try:
             if node.dtype == "string":

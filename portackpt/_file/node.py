@@ -122,6 +122,19 @@ def datasets_under(root: Node) -> list[Node]:
     return [node for node in seen if node.children is None]
 
 
+def holds_arrays(node: Node) -> bool:
+    """Or generators; under any name, but not through a reference."""
+    seen, pending = {node}, [node]
+    while pending:
+        node = pending.pop()
+        if node.is_array or node.type.endswith("_generator"):
+            return True
+        below = [child for child in (node.children or {}).values() if child not in seen]
+        seen.update(below)
+        pending += below
+    return False
+
+
 def malformed(path: str, problem: str) -> FormatError:
     return FormatError(
         f"{path or 'the root'} breaks the format: {problem}; report this to whatever wrote the file"

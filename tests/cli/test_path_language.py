@@ -85,7 +85,6 @@ def test_diff_names_a_change_by_a_path_that_both_files_know(model, command, layo
     assert change.replace(".", "/").startswith("changed model/0/weight: 1 of 6 elements differ")
 
 
-@pytest.mark.xfail(strict=True, reason="a step lacks a key that extends another key")
 def test_a_key_that_extends_another_key_lies_under_their_step(command):
     layer = {"weight": torch.ones(2), "weight.absmax": torch.ones(1)}
     portackpt.save({f"0.{key}": value for key, value in layer.items()}, "flat.h5")

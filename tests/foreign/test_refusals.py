@@ -110,9 +110,9 @@ def test_zeros_may_be_compressed_as_far_as_deflate_goes(file, monkeypatch):
         options = {"chunks": (4 << 20,), "compression": 9}
         zeros = out.create_dataset("zeros", data=np.zeros(4 << 20, "u1"), **options)
         assert zeros.nbytes > 1000 * zeros.id.get_storage_size()
-        refusals.Budget(zeros.id.get_storage_size()).charge(zeros.id, "zeros")
+        refusals.SizeLimit(zeros.id.get_storage_size()).charge(zeros.id, "zeros")
         with pytest.raises(LimitError, match="stores 100,"):
-            refusals.Budget(100).charge(zeros.id, "zeros")
+            refusals.SizeLimit(100).charge(zeros.id, "zeros")
 
 
 def test_damage_that_libhdf5_notices_is_a_corrupt_error(file):

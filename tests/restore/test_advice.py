@@ -147,7 +147,7 @@ def test_the_name_of_another_format_is_a_warning(tmp_path, name):
 
 def test_the_error_for_untrusted_classes_names_no_argument_that_restore_lacks(file):
     portackpt.save({"config": Config()}, file)
-    with pytest.raises(UntrustedError, match=r"\], or leave that entry out of the target$"):
+    with pytest.raises(UntrustedError, match=r"\], or leave it out with `select`$"):
         portackpt.restore({"config": None}, file)
 
 

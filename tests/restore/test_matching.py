@@ -33,7 +33,7 @@ def test_parts_without_tensors_are_replaced_whole(file):
 
 def test_a_plain_value_in_a_tuple_is_an_error(file):
     portackpt.save((Net(), 3), file)
-    with pytest.raises(MismatchError, match=r"1 is an int inside a tuple.*dict or a list"):
+    with pytest.raises(MismatchError, match=r"1 is an int inside a tuple.*in a list"):
         portackpt.restore((Net(), 0), file, strict=False)
     target = [Net(), 0]
     portackpt.restore(target, file)

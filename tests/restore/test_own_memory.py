@@ -186,3 +186,74 @@ def save_beside_a_thread_that_rebinds(file, in_background):
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_save_keeps_the_memory_that_another_thread_lets_go_of(file, in_background):
     assert in_fresh_process(save_beside_a_thread_that_rebinds, file, in_background) == {True}
+
+
+def test_arrays_that_nothing_else_can_see_are_filled_where_they_are(file):
+    def build(value):
+        model = Net()
+        model.table, model.counts = {"rows": [torch.full((3,), value)]}, np.full(2000, value)
+        run = trained(model, lr=torch.tensor(value))
+        return {**run, "statistic": np.full(2000, value)}
+
+    def addresses(run):
+        tensors = run["model"].table["rows"][0], run["optimizer"].param_groups[0]["lr"]
+        arrays = run["model"].counts, run["statistic"]
+        return [*(each.data_ptr() for each in tensors), *(each.ctypes.data for each in arrays)]
+
+    saved, target = build(0.5), build(0.25)
+    portackpt.save(saved, file)
+    before = addresses(target)
+    portackpt.restore(target, file)
+    assert addresses(target) == before
+    assert_same(target, saved)
+
+
+def test_an_array_that_the_caller_holds_is_replaced_in_the_tree(file):
+    portackpt.save({"a": np.ones(2000), "b": np.full(2000, 2.0)}, file)
+    zeros = np.zeros(2000)
+    target = {"a": zeros, "b": zeros}
+    portackpt.restore(target, file)
+    assert (target["a"].mean(), target["b"].mean(), zeros.mean()) == (1, 2, 0)
+
+
+def test_a_rate_that_is_also_in_the_tree_stays_the_optimizers(file):
+    saved, target = ({"lr": (lr := torch.tensor(rate)), **trained(lr=lr)} for rate in (0.5, 0.25))
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert target["optimizer"].param_groups[0]["lr"] is target["lr"]
+    assert target["lr"].item() == 0.5
+
+
+def test_a_trained_attribute_stays_bound_to_an_optimizer_outside_the_tree(file):
+    saved, model = Net(), Net()
+    saved.scale, model.scale = (torch.full((1,), n, requires_grad=True) for n in (1.0, 2.0))
+    optimizer = optim.SGD([model.scale])
+    portackpt.save(saved, file)
+    portackpt.restore(model, file)
+    assert optimizer.param_groups[0]["params"][0] is model.scale
+    assert model.scale.item() == 1
+
+
+def test_an_input_that_needs_a_gradient_is_still_the_callers(file):
+    saved, model, inputs = Net(), Net(), batch(1).requires_grad_()
+    saved.last, model.last = batch(0).requires_grad_(), inputs
+    portackpt.save(saved, file)
+    portackpt.restore(model, file)
+    assert_same((inputs.detach(), model.last), (batch(1), saved.last))
+
+
+@pytest.mark.parametrize("width", [4, 1000])
+def test_tensors_that_restore_and_clone_create_can_be_resized(file, width):
+    model = nn.Linear(width, width)
+    optimizer = optim.Adam(model.parameters())
+    model(torch.ones(width)).sum().backward()
+    optimizer.step()
+    saved = {"model": model, "optimizer": optimizer, "best": torch.ones(width, width)}
+    portackpt.save(saved, file, fsync=False)
+    other = nn.Linear(width, width)
+    target = {"model": other, "optimizer": optim.Adam(other.parameters()), "best": None}
+    portackpt.restore(target, file)
+    for run in (target, portackpt.clone(saved)):
+        moment = run["optimizer"].state[run["model"].weight]["exp_avg"]
+        for tensor in (run["best"], moment, run["model"].weight):
+            assert tensor.untyped_storage().resize_(0).nbytes() == 0

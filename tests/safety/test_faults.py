@@ -152,6 +152,18 @@ def test_a_refusal_keeps_the_old_file_and_says_why(shimmed, file, name, number, 
     assert words in shimmed(refusal_of_a_save, file, name, number)[0]
 
 
+def save_where_nothing_can_be_synced(file):
+    with spoiled(Rule("fsync", error=errno.EINVAL)):
+        with pytest.raises(OSError, match="save with fsync turned off"):
+            portackpt.save(generation(1), file)
+        portackpt.save(generation(1), file, fsync=False)
+    return only_generation(file)
+
+
+def test_a_file_system_that_cannot_sync_takes_a_save_without_fsync(shimmed, file):
+    assert shimmed(save_where_nothing_can_be_synced, file) == 1
+
+
 def test_a_failed_sync_is_not_tried_again_since_that_would_hide_the_loss(shimmed, file):
     assert shimmed(refusal_of_a_save, file, "fsync", errno.EIO)[1] == 1
 

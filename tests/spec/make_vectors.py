@@ -83,7 +83,7 @@ def valid_files():
     """A function for each, since an existing one is not made again."""
     training = vector_training
     trees = [*vector_values.TREES, dtypes, training.modules, training.not_rebuildable]
-    trees += [training.optimizers, training.stateful, training.generators]
+    trees += [training.optimizers, training.stateful, training.generators, training.helpers]
     files = {make.__name__: saved(make) for make in trees}
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
     files |= {make.__name__: make for make in (bcomplex32, other_writer, later_additions)}

@@ -155,3 +155,10 @@ def test_later_additions_are_ignored_or_named():
 
 def test_a_sharded_directory_is_one_tree():
     assert_same(portackpt.load(VECTORS / "sharded"), {"step": 3, "w": torch.arange(4.0).view(2, 2)})
+
+
+def test_helpers_and_wrappers_are_rebuilt_and_restored():
+    assert_same(load("helpers"), vector_training.helpers())
+    target = vector_training.helpers(steps=0)
+    portackpt.restore(target, path_of("helpers"))
+    assert_same(target, vector_training.helpers())

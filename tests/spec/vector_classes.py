@@ -76,6 +76,35 @@ class Countdown(torch.optim.SGD):
         self.left = state["left"]
 
 
+class Kit:
+    """A plain helper object."""
+
+    def __init__(self, model):
+        self.critic = torch.nn.Linear(2, 1, bias=False).double()
+        self.optimizer = torch.optim.SGD([model.bias, self.critic.weight], lr=0.5, momentum=0.5)
+
+
+class Forwarding:
+    """A wrapper around an optimizer."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Measured(torch.Tensor):
+    def __getstate__(self):
+        return [self.unit]
+
+    def __setstate__(self, state):
+        [self.unit] = state
+
+
 def negate(module, inputs, output):
     return -output
 
@@ -91,4 +120,4 @@ def describe(module, state, prefix, metadata):
 portackpt.register(Interval, lambda i: dict(enumerate(i.ends)), lambda s: Interval(s[0], s[1]))
 
 TRUSTED = [Point, Colour, Metres, Options, Marked, Settings, Settings.doubled, Pickled, Interval]
-TRUSTED += [Position, Countdown, negate, note_loading, describe]
+TRUSTED += [Position, Countdown, negate, note_loading, describe, Kit, Forwarding, Measured]

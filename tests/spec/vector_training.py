@@ -87,3 +87,20 @@ def generators():
         "torch": torch.Generator().manual_seed(7),
         "global": portackpt.RNG(),
     }
+
+
+def helpers(steps=1):
+    """State that lies only among an object's parts, and a wrapper that counts as its optimizer."""
+    model = _filled(nn.Linear(2, 2))
+    model.kit = own.Kit(model)
+    _filled(model.kit.critic)
+    optimizer = own.Forwarding(torch.optim.SGD([model.weight], lr=0.5, momentum=0.5))
+    for _ in range(steps):
+        for each in (optimizer.inner, model.kit.optimizer):
+            for parameter in each.param_groups[0]["params"]:
+                parameter.grad = torch.ones_like(parameter)
+            each.step()
+            each.zero_grad()
+    length = torch.full((1,), float(steps)).as_subclass(own.Measured)
+    length.unit = "m" * steps
+    return {"model": model, "optimizer": optimizer, "length": length}

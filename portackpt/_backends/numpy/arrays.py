@@ -12,6 +12,7 @@ from ... import _core
 from ..._engine import refusals
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
+from ..._engine.findings import how_to_replace
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.leaf import Leaf, Memory, Spec
 from ..._errors import UnsupportedError
@@ -32,6 +33,9 @@ PIECE_SIZE = 8 << 20
 def _name_of(dtype: np.dtype[Any]) -> str | None:
     """None unless a dataset can hold it."""
     return dtype.name if dtype.isnative and dtypes.to_numpy(dtype.name) is not None else None
+
+
+_AS_TENSOR = 'load it with arrays="torch"'
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -100,7 +104,7 @@ class Arrays(Leaf):
         node = entry.stored
         if node.children is not None:
             why = f"it is a {node.type} tensor, which NumPy has no array for"
-            raise refusals.cannot_load(entry.path, why)
+            raise refusals.cannot_load(entry.path, why, _AS_TENSOR)
         return decoder.arrays.loaded[node]
 
     def spec(self, array: Any) -> Spec:
@@ -119,8 +123,7 @@ class Arrays(Leaf):
     def check_target(self, array: Any, path: str) -> None:
         if not array.flags.writeable:
             raise UnsupportedError(
-                f"{paths.shown(path)} is a read-only array; hold it in a dict or a list, where it "
-                "can be replaced"
+                f"{paths.shown(path)} is a read-only array; {how_to_replace(path)}"
             )
 
     def check_fills(self, matcher: Any, fills: list[Any]) -> list[Any]:
@@ -128,8 +131,8 @@ class Arrays(Leaf):
         for entry, array, path, _ in fills:
             if (entry.node.dtype, entry.node.shape) != self.spec(array)[:2]:
                 matcher.findings.refuse(
-                    f"{paths.shown(path)} is of another dtype or shape in the file; hold it in a "
-                    "dict or a list, where it can be replaced"
+                    f"{paths.shown(path)} is of another dtype or shape in the file; "
+                    f"{how_to_replace(path)}"
                 )
         return fills
 
@@ -146,7 +149,7 @@ class Arrays(Leaf):
                 dtype = _dtype(specs[node].dtype if node in specs else node.dtype)
             except Unstorable as why:
                 raise refusals.cannot_load(
-                    file.paths_of([node.id or 0])[0], f"it is {why}"
+                    file.paths_of([node.id or 0])[0], f"it is {why}", _AS_TENSOR
                 ) from None
             made[node] = np.empty(
                 node.shape, dtype, order="F" if node.attrs.get("order") == "F" else "C"

@@ -50,7 +50,7 @@ class Comparison:
         self._is_flattened = flattened.is_flattened(matcher.file)
         self._originals: Originals | None = None
         self.fits = True
-        self.lacks_keys = False
+        self.lacks_keys = self.has_optimizer = False
         self.devices: dict[Node, str] = {}  # where the object's own arrays will be
 
     def edited(
@@ -198,6 +198,7 @@ class Comparison:
         self, entry: Entry, current: Mapping[Any, Any], path: str
     ) -> tuple[str, str] | None:
         """What does not fit. The object hands this to torch, which goes by position."""
+        self.has_optimizer = True
         stored, state = entry.link("param_groups"), entry.stored.get("state")
         if stored is None or not isinstance(current["param_groups"], list):
             return None
@@ -209,7 +210,11 @@ class Comparison:
         if saved != own:
             return f"for groups of {saved} parameters", f"for groups of {own}"
         if state and state.children:
-            self._matcher.findings.warn_of_positions(path)
+            self._matcher.findings.warn_of_positions(
+                path,
+                "save the optimizer itself beside its model, in place of the object that holds it, "
+                "to have them matched by path",
+            )
         return None
 
     def _sequence(self, entry: Entry, current: Any, path: str, needs_keys: bool) -> Node:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+from ..._engine.agenda import Turn
 from ..._engine.decode import Decoder, is_hashable
 from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.match import Matcher
 from ..._engine.site import Site, Slot
 from ..._engine.survey import Survey
 from ..._engine.trust import DEFAULT
-from ..._engine.turn import Turn
 from ..._engine.walk import holds_only_data, holds_state
 from ..._errors import warn
 from ..._file import atoms, flattened, names, paths
@@ -131,7 +131,9 @@ class Mapping(Container):
     def screen(self, cls: Any, parts: Parts) -> None:
         super().screen(cls, parts)
         if "factory" in parts.extras and not screening.is_cheap_factory(parts.extras["factory"]):
-            raise Unstorable("a defaultdict whose factory may do any amount of work")
+            raise Unstorable(
+                "a defaultdict whose factory may do any amount of work", "store its items in a dict"
+            )
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
         children = node.children or {}

@@ -105,7 +105,9 @@ class Object(Kind):
                 set_attribute(obj, field.name, field.default)
             elif field.init:
                 raise Unstorable(
-                    f"a {type(obj).__name__} without its field {field.name!r}, which has no default"
+                    f"a {type(obj).__name__} without its field {field.name!r}, which has no "
+                    "default",
+                    at_load="give the field a default",
                 )
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:

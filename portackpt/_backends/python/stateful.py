@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._engine import registry, trust
+from ..._engine.agenda import Turn
 from ..._engine.encode import Encoder, Markers
 from ..._engine.findings import describe_node
 from ..._engine.kind import Kind, Parts, Role, Unstorable
@@ -14,7 +15,6 @@ from ..._engine.match import Matcher
 from ..._engine.plan import Stage
 from ..._engine.site import Site
 from ..._engine.survey import Survey
-from ..._engine.turn import Turn
 from ..._file import paths
 from ..._file.entry import Entry
 from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
@@ -101,7 +101,8 @@ class HasState(Kind):
         load = functools.partial(self._give, site.obj, kept, self.adapt(matcher, site, current))
         check = functools.partial(self._check, site.obj, entry.path)
         state = Entry(entry.file, edited, entry.path, saved.record)
-        decoder = matcher.load(self.stage, {VALUE: state}, load, check, max(self.role, Role.EXACT))
+        stage = Stage.TRAINERS if comparison.has_optimizer else self.stage
+        decoder = matcher.load(stage, {VALUE: state}, load, check, max(self.role, Role.EXACT))
         for node, device in comparison.devices.items():
             decoder.arrays.overrides[node]["device"] = device
 

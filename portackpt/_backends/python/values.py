@@ -59,7 +59,10 @@ class Record(Value):
         for name in self.item_types:
             value = parts.items.get(name)
             if isinstance(value, int) and value.bit_length() > MOST_BITS:
-                raise Unstorable(f"a {self.name} whose {name!r} has more than {MOST_BITS:,} bits")
+                raise Unstorable(
+                    f"a {self.name} whose {name!r} has more than {MOST_BITS:,} bits",
+                    "store its integers instead",
+                )
 
 
 def _fields(*names: str) -> Callable[[Any], dict[str, Any]]:

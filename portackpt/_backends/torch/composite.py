@@ -66,7 +66,7 @@ def _integers(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.storage_offset() or not tensor.is_contiguous():
             raise Unstorable(
                 f"a view of a {tensor.dtype} tensor, whose elements share bytes",
-                "call clone() on it",
+                "store the tensor that it is a view of",
             )
         return view.set_(tensor.untyped_storage())
     return view.set_(

@@ -57,8 +57,9 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 def check_target(tensor: torch.Tensor, path: str) -> None:
     if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
         raise UnsupportedError(
-            f"{paths.shown(path)} is sharded over processes; restore before sharding, or use "
-            "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader"
+            f"{paths.shown(path)} is sharded over processes; restore before sharding, or read a "
+            "directory of shards with torch.distributed.checkpoint.load and "
+            "portackpt.distributed.StorageReader"
         )
     if _has_memory(tensor) and tensor.numel():
         end = tensor.storage_offset() + layout.span(tensor.shape, tensor.stride())

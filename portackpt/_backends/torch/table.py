@@ -10,7 +10,8 @@ from torch import nn
 
 from ... import _core
 from ..._engine import trust
-from ..._engine.encode import Encoder, Stage
+from ..._engine.encode import Encoder, Pass
+from ..._engine.exclusion import offer_exclusion
 from ..._engine.kind import Unstorable
 from ..._errors import LimitError, UnsupportedError
 from ..._file import paths
@@ -24,8 +25,7 @@ _FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_
 
 
 def _without_data(path: str, why: str) -> UnsupportedError:
-    path = paths.logical(path)
-    leave_out = f", or leave it out with exclude=[{path!r}]" if path else ""
+    path, leave_out = paths.logical(path), offer_exclusion(path)
     return UnsupportedError(
         f"{paths.shown(path)} has no data ({why}); materialise it first{leave_out}"
     )
@@ -53,7 +53,7 @@ class TensorTable:
     def __init__(self, encoder: Encoder | None = None) -> None:
         if encoder is not None:
             encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.usual))
-            encoder.agenda.add(Stage.END, self._note_overlaps)
+            encoder.agenda.add(Pass.END, self._note_overlaps)
         self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others

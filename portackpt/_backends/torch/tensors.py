@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._engine import attributes, registry
+from ..._engine import registry
 from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder, Stage, is_record
+from ..._engine.encode import Encoder, Pass, is_record
 from ..._engine.kind import Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
 from ..._engine.match import Matcher
 from ..._engine.placement import Placement
-from ..._engine.plan import Stage as LoadStage
+from ..._engine.plan import Stage
 from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._errors import DeviceError, warn
@@ -26,7 +26,7 @@ from ..._file import names, paths
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import STATE, TENSORS, VALUE, Node, malformed
-from ..python import objects, screening
+from ..python import attributes, objects, screening
 from . import composite, copies, dtypes, filling, identity, layout, moving, reading, torch_private
 from .table import TensorTable
 
@@ -64,7 +64,7 @@ class Tensors(Leaf):
         if is_record(node):
             above, _, name = (path or VALUE).rpartition("/")
             home = paths.join(paths.join(above, TENSORS), name)
-            encoder.agenda.add(Stage.PARTS, encoder.fill, node, parts, home)
+            encoder.agenda.add(Pass.PARTS, encoder.fill, node, parts, home)
         return node
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
@@ -195,7 +195,7 @@ class Tensors(Leaf):
             saved = {"state": Entry(entry.file, state, entry.path, entry.record.record(STATE))}
             load = functools.partial(_give_state, tensor)
             matcher.load(
-                LoadStage.STATEFUL,
+                Stage.STATEFUL,
                 saved,
                 load,
                 lambda state: self.screen(type(tensor), Parts({}, state)),

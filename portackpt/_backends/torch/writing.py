@@ -17,7 +17,7 @@ from . import staging
 SLOT_SIZE = 8 << 20
 
 
-class Stager:
+class TensorStager:
     def write(self, writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
         staged = [node for node in nodes if type(node.data) is Staged]
         needed = sum(padded(node.nbytes) for node in staged)
@@ -65,4 +65,4 @@ class Stager:
         lane.fence()()
 
 
-STAGER = Stager()
+STAGER = TensorStager()

@@ -17,7 +17,7 @@ from ..._errors import Error
 from ..node import Node
 from . import edits, refusals
 from .datasets import Stored
-from .survey import CHECKSUMS, Survey
+from .survey import CHECKSUMS, ForeignTree
 
 
 def main(argument: str) -> None:
@@ -56,7 +56,7 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
     with refusals.reading(""):
         file = h5py.File(original, "r")
     with file:
-        survey = Survey(file, os.path.getsize(original))
+        survey = ForeignTree(file, os.path.getsize(original))
         root = survey.run()
         if survey.is_ours:
             edits.reconcile(root, survey.added)
@@ -73,7 +73,7 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
     return {"edited": edited, "dropped": survey.dropped}
 
 
-def _edited(streamed: list[Node], survey: Survey, copy: str) -> list[int | None]:
+def _edited(streamed: list[Node], survey: ForeignTree, copy: str) -> list[int | None]:
     """The copy has the original's block size, so equal bytes have equal checksums."""
     with h5py.File(copy, "r") as file:
         fresh = file[CHECKSUMS][()]

@@ -80,7 +80,7 @@ def check_storage(dataset: Any, path: str) -> None:
             )
 
 
-class Budget:
+class SizeLimit:
     """Keeps what the datasets declare in proportion to the file."""
 
     def __init__(self, file_size: int) -> None:

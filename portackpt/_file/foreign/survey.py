@@ -20,11 +20,11 @@ _ORDER = ".order"
 _BLOCK_SIZES = [1 << power for power in range(6, 25)]
 
 
-class Survey:
+class ForeignTree:
     """Only in a file of ours do attributes, escapes and reserved names mean anything."""
 
     def __init__(self, file: Any, size: int) -> None:
-        self._file, self._budget = file, refusals.Budget(size)
+        self._file, self._budget = file, refusals.SizeLimit(size)
         self._nodes: dict[Any, Node | None] = {}  # by address; None while a group is being read
         self._is_closed = False  # whether the file is known to have no external link
         self.is_ours = False

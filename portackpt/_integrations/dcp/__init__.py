@@ -1,8 +1,1 @@
 """Storage for torch.distributed.checkpoint."""
-
-from ... import _backends  # noqa: F401  (it tells the registry of torch)
-from ..._engine import registry
-
-if registry.lacking("torch"):
-    _error = registry.not_installed("portackpt.distributed", "torch")
-    raise ModuleNotFoundError(str(_error), name="torch")

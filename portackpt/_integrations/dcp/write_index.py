@@ -12,25 +12,25 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ..._backends.torch import dtypes
-from ..._engine.encode import Encoder, Stage
+from ..._engine.encode import Encoder, Pass
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.node import REQUIRED_FEATURES, Node
 from ..._file.sharded import nesting
 from ..._file.sharded.index import FEATURE, PLANNER_DATA, TABLE
 from ..._file.sharded.tiling import Point, Tiling
-from .write_shard import Chunk, Value
+from .write_shard import Chunk, PickledValue
 
 
 class IndexDraft:
     """`root` is ready to be written, and names the shards in `files`."""
 
     def __init__(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, PickledValue] = {}
         self._chunks: defaultdict[str, list[Chunk]] = defaultdict(list)
         self.files: dict[str, int] = {}
         for result in (result for of_rank in results for result in of_rank):
-            if isinstance(stored := result.storage_data, Value):
+            if isinstance(stored := result.storage_data, PickledValue):
                 self._values[result.index.fqn] = stored
             else:
                 self._chunks[result.index.fqn].append(stored)
@@ -64,7 +64,7 @@ class IndexDraft:
             home = paths.join(TABLE, PLANNER_DATA)
             encoder.link(table, PLANNER_DATA, metadata.planner_data, home)
         encoder.attach(self.root, TABLE, table)
-        encoder.agenda.drop(Stage.OPTIMIZERS)  # their parameters have no paths here
+        encoder.agenda.drop(Pass.OPTIMIZERS)  # their parameters have no paths here
         encoder.finish(self.root)
 
     def _group(self, way: list[str], following: nesting.Steps) -> Node:

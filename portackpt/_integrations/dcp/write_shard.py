@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
     shard: str
 
 
-class Value(NamedTuple):
+class PickledValue(NamedTuple):
     """A value on its way to the coordinator, which stores it in the index as data.
 
     It is pickled here, because a failure inside the gather would leave the other ranks waiting.
@@ -88,7 +88,7 @@ def _is_composite(item: WriteItem) -> bool:
     return True
 
 
-def _value(item: WriteItem, planner: Any) -> Value:
+def _value(item: WriteItem, planner: Any) -> PickledValue:
     if not hasattr(planner, "lookup_object"):
         raise UnsupportedError(
             f"{item.index.fqn} is not a tensor, and a {type(planner).__name__} offers it only as "
@@ -97,7 +97,7 @@ def _value(item: WriteItem, planner: Any) -> Value:
         )
     value = planner.lookup_object(item.index)
     encode({item.index.fqn: value}, None, ())  # what cannot be stored fails before any writing
-    return Value(pickle.dumps(value))
+    return PickledValue(pickle.dumps(value))
 
 
 def _chunk(item: Any, planner: SavePlanner, table: TensorTable) -> tuple[Point, Node]:

@@ -84,7 +84,7 @@ def _pieces(path: str, start: int, size: int) -> Iterator[bytes]:
         yield from read_pieces(file, size)
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
     """A dataset, with the dtype and shape that the header gives it."""
 
     node: Node
@@ -92,7 +92,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, Tensor]:
+def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, StoredTensor]:
     nodes = flat.flatten(top, notes)
     if _METADATA in nodes:
         raise UnsupportedError(
@@ -111,7 +111,7 @@ def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, 
         dtype, shape = flat.same_bits(key, node, _CODES, notes)
         if dtype == _PAIRS:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-        tensors[key] = Tensor(node, _CODES[dtype], shape)
+        tensors[key] = StoredTensor(node, _CODES[dtype], shape)
     flat.note_ties({key: tensor.node for key, tensor in tensors.items()}, notes)
     return tensors
 
@@ -136,7 +136,7 @@ def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes) -> None
 
 
 def write_tensors(
-    reader: PieceReader, tensors: dict[str, Tensor], metadata: dict[str, str], out: IO[bytes]
+    reader: PieceReader, tensors: dict[str, StoredTensor], metadata: dict[str, str], out: IO[bytes]
 ) -> None:
     """The header keeps the order. So does the data, unless that would misalign a tensor."""
     order = list(tensors)
@@ -162,6 +162,6 @@ def write_tensors(
             out.write(piece.data)
 
 
-def _starts(tensors: dict[str, Tensor], order: list[str]) -> dict[str, int]:
+def _starts(tensors: dict[str, StoredTensor], order: list[str]) -> dict[str, int]:
     sizes = (tensors[key].node.nbytes for key in order)
     return dict(zip(order, itertools.accumulate(sizes, initial=0), strict=False))

@@ -12,9 +12,9 @@ from typing import Any, Literal, SupportsFloat
 from ..._api.background import start_save
 from ..._api.restore import restore
 from ..._api.save import checked_metadata, save
-from ..._engine.report import RestoreReport
 from ..._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
 from ..._printable import listed
+from ..._report import RestoreReport
 from ..._storage import streams
 from ..._storage.folders import folder_at
 from .catalog import Catalog, file_name, is_damage, signature

@@ -40,7 +40,7 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, CorruptError)
 
 
-class _Record(NamedTuple):
+class _Known(NamedTuple):
     version: object
     is_own: bool = False
     metric: float | None = None
@@ -53,7 +53,7 @@ class Catalog:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._files: dict[int, Listed] = {}
-        self._records: dict[int, _Record] = {}
+        self._records: dict[int, _Known] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._noted: set[int] = set()
         self._findings: dict[int, str | None] = {}  # not noted yet; None for a sound file
@@ -115,22 +115,22 @@ class Catalog:
                     found[step] = record.metric
         return found
 
-    def _record(self, step: int) -> _Record:
+    def _record(self, step: int) -> _Known:
         if step not in self._records:
             self._records[step] = self._read(step, self._files[step])
         return self._records[step]
 
-    def _read(self, step: int, file: Listed) -> _Record:
+    def _read(self, step: int, file: Listed) -> _Known:
         if file.is_link:  # saving would follow it, into what may be another run
-            return _Record(file.version)
+            return _Known(file.version)
         try:
             with Checkpoint(self.path(step)) as checkpoint:
                 signed = checkpoint.metadata.get(_KEY)
         except FileNotFoundError:  # deleted since it was listed
-            return _Record(None)
+            return _Known(None)
         except Error as error:
-            return _Record(file.version, is_damaged=is_damage(error))
+            return _Known(file.version, is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:
-            return _Record(file.version)
+            return _Known(file.version)
         metric = signed.get("metric")
-        return _Record(file.version, True, metric if isinstance(metric, float) else None)
+        return _Known(file.version, True, metric if isinstance(metric, float) else None)

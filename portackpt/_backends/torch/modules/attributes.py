@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ...._engine import attributes, registry, trust
+from ...._engine import registry, trust
 from ...._engine.findings import NOTHING, with_article
 from ...._engine.kind import Kind
 from ...._engine.leaf import Fill
@@ -15,6 +15,7 @@ from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.entry import Entry
 from ...._file.node import OBJECT
+from ...python import attributes
 from ...python.screening import library_methods
 from .. import torch_private
 from . import structure

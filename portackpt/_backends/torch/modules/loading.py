@@ -13,7 +13,7 @@ from . import structure
 from .load_code import LoadCode
 
 
-class Loading(NamedTuple):
+class ModuleLoading(NamedTuple):
     root: nn.Module
     path: str
     code: LoadCode

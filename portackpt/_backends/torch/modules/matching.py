@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...._engine import registry
+from ...._engine.agenda import Turn
 from ...._engine.coverage import is_unit
 from ...._engine.findings import describe, describe_node
 from ...._engine.kind import Kind, Role
@@ -15,7 +16,6 @@ from ...._engine.leaf import CPU, Fill
 from ...._engine.match import Matcher
 from ...._engine.plan import Stage
 from ...._engine.site import Site, Slot
-from ...._engine.turn import Turn
 from ...._engine.walk import arrays_in
 from ...._errors import UnsupportedError
 from ...._file import names, paths
@@ -27,7 +27,7 @@ from ...state_dicts import as_dict
 from .. import dtypes, torch_private
 from . import attributes, order, rehearsal, structure
 from .load_code import EXTRA_STATE, LoadCode
-from .loading import Loading
+from .loading import ModuleLoading
 from .rehearsal import Outcome, Placeholder
 from .saved_keys import SavedKeys
 
@@ -52,10 +52,10 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
         matcher.mismatched(site, describe_node(entry.node), "a module")
     elif entry is not None:
         matcher.coverage.enter(entry)
-        _Match(matcher, kind, site, entry, mounts, tensors).run()
+        _ModuleMatch(matcher, kind, site, entry, mounts, tensors).run()
 
 
-class _Match:
+class _ModuleMatch:
     def __init__(
         self,
         matcher: Matcher,
@@ -250,9 +250,7 @@ class _Match:
         if not (entry and entry.node and entry.node.is_tensor and buffers.get(name, ...) is None):
             return False
         path, beside = self._path_of(key), next(iter(self._tensors.values()), None)
-        self._matcher.replace(
-            Site(None, path, Slot(self._kind, name, module), entry, entry, False, True)
-        )
+        self._matcher.replace(Site(None, path, Slot(self._kind, name, module), entry, entry, False))
         if beside is not None:
             arrays = self._matcher.arrays
             self._matcher.agenda.add(
@@ -304,7 +302,9 @@ class _Match:
         matcher = self._matcher
         foreseen = {*outcome.missing, *outcome.misfits, *filter(self._is_left_out, self._tensors)}
         own_keys = {key for key in handed if key in self._expected and key not in self._tensors}
-        loading = Loading(self._site.obj, self._site.path, self._code, matcher.findings, metadata)
+        loading = ModuleLoading(
+            self._site.obj, self._site.path, self._code, matcher.findings, metadata
+        )
         load = functools.partial(loading.run, list(self._saved), self._aliases, foreseen, own_keys)
         values = {
             key: Entry(

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from ...._engine.agenda import Turn
 from ...._engine.match import Matcher
-from ...._engine.turn import Turn
 from ...._file import paths
 from ...._file.entry import Entry
 from ...._file.node import Node
+from ...._printable import listed
 
 _Shapes = tuple[tuple[int, ...], ...]
 
@@ -45,10 +46,12 @@ def _warn(matcher: Matcher) -> None:
     for decoder in matcher.plan.decoders():
         restored.update(decoder.survey.arrays)
     weights = {node for node, array in matcher.arrays.by_node.items() if _is_parameter(array)}
+    found = []
     for path, node in paths.walk(matcher.file.root):
         items = [item for _, item in node.items()] if node.type in ("list", "tuple") else []
         is_restored = items and restored.issuperset(items) and not weights.issuperset(items)
         if is_restored and tuple(item.shape for item in items) in matcher.notes["orders"]:
-            matcher.findings.warn_of_positions(
-                path, "they are not, so keep it in a dict by name instead"
-            )
+            found.append(paths.shown(path))
+    if found:
+        remedy = "they are not, so keep such tensors in a dict by name"
+        matcher.findings.warn_of_positions(listed(found, 3), remedy)

@@ -15,7 +15,7 @@ from ...._file.node import UNOWNED, malformed
 from . import groups, state
 
 
-class Loading(NamedTuple):
+class OptimizerLoading(NamedTuple):
     """Values are keyed by a parameter's index, or by their name in the saved group."""
 
     optimizer: Any
@@ -37,15 +37,16 @@ class Loading(NamedTuple):
             raise malformed(path, f"it is {why}") from why
 
     def _own_states(self, parameters: list[torch.Tensor]) -> dict[Any, Any]:
-        optimizer = self.optimizer
+        """Those of the parameters that are not restored, and of keys that are no parameter."""
+        optimizer, states = self.optimizer, {}
         if not state.overrides_load(optimizer):
             numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-            return {numbers.get(id(key), key): value for key, value in optimizer.state.items()}
-        if len(self.restored) == len(parameters):
-            return {}
-        own = optimizer.state_dict()
-        indices = {n: i for i, n in enumerate(n for g in own["param_groups"] for n in g["params"])}
-        states = {indices.get(key, key): value for key, value in own["state"].items()}
+            states = {numbers.get(id(key), key): value for key, value in optimizer.state.items()}
+        elif len(self.restored) < len(parameters):
+            own = optimizer.state_dict()
+            members = (number for group in own["param_groups"] for number in group["params"])
+            indices = {number: index for index, number in enumerate(members)}
+            states = {indices.get(key, key): value for key, value in own["state"].items()}
         return {key: value for key, value in states.items() if key not in self.restored}
 
     def run(self, values: dict[Any, Any]) -> None:

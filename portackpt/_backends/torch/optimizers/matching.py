@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...._engine import attributes, registry, trust
-from ...._engine.coverage import holds_arrays
+from ...._engine import registry, trust
+from ...._engine.agenda import Turn
 from ...._engine.decode import Decoder
 from ...._engine.findings import describe, describe_node
 from ...._engine.kind import Kind
@@ -16,15 +16,15 @@ from ...._engine.match import Matcher
 from ...._engine.placement import COUNTERS
 from ...._engine.plan import Stage
 from ...._engine.site import Site, Slot
-from ...._engine.turn import Turn
 from ...._file import names, paths
 from ...._file.entry import Entry
-from ...._file.node import UNOWNED, Node
+from ...._file.node import UNOWNED, Node, holds_arrays
+from ...python import attributes
 from ...python.containers import DICT
 from ...python.objects import OBJECT, own_attributes
 from .. import layout, torch_private
 from . import devices, flat, groups, state
-from .loading import Loading
+from .loading import OptimizerLoading
 from .members import Pairing, Saved, misfit, saved_members
 
 
@@ -33,7 +33,9 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
     if entry.type in ("optimizer", "stateful") and entry.node:
         matcher.objects[entry.node] = site.obj
     matcher.notes.setdefault("optimized", set()).update(map(id, state.parameters_of(site.obj)))
-    matcher.agenda.add(Turn.OPTIMIZERS, _Match(matcher, site.obj, entry.contents, site.path).run)
+    matcher.agenda.add(
+        Turn.OPTIMIZERS, _OptimizerMatch(matcher, site.obj, entry.contents, site.path).run
+    )
     if entry.type == "optimizer":
         _match_attributes(matcher, kind, site, entry)
 
@@ -54,7 +56,7 @@ def _match_attributes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) ->
     attributes.match_all(matcher, kind, site._replace(beside=beside), own, saved)
 
 
-class _Match:
+class _OptimizerMatch:
     def __init__(self, matcher: Matcher, optimizer: Any, entry: Entry, path: str) -> None:
         self._matcher, self._entry, self._optimizer, self._path = matcher, entry, optimizer, path
         self._states: dict[int, Saved] = {}  # by the index of the parameter that gets it
@@ -196,7 +198,7 @@ class _Match:
         entries: dict[Any, Entry] = {i: m.state for i, m in self._states.items() if m.state}
         is_own_code = not state.has_load_code(optimizer)
         filled = {id(each) for group in state.groups_of(optimizer) for each in group.values()}
-        loading = Loading(
+        loading = OptimizerLoading(
             optimizer, set(self._states), options, filled & matcher.arrays.sources.keys()
         )
         if not state.overrides_load(optimizer):

@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .._notebook import section
-from .._printable import printable
+from ._notebook import section
+from ._printable import printable
 
 _SHOWN_IN_TEXT = 10
 _SHOWN_IN_HTML = 2000

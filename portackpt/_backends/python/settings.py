@@ -1,0 +1,74 @@
+"""Settings: plain numbers, strings and flags, and the built-in containers of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._engine import registry
+from ..._engine.kind import Kind
+from ..._engine.match import Matcher
+from ..._engine.walk import walk
+from ..._errors import FormatError, UnsupportedError
+from ..._file import atoms, paths
+from ..._file.entry import Entry
+from ..._file.node import Node
+
+OTHER = object()  # what the file has is no setting
+
+
+def _is_plain(kind: Kind | None) -> bool:
+    return kind is not None and (kind.is_container or kind.name == "numpy_scalar")
+
+
+def is_setting(value: Any) -> bool:
+    return all(_is_plain(visit.kind) for visit in walk(value))
+
+
+def is_vacant(value: Any) -> bool:
+    """None, or a container of nothing else: a place for state that is made late."""
+    return value is None or (
+        registry.kind_of(value).is_container
+        and all(
+            kind.is_container
+            and all(
+                x is None or registry.kind_of(x).is_container
+                for x in kind.split(obj).items.values()
+            )
+            for _, obj, kind, _ in walk(value)
+        )
+    )
+
+
+def is_saved(entry: Entry, value: Any) -> bool:
+    """A quick look at a scalar, since nearly all are as they were saved."""
+    own, node = atoms.ENCODERS[type(value)](value), entry.stored
+    return node.data == own.data and node.attrs == own.attrs
+
+
+def _holds_a_setting(node: Node) -> bool:
+    is_bare = "class" not in node.attrs and all(
+        n[0] != "." or n == ".maxlen" for n in node.children or ()
+    )
+    return is_bare and (
+        node.type in atoms.DECODERS or (not node.is_array and _is_plain(registry.named(node.type)))
+    )
+
+
+def read(matcher: Matcher, entry: Entry) -> Any:
+    if not all(_holds_a_setting(node) for _, node in paths.walk(entry.stored)):
+        return OTHER
+    try:
+        return matcher.read_now(entry)
+    except (
+        FormatError,
+        UnsupportedError,
+    ):  # `load` would refuse it, but it is no part of the state
+        return OTHER
+
+
+def differ(saved: Any, current: Any) -> bool:
+    """NaN is like NaN."""
+    try:
+        return bool(saved != current and repr(saved) != repr(current))
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return True

@@ -1,0 +1,77 @@
+"""Following the remedy of an error about sharded tensors or checkpoints gives the saved values."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import sharding
+from support.trees import assert_same
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+import portackpt
+from portackpt import FormatError, UnsupportedError
+from portackpt.__main__ import main
+
+pytestmark = [pytest.mark.unjudged, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+
+TREE = {"w": torch.arange(4.0)}
+
+
+@pytest.fixture
+def shard(monkeypatch):
+    """Shards a tensor over this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield lambda tensor: distribute_tensor(tensor, DeviceMesh("cpu", [0]), [Shard(0)])
+    dist.destroy_process_group()
+
+
+def test_a_sharded_tensor_is_gathered_or_goes_through_the_storage(file, tmp_path, shard):
+    tree = {"w": shard(TREE["w"])}
+    with pytest.raises(UnsupportedError, match=r"StorageWriter, or gather it first with full_ten"):
+        portackpt.save(tree, file)
+    portackpt.save({"w": tree["w"].full_tensor()}, file)
+    sharding.save(tree, tmp_path / "shards")
+    for saved in (file, tmp_path / "shards"):
+        target, plain = {"w": shard(torch.zeros(4))}, {"w": torch.zeros(4)}
+        with pytest.raises(UnsupportedError, match=r"restore before sharding, or read a directory"):
+            portackpt.restore(target, saved)
+        portackpt.restore(plain, saved)
+        assert_same(plain, TREE)
+    assert_same(sharding.load(target, tmp_path / "shards")["w"].full_tensor(), TREE["w"])
+
+
+def test_an_index_is_read_by_its_directory_or_merged(file, tmp_path):
+    sharding.save(TREE, directory := tmp_path / "shards")
+    with pytest.raises(UnsupportedError, match=r"open its directory .*convert DIRECTORY FILE"):
+        portackpt.load(directory / "index.h5")
+    assert main(["convert", str(directory), str(file)]) == 0
+    for saved in (directory, file):
+        assert_same(portackpt.load(saved), TREE)
+
+
+def test_a_checkpoint_under_the_name_of_an_index_is_passed_itself(tmp_path):
+    portackpt.save(TREE, tmp_path / "index.h5")
+    with pytest.raises(FormatError, match="pass that file"):
+        portackpt.load(tmp_path)
+    assert_same(portackpt.load(tmp_path / "index.h5"), TREE)
+
+
+def test_a_checkpoint_of_torchs_writer_is_loaded_and_saved_again(tmp_path):
+    dcp.save(TREE, storage_writer=dcp.FileSystemWriter(old := tmp_path / "old"))
+    with pytest.raises(FormatError, match=r"with FileSystemReader, and save it with .*StorageWri"):
+        portackpt.load(old)
+    dcp.load(state := {"w": torch.zeros(4)}, storage_reader=dcp.FileSystemReader(old))
+    sharding.save(state, tmp_path / "new")
+    assert_same(portackpt.load(tmp_path / "new"), TREE)
+
+
+def test_a_directory_loads_once_its_missing_shard_is_copied(tmp_path):
+    sharding.save(TREE, tmp_path)
+    [shard] = sharding.shards_of(tmp_path)
+    data = shard.read_bytes()
+    shard.unlink()
+    with pytest.raises(portackpt.CorruptError, match="copy the directory again"):
+        portackpt.load(tmp_path)
+    shard.write_bytes(data)
+    assert_same(portackpt.load(tmp_path), TREE)
