@@ -8,8 +8,8 @@
 
 #include "checkpoint/dtypes.hpp"
 #include "checkpoint/other_files.hpp"
-#include "python/atomic_file.hpp"
 #include "hdf5/datatype.hpp"
+#include "python/atomic_file.hpp"
 #include "python/dlpack.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"

@@ -18,7 +18,7 @@ from ..._file.streaming import PieceReader
 from ..._storage import output
 from . import flat, safetensors_files
 from .contents import Contents
-from .safetensors_files import Tensor
+from .safetensors_files import StoredTensor
 
 EXTENSION = ".safetensors.index.json"
 SHARD_SIZE = 5_000_000_000
@@ -123,9 +123,9 @@ def write(top: Entry, reader: PieceReader, path: str, shard_size: int, notes: No
         undo.pop_all()
 
 
-def _split(tensors: dict[str, Tensor], shard_size: int) -> list[dict[str, Tensor]]:
+def _split(tensors: dict[str, StoredTensor], shard_size: int) -> list[dict[str, StoredTensor]]:
     """In order. A tensor larger than a shard gets one to itself."""
-    shards: list[dict[str, Tensor]] = [{}]
+    shards: list[dict[str, StoredTensor]] = [{}]
     used = 0
     for key, tensor in tensors.items():
         if shards[-1] and used + tensor.node.nbytes > shard_size:
