@@ -64,7 +64,8 @@ class Coverage:
         return entry in self._entered
 
     def consume(self, entry: Entry | None) -> None:
-        self._consumed.update([entry] if entry else ())
+        if entry is not None:
+            self._consumed.add(entry)
 
     def excuse(self, entry: Entry | None) -> None:
         """It is named in the report already, or gets into the target without being read."""
@@ -108,6 +109,8 @@ class Coverage:
                 report.unexpected.append(child.path)
 
     def _check_inside(self, entry: Entry, *, is_visible: bool = True) -> None:
+        if entry.node in self._covered and entry.type != "reference":
+            return
         if entry.type == "reference" and OBJECT in entry.referent().path.split("/"):
             entry = entry.resolved()  # what has a path of its own is checked there
         node = entry.node

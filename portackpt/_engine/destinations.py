@@ -46,7 +46,7 @@ class Destinations:
                 continue
             device = origin = leaf.device(array)
             if leaf.mutable:
-                device = placement.by_path(visit.path for visit in visits[key]) or origin
+                device = placement.by_path([visit.path for visit in visits[key]]) or origin
             if origin == META and decided is not None:
                 device = decided.get(key, META)
             elif origin == META and device != META:

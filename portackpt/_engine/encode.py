@@ -252,6 +252,8 @@ class Encoder:
             if shortcut and id(child) not in memo and (made := shortcut(child)) is not None:
                 children[name] = made
                 memo[id(child)] = made, prefix + name, child
+                if name is key:
+                    continue
             else:
                 self.link(node, name, child, prefix + name)
             if name not in children:

@@ -47,6 +47,7 @@ class Fill(NamedTuple):
     array: Any
     path: str
     is_read: bool = True  # or else load code copies them in
+    is_like: bool = False  # see `Leaf.is_like`
 
 
 class Leaf(Kind):
@@ -80,6 +81,10 @@ class Leaf(Kind):
     def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
         """Whether the saved values can be put in, and stay the kind of value that they are."""
         raise NotImplementedError
+
+    def is_like(self, entry: Entry, array: Any) -> bool:
+        """A quick yes for the usual array: it fits, and there is nothing to check or to report."""
+        return False
 
     def is_trained(self, array: Any) -> bool:
         return False

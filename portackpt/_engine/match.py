@@ -87,20 +87,16 @@ class Matcher:
         kind = registry.kind_of(site.obj)
         if (inner := kind.unwrap(site.obj)) is not site.obj:
             site = site._replace(obj=inner)
-        if site.entry and (site.as_attribute or isinstance(kind, Leaf) or kind.stateful):
-            site = self._through_reference(site)
+        entry, is_whole = site.entry, site.as_attribute or isinstance(kind, Leaf) or kind.stateful
+        if entry and is_whole and entry.type == "reference":
+            self.coverage.consume(entry)
+            site = site._replace(entry=entry.resolved())
         if id(site.obj) in self._above or self._is_alias(kind, site):
             self.coverage.consume(site.entry)
         elif site.as_attribute:
             site.as_attribute(self, kind, site)
         else:
             kind.match(self, site)
-
-    def _through_reference(self, site: Site) -> Site:
-        entry: Any = site.entry
-        if entry.type == "reference":
-            self.coverage.consume(entry)
-        return site._replace(entry=entry.resolved())
 
     def _is_alias(self, kind: Kind, site: Site) -> bool:
         """Whether this container is matched with this node already. Then it shares the outcome."""

@@ -67,16 +67,20 @@ class ArrayMatcher:
         self.paths[id(array)].append(paths.canonical(path))
         if entry is None:
             matcher.lacks(array, path, site.above)
-        elif self.can_take(leaf, entry.node, array):
+        elif (is_like := leaf.is_like(entry, array)) or self.can_take(leaf, entry.node, array):
             matcher.coverage.consume(entry)
             matcher.findings.restored(path, entry.path)
-            self.fill(leaf, Fill(entry, array, path))
+            self.fill(leaf, Fill(entry, array, path, True, is_like))
             if entry.record is not None:
                 leaf.match_record(matcher, site)
         else:
             self.reject(leaf, site)
 
     def fill(self, leaf: Leaf, fill: Fill) -> None:
+        if fill.is_like:
+            self._note(leaf, fill.entry, fill.array, fill.path)
+            self._matcher.plan.fills[leaf].append(fill)
+            return
         self.note_source(leaf, fill.entry, fill.array, fill.path)
         self.compare(leaf, fill.entry, fill.array, fill.path)
         leaf.plan_fill(self._matcher, fill)
@@ -85,15 +89,19 @@ class ArrayMatcher:
         """Note that `array` is restored from `entry`, perhaps through load code."""
         matcher, node = self._matcher, entry.node
         leaf.check_target(array, path)
-        self.sources.setdefault(id(array), []).append(entry)
-        self._by_memory = None
         if leaf.device(array) == META and id(array) not in matcher.plan.meta_devices:
             device = matcher.placement.for_saved(node.device if node else "cpu", [path])
             matcher.plan.meta_devices[id(array)] = device
+        self._note(leaf, entry, array, path)
+
+    def _note(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
+        matcher, node = self._matcher, entry.node
+        self.sources.setdefault(id(array), []).append(entry)
+        self._by_memory = None
         if node is not None:
             self.by_node.setdefault(node, array)
-            identity = entry.record or node
-            if leaf.is_trained(array) and identity.attrs.keys() & {"parameter", "requires_grad"}:
+            attrs = (identity := entry.record or node).attrs
+            if ("parameter" in attrs or "requires_grad" in attrs) and leaf.is_trained(array):
                 self.parameters.setdefault(identity, array)
                 matcher.plan.values.arrays.overrides[node]["device"] = self.device_of(array, path)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from .._errors import MismatchError
 from . import names, paths
 from .file import File
-from .node import ATTRIBUTES, MEMBER_LISTS, OBJECT, PLAIN, VALUE, Node, malformed
+from .node import ATTRIBUTES, MEMBER_LISTS, OBJECT, PLAIN, TENSORS, VALUE, Node, malformed
 from .selection import Selection, subset
 
 
@@ -19,6 +19,7 @@ class Entry:
     """
 
     __slots__ = (
+        "_by_name",
         "_children",
         "file",
         "is_attribute",
@@ -41,6 +42,7 @@ class Entry:
         self.file, self.node, self.path, self.record = file, node, path, record
         self.selection = None if selection is None or selection.takes(path) else selection
         self._children: dict[str, Entry] | None = None if node else {}
+        self._by_name: dict[str, Entry] | None = None  # the children, by their stored names
         self.is_attribute = False  # a module has it beside its state dict
         self.is_rearranged = False  # `rename` changed something inside
         self.metadata: Node | None = None  # what a state dict's `_metadata` has for it
@@ -81,11 +83,12 @@ class Entry:
 
     def link(self, name: str) -> Entry | None:
         """The child that is stored under exactly this name, which may be a reserved one."""
-        child = self.node.get(name) if self.node else None
-        if self.node is None or child is None:
+        children = self.node.children if self.node else None
+        if not children or name not in children:
             return None
-        path = self.path if name == VALUE else paths.join(self.path, name)
-        return Entry(self.file, child, path, self.node.record(name), self.selection)
+        path = self.path if name == VALUE else f"{self.path}/{name}" if self.path else name
+        record = children[TENSORS].get(name) if TENSORS in children else None
+        return Entry(self.file, children[name], path, record, self.selection)
 
     def links(self) -> Iterator[tuple[str, Entry]]:
         """The selected children, under the names that they are stored with."""
@@ -105,17 +108,19 @@ class Entry:
         """The selected children, with dotted keys split into steps."""
         if self._children is None:
             self._children = {}
-            self._split_keys(self.contents.stored, self._children)
+            if self.node is None or self.node.children:
+                self._split_keys(self.contents.stored, self._children)
         return self._children
 
     @children.setter
     def children(self, children: dict[str, Entry]) -> None:
-        self._children = children
+        self._children, self._by_name = children, None
 
     def _split_keys(self, group: Node, children: dict[str, Entry]) -> None:
         attributes = set(self.file.texts(group.get(PLAIN), self.path))
         steps: dict[str, Entry | None] = {}
-        for name, child in self.links():
+        self._by_name = dict(self.links())
+        for name, child in self._by_name.items():
             child.is_attribute = name in attributes
             parent, end = None, len(name)
             while parent is None and (end := name.rfind(".", 0, end)) > 0:
@@ -144,7 +149,7 @@ class Entry:
 
     def child(self, name: str) -> Entry | None:
         """A dotted name also finds what is nested."""
-        found = self.children.get(name)
+        found = self.children.get(name) or (self._by_name or {}).get(name)
         return found if found is not None or "." not in name else self._below(name.split("."))
 
     def at(self, path: str) -> Entry | None:
@@ -161,6 +166,11 @@ class Entry:
 
     def follow(self, path: str) -> Entry | None:
         """What lies at a path of stored names, as the file itself writes them."""
+        above, _, last = path.rpartition("/")
+        group = self.node.at(above) if self.node and VALUE not in path and path[:1] != "/" else None
+        if group and (node := group.get(last)):  # spare an entry for each step
+            where = paths.join(self.path, path)
+            return Entry(self.file, node, where, group.record(last), self.selection)
         found: Entry | None = self
         for name in path.strip("/").split("/") if path.strip("/") else ():
             found = found and (found.link(name) or found.contents.link(name))

@@ -61,7 +61,9 @@ class Node:
 
     @property
     def type(self) -> str:
-        return str(self.attrs.get("type", "tensor" if self.children is None else "dict"))
+        if "type" in self.attrs:
+            return str(self.attrs["type"])
+        return "tensor" if self.children is None else "dict"
 
     @property
     def is_dense(self) -> bool:
@@ -95,7 +97,7 @@ class Node:
     def at(self, path: str) -> Node | None:
         node: Node | None = self
         for name in path.split("/") if path else ():
-            node = node.get(name) if node else None
+            node = node.children.get(name) if node and node.children else None
         return node
 
     def record(self, name: str) -> Node | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from .. import _core
@@ -20,16 +22,15 @@ def take_snapshot(root: Node, idle: list[Bytes]) -> Bytes:
         for node in datasets_under(root)
         if node.nbytes and not isinstance(node.data, (bytes, memoryview))
     ]
-    size = sum(padded(node.nbytes) for node in nodes)
+    *offsets, size = itertools.accumulate(map(padded, [node.nbytes for node in nodes]), initial=0)
     if idle and not size <= len(idle[0]) <= 2 * size:
         idle.clear()
     if stager := stager_of(nodes):
         buffer = stager.buffer([n.data.owner for n in nodes if type(n.data) is Staged], size, idle)
     else:
         buffer = idle.pop() if idle else np.empty(size, np.uint8)
-    base, offset = buffer.ctypes.data, 0
-    copies, staged, sources = [], [], []
-    for node in nodes:
+    base, copies, staged = buffer.ctypes.data, [], []
+    for node, offset in zip(nodes, offsets, strict=True):
         source = node.data
         if type(source) is InMemory:
             copies.append((base + offset, source.address, node.nbytes))
@@ -40,10 +41,9 @@ def take_snapshot(root: Node, idle: list[Bytes]) -> Bytes:
             for piece in (np.frombuffer(each, np.uint8) for each in source.pieces()):
                 buffer[at : at + len(piece)] = piece
                 at += len(piece)
-        sources.append(source)
-        node.data = InMemory(base + offset, buffer)
-        offset += padded(node.nbytes)
     _core.copy(copies)
     if stager:
         stager.copy(staged)
+    for node, offset in zip(nodes, offsets, strict=True):
+        node.data = InMemory(base + offset, buffer)
     return buffer

@@ -65,6 +65,9 @@ def stager_of(nodes: Sequence[Node]) -> Stager | None:
 
 def write_data(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
     """Write the data of `nodes`, which the writer awaits in this order."""
+    if {type(node.data) for node in nodes} == {InMemory}:
+        writer.write([(node.data.address, node.nbytes) for node in nodes], advance)
+        return
     for node in nodes:
         if type(node.data) is memoryview:
             node.data = InMemory(np.frombuffer(node.data, np.uint8).ctypes.data, node.data)

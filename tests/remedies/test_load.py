@@ -250,4 +250,4 @@ def test_a_dataclass_that_gained_a_field_is_restored_once_that_has_a_default(fil
         portackpt.restore({"config": cls(0, 0)}, file)
     cls = dataclasses.make_dataclass("Config", ["old", ("new", int, 5)])
     portackpt.restore(target := {"config": cls(0, 0)}, file)
-    assert_same(vars(target["config"]), {"old": VALUES, "new": 5})
+    assert_same(dataclasses.asdict(target["config"]), {"old": VALUES, "new": 5})

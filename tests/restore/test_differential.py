@@ -9,7 +9,7 @@ import portackpt
 pytestmark = pytest.mark.unjudged
 
 # The later seeds each have one way in which a restore can write memory that it was not given.
-SEEDS = [*range(100), 125, 459, 585, 604, 719, 895, 1100, 2533, 2537]
+SEEDS = [*range(100), 125, 459, 585, 604, 719, 895, 1100, 2533, 2537, 5042, 5093]
 
 
 @pytest.fixture(autouse=True)

@@ -128,7 +128,7 @@ class Arrays(Leaf):
 
     def check_fills(self, matcher: Any, fills: list[Any]) -> list[Any]:
         """An array is filled only if it cannot be replaced. It has to be like the saved one."""
-        for entry, array, path, _ in fills:
+        for entry, array, path, *_ in fills:
             if (entry.node.dtype, entry.node.shape) != self.spec(array)[:2]:
                 matcher.findings.refuse(
                     f"{paths.shown(path)} is of another dtype or shape in the file; "

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._engine.leaf import Memory
+from ..._engine.leaf import Memory, Spec
 from . import identity, layout, torch_private
 
 
@@ -30,9 +30,8 @@ def _copy_all(tensors: Sequence[torch.Tensor], devices: Sequence[str]) -> list[t
     specs = []
     for position, (index, source) in enumerate(zip(indices, ordinary, strict=True)):
         storage, offset = shared.get(position, (None, 0))
-        specs.append(
-            layout.spec_of(source)._replace(device=devices[index], storage=storage, offset=offset)
-        )
+        dtype, shape, _, strides, *_ = layout.spec_of(source)
+        specs.append(Spec(dtype, shape, devices[index], strides, storage, offset))
     copies = dict(zip(indices, layout.arrange(specs, Memory.ORDINARY), strict=True))
     for index, source in enumerate(sources):
         if index not in copies:

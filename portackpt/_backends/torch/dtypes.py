@@ -10,6 +10,7 @@ from ..._core import DTYPES
 from ..._errors import UnsupportedError
 
 STORABLE: dict[torch.dtype, str] = {vars(torch)[n]: n for n in DTYPES if n in vars(torch)}
+WITHOUT_KERNELS = frozenset(dtype for dtype, name in STORABLE.items() if DTYPES[name][1])
 
 
 def name_of(dtype: torch.dtype) -> str:

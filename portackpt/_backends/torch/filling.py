@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +23,23 @@ from . import copies, dtypes, identity, layout, torch_private
 from .identity import PLAIN_CLASSES
 
 _COMPARED_AT_ONCE = 8 << 20
+
+
+def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
+    """Every call into torch shows in the time to restore many small tensors, so this makes few."""
+    return (
+        node is not None
+        and node.is_dense
+        and type(tensor) in PLAIN_CLASSES
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and (dtypes.STORABLE.get(tensor.dtype), tensor.shape) == (node.dtype, node.shape)
+        and tensor.requires_grad == bool(node.attrs.get("requires_grad"))
+        and tensor.storage_offset() * tensor.itemsize + node.nbytes
+        <= tensor.untyped_storage().nbytes()
+    )
 
 
 def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
@@ -121,25 +139,46 @@ def prepare(fill: Fill) -> None:
 
 def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
     """Tensors that share memory can only take values that agree. Each tie is filled once."""
-    first: dict[Any, Fill] = {}
-    in_place = []
-    for fill in fills:
-        node, tensor = fill.entry.stored, fill.array
-        stays = _has_memory(tensor) and tensor.numel() and not _is_resized(node, tensor)
-        other = first.setdefault(layout.view_key(tensor) if stays else id(tensor), fill)
-        if other is not fill:
-            matcher.coverage.excuse(fill.entry)
-            if not _have_same_values(matcher.file, node, other.entry.stored):
-                _refuse_tie(matcher, other, fill)
-        elif stays and node.is_dense:
-            in_place.append(fill)
-            _check_expanded(matcher, fill)
-    places = [layout.place_of(fill.array) for fill in in_place]
-    for run in layout.overlapping_runs(places):
-        overlapping = [(in_place[index], places[index].begin) for index in run]
-        if not _overlap_as_saved(overlapping):
-            _try_out(matcher, overlapping, max(places[index].end for index in run))
-    return list(first.values())
+    repeats: set[int] = set()
+
+    def firsts(indices: Iterable[int], key: Callable[[torch.Tensor], Any]) -> list[int]:
+        first: dict[Any, int] = {}
+        for index in indices:
+            other = first.setdefault(key(fills[index].array), index)
+            if other != index:
+                repeats.add(index)
+                matcher.coverage.excuse(fills[index].entry)
+                nodes = fills[index].entry.stored, fills[other].entry.stored
+                if not _have_same_values(matcher.file, *nodes):
+                    _refuse_tie(matcher, fills[other], fills[index])
+        return list(first.values())
+
+    places = {
+        i: place for i in firsts(range(len(fills)), id) if (place := _place(matcher, fills[i]))
+    }
+    indices = list(places)
+    for run in layout.overlapping_runs(list(places.values())):
+        distinct = firsts(sorted(indices[position] for position in run), layout.view_key)
+        distinct = sorted(
+            (i for i in distinct if fills[i].entry.stored.is_dense), key=places.__getitem__
+        )
+        overlapping = [(fills[index], places[index][1]) for index in distinct]
+        if overlapping[1:] and not _overlap_as_saved(overlapping):
+            _try_out(matcher, overlapping, max(places[index][2] for index in distinct))
+    return [fill for index, fill in enumerate(fills) if index not in repeats]
+
+
+def _place(matcher: Matcher, fill: Fill) -> tuple[int, int, int] | None:
+    """The memory that is written, if the tensor keeps what it has."""
+    node, tensor = fill.entry.stored, fill.array
+    if fill.is_like and node.nbytes:
+        address = tensor.data_ptr()
+        return 0, address, address + node.nbytes
+    if not (_has_memory(tensor) and tensor.numel()) or _is_resized(node, tensor):
+        return None
+    if node.is_dense:
+        _check_expanded(matcher, fill)
+    return layout.place_of(tensor)
 
 
 def _refuse_tie(matcher: Matcher, one: Fill, other: Fill) -> None:

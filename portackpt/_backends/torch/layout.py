@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -28,7 +29,8 @@ class Place(NamedTuple):
     end: int
 
 
-def c_strides(shape: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=1024)
+def c_strides(shape: Shape) -> Shape:
     strides, stride = [], 1
     for size in reversed(shape):
         strides.append(stride)
@@ -58,7 +60,9 @@ def device_of(tensor: torch.Tensor) -> str:
 
 def place_of(tensor: torch.Tensor) -> Place:
     size = tensor.element_size()
-    length = size * span(tensor.shape, tensor.stride())
+    length = size * (
+        tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride())
+    )
     if (tensor.is_cpu or tensor.is_cuda) and not torch_private.intercepts_operations(type(tensor)):
         return Place(0, tensor.data_ptr(), tensor.data_ptr() + length)
     begin = size * int(tensor.storage_offset())
@@ -231,18 +235,17 @@ def arrange(specs: Sequence[Spec], memory: Memory = Memory.FASTEST) -> list[torc
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
     """A view that torch can copy and fill; it has no kernels for some of its dtypes."""
-    name = dtypes.STORABLE.get(tensor.dtype)
-    if name is None or not _core.DTYPES[name][1]:
+    if tensor.dtype not in dtypes.WITHOUT_KERNELS:
         return tensor
     return tensor.view(dtypes.to_torch(f"int{8 * tensor.element_size()}"))
 
 
 def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: bool = False) -> None:
     """`copy_`, also into an expanded tensor and for every dtype."""
-    for dim, stride in enumerate(target.stride()):
+    for dim, stride in enumerate(target.stride()) if not target.is_contiguous() else ():
         if stride == 0 and target.shape[dim] > 1:
             target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
-    if target.dtype == source.dtype:
+    if target.dtype in dtypes.WITHOUT_KERNELS and target.dtype == source.dtype:
         target, source = as_integers(target), as_integers(source)
     target.copy_(source, non_blocking=non_blocking)
 

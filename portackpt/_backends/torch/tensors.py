@@ -142,6 +142,9 @@ class Tensors(Leaf):
     def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
         return filling.fits(node, array, any_shape=any_shape)
 
+    def is_like(self, entry: Entry, array: Any) -> bool:
+        return entry.record is None and filling.is_like(entry.node, array)
+
     def is_trained(self, array: Any) -> bool:
         return isinstance(array, nn.Parameter) or bool(array.requires_grad and array.is_leaf)
 
@@ -214,7 +217,8 @@ class Tensors(Leaf):
 
     def prepare(self, fills: Sequence[Fill]) -> None:
         for fill in fills:
-            filling.prepare(fill)
+            if not fill.is_like:
+                filling.prepare(fill)
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
         # A graph that saved one of these must notice that it has changed.

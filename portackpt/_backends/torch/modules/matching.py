@@ -280,17 +280,18 @@ class _ModuleMatch:
             return  # a hook registers it
         if entry is not None or self._saved:
             matcher.findings.restored(path, entry.path if entry else path)
+        is_like = entry is not None and self._leaf.is_like(entry, tensor)
         if (
             entry is None
             or saved is None
-            or not matcher.arrays.can_take(self._leaf, entry.node, tensor)
+            or not (is_like or matcher.arrays.can_take(self._leaf, entry.node, tensor))
         ):
             matcher.arrays.note_source(
                 self._leaf, entry or Entry(matcher.file, None, path), tensor, path
             )
             return
         is_read = not self._code.watches(saved)
-        matcher.arrays.fill(self._leaf, Fill(entry, tensor, path, is_read))
+        matcher.arrays.fill(self._leaf, Fill(entry, tensor, path, is_read, is_like))
         if is_read:
             self._aliases[saved] = tensor
         if entry.record is not None:
