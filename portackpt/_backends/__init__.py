@@ -15,12 +15,13 @@ __all__ = ["allowed", "python"]
 
 _TORCH_TYPES = """
     tensor sparse quantized uninitialized tensor_object size device torch_constant torch_generator
-    hooks hook_id hook_handle load_hook weight_norm_hook optimizer_wrapper
+    hooks hook_id hook_handle load_hook weight_norm_hook optimizer_wrapper tensor_subclass
 """
 _NUMPY_TYPES = "ndarray numpy_scalar numpy_dtype numpy_other numpy_generator numpy_random_state"
 
 registry.add_backend("numpy", f"{__name__}.numpy.kinds", _NUMPY_TYPES.split())
 registry.add_backend("torch", f"{__name__}.torch.kinds", _TORCH_TYPES.split())
+registry.add_backend("jax", f"{__name__}.jax.kinds", ["jax", "pytree"])
 registry.add_backend("transformers", f"{__name__}.transformers")
 
 

@@ -1,0 +1,1 @@
+"""Enters JAX's kinds."""
