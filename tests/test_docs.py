@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import sys
@@ -9,6 +10,9 @@ from support.processes import in_fresh_process
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
+# A page whose examples import one of these runs with the slow tests.
+_LIBRARIES = (ROOT / "tests/libraries/requirements.txt").read_text()
+OPTIONAL = {"lightning", *re.findall(r"^\w+", _LIBRARIES.replace("-", "_"), re.MULTILINE)}
 
 
 def examples_of(page):
@@ -24,17 +28,23 @@ def run_in(folder, examples):
     return set(vars(module))
 
 
+def optional_imports(page):
+    imported = re.findall(r"^(?:import|from) (\w+)", "\n".join(examples_of(page)), re.MULTILINE)
+    return sorted(OPTIONAL.intersection(imported))
+
+
 def marks(page):
-    return [pytest.mark.slow] if "import lightning" in page.read_text() else []
+    return [pytest.mark.slow] if optional_imports(page) else []
 
 
 @pytest.mark.parametrize(
     "page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples_of(p)]
 )
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
-    if marks(page):
-        pytest.importorskip("lightning")
-    assert "torch" in in_fresh_process(run_in, tmp_path, examples_of(page))
+    for package in optional_imports(page):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"{package} is not installed")
+    assert {"torch", "portackpt"} & in_fresh_process(run_in, tmp_path, examples_of(page))
 
 
 def anchors_of(page):

@@ -18,10 +18,14 @@ _TORCH_TYPES = """
     hooks hook_id hook_handle load_hook weight_norm_hook optimizer_wrapper tensor_subclass
 """
 _NUMPY_TYPES = "ndarray numpy_scalar numpy_dtype numpy_other numpy_generator numpy_random_state"
+_OMEGACONF_TYPES = "dict_config list_config tuple_config config_class"
+_PANDAS_TYPES = "data_frame series pandas_index pandas_scalar"
 
 registry.add_backend("numpy", f"{__name__}.numpy.kinds", _NUMPY_TYPES.split())
 registry.add_backend("torch", f"{__name__}.torch.kinds", _TORCH_TYPES.split())
 registry.add_backend("jax", f"{__name__}.jax.kinds", ["jax", "pytree"])
+registry.add_backend("omegaconf", f"{__name__}.omegaconf", _OMEGACONF_TYPES.split())
+registry.add_backend("pandas", f"{__name__}.pandas", _PANDAS_TYPES.split())
 registry.add_backend("transformers", f"{__name__}.transformers")
 
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from support import forging
-from support.fuzzing import campaign, mutations, samples
+from support.fuzzing import campaign, libraries, mutations, samples
 from support.kinds import TYPES
 from support.processes import in_fresh_process
 
@@ -14,8 +14,8 @@ pytestmark = [
 ]
 
 
-def fuzz(folder, numbers):
-    running = campaign.Campaign(folder)
+def fuzz(folder, numbers, packages=()):
+    running = campaign.Campaign(folder, packages)
     return list(running.findings(numbers)), running.totals
 
 
@@ -26,6 +26,14 @@ def test_edited_files_are_loaded_or_refused(numbers, tmp_path):
     findings, totals = in_fresh_process(fuzz, tmp_path, numbers)
     assert findings == []
     assert totals["successful calls"] > totals["files"] > 0.9 * len(numbers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", libraries.installed())
+def test_edited_files_of_other_libraries_are_loaded_or_refused(package, tmp_path):
+    findings, totals = in_fresh_process(fuzz, tmp_path, range(200), [package])
+    assert findings == []
+    assert totals["successful calls"] > totals["files"] > 180
 
 
 def fuzz_a_load_that_runs_code(folder):

@@ -9,7 +9,7 @@ from spec.spec_writer import Dataset, Group, floats, integer, text, write
 
 import portackpt
 from portackpt import _core
-from spec import h5py_reader, invalid_files, vector_training, vector_values
+from spec import h5py_reader, invalid_files, vector_libraries, vector_training, vector_values
 
 VECTORS = Path(__file__).parents[2] / "spec/vectors"
 
@@ -84,7 +84,8 @@ def valid_files():
     training = vector_training
     trees = [*vector_values.TREES, dtypes, training.modules, training.not_rebuildable]
     trees += [training.optimizers, training.stateful, training.generators, training.helpers]
-    files = {make.__name__: saved(make) for make in trees}
+    files = {make.__name__: saved(make) for make in (*trees, *vector_libraries.TREES)}
+    files["configs_as_objects"] = vector_libraries.configs_as_objects
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
     files |= {make.__name__: make for make in (bcomplex32, other_writer, later_additions)}
     return {name.replace("_", "-"): contents for name, contents in files.items()}

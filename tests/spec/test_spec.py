@@ -17,7 +17,8 @@ from portackpt._file import atoms
 from spec import spec_reader
 
 FORMAT = (Path(__file__).parents[2] / "spec/format.md").read_text(encoding="utf-8")
-MENTIONED = set(re.findall(r"`([^`]+)`", FORMAT))
+LIBRARIES = (Path(__file__).parents[2] / "spec/libraries.md").read_text(encoding="utf-8")
+MENTIONED = set(re.findall(r"`([^`]+)`", FORMAT + LIBRARIES))
 
 
 def saved(tree, **options):

@@ -63,7 +63,8 @@ def test_the_script_leaves_valid_vectors_alone_and_makes_the_same_invalid_ones(t
 
 
 def test_the_vectors_use_every_type_dtype_attribute_and_reserved_name_of_the_specification():
-    page = (VECTORS.parent / "format.md").read_text(encoding="utf-8")
+    pages = [VECTORS.parent / name for name in ("format.md", "libraries.md")]
+    page = "\n".join(each.read_text(encoding="utf-8") for each in pages)
     tables = re.findall(r"^\| (?:Type|Dtype|Name|Attribute) \|.*\n((?:\|.*\n)+)", page, re.M)
     cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
     specified = set(re.findall(r"`([^`]+)`", " ".join(cells)))

@@ -2,23 +2,45 @@
 
 import argparse
 import collections
+import multiprocessing
 import sys
 import tempfile
 
+from . import libraries
 from .campaign import Campaign
 
 parser = argparse.ArgumentParser(description="Fuzz load, open and restore.")
 parser.add_argument("--minutes", type=float, default=1, help="of CPU time")
 parser.add_argument("--first", type=int, default=0, help="the number of the first case")
 parser.add_argument("--cases", type=int, default=10**9, help="1 replays the first alone")
+parser.add_argument(
+    "--samples",
+    nargs="+",
+    choices=["own", *libraries.installed()],
+    default=["own", *libraries.installed()],
+    help="whose samples to edit; they share the time, and each numbers its cases from the first",
+)
 options = parser.parse_args()
 
-with tempfile.TemporaryDirectory() as folder:
-    campaign, kinds = Campaign(folder), collections.Counter()
-    numbers = range(options.first, options.first + options.cases)
-    for kind, number, details in campaign.findings(numbers, 60 * options.minutes):
-        kinds[kind] += 1
-        if kinds[kind] <= 2 or not details:
-            print(f"case {number}: {kind}\n{details}", flush=True)
-    print(campaign.totals, dict(kinds) or "no findings")
-sys.exit(bool(kinds))
+
+def fuzz(name):
+    with tempfile.TemporaryDirectory() as folder:
+        campaign, kinds = Campaign(folder, () if name == "own" else [name]), collections.Counter()
+        numbers = range(options.first, options.first + options.cases)
+        seconds = 60 * options.minutes / len(options.samples)
+        for kind, number, details in campaign.findings(numbers, seconds):
+            kinds[kind] += 1
+            if kinds[kind] <= 2 or not details:
+                print(f"{name}, case {number}: {kind}\n{details}", flush=True)
+        print(name, campaign.totals, dict(kinds) or "no findings", flush=True)
+    sys.exit(bool(kinds))
+
+
+# A campaign takes over its process.
+failed = False
+for name in options.samples:
+    process = multiprocessing.get_context("fork").Process(target=fuzz, args=[name])
+    process.start()
+    process.join()
+    failed |= process.exitcode != 0
+sys.exit(failed)

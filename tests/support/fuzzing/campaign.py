@@ -1,5 +1,6 @@
 """Runs numbered cases in a child process, so that a crash or a hang is a finding like any other."""
 
+import functools
 import multiprocessing
 import os
 import random
@@ -15,7 +16,7 @@ import torch
 import portackpt
 from support import forging
 
-from . import checks
+from . import checks, libraries
 from .mutations import Mutator
 from .samples import SAMPLES
 
@@ -36,29 +37,35 @@ def _too_slow(*_):
 class Campaign:
     """It takes over the process: warnings are off, and an audit hook is on."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, packages=()):
+        """With `packages`, it edits the samples of those optional libraries instead."""
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self._file = Path(folder) / "case.h5"
-        self._corpus = [forging.nodes_of(make(), metadata={"a": [1]}) for make in SAMPLES]
-        self._mutator, self._watch = Mutator(self._corpus), checks.Watch()
+        self._samples = libraries.samples_of(packages) if packages else SAMPLES
+        self._corpus = [forging.nodes_of(make(), metadata={"a": [1]}) for make in self._samples]
+        donors = [forging.nodes_of(make()) for make in SAMPLES] if packages else []
+        self._mutator = Mutator([*self._corpus, *donors], libraries.texts_of(packages))
+        self._watch = checks.Watch(libraries.imports_of(packages))
+        self._check = functools.partial(libraries.check, packages)
         self._context = multiprocessing.get_context("fork")
         # The case that is running, the files that were written, and the calls that succeeded.
         self._counts = self._context.RawArray("q", 3)
-        for root, make in zip(self._corpus, SAMPLES, strict=True):
+        for root, make in zip(self._corpus, self._samples, strict=True):
             forging.write(root, self._file)
-            checks.exercise(self._file, make, random.Random(0), self._watch)
+            checks.exercise(self._file, make, random.Random(0), self._watch, self._check)
 
     def run_case(self, number):
         draw = random.Random(number)
-        index = draw.randrange(len(SAMPLES))
+        index = draw.randrange(len(self._samples))
         try:
             forging.write(self._mutator.mutated(self._corpus[index], draw), self._file)
         except (portackpt.Error, ValueError):
             return
         self._counts[1] += 1
-        self._counts[2] += checks.exercise(self._file, SAMPLES[index], draw, self._watch)
+        make = self._samples[index]
+        self._counts[2] += checks.exercise(self._file, make, draw, self._watch, self._check)
 
     def _work(self, numbers, seconds, sender):
         signal.signal(signal.SIGVTALRM, _too_slow)

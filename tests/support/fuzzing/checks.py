@@ -32,14 +32,14 @@ class TooSlow(Finding):
 class Watch:
     """Stops imports, programs and files. An audit hook stays for the life of the process."""
 
-    def __init__(self):
-        self.is_on = False
+    def __init__(self, packages=()):
+        self.is_on, self._packages = False, (*_OWN_PACKAGES, *packages)
         sys.addaudithook(self._hook)
 
     def _hook(self, event, args):
         if not self.is_on or not (event == "import" or event.startswith(_EFFECTS)):
             return
-        if event == "import" and args[0].partition(".")[0] in _OWN_PACKAGES:
+        if event == "import" and args[0].partition(".")[0] in self._packages:
             return
         if event == "open" and "zoneinfo" in str(args[0]):
             return
@@ -50,12 +50,15 @@ class Watch:
             raise Finding(f"the file caused {event}{args[:1]}")
 
 
-def _reachable(result):
+def _reachable(result, check):
+    """`check` examines a library's object, and returns whether to leave its insides alone."""
     seen, pending = {}, [result]
     while pending:
         obj = pending.pop()
         if id(obj) not in seen:
             seen[id(obj)] = obj
+            if check(obj):
+                continue
             yield obj
             if type(obj) is dict and "__wrapped__" in obj:  # it also has the hook's annotations
                 pending += (each for name, each in obj.items() if not name.startswith("__annotat"))
@@ -88,8 +91,8 @@ def _check_sparse(tensor):
         raise Finding("a sparse tensor has an index outside its shape")
 
 
-def _check_result(result, trusted):
-    for obj in _reachable(result):
+def _check_result(result, trusted, check):
+    for obj in _reachable(result, check):
         if issubclass(type(obj), torch.Tensor):
             _check_tensor(obj)
         elif type(obj) is np.ndarray and obj.dtype.hasobject and obj.size < 1000:
@@ -100,9 +103,9 @@ def _check_result(result, trusted):
                 raise Finding(f"the result holds {obj!r}")
 
 
-def _use(result, watch):
+def _use(result, watch, check):
     """The first forward and step may fail or take long, as the file chose their sizes."""
-    found = list(_reachable(result))
+    found = list(_reachable(result, check))
     watch.is_on = True
     with contextlib.suppress(TooSlow):
         for obj in found:
@@ -139,7 +142,7 @@ def _ran_out_of_memory(error):
     return False
 
 
-def exercise(file, make_target, random, watch):
+def exercise(file, make_target, random, watch, check):
     """Raises whatever is not a success or a clean refusal. Returns the number of successes."""
     successes = 0
 
@@ -156,7 +159,7 @@ def exercise(file, make_target, random, watch):
             watch.is_on = False
         successes += 1
         if checked:
-            _check_result(result, TRUSTED)
+            _check_result(result, TRUSTED, check)
         return result
 
     load = functools.partial(portackpt.load, file)
@@ -167,7 +170,7 @@ def exercise(file, make_target, random, watch):
     _inspect(file, random, attempt)
     restore = functools.partial(portackpt.restore, make_target(), file, trusted=TRUSTED)
     attempt(functools.partial(restore, strict=random.random() < 0.3), checked=False)
-    _use(loaded, watch)
+    _use(loaded, watch, check)
     return successes
 
 

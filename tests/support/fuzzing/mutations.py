@@ -60,7 +60,8 @@ def places(root):
 class Mutator:
     """Draws its words from `corpus`, so whatever a sample uses is also tried everywhere else."""
 
-    def __init__(self, corpus):
+    def __init__(self, corpus, texts=()):
+        self._values = [*VALUES, *texts]
         links = [(name, group.children[name]) for root in corpus for group, name, _ in places(root)]
         self._donors = [node for _, node in links]
         self._names = sorted({name for name, _ in links}) + NAMES
@@ -136,7 +137,7 @@ class Mutator:
             node.data = type(node.data)(bytes(data))
 
     def _edit_value(self, group, name, node):
-        group.children[name] = forging.value(self._pick(VALUES))
+        group.children[name] = forging.value(self._pick(self._values))
 
     def _edit_out_link(self, group, name, node):
         del group.children[name]
