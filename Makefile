@@ -52,6 +52,7 @@ bench: build $(VENV)/.peers
 	  --folder build --json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/properties.py --folder build
+	$(BIN)/python benchmarks/orbax_peer.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
 	$(BIN)/python benchmarks/command.py --folder build

@@ -20,7 +20,7 @@ from .._file.selection import Selection
 from .._storage import streams
 from .._storage.progress import Progress, tracking
 
-_FAMILIES = {"torch": "tensor", "numpy": "ndarray"}  # the saved type of each one's own arrays
+_FAMILIES = {"torch": "tensor", "numpy": "ndarray", "jax": "jax"}  # the name of each one's leaf
 
 
 @collector_paused()
@@ -38,7 +38,7 @@ def load(
     rebuild: bool = True,
     foreign: bool = False,
     progress: Progress = None,
-    arrays: Literal["torch", "numpy"] | None = None,
+    arrays: Literal["torch", "numpy", "jax"] | None = None,
 ) -> Any:
     """Make new objects from a checkpoint.
 
@@ -49,7 +49,7 @@ def load(
 
     Classes and functions beyond torch's own must be in `trusted`. With `rebuild=False`, modules and
     optimizers come back as state dicts and nothing has to be trusted. `arrays` makes every array
-    a tensor or a NumPy array, rather than what it was saved as.
+    a tensor, a NumPy array or a JAX array, rather than what it was saved as.
     """
     _refuse_target(f, map_location)
     if mmap and pin_memory:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._engine.coverage import is_unit
 from .._engine.registry import kind_of
-from .._engine.walk import is_filled, walk
+from .._engine.walk import walk
 from .._errors import MismatchError
 from .._file import names, paths
 from .._file.entry import Entry
@@ -24,7 +24,7 @@ def nothing_matches(top: Entry, target: Any, missing: list[str]) -> MismatchErro
         visit.path
         for visit in walk(target)
         if visit.is_owned
-        and (is_filled(visit.kind) or (visit.kind.stateful and visit.kind.name != "module"))
+        and (visit.kind.is_matched or (visit.kind.stateful and visit.kind.name != "module"))
     ]
     if not own and isinstance(target, dict):
         own = names.names_of(list(target))

@@ -342,6 +342,7 @@ class Config(Kind):
 
     def admit(self, allowed: trust.Trust, obj: Any) -> None:
         """Lets a file name the classes of a config that the target holds."""
+        super().admit(allowed, obj)
         # A config that is stored as an `object` is not screened for resolvers. It names
         # `typing.Any`, so a caller who has chosen to restore one has trusted that.
         admits_nodes = allowed.find("typing.Any", as_value=True) is not None

@@ -97,7 +97,7 @@ def _split_column(column: Any, what: str) -> Any:
         return {"dtype": "nullable", "values": values, "mask": array.isna().view()}
     if isinstance(dtype, pd.StringDtype):
         name = "string" if dtype.na_value is pd.NA else "str"
-        storage = dtype.storage.removesuffix("_numpy")
+        storage = dtype.storage.partition("_")[0]  # pandas 2 also has "pyarrow_numpy"
         return {"dtype": name, **_split_texts(array.tolist()), "storage": storage}
     if isinstance(dtype, np.dtype) and dtype.kind == "O":
         cells = column.to_numpy().tolist()

@@ -124,7 +124,7 @@ def parameter_of(optimizer: Entry, member: Member) -> Node | None:
         else optimizer.stored.at(f"{OBJECT}/param_groups/{member.group}/params/{member.position}")
     )
     node = node and Entry(file, node, optimizer.path).referent().node
-    return node if node is not None and node.is_tensor else None
+    return node if node is not None and (node.is_tensor or node.is_subclass) else None
 
 
 class SavedOptimizer(Kind):

@@ -9,7 +9,7 @@ from .._file import atoms, names, paths
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.limits import KeyLimits, Nesting
-from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, malformed
+from .._file.node import KEYS, METADATA, OBJECT, TENSORS, Node, malformed
 from . import refusals, registry
 from .kind import Kind, Parts, Unstorable
 from .reading import ArrayReader, Options
@@ -140,7 +140,7 @@ class Decoder:
 
     def _without_library(self, entry: Entry, node: Node) -> Any:
         """Plain data for a value of a library that is not installed."""
-        if node.type in SEQUENCES:
+        if node.type in registry.SEQUENCE_TYPES:
             kind = registry.BY_NAME["tuple"]
             return kind.decode(self, entry) if node.children is None else _FromParts(kind)
         if node.children is None:
@@ -162,10 +162,11 @@ class Decoder:
         saved_type = "registered" if parts and parts.type == "registered" else entry.type
         if not isinstance(cls, type):
             raise refusals.other_kind(name, saved_type, entry.path)
-        actual = registry.kind_of_class(cls)
-        if not (actual.rebuilds(entry.type) or entry.type == "registered"):
+        builder = registry.kind_of_class(cls).builder_for(entry.stored)
+        if builder is None and entry.type != "registered":
             raise refusals.other_kind(name, entry.type, entry.path)
-        builder = registry.REGISTERED.get(cls) if saved_type == "registered" else actual
+        if builder is None or saved_type != entry.type:
+            builder = registry.REGISTERED.get(cls)
         if builder is None:
             raise refusals.other_kind(name, saved_type, entry.path)
         if entry.type in ("module", "optimizer") and self.options.arrays not in (

@@ -32,13 +32,23 @@ def how_to_replace(path: str) -> str:
 
 
 def describe_node(node: Node | None) -> str:
+    if node is not None and node.is_subclass:
+        name = str(node.attrs.get("class")).rpartition(".")[2]
+        inner = {name: describe_node(each) for name, each in node.items() if each.is_array}
+        return describe_subclass(name, node.attrs.get("dtype"), node.tensor_shape, inner)
     if node is None or not (node.is_tensor or node.type == "ndarray"):
         kind = node.type if node else "dict"
         return _NAMES.get(kind) or with_article(kind.replace("_", " "))
     if node.type == "uninitialized":
         return "uninitialised"
     prefix = "" if node.is_dense else f"{node.type} "
+    prefix += f"{node.attrs['key_impl']} keys in " if "key_impl" in node.attrs else ""
     return prefix + dtypes.describe(node.attrs.get("dtype", node.dtype), node.tensor_shape)
+
+
+def describe_subclass(name: str, dtype: Any, shape: Any, inner: dict[str, str]) -> str:
+    parts = ", ".join(f"{key} {text}" for key, text in inner.items())
+    return f"{name} {dtypes.describe(dtype, shape)}" + (f" ({parts})" if parts else "")
 
 
 def describe(obj: Any) -> str:
@@ -89,6 +99,12 @@ class Findings:
 
     def refuse(self, message: str) -> None:
         self._problems.append(_Problem(message, is_refusal=True))
+
+    def tied(self, one: str, other: str) -> None:
+        self.refuse(
+            f"{one} and {other} are tied in the target but differ in the file; untie them, "
+            "or restore only one with `select`"
+        )
 
     @contextlib.contextmanager
     def advising(self, remedy: str) -> Iterator[None]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .placement import Placement
     from .site import Site
     from .survey import Survey
+    from .trust import Trust
 
 Types: TypeAlias = Mapping[str, type | tuple[type, ...]]
 
@@ -54,6 +55,7 @@ class Kind:
     is_container = False  # such as a list or a dict: it has no behaviour of its own to keep
     mutable = True  # it has an identity, a blank and `put`
     opaque = False  # clone, move and restore do not look inside
+    is_matched = False  # `restore` finds it by its path, so what holds it is not replaced whole
     stateful = False  # `restore` hands it a state rather than going inside
     # What a file's parts have to be. A constructor would take a range of 10**12 for a list.
     item_types: Types = MappingProxyType({})
@@ -142,12 +144,18 @@ class Kind:
         """Plain data, if `rebuild=False` has made parts that it cannot be built from; or None."""
         return None
 
-    def rebuilds(self, saved_type: str) -> bool:
-        return saved_type == self.name
+    def builder_for(self, node: Node) -> Kind | None:
+        """What builds a saved group that names a class of this kind, if anything can."""
+        return self if node.type == self.name else None
 
     def comes_with_package(self, cls: type) -> bool:
         """Whether trusting a package admits this class of it."""
         return False
+
+    def admit(self, allowed: Trust, obj: Any) -> None:
+        """The target holds `obj`, so let a file name the classes that its like is rebuilt with."""
+        if cls := self.class_of(obj):
+            allowed.admit(cls)
 
     def screen(self, cls: Any, parts: Parts) -> None:
         """Raises Unstorable unless an object of `cls` may be built from a stranger's parts."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._file import dtypes
@@ -57,6 +57,8 @@ class Leaf(Kind):
     """
 
     opaque = True
+    is_matched = True
+    default_device = CPU  # of one that is not `mutable`, unless another is asked for
 
     def split(self, obj: Any) -> Parts:
         """What it holds besides its values."""
@@ -96,6 +98,10 @@ class Leaf(Kind):
     def is_reusable(self, array: Any) -> bool:
         """Whether it is a plain array, and only this Python object leads to its memory."""
         raise NotImplementedError
+
+    def converter(self, node: Node, array: Any) -> Callable[[Any], Any] | None:
+        """What makes the saved array fit for this one's place, where its spec is not enough."""
+        return None
 
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
         """Something that is equal for views of one allocation, and where this one starts in it."""

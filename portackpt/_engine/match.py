@@ -23,7 +23,7 @@ from .plan import LoadState, Plan, Replace, Stage
 from .reading import Options
 from .site import Site, Slot
 from .survey import Existing
-from .walk import holds_state, walk
+from .walk import holds_immutable_state, holds_state, walk
 
 _DEEP = 64
 
@@ -57,6 +57,8 @@ class Matcher:
             options, existing=existing._replace(parameters={})
         )
         self._above: set[int] = set()
+        self._replaced: dict[Any, tuple[str, Node]] = {}
+        self._entered: set[int] = set()
         self._slots: dict[tuple[int, Node | None], Slot | None] = {}
         self._lacking: dict[str, Any] = {}
 
@@ -136,7 +138,12 @@ class Matcher:
         self._above = set()
 
     def _enter(self, kind: Kind, site: Site) -> None:
+        # Immutable arrays are shared freely, and so are their containers: `average = weights`.
+        may_be_shared = not kind.mutable or id(site.obj) in self._entered
+        if may_be_shared and not site.is_value and holds_immutable_state(site.obj):
+            site = site._replace(is_value=True)
         self.coverage.enter(site.entry)
+        self._entered.add(id(site.obj))
         self._above.add(id(site.obj))
         for name, key, child, entry in kind.line_up(self, site):
             # A function that the file lacks was never state.
@@ -144,7 +151,8 @@ class Matcher:
                 self.match(site.child(kind, name, key, child, entry))
         self._above.remove(id(site.obj))
 
-    def replace(self, site: Site) -> None:
+    def replace(self, site: Site, convert: Callable[[Any], Any] | None = None) -> None:
+        """The slot gets the saved value, or what `convert` makes of it."""
         entry, obj = site.entry, site.obj
         if entry is None:
             self.findings.missing(site.path, site.above)
@@ -161,11 +169,16 @@ class Matcher:
             self.coverage.consume(entry)
             self.findings.restored(site.path, entry.path)
             self.plan.values.survey.add(entry)
-            self.plan.replacements.append(Replace(entry, site.slot, bool(site.as_attribute)))
+            self.plan.replacements.append(
+                Replace(entry, site.slot, bool(site.as_attribute), convert)
+            )
             self.plan.reusable.append((entry, site.slot))
+            if entry.is_array:
+                path, other = self._replaced.setdefault(site.slot.place, (site.path, entry.node))
+                if not self.file.have_same_values(other, entry.node):
+                    self.findings.tied(path, site.path)
             for below, each, kind, _ in walk(obj):
-                if cls := kind.class_of(each):
-                    self.trust.admit(cls)
+                kind.admit(self.trust, each)
                 if isinstance(kind, Leaf) and (saved := entry.follow(below)):
                     self.arrays.compare(kind, saved, each, paths.join(site.path, below).rstrip("/"))
 
@@ -186,9 +199,11 @@ class Matcher:
         self.plan.loads.append(LoadState(stage, entries, decoder, load, check))
         return decoder
 
-    def read_now(self, entry: Entry) -> Any:
+    def read_now(self, entry: Entry, arrays: Leaf | None = None) -> Any:
         """A value that matching itself needs, with its arrays on the CPU."""
-        return Decoder(self.file, Options(self.trust, Placement("cpu"))).load(entry)[0]
+        return Decoder(self.file, Options(self.trust, Placement("cpu"), arrays=arrays)).load(entry)[
+            0
+        ]
 
     def mismatched(
         self, site: Site, saved: str, current: str | None = None, remedy: str = ""

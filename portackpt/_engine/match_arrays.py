@@ -13,7 +13,7 @@ from . import registry
 from .agenda import Turn
 from .findings import NOTHING, TAKE_SHAPE, describe_node
 from .leaf import META, Fill, Leaf
-from .site import Site
+from .site import Site, Slot
 
 if TYPE_CHECKING:
     from .match import Matcher
@@ -155,14 +155,16 @@ class ArrayMatcher:
         allocation, own = leaf.memory_of(array) or (None, 0)
         return [(node, own - start) for node, start in self._by_memory.get(allocation, ())]
 
-    def _is_view_as_saved(self, leaf: Leaf, node: Node, array: Any) -> bool:
+    def _is_view_as_saved(self, leaf: Leaf, node: Node, array: Any, slot: Slot | None) -> bool:
         """Whether it is a view of an array that is filled, as it was when it was saved."""
         bases, storage = self._bases(leaf, array), node.attrs.get("storage", node)
-        if not bases or storage not in self._saved_storages:
+        if not leaf.mutable:  # the file does not say what a view from another family was of
+            return any(not at and self._matcher.file.have_same_values(b, node) for b, at in bases)
+        if not bases or storage not in self._saved_storages or leaf.device(array) == META:
             return False
         same = [(base, at) for base, at in bases if base.attrs.get("storage", base) == storage]
         if not same:  # a list of views follows the order of the layers, which may have changed
-            return node in self.by_node
+            return node in self.by_node and slot is not None and slot.depth > 0
         start = node.attrs.get("storage_offset", 0)
         spec = leaf.spec(array)
         return (spec.shape, spec.strides) == (node.shape, node.attrs.get("strides")) and any(
@@ -179,10 +181,10 @@ class ArrayMatcher:
             elif not is_member and site.above.is_whole:
                 matcher.findings.differs(site.path, NOTHING, leaf.describe(array))
         elif is_member and (entry.node in self.by_node or id(array) not in self.sources):
-            matcher.coverage.consume(entry)  # it is restored, or not, at its own path
+            self._match_pointer(leaf, site, self.by_node.get(entry.node, array))
         elif leaf.is_parameter(matcher, array):
             self._match_in_place(leaf, site)
-        elif entry.is_array and self._is_view_as_saved(leaf, entry.node, array):
+        elif entry.is_array and self._is_view_as_saved(leaf, entry.node, array, site.slot):
             matcher.coverage.excuse(entry)
             matcher.findings.restored(site.path, entry.path)
         elif self.can_take(leaf, entry.node, array):
@@ -190,11 +192,24 @@ class ArrayMatcher:
         else:
             self.reject(leaf, site)
 
+    def _match_pointer(self, leaf: Leaf, site: Site, saved: Any) -> None:
+        """It is an array that has a path of its own. When it was saved, it was `saved`."""
+        matcher, array = self._matcher, site.obj
+        if saved is array or leaf.memory_of(array) == registry.kind_of(saved).memory_of(saved):  # type: ignore[attr-defined]
+            matcher.coverage.consume(site.entry)
+        elif site.slot and not site.slot.depth and not leaf.is_trained(array):
+            matcher.replace(site, lambda _: saved)
+        else:  # it follows how the model is built, which may have changed
+            matcher.coverage.consume(site.entry)
+            there, here = (next(iter(self.paths.get(id(a), ())), "") for a in (saved, array))
+            matcher.findings.differs(site.path, f"the tensor {there}", f"the tensor {here}")
+
     def _renew(self, leaf: Leaf, site: Site, entry: Entry) -> None:
         """The new array has the dtype and the device of the old one."""
         matcher, array, node = self._matcher, site.obj, entry.stored
-        matcher.replace(site)
+        matcher.replace(site, leaf.converter(node, array))
         if leaf.mutable:
             self.put_on(entry, self.device_of(array, site.path))
             if node.is_dense:
                 matcher.plan.values.arrays.overrides[node]["dtype"] = leaf.spec(array).dtype
+                matcher.plan.values.arrays.families[node] = leaf

@@ -81,9 +81,12 @@ class Placement:
             new = getattr(new, "device", new)
         return None if new is None else self._require(new, "map_location")
 
+    def asked_for(self, saved: str, paths: Iterable[str], nbytes: int = 0) -> str | None:
+        return self.by_path(paths) or self._mapped(saved, nbytes)
+
     def for_saved(self, saved: str, paths: Iterable[str], nbytes: int = 0) -> str:
         """Where it is asked for, or else where it was saved from, or else on the CPU."""
-        device = self.by_path(paths) or self._mapped(saved, nbytes)
+        device = self.asked_for(saved, paths, nbytes)
         if device is None and (device := self.available(saved)) in (None, META):
             self._fell_back.setdefault(saved, next(iter(paths), ""))
             return CPU

@@ -13,7 +13,7 @@ from .._file import paths
 from .._file.entry import Entry
 from .._file.node import Node
 from .._storage.progress import Progress, tracking
-from . import registry
+from . import keeping, registry
 from .decode import Decoder
 from .leaf import Fill, Leaf
 from .site import Slot, put_all
@@ -29,6 +29,11 @@ class Replace(NamedTuple):
     entry: Entry
     slot: Slot
     is_attribute: bool
+    convert: Callable[[Any], Any] | None = None
+
+    def value(self, decoder: Decoder) -> Any:
+        saved = decoder.decode(self.entry)
+        return self.convert(saved) if self.convert else saved
 
 
 class Stage(enum.IntEnum):
@@ -62,6 +67,7 @@ class Plan:
     loads: list[LoadState] = dataclasses.field(default_factory=list)
     # Slots whose old arrays are let go of, and so may take the values of these entries.
     reusable: list[tuple[Entry, Slot]] = dataclasses.field(default_factory=list)
+    attributes: list[Slot] = dataclasses.field(default_factory=list)
     meta_devices: dict[int, str] = dataclasses.field(default_factory=dict)  # by the array's id
 
     def decoders(self) -> list[Decoder]:
@@ -89,6 +95,9 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
     _reuse_memory(plan, filled)
     early, spare = [values], SPARE_BYTES
     late = {node for pairs in filled.values() for node, _ in pairs}
+    for group in [node for node in late if node.children is not None]:
+        late.remove(group)
+        late.update(paths.datasets(group))
     for decoder in plan.decoders()[1:]:
         size = _size(decoder.survey.datasets())
         if size <= spare:
@@ -102,7 +111,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
     ) as file.advance:
         for decoder in early:
             decoder.read()
-        changes = [(step.slot, values.decode(step.entry)) for step in plan.replacements]
+        changes = [(step.slot, step.value(values)) for step in plan.replacements]
         is_early = set(early)
         queue = [(step, _state(step) if step.decoder in is_early else None) for step in plan.loads]
         queue.sort(key=lambda each: each[0].stage)
@@ -119,8 +128,11 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
             for leaf, pairs in filled.items():
                 leaf.fill(file, pairs)
             put_all(changes)
-            if _load(queue, Stage.MODULES):
-                _put_attributes_again(plan, changes)
+            if queue and queue[-1][0].stage is Stage.MODULES:
+                put_back = keeping.keep(plan.attributes, {id(value) for _, value in changes})
+                _load(queue, Stage.MODULES)
+                _fill_attributes_again(plan)
+                put_back()
             _load(queue, Stage.GENERATORS)
 
 
@@ -136,28 +148,25 @@ def _state(step: LoadState) -> dict[Any, Any]:
     return state
 
 
-def _load(queue: list[tuple[LoadState, Any]], until: Stage) -> bool:
-    """Run the steps at the end of the queue. Returns whether there were any."""
-    length = len(queue)
+def _load(queue: list[tuple[LoadState, Any]], until: Stage) -> None:
+    """Run the steps at the end of the queue."""
     while queue and queue[-1][0].stage <= until:
         step, state = queue.pop()
         if state is None:
             step.decoder.read()
             state = _state(step)
         step.load(state)
-    return len(queue) < length
 
 
-def _put_attributes_again(plan: Plan, changes: list[tuple[Slot, Any]]) -> None:
-    """A module's load code needs its attributes, but may also have reset them."""
-    pairs = [each for each in zip(plan.replacements, changes, strict=True) if each[0].is_attribute]
+def _fill_attributes_again(plan: Plan) -> None:
     arrays, by_leaf = plan.values.arrays, defaultdict(list)
-    for node in {node for step, _ in pairs for node in paths.datasets(step.entry.stored)}:
-        if node in arrays.loaded:
-            by_leaf[arrays.leaf_for(node, "")].append((node, arrays.loaded[node]))
-    for leaf, filled in by_leaf.items():
-        leaf.fill(plan.values.file, filled)
-    put_all(change for _, change in pairs)
+    saved = (step.entry.stored for step in plan.replacements if step.is_attribute)
+    for node in {node for each in saved for node in paths.datasets(each)} & arrays.loaded.keys():
+        fill = Fill(Entry(plan.values.file, node), arrays.loaded[node], "")
+        by_leaf[arrays.leaf_for(node, "")].append(fill)
+    for leaf, fills in by_leaf.items():
+        leaf.prepare(fills)
+        leaf.fill(plan.values.file, [(fill.entry.stored, fill.array) for fill in fills])
 
 
 def _reuse_memory(plan: Plan, filled: dict[Leaf, list[tuple[Node, Any]]]) -> None:

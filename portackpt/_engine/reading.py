@@ -40,16 +40,21 @@ class ArrayReader:
         self.loaded: dict[Node, Any] = {}  # what is put here beforehand is not read
         # What the caller has decided about single arrays: fields of their specs.
         self.overrides: defaultdict[Node, dict[str, Any]] = defaultdict(dict)
+        self.families: dict[Node, Leaf] = {}
 
     def leaf_for(self, node: Node, path: str) -> Leaf:
-        wanted = self._options.arrays
+        wanted = self.families.get(node) or self._options.arrays
         if wanted is not None and self._survey.roles.get(node) is not Role.HOST:
             return wanted
-        own = registry.named(node.type)
+        family = node.attrs.get("family", "")
+        family = family if registry.package_for(family) else node.type
+        own = registry.named(family)
         if isinstance(own, Leaf):
             return own
+        if wanted is None and family != node.type and not self._options.rebuild:
+            return registry.leaf("ndarray", "an array")
         if wanted is None:
-            raise refusals.unknown_type(node.type, path)
+            raise refusals.unknown_type(family, path)
         return wanted
 
     def _device(self, node: Node) -> str:
@@ -79,7 +84,9 @@ class ArrayReader:
             raise malformed(path, "its storage offset is not valid")
         is_exact = node in self._survey.roles or not node.is_dense
         dtype = node.dtype if is_exact else self._options.converted(node.dtype)
-        device = self._device(node) if leaf.mutable else CPU
+        device = self._device(node) if leaf.mutable else leaf.default_device
+        if not leaf.mutable and device != CPU:
+            device = self._options.placement.asked_for(node.device, [path], node.nbytes) or device
         spec = Spec(dtype, node.shape, device, strides, None, offset)
         spec = spec._replace(**self.overrides.get(node, {}))
         if "storage" not in attrs or spec.strides != strides:
@@ -97,6 +104,7 @@ class ArrayReader:
             *survey.more_paths,
             *survey.parameters,
             *self.overrides,
+            *self.families,
             *self.loaded,
         }
         # The latest array that was taken as stored for no reason of its own. Most are just like it.

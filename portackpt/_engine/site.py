@@ -38,6 +38,11 @@ class Slot:
     def anchor(self) -> Slot:
         return self.parent.anchor if self.parent else self
 
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """Equal for slots that lead to the same value in the same way."""
+        return (self.parent.place if self.parent else id(self.holder)), self.key
+
     def get(self) -> Any:
         return self.kind.get(self.parent.get() if self.parent else self.holder, self.key)
 
@@ -88,15 +93,18 @@ class Site(NamedTuple):
     # For what is kept beside a state dict, and need not fit: what matches it in its kind's place.
     as_attribute: Callable[[Any, Kind, Site], None] | None = None
     beside: Any = None  # an array on whose device new ones are made
+    is_value: bool = False  # though it is given, a container here is replaced by a changed copy
 
     def child(self, kind: Kind, name: str, key: Any, obj: Any, entry: Entry | None) -> Site:
         # A list in an attribute may well be the caller's batch, but an object there is a part.
-        is_value = kind.is_container and not self.is_given
+        is_value = kind.is_container and (self.is_value or not self.is_given)
         slot = None
         if kind.mutable and not (is_value and self.slot):
             slot = Slot(kind, key, self.obj)
-        elif self.slot is not None and not self.is_given:
+        elif self.slot is not None and (is_value or not self.is_given):
             slot = Slot(kind, key, parent=self.slot)
         path, above = paths.join(self.path, name), self.entry or self.above
         is_given = self.is_given and kind.is_transparent(self.obj)
-        return Site(obj, path, slot, entry, above, is_given, self.as_attribute, self.beside)
+        return Site(
+            obj, path, slot, entry, above, is_given, self.as_attribute, self.beside, is_value
+        )

@@ -10,6 +10,7 @@ from .._file import atoms, paths
 from .kind import Atom, Kind
 from .leaf import Leaf
 from .registry import kind_of
+from .trust import Trust
 
 
 class Visit(NamedTuple):
@@ -64,8 +65,12 @@ def arrays_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def holds_state(obj: Any) -> bool:
-    """Whether something in it is restored in place, so that it cannot be replaced whole."""
-    return any(visit.kind.stateful or is_filled(visit.kind) for visit in walk(obj))
+    """Whether something in it is restored by its path, so that it cannot be replaced whole."""
+    return any(visit.kind.stateful or visit.kind.is_matched for visit in walk(obj))
+
+
+def holds_immutable_state(obj: Any) -> bool:
+    return any(visit.kind.is_matched and not visit.kind.mutable for visit in walk(obj))
 
 
 def holds_only_data(obj: Any) -> bool:
@@ -74,6 +79,11 @@ def holds_only_data(obj: Any) -> bool:
         kind.is_trained(each) if isinstance(kind, Leaf) else kind.stateful
         for _, each, kind, _ in walk(obj)
     )
+
+
+def admit_all(allowed: Trust, root: Any) -> None:
+    for _, obj, kind, _ in walk(root):
+        kind.admit(allowed, obj)
 
 
 def substitute(root: Any, replacements: dict[int, Any]) -> Any:

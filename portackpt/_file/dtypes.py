@@ -22,11 +22,13 @@ def to_numpy(name: str) -> np.dtype[Any] | None:
 
     if name not in DTYPES:
         return None
-    if name.startswith(("bfloat", "float8")):
-        import ml_dtypes
+    if name == "bool" or hasattr(np, name):
+        return np.dtype(name)
+    if "complex" in name:
+        return None
+    import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
-    return np.dtype(name) if name == "bool" or hasattr(np, name) else None
+    return np.dtype(getattr(ml_dtypes, name)) if hasattr(ml_dtypes, name) else None
 
 
 def describe(dtype: object, shape: tuple[int, ...]) -> str:

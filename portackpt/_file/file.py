@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
 
+_COMPARED_AT_ONCE = 8 << 20
+
 
 class File:
     def __init__(
@@ -140,6 +142,19 @@ class File:
             ]
         )
         return [buffer.raw for buffer in buffers]
+
+    def have_same_values(self, one: Node, other: Node) -> bool:
+        if one is other:
+            return True
+        if one.children is not None or other.children is not None:
+            parts, others = dict(one.items()), dict(other.items())
+            is_alike = one.type == other.type and parts.keys() == others.keys()
+            return is_alike and all(self.have_same_values(parts[n], others[n]) for n in parts)
+        return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
+            self.raw(one, start, size) == self.raw(other, start, size)
+            for start in range(0, one.nbytes, _COMPARED_AT_ONCE)
+            for size in [min(_COMPARED_AT_ONCE, one.nbytes - start)]
+        )
 
     def text(self, node: Node, path: str) -> str:
         try:

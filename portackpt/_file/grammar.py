@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from .node import KEYS, METADATA, PLAIN, TENSOR_GROUPS, TENSORS, Node, malformed
 
 _ATTRIBUTES = {
-    **dict.fromkeys(("type", "class", "device", "dtype", "layout", "keyed_by"), str),
+    **dict.fromkeys(
+        ("type", "class", "device", "dtype", "layout", "keyed_by", "family", "key_impl"), str
+    ),
     **dict.fromkeys(("storage", "storage_offset", "axis", "version"), int),
     **dict.fromkeys(("shape", "strides"), tuple),
 }

@@ -11,6 +11,7 @@ from .._errors import FormatError
 ATTRIBUTES = ".attributes"
 INFO = ".info"
 KEYS = ".keys"
+CONTEXT = ".context"
 METADATA = ".metadata"
 OBJECT = ".object"
 PLAIN = ".plain"
@@ -74,8 +75,14 @@ class Node:
         return self.is_dense or self.type in TENSOR_GROUPS
 
     @property
+    def is_subclass(self) -> bool:
+        """A tensor that its class makes of other tensors, which have paths below it."""
+        has_shape = self.children is not None and "shape" in self.attrs
+        return has_shape and self.type in ("tensor_subclass", "registered")
+
+    @property
     def is_array(self) -> bool:
-        return self.is_tensor or self.type in ("ndarray", "numpy_other")
+        return self.is_tensor or self.type in ("ndarray", "numpy_other") or self.is_subclass
 
     @property
     def device(self) -> str:

@@ -13,7 +13,6 @@ from support import forging
 from support.processes import in_fresh_process, run_python
 
 import portackpt
-from portackpt._engine.kind import Kind
 from portackpt._file.file import File
 from spec import vector_libraries
 
@@ -291,7 +290,6 @@ def test_an_attribute_that_is_stored_as_an_object_is_compared_and_taken():
     assert target["model"].config.width == 8
 
 
-@pytest.mark.skipif(not hasattr(Kind, "admit"), reason="the matcher does not call Config.admit")
 def test_a_config_admits_its_classes_inside_a_list_that_is_replaced(oc, file):
     portackpt.save({"all": [oc.structured(Schema(4, Speed.SLOW))]}, file)
     target = {"all": [oc.structured(Schema)]}

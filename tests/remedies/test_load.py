@@ -38,7 +38,7 @@ TREE = {"values": VALUES, "step": 3}
         ({"device": {"value": "cpu"}}, "correct or remove it", {"device": {"values": "cpu"}}),
         ({"device": "cuda:99"}, "such as 'cpu'", {"device": "cpu"}),
         ({"map_location": "cuda:99"}, "such as 'cpu'", {"map_location": "cpu"}),
-        ({"arrays": "jax"}, "takes one of .*'torch'", {"arrays": "torch"}),
+        ({"arrays": "cupy"}, "takes one of .*'torch'", {"arrays": "torch"}),
         ({"dtype": "float32"}, "takes a floating-point torch.dtype", {"dtype": torch.float32}),
         ({"trusted": True}, "takes a list of the classes", {"trusted": [Net]}),
     ],

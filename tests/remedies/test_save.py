@@ -88,7 +88,7 @@ CHANGES = [
     ("the tensor that it is a view of", lambda: packed()[2:], lambda _: packed()),
     (
         "convert it with astype",
-        lambda: np.ones(2, ml_dtypes.int4),
+        lambda: np.ones(2, ml_dtypes.bcomplex32),
         lambda array: array.astype(np.int8),
     ),
     (

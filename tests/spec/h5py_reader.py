@@ -13,6 +13,7 @@ from spec.spec_reader import crc32c, lookup3
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NAMED_DTYPES = re.compile(
     r"bfloat16|bcomplex32|float8_(e5m2|e4m3fn|e4m3fnuz|e5m2fnuz|e8m0fnu)|float4_e2m1fn_x2"
+    r"|float4_e2m1fn|float6_(e2m3fn|e3m2fn)|float8_(e3m4|e4m3|e4m3b11fnuz)"
     r"|u?int[1-7]|bits(1x8|2x4|4x2|8|16)"
 )
 

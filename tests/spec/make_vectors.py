@@ -23,13 +23,21 @@ def saved(make, **options):
     return contents
 
 
+SMALL_FLOATS = ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"]
+SMALL_FLOATS += ["float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"]
+
+
 def dtypes():
-    names = [name for name in _core.DTYPES if name not in ("string", "bcomplex32")]
+    names = [name for name in _core.DTYPES if name not in ("string", "bcomplex32", *SMALL_FLOATS)]
     return {name: vector_values.tensor_of(name) for name in names}
 
 
 def bcomplex32():
     return write({"bcomplex32": Dataset("uint32", (4,), bytes(range(16)), {"dtype": "bcomplex32"})})
+
+
+def small_floats():
+    return write({n: Dataset("uint8", (16,), bytes(range(16)), {"dtype": n}) for n in SMALL_FLOATS})
 
 
 def other_writer():
@@ -87,7 +95,9 @@ def valid_files():
     files = {make.__name__: saved(make) for make in (*trees, *vector_libraries.TREES)}
     files["configs_as_objects"] = vector_libraries.configs_as_objects
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
-    files |= {make.__name__: make for make in (bcomplex32, other_writer, later_additions)}
+    files |= {
+        make.__name__: make for make in (bcomplex32, small_floats, other_writer, later_additions)
+    }
     return {name.replace("_", "-"): contents for name, contents in files.items()}
 
 

@@ -89,4 +89,26 @@ def tables():
     }
 
 
-TREES = [configs, tables]
+def subclasses():
+    from support.subclasses import Layout, Scaled
+    from torch import arange, int8, nn
+
+    inner = Scaled(arange(4, dtype=int8).view(2, 2), arange(1.0, 3).view(2, 1), Layout(1))
+    outer = Scaled(inner.detach(), arange(2.0, 3).view(1, 1), Layout(2, 0.5))
+    return {"weight": nn.Parameter(inner), "nested": outer}
+
+
+def jax_arrays():
+    import flax
+    import jax
+    import jax.numpy as jnp
+
+    return {
+        "params": flax.core.freeze({"dense": {"kernel": jnp.arange(4, dtype=jnp.bfloat16)}}),
+        "codes": jnp.array([-1, 7], jnp.int4),
+        "weak": jnp.asarray(0.5),
+        "key": jax.random.key(7),
+    }
+
+
+TREES = [configs, tables, subclasses, jax_arrays]

@@ -5,8 +5,9 @@ import os
 from unittest import mock
 
 from portackpt._backends.numpy import arrays
-from portackpt._backends.torch import filling, layout, reading
+from portackpt._backends.torch import layout, reading
 from portackpt._engine import decode, plan
+from portackpt._file import file
 
 VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test starts
 
@@ -17,7 +18,7 @@ _LEAST = [
     # These are the sizes of pieces, which cannot be zero.
     (reading, "SLOT_SIZE", 4096),
     (arrays, "PIECE_SIZE", 4096),
-    (filling, "_COMPARED_AT_ONCE", 4096),
+    (file, "_COMPARED_AT_ONCE", 4096),
 ]
 
 

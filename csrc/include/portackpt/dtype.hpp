@@ -50,7 +50,13 @@
   X(bits8, 1, bits)              \
   X(bits16, 2, bits)             \
   X(string, 0, text)             \
-  X(bcomplex32, 4, bits)
+  X(bcomplex32, 4, bits)         \
+  X(float4_e2m1fn, 1, bits)      \
+  X(float6_e2m3fn, 1, bits)      \
+  X(float6_e3m2fn, 1, bits)      \
+  X(float8_e3m4, 1, bits)        \
+  X(float8_e4m3, 1, bits)        \
+  X(float8_e4m3b11fnuz, 1, bits)
 
 namespace portackpt {
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from ... import _core
-from ..._engine import refusals
+from ..._engine import refusals, registry
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
 from ..._engine.findings import how_to_replace
@@ -35,7 +36,7 @@ def _name_of(dtype: np.dtype[Any]) -> str | None:
     return dtype.name if dtype.isnative and dtypes.to_numpy(dtype.name) is not None else None
 
 
-_AS_TENSOR = 'load it with arrays="torch"'
+AS_TENSOR = 'load it with arrays="torch"'
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -47,6 +48,26 @@ def _dtype(name: str) -> np.dtype[Any]:
 def _in_c_order(array: Array) -> Iterator[Array]:
     for piece in pieces(array.shape, array.itemsize, PIECE_SIZE):
         yield np.ascontiguousarray(piece.of(array)).reshape(-1).view(np.uint8)
+
+
+def _checked_dtype(file: File, node: Node, name: str) -> np.dtype[Any]:
+    try:
+        return _dtype(name)
+    except Unstorable as why:
+        path = file.paths_of([node.id or 0])[0]
+        raise refusals.cannot_load(path, f"it is {why}", AS_TENSOR) from None
+
+
+def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
+    """Arrays on the core's memory, which is aligned and on huge pages."""
+    blocks = _core.allocate([("uint8", (node.nbytes,)) for node in nodes])
+    made = {}
+    for node, block in zip(nodes, blocks, strict=True):
+        exporter = SimpleNamespace(__dlpack__=lambda block=block, **_: block)
+        dtype = _checked_dtype(file, node, node.dtype)
+        made[node] = np.from_dlpack(exporter).view(dtype).reshape(node.shape)
+    file.read_into([(node.id, 0, node.nbytes, array.ctypes.data) for node, array in made.items()])
+    return made
 
 
 class Scalar(Value):
@@ -73,6 +94,7 @@ class Arrays(Leaf):
     name = "ndarray"
     base = np.ndarray
     mutable = False
+    is_matched = False
 
     _IN_C_ORDER, _IN_F_ORDER = {"type": name}, {"type": name, "order": "F"}
 
@@ -104,7 +126,7 @@ class Arrays(Leaf):
         node = entry.stored
         if node.children is not None:
             why = f"it is a {node.type} tensor, which NumPy has no array for"
-            raise refusals.cannot_load(entry.path, why, _AS_TENSOR)
+            raise refusals.cannot_load(entry.path, why, AS_TENSOR)
         return decoder.arrays.loaded[node]
 
     def spec(self, array: Any) -> Spec:
@@ -128,13 +150,27 @@ class Arrays(Leaf):
 
     def check_fills(self, matcher: Any, fills: list[Any]) -> list[Any]:
         """An array is filled only if it cannot be replaced. It has to be like the saved one."""
+        every = [fill for each in matcher.plan.fills.values() for fill in each]
         for entry, array, path, *_ in fills:
             if (entry.node.dtype, entry.node.shape) != self.spec(array)[:2]:
                 matcher.findings.refuse(
                     f"{paths.shown(path)} is of another dtype or shape in the file; "
                     f"{how_to_replace(path)}"
                 )
+        first: dict[Any, Any] = {}
+        for fill in every:
+            leaf: Any = registry.kind_of(fill.array)
+            other = first.setdefault(leaf.memory_of(fill.array) or id(fill), fill)
+            is_ours = self in (leaf, registry.kind_of(other.array))
+            if is_ours and not matcher.file.have_same_values(other.entry.node, fill.entry.node):
+                matcher.findings.tied(other.path, fill.path)
         return fills
+
+    def memory_of(self, array: Any) -> tuple[Any, int] | None:
+        """That of a tensor, if it came from `numpy()`. Other views are not followed."""
+        leaf = registry.kind_of(array.base)
+        is_tensors = isinstance(leaf, Leaf) and leaf.mutable
+        return leaf.memory_of(array.base) if is_tensors else (id(array), 0)  # type: ignore[attr-defined]
 
     def is_reusable(self, array: Any) -> bool:
         """A view would hold a reference to it."""
@@ -145,12 +181,7 @@ class Arrays(Leaf):
     ) -> dict[Node, Any]:
         made = {}
         for node in (*as_stored, *specs):
-            try:
-                dtype = _dtype(specs[node].dtype if node in specs else node.dtype)
-            except Unstorable as why:
-                raise refusals.cannot_load(
-                    file.paths_of([node.id or 0])[0], f"it is {why}", _AS_TENSOR
-                ) from None
+            dtype = _checked_dtype(file, node, specs[node].dtype if node in specs else node.dtype)
             made[node] = np.empty(
                 node.shape, dtype, order="F" if node.attrs.get("order") == "F" else "C"
             )

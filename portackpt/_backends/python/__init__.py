@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import importlib
+import sys
 
 from ..._engine import registry
 from ..._engine.kind import Kind
@@ -21,7 +23,10 @@ def _choose(cls: type, kind: Kind) -> Kind:
         return objects.ENUM
     if issubclass(cls, objects.ScalarSubclass.BASES):
         return objects.SCALAR_SUBCLASS
-    return containers.kind_for(cls) or objects.kind_for(cls)
+    kind = containers.kind_for(cls) or objects.kind_for(cls)
+    if sys.modules.get("jax"):  # a class of any package may be one of its pytrees
+        return importlib.import_module("..jax.kinds", __name__).choose(cls, kind)  # type: ignore[no-any-return]
+    return kind
 
 
 registry.add(

@@ -23,8 +23,10 @@ from ..._file import atoms, names, paths
 from ..._file.entry import Entry
 from ..._file.node import Node, holds_arrays
 from . import settings
+from .objects import Object
 
 _BY_ITSELF = "put it in the tree beside the module when you save and restore"
+_AS_ARRAY = "keep it as a plain array, or say how to store its class with portackpt.register"
 
 
 def match_all(
@@ -36,6 +38,7 @@ def match_all(
 
     def site_for(key: str, value: Any, entry: Entry | None) -> Site:
         path, slot = paths.join(owner.path, names.escape(key)), Slot(kind, key, owner.obj)
+        matcher.plan.attributes.append(slot)
         return Site(value, path, slot, entry, above, False, _match, owner.beside)
 
     for key, value in values.items():
@@ -54,6 +57,8 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
     if entry is None or entry.type == "unsupported":
         if isinstance(kind, Leaf):  # it may be a parameter, which an optimizer has to find
             kind.match(matcher, site._replace(entry=None))
+        elif entry and hasattr(type(obj), "__array__"):
+            matcher.findings.lost(site.path, "not stored", describe(obj), _AS_ARRAY)
         elif site.above.is_whole:
             matcher.agenda.add(Turn.LAST, _report_absent, matcher, site)
     elif isinstance(kind, Leaf) and (entry.is_array or entry.type == "numpy_scalar"):
@@ -77,6 +82,8 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
         _match_value(matcher, site, entry)
     elif kind.is_container and matcher.takes_attributes and _has_other_keys(kind, site, entry):
         _match_value(matcher, site, entry, or_else=kind)
+    elif isinstance(kind, Object) and kind.has_other_state(obj, entry):
+        kind.match(matcher, site)
     elif kind.mutable and not kind.is_container:  # a helper object
         own = {key: value for key, value in kind.children(obj) if isinstance(key, str)}
         match_all(matcher, kind, site, own, dict(entry.links()))
@@ -146,7 +153,10 @@ def _can_create(matcher: Matcher, entry: Entry, *, if_trusted: bool = False) -> 
             continue
         seen.add(node)
         kind = registry.named(node.type)
-        if node.type in ("unsupported", "callable", "rng") or (kind and kind.shows_state):
+        if node.type == "callable":
+            if matcher.trust.find(each.file.text(node, each.path), as_value=True) is None:
+                return False
+        elif node.type in ("unsupported", "rng") or (kind and kind.shows_state):
             return False
         name = (each.record or node).attrs.get("class")
         if name and not if_trusted and matcher.trust.find(name, as_value=False) is None:

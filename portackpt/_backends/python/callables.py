@@ -17,7 +17,7 @@ from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
 from ..rng import RNG
-from . import screening
+from . import context, screening
 
 CLASSES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
@@ -32,6 +32,8 @@ class Callable(Atom):
             )
         if isinstance(obj, types.ModuleType):
             raise Unstorable(f"a {type(obj).__name__}", "store its name instead")
+        if not hasattr(obj, "__qualname__"):
+            raise Unstorable(f"a {type(obj).__name__}, which has no name to be found by")
         name = trust.full_name(obj) if isinstance(obj, type) else trust.function_name(obj)
         return atoms.text(self.name, name)
 
@@ -44,6 +46,9 @@ class Callable(Atom):
         if site.obj is RNG:
             matcher.coverage.excuse(site.entry)
             matcher.findings.refuse(f"{paths.shown(site.path)} is the class RNG; write RNG()")
+        elif site.entry and site.entry.node and context.is_saved(site.entry, site.obj):
+            matcher.coverage.excuse(site.entry)  # the target's own needs no trust
+            matcher.findings.restored(site.path, site.entry.path)
         else:
             matcher.replace(site)
 

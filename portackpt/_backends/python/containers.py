@@ -18,11 +18,12 @@ from ..._engine.walk import holds_only_data, holds_state
 from ..._errors import warn
 from ..._file import atoms, flattened, names, paths
 from ..._file.entry import Entry
-from ..._file.node import ATTRIBUTES, Node
+from ..._file.node import ATTRIBUTES, Node, holds_arrays
 from .. import state_dicts
-from . import identity_keys, objects, screening
+from . import attributes, identity_keys, objects, screening
 
 _Line = tuple[str, Any, Any, Entry | None]
+_NO_STATE = ("reference", "callable", "unsupported")
 _EMPTY_IT = "empty it first to take the saved items"
 
 
@@ -48,8 +49,8 @@ class Container(Kind):
             return {}
         if type(obj).__dictoffset__ and vars(obj) is obj:
             return {"items_are_attributes": True}
-        attributes = objects.own_attributes(obj)
-        return {"attributes": attributes} if attributes else {}
+        own = objects.own_attributes(obj)
+        return {"attributes": own} if own else {}
 
     def _with_attributes(self, obj: Any, parts: Parts) -> Any:
         for name, value in parts.extras.get("attributes", {}).items():
@@ -68,23 +69,24 @@ class Container(Kind):
     def as_data(self) -> Kind:
         return _BuiltIn(self)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
-        """A subclass may keep arrays and plain values in attributes, beside its items."""
-        matcher.match_children(self, site)
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+        yield from super().line_up(matcher, site)
         entry = site.entry
-        stored = entry.link(ATTRIBUTES) if entry and entry.is_whole else None
-        if entry is None or stored is None or not matcher.coverage.is_entered(entry):
-            return
-        for key, value in self._extras(site.obj).get("attributes", {}).items():
-            name, saved = names.escape(key), stored.link(names.escape(key))
-            if (
-                saved
-                and saved.stored.is_leaf
-                and saved.type not in ("reference", "callable", "unsupported")
-            ):
-                saved.path = paths.join(entry.path, name)
-                child = site.child(objects.OBJECT, name, key, value, saved)
+        if entry and entry.is_whole and (stored := entry.link(ATTRIBUTES)):
+            stored.path = entry.path
+            self._match_attributes(matcher, site, dict(stored.links()))
+
+    def _match_attributes(self, matcher: Matcher, site: Site, saved: dict[str, Entry]) -> None:
+        """A subclass may keep state in attributes, beside its items."""
+        own = self._extras(site.obj).get("attributes", {})
+        for key, value in own.items() if not site.as_attribute else ():
+            entry = saved.get(name := names.escape(key))
+            if entry and entry.stored.is_leaf and entry.type not in _NO_STATE:
+                child = site.child(objects.OBJECT, name, key, value, saved.pop(name))
                 matcher.match(child._replace(is_given=site.is_given))
+        saved = {name: entry for name, entry in saved.items() if holds_arrays(entry.stored)}
+        own = {key: value for key, value in own.items() if names.escape(key) in saved}
+        attributes.match_all(matcher, objects.OBJECT, site, own, saved)
 
 
 class _BuiltIn(Kind):
@@ -187,6 +189,9 @@ class _Items(Kind):
 
 class Sequence(Container):
     sequence = True
+
+    def comes_with_package(self, cls: type) -> bool:
+        return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
     def ordered(self, obj: Any) -> Iterable[Any]:
         return self.base.__iter__(obj)  # type: ignore[no-any-return]

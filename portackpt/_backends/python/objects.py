@@ -13,8 +13,11 @@ from typing import Any
 from ..._engine import registry
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.match import Matcher
+from ..._engine.plan import Stage
 from ..._engine.site import Site
+from ..._engine.walk import admit_all, holds_state
 from ..._file.entry import Entry
+from ..._file.node import holds_arrays
 from . import screening
 from .values import Record
 
@@ -128,6 +131,33 @@ class Object(Kind):
 
     def is_transparent(self, obj: Any) -> bool:
         return self.base is not None or dataclasses.is_dataclass(obj)
+
+    def has_other_state(self, obj: Any, entry: Entry | None) -> bool:
+        """Whether the file has arrays for it that only its `__setstate__` can make sense of."""
+        if not (entry and entry.type == "object" and hasattr(type(obj), "__setstate__")):
+            return False
+        try:
+            items, extras = self.split(obj)
+        except Unstorable:
+            return False
+        own = own_attributes(obj)
+        made = [value for key, value in items.items() if value is not own.get(key)]
+        return entry.is_whole and holds_arrays(entry.stored) and (bool(extras) or holds_state(made))
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        obj, entry = site.obj, site.entry
+        if entry is None or not self.has_other_state(obj, entry):
+            matcher.match_children(self, site)
+            return
+
+        def take(values: dict[Any, Any]) -> None:
+            for name, value in own_attributes(values[0]).items():
+                set_attribute(obj, name, value)
+
+        admit_all(matcher.trust, obj)
+        matcher.coverage.consume(entry)
+        matcher.findings.restored(site.path, entry.path)
+        matcher.load(Stage.STATEFUL, {0: entry}, take)
 
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """Without the attributes that `__getstate__` leaves out."""

@@ -147,8 +147,8 @@ class Stateful(HasState, Object):
     def is_transparent(self, obj: Any) -> bool:
         return False
 
-    def rebuilds(self, saved_type: str) -> bool:
-        return saved_type == self.name or (self is STATEFUL and saved_type == "optimizer")
+    def builder_for(self, node: Node) -> Kind | None:
+        return self if self is STATEFUL and node.type == "optimizer" else super().builder_for(node)
 
     def takes(self, obj: Any, node: Node) -> bool:
         if node.type == "optimizer":

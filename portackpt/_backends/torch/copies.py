@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..._engine import registry
 from ..._engine.leaf import Memory, Spec
-from . import identity, layout, torch_private
+from ..._engine.walk import arrays_in
+from . import identity, layout, subclasses, torch_private
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -23,7 +26,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def _copy_all(tensors: Sequence[torch.Tensor], devices: Sequence[str]) -> list[torch.Tensor]:
     """Plain tensors without history. A meta tensor has no values, so its copy is uninitialised."""
-    sources = [torch_private.bare(tensor) for tensor in tensors]
+    sources = [t if subclasses.is_subclass(t) else torch_private.bare(t) for t in tensors]
     indices = [index for index, source in enumerate(sources) if is_ordinary(source)]
     ordinary = [sources[index] for index in indices]
     shared = layout.overlaps([layout.place_of(each) for each in ordinary], ordinary.__getitem__)
@@ -35,10 +38,29 @@ def _copy_all(tensors: Sequence[torch.Tensor], devices: Sequence[str]) -> list[t
     copies = dict(zip(indices, layout.arrange(specs, Memory.ORDINARY), strict=True))
     for index, source in enumerate(sources):
         if index not in copies:
-            copies[index] = source.to(devices[index], copy=True)
+            copies[index] = _copy_other(source, devices[index])
         elif not source.is_meta:
             layout.copy_values(copies[index], source)
     return [copies[index] for index in range(len(sources))]
+
+
+def _copy_other(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    def copy_inner(inner: list[torch.Tensor]) -> list[torch.Tensor]:
+        """One that is kept apart, such as a scale on the CPU, stays there."""
+        return _copy_all(
+            inner, [device if t.device == tensor.device else str(t.device) for t in inner]
+        )
+
+    if subclasses.is_flattened(tensor):
+        return subclasses.mapped(tensor, copy_inner)
+    if subclasses.is_subclass(tensor):
+        kind = registry.REGISTERED[type(tensor)]
+        parts = kind.split(tensor)
+        held = [each for _, each in arrays_in(list(parts))]
+        memo = dict(zip(map(id, held), copy_inner(held), strict=True))
+        made: torch.Tensor = kind.build(type(tensor), None, copy.deepcopy(parts, memo))
+        return made
+    return tensor.to(device, copy=True)
 
 
 def duplicate(wanted: Sequence[tuple[torch.Tensor, str]]) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 from ... import _core
+from ..._engine import registry
+from ..._engine.decode import Decoder
 from ..._engine.leaf import CPU, Fill
 from ..._engine.match import Matcher
 from ..._engine.plan import Stage
@@ -17,12 +20,10 @@ from ..._errors import UnsupportedError
 from ..._file import paths
 from ..._file.dtypes import keeps_kind
 from ..._file.entry import Entry
-from ..._file.file import File
-from ..._file.node import Node
-from . import copies, dtypes, identity, layout, torch_private
+from ..._file.node import CONTEXT, Node
+from ..python import context
+from . import copies, dtypes, identity, layout, subclasses, torch_private
 from .identity import PLAIN_CLASSES
-
-_COMPARED_AT_ONCE = 8 << 20
 
 
 def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
@@ -44,6 +45,8 @@ def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
 
 def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
     """Whether `load_state_dict` could copy the one into the other, and keep the kind of value."""
+    if node.type in ("tensor_subclass", "registered"):
+        return node.children is not None and subclasses.fits(node, tensor, fits)
     if not node.is_tensor or node.dtype == "string" or tensor.is_nested:
         return False
     saved, current = node.attrs.get("dtype", node.dtype), dtypes.name_of(tensor.dtype)
@@ -102,16 +105,55 @@ def plan(matcher: Matcher, fill: Fill) -> Fill:
         matcher.findings.differs(
             paths.join(fill.path, "requires_grad"), saved, tensor.requires_grad
         )
+    if not node.is_tensor:
+        return _plan_subclass(matcher, fill)
     if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)):
         dtypes.to_torch(node.dtype)  # raises if this torch lacks it
         return fill
     # Load code can copy a sparse tensor only into one with as many entries.
     if node.type == "sparse" or (fill.is_read and node.type != "uninitialized"):
-        values = {0: Entry(entry.file, node, entry.path)}
-        decoder = matcher.load(Stage.MODULES, values, functools.partial(_assign, tensor))
-        for part in paths.datasets(node):
-            decoder.arrays.overrides[part]["device"] = CPU
+        _assign_later(matcher, fill)
     return fill._replace(is_read=False)
+
+
+def _plan_subclass(matcher: Matcher, fill: Fill) -> Fill:
+    """With the context that it was saved with, its inner tensors are filled like any others."""
+    entry, tensor, path = fill[:3]
+    if subclasses.is_filled_directly(entry, tensor):
+        for _, inner in subclasses.inner_pairs(entry.stored, tensor):
+            check_target(inner, path)
+        return fill
+    if entry.type != "registered" and not context.is_saved(
+        entry.link(CONTEXT), subclasses.flatten(tensor)[1]
+    ):
+        if not (isinstance(tensor, nn.Parameter) or id(tensor) in matcher.notes.get("members", ())):
+            matcher.findings.refuse(
+                f"{paths.shown(path)} has another context in the file, which would not reach a "
+                "module through its state dict; restore the module itself, or use `load`"
+            )
+        matcher.findings.differs(paths.join(path, CONTEXT), "a context", "another until now")
+    _assign_later(matcher, fill)
+    return fill._replace(is_read=False)
+
+
+def _assign_later(matcher: Matcher, fill: Fill) -> None:
+    entry, node = fill.entry, fill.entry.stored
+    values = {0: Entry(entry.file, node, entry.path)}
+    assign = functools.partial(_assign if node.is_tensor else _adopt, fill.array)
+    decoder = matcher.load(Stage.MODULES, values, assign)
+    on_the_cpu(decoder, node)
+
+
+def on_the_cpu(decoder: Decoder, node: Node) -> None:
+    """Have it read as tensors, for torch to copy from."""
+    for part in paths.datasets(node):
+        decoder.arrays.overrides[part]["device"] = CPU
+        if part.is_dense:
+            decoder.arrays.families[part] = registry.leaf("tensor", "a tensor")
+
+
+def _adopt(tensor: torch.Tensor, values: dict[Any, torch.Tensor]) -> None:
+    subclasses.adopt(tensor, values[0])
 
 
 @torch.no_grad()
@@ -139,6 +181,12 @@ def prepare(fill: Fill) -> None:
 
 def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
     """Tensors that share memory can only take values that agree. Each tie is filled once."""
+    if outer := [fill for fill in fills if fill.entry.type == "tensor_subclass"]:
+        inner = [each for fill in outer if fill.is_read for each in subclasses.inner_fills(fill)]
+        others = [fill for fill in fills if fill.entry.type != "tensor_subclass"]
+        kept = without_conflicts(matcher, others + inner)
+        is_inner = set(map(id, inner))
+        return [fill for fill in kept if id(fill) not in is_inner] + outer
     repeats: set[int] = set()
 
     def firsts(indices: Iterable[int], key: Callable[[torch.Tensor], Any]) -> list[int]:
@@ -149,8 +197,8 @@ def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
                 repeats.add(index)
                 matcher.coverage.excuse(fills[index].entry)
                 nodes = fills[index].entry.stored, fills[other].entry.stored
-                if not _have_same_values(matcher.file, *nodes):
-                    _refuse_tie(matcher, fills[other], fills[index])
+                if not matcher.file.have_same_values(*nodes):
+                    matcher.findings.tied(fills[other].path, fills[index].path)
         return list(first.values())
 
     places = {
@@ -181,42 +229,18 @@ def _place(matcher: Matcher, fill: Fill) -> tuple[int, int, int] | None:
     return layout.place_of(tensor)
 
 
-def _refuse_tie(matcher: Matcher, one: Fill, other: Fill) -> None:
-    matcher.findings.refuse(
-        f"{one.path} and {other.path} are tied in the target but differ in the file; untie them, "
-        "or restore only one with `select`"
-    )
-
-
 def _check_expanded(matcher: Matcher, fill: Fill) -> None:
     """Elements that share their memory can only take values that were shared as well."""
     node, tensor = fill.entry.stored, fill.array
-    if 0 not in tensor.stride():
-        return
     saved = node.attrs.get("strides") or layout.c_strides(node.shape)
-    steps = zip(tensor.shape, tensor.stride(), saved, strict=False)
-    if any(size > 1 and not own and theirs for size, own, theirs in steps):
+    steps = list(zip(tensor.shape, tensor.stride(), saved, strict=False))
+    room = layout.span(tensor.shape, tensor.stride())
+    is_folded = room < math.prod(size for size, own, _ in steps if own) and saved != tensor.stride()
+    if is_folded or any(size > 1 and not own and theirs for size, own, theirs in steps):
         matcher.findings.refuse(
             f"{paths.shown(fill.path)} is an expanded tensor in the target but not in the file, so "
             "it has no room for the values; give it memory of its own with clone()"
         )
-
-
-def _have_same_values(file: File, one: Node, other: Node) -> bool:
-    if one is other:
-        return True
-    if one.children is not None or other.children is not None:
-        parts, other_parts = dict(one.items()), dict(other.items())
-        return (
-            one.type == other.type
-            and parts.keys() == other_parts.keys()
-            and all(_have_same_values(file, parts[name], other_parts[name]) for name in parts)
-        )
-    return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
-        file.raw(one, start, size) == file.raw(other, start, size)
-        for start in range(0, one.nbytes, _COMPARED_AT_ONCE)
-        for size in [min(_COMPARED_AT_ONCE, one.nbytes - start)]
-    )
 
 
 def _overlap_as_saved(overlapping: list[tuple[Fill, int]]) -> bool:
@@ -245,12 +269,14 @@ def _try_out(matcher: Matcher, overlapping: list[tuple[Fill, int]], end: int) ->
         view = torch.empty(0, dtype=tensor.dtype, device=CPU)
         view.set_(scratch, (begin - start) // tensor.itemsize, tensor.shape, tensor.stride())
         view = view.conj() if tensor.is_conj() else view
-        saved = matcher.read_now(Entry(matcher.file, fill.entry.node, fill.path)).detach()
+        saved = matcher.read_now(
+            Entry(matcher.file, fill.entry.node, fill.path), registry.leaf("tensor", "a tensor")
+        ).detach()
         layout.copy_values(view, saved.view(view.shape) if not view.dim() else saved)
         written.append((view, _bytes_of(view)))
     for index, (view, expected) in enumerate(written):
         if not torch.equal(_bytes_of(view), expected):
-            _refuse_tie(matcher, overlapping[index][0], overlapping[-1][0])
+            matcher.findings.tied(overlapping[index][0].path, overlapping[-1][0].path)
             return
 
 

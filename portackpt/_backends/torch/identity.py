@@ -26,6 +26,13 @@ def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {} if torch_private.intercepts_operations(type(tensor)) else vars(tensor)
 
 
+def flags_of(tensor: torch.Tensor) -> dict[str, int]:
+    """History is not saved, so a tensor that only had a gradient through it has none."""
+    is_trained = tensor.requires_grad and tensor.is_leaf
+    flags = {"parameter": isinstance(tensor, nn.Parameter), "requires_grad": is_trained}
+    return {name: 1 for name, is_set in flags.items() if is_set}
+
+
 def _overrides(cls: type, method: str) -> bool:
     return getattr(cls, method, None) is not getattr(torch.Tensor, method, None)
 

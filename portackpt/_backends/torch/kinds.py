@@ -9,7 +9,7 @@ from ..._engine.kind import Kind
 from ..._file.node import TENSOR_GROUPS
 from ..python.objects import OBJECT
 from ..python.stateful import STATEFUL
-from . import hooks, schedulers, values
+from . import hooks, schedulers, subclasses, values
 from .modules.kind import MODULE
 from .optimizers.kind import OPTIMIZER, WRAPPER
 from .tensors import TENSOR
@@ -33,4 +33,4 @@ def _choose(cls: type, kind: Kind) -> Kind:
 
 registry.BY_NAME.update(dict.fromkeys((*TENSOR_GROUPS, "tensor_object"), TENSOR))
 registry.BY_NAME["optimizer_wrapper"] = WRAPPER
-registry.add([TENSOR, *values.KINDS, *hooks.KINDS], _choose)
+registry.add([TENSOR, subclasses.SUBCLASS, *values.KINDS, *hooks.KINDS], _choose)

@@ -17,7 +17,7 @@ from ..._errors import LimitError, UnsupportedError
 from ..._file import paths
 from ..._file.node import Node
 from ..._file.writer import InMemory, Staged
-from . import composite, dtypes, identity, layout, torch_private
+from . import composite, dtypes, identity, layout, subclasses, torch_private
 from .writing import STAGER
 
 # All that a usual tensor's node depends on, fetched in one call.
@@ -57,6 +57,7 @@ class TensorTable:
         self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
+        self.subclasses: dict[Node | None, Node] = {}  # by their first inner tensors
         self._nodes: list[Node] = []
         self._places: list[tuple[int, int, int]] = []
 
@@ -104,27 +105,24 @@ class TensorTable:
         is_plain = cls in identity.PLAIN_CLASSES or values.type == "uninitialized"
         if is_new and is_plain and not identity.attributes_of(tensor):
             return values
-        attrs = {"type": "tensor_object", **_flags(isinstance(tensor, nn.Parameter), tensor)}
+        attrs = {"type": "tensor_object", **identity.flags_of(tensor)}
         if not is_plain:
             attrs["class"] = trust.full_name(cls)
         return Node(attrs, {}, data=values)
 
     def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
-        is_parameter = isinstance(tensor, nn.Parameter)
         if not composite.is_composite(tensor):
-            return self._dense(tensor, path, str(tensor.device), is_parameter)
+            return self._dense(tensor, path, str(tensor.device))
         attrs, components = composite.split(tensor)
         children = {
-            name: self._dense(part, paths.join(path, name), str(part.device), False)[0]
+            name: self._dense(part, paths.join(path, name), str(part.device))[0]
             for name, part in components.items()
         }
-        return Node({**attrs, **_flags(is_parameter, tensor)}, children), True
+        return Node({**attrs, **identity.flags_of(tensor)}, children), True
 
-    def _dense(
-        self, tensor: torch.Tensor, path: str, device: str, is_parameter: bool
-    ) -> tuple[Node, bool]:
+    def _dense(self, tensor: torch.Tensor, path: str, device: str) -> tuple[Node, bool]:
         """The dataset, and whether it is new."""
-        attrs = {"device": device, **_flags(is_parameter, tensor)}
+        attrs = {"device": device, **identity.flags_of(tensor)}
         tensor = torch_private.bare(tensor)  # another thread may give the original other memory
         shape, nbytes = tuple(tensor.shape), tensor.nbytes
         dtype = dtypes.STORABLE.get(tensor.dtype)
@@ -164,6 +162,9 @@ class TensorTable:
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         """The dataset that holds the same values from the same memory."""
+        if subclasses.is_flattened(tensor):
+            inner = next(iter(subclasses.flatten(tensor)[0].values()), None)
+            return None if inner is None else self.subclasses.get(self.find(inner))
         key = layout.view_key(tensor)
         first = self._by_place.get(key[0])
         if first is not None and layout.view_key(first.data.owner) == key:
@@ -175,9 +176,3 @@ class TensorTable:
         for index, (storage, offset) in found.items():
             node = self._nodes[index]
             node.attrs = {**node.attrs, "storage": storage, "storage_offset": offset}
-
-
-def _flags(is_parameter: bool, tensor: torch.Tensor) -> dict[str, int]:
-    """History is not saved, so a tensor that only had a gradient through it has none."""
-    flags = {"parameter": is_parameter, "requires_grad": tensor.requires_grad and tensor.is_leaf}
-    return {name: 1 for name, is_set in flags.items() if is_set}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +14,16 @@ from torch import nn
 from ..._engine import registry
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder, Pass, is_record
-from ..._engine.kind import Parts, Role, Unstorable
+from ..._engine.findings import describe_subclass
+from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
 from ..._engine.match import Matcher
 from ..._engine.placement import Placement
 from ..._engine.plan import Stage
 from ..._engine.site import Site
 from ..._engine.survey import Survey
+from ..._engine.trust import Trust
+from ..._engine.walk import admit_all
 from ..._errors import DeviceError, warn
 from ..._file import dtypes as saved_dtypes
 from ..._file import names, paths
@@ -27,7 +31,18 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import STATE, TENSORS, VALUE, Node, malformed
 from ..python import attributes, objects, screening
-from . import composite, copies, dtypes, filling, identity, layout, moving, reading, torch_private
+from . import (
+    composite,
+    copies,
+    dtypes,
+    filling,
+    identity,
+    layout,
+    moving,
+    reading,
+    subclasses,
+    torch_private,
+)
 from .table import TensorTable
 
 
@@ -35,7 +50,22 @@ class Tensors(Leaf):
     name = "tensor"
 
     def class_of(self, obj: Any) -> type | None:
-        return None if type(obj) in identity.PLAIN_CLASSES else identity.class_of(obj)
+        if type(obj) in identity.PLAIN_CLASSES:
+            return None
+        return type(obj) if subclasses.is_subclass(obj) else identity.class_of(obj)
+
+    def admit(self, allowed: Trust, obj: Any) -> None:
+        super().admit(allowed, obj)
+        if subclasses.is_flattened(obj):
+            admit_all(allowed, subclasses.flatten(obj))
+        elif subclasses.is_subclass(obj):
+            admit_all(allowed, objects.own_attributes(obj))
+
+    def builder_for(self, node: Node) -> Kind | None:
+        return subclasses.builder_for(node)
+
+    def comes_with_package(self, cls: type) -> bool:
+        return True
 
     def split(self, obj: Any) -> Parts:
         return identity.state_of(obj)
@@ -53,6 +83,11 @@ class Tensors(Leaf):
         return identity.attributes_of(obj)
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        if subclasses.is_flattened(obj):
+            node = subclasses.encode(encoder, obj, path)
+            for _, inner in itertools.islice(node.items(), 1):
+                encoder.shared(TensorTable).subclasses.setdefault(inner, node)
+            return node
         try:
             parts = self.split(obj)
             encoder.screen(self, obj, parts)
@@ -60,7 +95,7 @@ class Tensors(Leaf):
         except Unstorable:
             if type(obj) not in registry.REGISTERED:
                 raise
-            return encoder.parts(registry.REGISTERED[type(obj)], obj, path)
+            return subclasses.encode(encoder, obj, path)
         if is_record(node):
             above, _, name = (path or VALUE).rpartition("/")
             home = paths.join(paths.join(above, TENSORS), name)
@@ -136,6 +171,10 @@ class Tensors(Leaf):
     def describe(self, array: Any) -> str:
         if nn.parameter.is_lazy(array):
             return "uninitialised"
+        if subclasses.is_subclass(array):
+            inner = subclasses.flatten(array)[0] if subclasses.is_flattened(array) else {}
+            shown = {name: self.describe(each) for name, each in inner.items()}
+            return describe_subclass(type(array).__name__, *self.spec(array)[:2], shown)
         prefix = "" if array.layout == torch.strided else "sparse "
         return prefix + saved_dtypes.describe(*self.spec(array)[:2])
 
@@ -170,6 +209,9 @@ class Tensors(Leaf):
             and not (array.is_meta or array.is_inference() or array.is_conj() or array.is_neg())
             and torch_private.has_private_memory(array)
         )
+
+    def converter(self, node: Node, array: Any) -> Callable[[Any], Any] | None:
+        return torch.Tensor.requires_grad_ if array.requires_grad and array.is_leaf else None
 
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
         if nn.parameter.is_lazy(array) or not copies.is_ordinary(array):
@@ -210,6 +252,7 @@ class Tensors(Leaf):
             attributes.match_all(matcher, objects.OBJECT, site._replace(beside=tensor), own, saved)
 
     def plan_fill(self, matcher: Matcher, fill: Fill) -> None:
+        self.admit(matcher.trust, fill.array)
         super().plan_fill(matcher, filling.plan(matcher, fill))
 
     def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
@@ -221,6 +264,8 @@ class Tensors(Leaf):
                 filling.prepare(fill)
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
+        if any(node.children is not None for node, _ in pairs):
+            pairs = [inner for pair in pairs for inner in subclasses.inner_pairs(*pair)]
         # A graph that saved one of these must notice that it has changed.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
         reading.fill(

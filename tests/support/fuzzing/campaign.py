@@ -49,6 +49,7 @@ class Campaign:
         self._mutator = Mutator([*self._corpus, *donors], libraries.texts_of(packages))
         self._watch = checks.Watch(libraries.imports_of(packages))
         self._check = functools.partial(libraries.check, packages)
+        self._forks = libraries.survive_a_fork(packages)
         self._context = multiprocessing.get_context("fork")
         # The case that is running, the files that were written, and the calls that succeeded.
         self._counts = self._context.RawArray("q", 3)
@@ -67,7 +68,7 @@ class Campaign:
         make = self._samples[index]
         self._counts[2] += checks.exercise(self._file, make, draw, self._watch, self._check)
 
-    def _work(self, numbers, seconds, sender):
+    def _work(self, numbers, seconds, send):
         signal.signal(signal.SIGVTALRM, _too_slow)
         for number in numbers:
             if time.process_time() > seconds:
@@ -81,14 +82,21 @@ class Campaign:
             except (Exception, checks.Finding) as error:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 self._watch.is_on = False
-                sender.send((checks.describe(error), number, traceback.format_exc(-6)[-2000:]))
+                send((checks.describe(error), number, traceback.format_exc(-6)[-2000:]))
 
     def findings(self, numbers, seconds=float("inf")):
         """Yields the kind, the number and the traceback of each case that fails."""
+        if not self._forks:  # so a crash ends the campaign
+            found = []
+            self._work(numbers, seconds, found.append)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            yield from found
+            return
         before = os.times()
         while numbers and (left := seconds - _children_since(before)) > 0:
             receiver, sender = self._context.Pipe(duplex=False)
-            child = self._context.Process(target=self._work, args=(numbers, left, sender))
+            child = self._context.Process(target=self._work, args=(numbers, left, sender.send))
             child.start()
             sender.close()
             try:

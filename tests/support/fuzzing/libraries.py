@@ -4,6 +4,7 @@ Such a module has `SAMPLES`, and may have these:
 
 - `TEXTS`, more values to put in files;
 - `IMPORTS`, other packages that import parts of themselves on first use;
+- `SURVIVES_A_FORK = False`, to have the cases run in the campaign's own process;
 - `check(obj)`, which raises if a loaded object is unsound, and returns whether it is the library's.
   The insides of such an object are not examined.
 """
@@ -33,6 +34,10 @@ def texts_of(packages):
 
 def imports_of(packages):
     return [*packages, *(name for each in _gathered(packages, "IMPORTS") for name in each)]
+
+
+def survive_a_fork(packages):
+    return all(_gathered(packages, "SURVIVES_A_FORK"))
 
 
 def check(packages, obj):

@@ -23,6 +23,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler, swa_utils
 
 import portackpt
+from support import subclasses
 
 
 class Mode(enum.Enum):
@@ -81,6 +82,7 @@ class Net(nn.Module):
 
 portackpt.register(Words, lambda words: {"text": words.text}, lambda state: Words(state["text"]))
 TRUSTED = [Mode, Point, Options, Tagged, Words, Sampler, Average, Net]
+TRUSTED += [subclasses.Scaled, subclasses.Layout]
 
 
 def scalars():
@@ -209,6 +211,10 @@ def restore_only():
     return [layer, optimizer, lr_scheduler.LambdaLR(optimizer, lambda step: 1)]
 
 
+def made_of_tensors():
+    return [subclasses.model(0, nested=True), subclasses.scaled(1)]
+
+
 def lone_tensor():
     return torch.ones(2, 3).t()
 
@@ -216,4 +222,5 @@ def lone_tensor():
 SAMPLES = [
     *(scalars, containers, records, arrays, generators, dense, sparse, quantized, objects),
     *(training, schedules, state_dicts, lone_optimizers, hooks, layers, restore_only, lone_tensor),
+    made_of_tensors,
 ]

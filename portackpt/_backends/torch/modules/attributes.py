@@ -14,12 +14,13 @@ from ...._engine.match import Matcher
 from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.entry import Entry
-from ...._file.node import OBJECT
+from ...._file.node import OBJECT, holds_arrays
 from ...python import attributes
 from ...python.screening import library_methods
 from .. import torch_private
 from . import structure
 
+_AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
 # These describe the process, or follow from the module's members.
 _BOOKKEEPING = frozenset(
     {
@@ -40,6 +41,9 @@ def match(
     if entry:
         saved.update((name, child) for name, child in entry.children.items() if child.is_attribute)
         _compare_classes(matcher, kind, site, entry)
+        if (hooks := entry.stored.at(f"{OBJECT}/.hooks")) and holds_arrays(hooks):
+            where = paths.join(site.path, ".hooks")
+            matcher.findings.lost(where, "hooks that hold arrays", "its own hooks", _AS_ATTRIBUTE)
     methods = library_methods(module.__class__)
     own = {
         key: value

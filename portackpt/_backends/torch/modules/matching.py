@@ -16,7 +16,7 @@ from ...._engine.leaf import CPU, Fill
 from ...._engine.match import Matcher
 from ...._engine.plan import Stage
 from ...._engine.site import Site, Slot
-from ...._engine.walk import arrays_in
+from ...._engine.walk import admit_all, arrays_in
 from ...._errors import UnsupportedError
 from ...._file import names, paths
 from ...._file.entry import Entry
@@ -24,7 +24,8 @@ from ...._file.node import INFO, OBJECT
 from ... import accelerate
 from ...python.comparison import Originals
 from ...state_dicts import as_dict
-from .. import dtypes, torch_private
+from .. import dtypes, filling, torch_private
+from ..identity import PLAIN_CLASSES
 from . import attributes, order, rehearsal, structure
 from .load_code import EXTRA_STATE, LoadCode
 from .loading import ModuleLoading
@@ -41,6 +42,9 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
         for name, tensor in structure.state_tensors(mount.module).items()
     }
     for key, tensor in tensors.items():
+        if type(tensor) not in PLAIN_CLASSES:
+            admit_all(matcher.trust, tensor)
+            matcher.notes.setdefault("members", set()).add(id(tensor))
         matcher.arrays.paths[id(tensor)].append(paths.canonical(structure.path_of_key(path, key)))
         if entry is None:
             matcher.lacks(tensor, structure.path_of_key(path, key), site.above)
@@ -197,7 +201,8 @@ class _ModuleMatch:
 
     def _placeholder(self, key: str, entry: Entry) -> Any:
         node = entry.stored
-        read = functools.partial(self._matcher.read_now, Entry(entry.file, node, entry.path))
+        saved, family = Entry(entry.file, node, entry.path), self._leaf if node.is_dense else None
+        read = functools.partial(self._matcher.read_now, saved, family)
         if node.is_dense and node.dtype != "string":
             return Placeholder.make(
                 key, node.shape, dtypes.to_torch(node.dtype), lambda: read().detach()
@@ -319,10 +324,11 @@ class _ModuleMatch:
         decoder = matcher.load(Stage.MODULES, values, load, role=Role.FREE)
         beside = next(self._site.obj.parameters(), None)
         for key, entry in values.items():
+            if not key.endswith(EXTRA_STATE):
+                filling.on_the_cpu(decoder, entry.stored)
+                continue
             for node in paths.datasets(entry.stored):
-                if not key.endswith(EXTRA_STATE):
-                    decoder.arrays.overrides[node]["device"] = CPU
-                elif node.device != CPU and beside is not None and not beside.is_meta:
+                if node.device != CPU and beside is not None and not beside.is_meta:
                     decoder.arrays.overrides[node]["device"] = matcher.arrays.device_of(
                         beside, self._path_of(key)
                     )

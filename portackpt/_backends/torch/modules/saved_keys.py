@@ -28,7 +28,7 @@ class SavedKeys:
         entry = self.groups[prefix] = self._unwrapped(entry, module, prefix)
         children = dict(torch_private.submodules(module).items()) if module is not None else {}
         for name, child in entry.children.items():
-            step = names.unescape(name) if name[0] != "@" else name[1:]
+            step = names.unescape(name) if name[:1] != "@" else name[1:]
             key = prefix + step
             if child.type == "reference" and (step in children or key in self._expected):
                 self.references.append(child)

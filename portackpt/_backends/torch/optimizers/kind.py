@@ -118,8 +118,8 @@ def _is_wrapper(cls: Any, attributes: dict[Any, Any]) -> bool:
 class Wrapper(Stateful):
     """An object that has an optimizer's groups. It counts as one if it has its state dict too."""
 
-    def rebuilds(self, saved_type: str) -> bool:
-        return STATEFUL.rebuilds(saved_type)
+    def builder_for(self, node: Node) -> Kind | None:
+        return self if STATEFUL.builder_for(node) else None
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         if encoder.needs_state(self, obj, path) and view.has_usual_state_dict(obj):

@@ -16,6 +16,7 @@ from ...._engine.match import Matcher
 from ...._engine.placement import COUNTERS
 from ...._engine.plan import Stage
 from ...._engine.site import Site, Slot
+from ...._engine.walk import admit_all
 from ...._file import names, paths
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
@@ -196,6 +197,10 @@ class _OptimizerMatch:
     def _plan(self, rest: dict[str, Entry], options: list[groups.Options | None]) -> None:
         matcher, optimizer, parameters = self._matcher, self._optimizer, self._pairing.parameters
         entries: dict[Any, Entry] = {i: m.state for i, m in self._states.items() if m.state}
+        for own in getattr(optimizer, "state", {}).values():
+            for value in own.values() if isinstance(own, dict) else ():
+                if isinstance(value, torch.Tensor) and type(value) is not torch.Tensor:
+                    admit_all(matcher.trust, value)
         is_own_code = not state.has_load_code(optimizer)
         filled = {id(each) for group in state.groups_of(optimizer) for each in group.values()}
         loading = OptimizerLoading(

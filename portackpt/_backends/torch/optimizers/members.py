@@ -202,7 +202,11 @@ def misfit(member: Saved, parameter: torch.Tensor, optimizer: Any) -> Node | Non
     is_torchs = type(optimizer).__module__.startswith("torch.optim")
     for name, node in member.state.stored.items():
         shape = node.tensor_shape
-        if not node.is_tensor or shape in ((), parameter.shape) or name in COUNTERS:
+        if (
+            not (node.is_tensor or node.is_subclass)
+            or shape in ((), parameter.shape)
+            or name in COUNTERS
+        ):
             continue
         if name in _FACTORED and len(shape) == parameter.dim():
             if any(n not in (1, full) for n, full in zip(shape, parameter.shape, strict=True)):

@@ -67,7 +67,7 @@ def _smallest_paths(encoder: Encoder) -> dict[Node, str]:
     smallest: dict[Node, str] = {}
     for path, group in paths.walk(encoder.root):
         for name, child in () if group.is_leaf else group.items():
-            if child.is_tensor:
+            if child.is_tensor or child.is_subclass:
                 here = paths.join(path, name)
                 for node in filter(None, (child, group.record(name))):
                     smallest[node] = min(smallest.get(node, here), here)

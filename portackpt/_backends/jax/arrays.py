@@ -1,0 +1,212 @@
+"""JAX's arrays. Each is stored as a dense tensor, and travels through NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
+
+from ..._engine import refusals
+from ..._engine.decode import Decoder
+from ..._engine.encode import Encoder
+from ..._engine.kind import Unstorable
+from ..._engine.leaf import CPU, Leaf, Memory, Spec
+from ..._engine.match import Matcher
+from ..._engine.site import Site
+from ..._errors import DeviceError
+from ..._file import dtypes
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import Node
+from ..._file.writer import InMemory, Streamed
+from ..numpy import arrays as numpy_arrays
+
+_ON_THE_HOST = 1 << 30  # so much is read at once, on its way to the devices
+_NUMBERS = ("bool", "int", "float", "complex", "numpy_scalar")
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _key_impl(array: Any) -> str | None:
+    """It may be a ShapeDtypeStruct, which only a trace can ask."""
+    found: list[str] = []
+    if _is_key(array):
+        jax.eval_shape(lambda keys: found.append(str(jax.random.key_impl(keys))), array)
+    return found[0] if found else None
+
+
+def _host() -> Any:
+    return jax.local_devices(backend=CPU)[0]
+
+
+def _put(values: Any, where: Any, attrs: Mapping[str, Any]) -> Any:
+    """An array with the values' own dtype, even where JAX would narrow a new one to 32 bits."""
+    with jax.enable_x64(True):
+        if "key_impl" in attrs:
+            return jax.device_put(jax.random.wrap_key_data(values, impl=attrs["key_impl"]), where)
+        made = jax.device_put(values, where)
+        if attrs.get("weak_type"):
+            return convert_element_type_p.bind(
+                made, new_dtype=made.dtype, weak_type=True, sharding=None
+            )
+        return made
+
+
+def _gathered(array: Any) -> Iterator[Any]:
+    """Not `np.asarray(array)`, which would leave a copy on the array for as long as that lives."""
+    host = np.empty(array.shape, array.dtype)
+    with jax.enable_x64(True):
+        for shard in array.addressable_shards:
+            if shard.replica_id == 0:
+                host[shard.index] = jax.device_put(shard.data, _host())
+    yield host.reshape(-1).view(np.uint8)
+
+
+def _check_storable(array: Any) -> None:
+    if isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)):
+        raise Unstorable(
+            "an abstract array, which has no values", "save outside `jit` and `eval_shape`"
+        )
+    if array.is_deleted():
+        raise Unstorable("an array that was donated or deleted", "save what the step returned")
+    if not array.is_fully_addressable:
+        raise Unstorable(
+            "an array that lies partly on other hosts",
+            "gather it with jax.experimental.multihost_utils.process_allgather(x, tiled=True)",
+        )
+
+
+class Arrays(Leaf):
+    name = "jax"
+    mutable = False
+    default_device = "default"
+
+    def class_of(self, obj: Any) -> type | None:
+        return None
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        _check_storable(obj)
+        attrs: dict[str, Any] = {"family": self.name}
+        array = obj
+        if impl := _key_impl(obj):
+            attrs["key_impl"], array = impl, jax.random.key_data(obj)
+        elif obj.weak_type:
+            attrs["weak_type"] = 1
+        if dtypes.to_numpy(array.dtype.name) is None:
+            raise Unstorable(
+                f"an array of {array.dtype}, which the format lacks", "convert it with astype"
+            )
+        data: Any = Streamed(functools.partial(_gathered, array))
+        if array.is_fully_replicated and next(iter(array.devices())).platform == CPU:
+            view = np.asarray(array.addressable_data(0), order="C")
+            data = InMemory(view.ctypes.data, view)
+        nbytes = array.size * array.dtype.itemsize
+        node = Node(attrs, None, array.dtype.name, array.shape, nbytes, data)
+        return encoder.remember(obj, node, path)
+
+    def read(
+        self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
+    ) -> dict[Node, Any]:
+        """On the CPU, JAX takes the memory that the core has read into."""
+        made: dict[Node, Any] = {}
+        pending = [*as_stored, *specs][::-1]
+        while pending:
+            batch, size = [], 0
+            while pending and size < _ON_THE_HOST:
+                batch.append(pending.pop())
+                size += batch[-1].nbytes
+            for node, values in numpy_arrays.read_aligned(file, batch).items():
+                spec = specs.get(node) or Spec(node.dtype, node.shape)
+                values = values.astype(dtypes.to_numpy(spec.dtype), copy=False)
+                try:
+                    made[node] = _put(values, self._device_named(spec.device), node.attrs)
+                except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
+                    why = f"JAX does not take it ({str(error).splitlines()[0][:200]})"
+                    path = file.paths_of([node.id or 0])[0]
+                    raise refusals.cannot_load(path, why, 'load it with arrays="numpy"') from error
+            jax.block_until_ready([made[node] for node in batch])
+        return made
+
+    def _device_named(self, name: str) -> Any:
+        if name == self.default_device:
+            return None
+        platform, _, index = name.partition(":")
+        try:
+            return jax.local_devices(backend=platform)[int(index or 0)]
+        except (RuntimeError, IndexError) as error:
+            raise DeviceError(
+                f"JAX has no device {name!r} here; ask for one that it has, such as 'cpu'"
+            ) from error
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        if entry.stored.children is not None:
+            why = f"it is a {entry.type} tensor, which JAX has no array for"
+            raise refusals.cannot_load(entry.path, why, numpy_arrays.AS_TENSOR)
+        return decoder.arrays.loaded[entry.stored]
+
+    def spec(self, array: Any) -> Spec:
+        data = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array
+        return Spec(data.dtype.name, tuple(data.shape))
+
+    def describe(self, array: Any) -> str:
+        impl = _key_impl(array)
+        return (f"{impl} keys in " if impl else "") + super().describe(array)
+
+    def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
+        dtype, shape = self.spec(array)[:2]
+        return (
+            node.children is None
+            and node.type in ("tensor", "ndarray")
+            and dtypes.to_numpy(node.dtype) is not None
+            and dtypes.keeps_kind(node.dtype, dtype)
+            and node.attrs.get("key_impl") == _key_impl(array)
+            and (any_shape or node.shape == shape)
+        )
+
+    def is_reusable(self, array: Any) -> bool:
+        return False
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        entry, array = site.entry, site.obj
+        if entry is None:
+            if not site.as_attribute:
+                matcher.findings.missing(site.path, site.above)
+        elif entry.type in _NUMBERS and not array.shape:  # a counter, before its first jitted step
+            matcher.replace(site)
+        elif not matcher.arrays.can_take(self, entry.node, array):
+            matcher.arrays.reject(self, site)
+        else:
+            node, reader = entry.stored, matcher.plan.values.arrays
+            reader.families[node], reader.overrides[node]["device"] = self, CPU
+            matcher.replace(site, self.converter(node, array))
+
+    def converter(self, node: Node, array: Any) -> Callable[[Any], Any]:
+        """The new array is like the old one. It is committed to its devices only if that was."""
+        is_committed = getattr(array, "committed", True)
+        where, dtype = array.sharding if is_committed else None, self.spec(array).dtype
+
+        def convert(saved: Any) -> Any:
+            values = np.asarray(jax.random.key_data(saved) if _is_key(saved) else saved)
+            return _put(values.astype(dtypes.to_numpy(dtype), copy=False), where, node.attrs)
+
+        return convert
+
+    def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
+        """This is asked only of arrays that load code may have changed, which these cannot be."""
+
+    def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
+        """They never change, but a step may donate them."""
+        with jax.enable_x64(True):
+            return [
+                jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array
+                for array, _ in wanted
+            ]
+
+
+ARRAYS = Arrays()

@@ -1,0 +1,262 @@
+"""JAX's arrays and pytrees. Each test has its own process, since JAX does not survive a fork."""
+
+import sys
+from unittest import mock
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from support.processes import in_fresh_process, run_python
+from support.trees import assert_same
+
+import portackpt
+from portackpt import MismatchError, UnsupportedError, UntrustedError
+
+pytestmark = pytest.mark.slow
+
+
+def with_jax(test):
+    """It gets the modules `jax` and `jax.numpy`, and four devices."""
+
+    def outer(file):
+        in_fresh_process(_run, test.__name__, file)
+
+    _TESTS[test.__name__] = test
+    return outer
+
+
+_TESTS = {}
+
+
+def _run(name, file):
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    _TESTS[name](file, jax, jax.numpy)
+
+
+def train(name, file, *, saves, devices=1):
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", devices)
+    from support import jax_runs
+
+    tree, step = getattr(jax_runs, name)(0 if saves else 1)
+    if saves:
+        for _ in range(3):
+            step(tree)
+        portackpt.save(tree, file)
+    elif devices > 1:
+        tree = jax_runs.spread(tree)
+        before = jax.tree.map(lambda leaf: leaf.sharding, tree)
+        portackpt.restore(tree, file)
+        assert jax.tree.map(lambda leaf: leaf.sharding, tree) == before
+        assert len(tree["average"]["params"]["Dense_0"]["kernel"].devices()) == devices
+        # Sums over devices round in another order, so the steps run on one.
+        tree = jax.device_put(tree, jax.devices()[0])
+    else:
+        assert not portackpt.restore(tree, file).differences[1:]
+    halfway = jax_runs.contents(tree)
+    for _ in range(3):
+        step(tree)
+    return halfway, jax_runs.contents(tree)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("linen", 1), ("linen", 4), ("frozen", 1), ("in_nnx", 1), ("equinox", 1)]
+)
+def test_a_run_resumes_bit_for_bit(file, name, devices):
+    expected = in_fresh_process(train, name, file, saves=True)
+    assert expected[0] != expected[1]
+    assert in_fresh_process(train, name, file, saves=False, devices=devices) == expected
+
+
+@with_jax
+def test_every_dtype_and_key_comes_back(file, jax, jnp):
+    from support.jax_runs import contents
+
+    kinds = {np.dtype(each) for each in vars(jnp).values() if type(each) is type(jnp.float32)}
+    # JAX itself cannot put a float6 on the CPU.
+    with jax.enable_x64(True):
+        tree = {
+            kind.name: jax.device_put(np.array([[1, 0, 1], [1, 1, 0]]).astype(kind))
+            for kind in kinds
+            if not kind.name.startswith("float6")
+        }
+    assert len(tree) > 25
+    tree |= {"weak": jnp.asarray(2.0), "empty": jnp.ones((0, 2)), "old": jax.random.PRNGKey(1)}
+    tree |= {"key": jax.random.key(2), "rbg": jax.random.split(jax.random.key(3, impl="rbg"))}
+    portackpt.save_async(tree, file).result()
+    assert contents(portackpt.load(file)) == contents(tree)
+    assert contents(portackpt.clone(tree)) == contents(tree)
+    target = {n: jax.ShapeDtypeStruct(each.shape, each.dtype) for n, each in tree.items()}
+    portackpt.restore(target, file)
+    assert contents(target) == contents(tree)
+
+
+@with_jax
+def test_paths_are_key_paths(file, jax, jnp):
+    from support import jax_runs
+
+    tree = jax_runs.spread(jax_runs.frozen(0)[0])
+    portackpt.save(tree, file)
+    with h5py.File(file) as stored:
+        kernel = tree["state"].params["params"]["Dense_1"]["kernel"]
+        assert np.array_equal(stored["state/params/params/Dense_1/kernel"], kernel)
+
+
+@with_jax
+def test_torch_and_jax_read_each_others_arrays(file, jax, jnp):
+    model = torch.nn.BatchNorm1d(3).bfloat16()
+    model(torch.rand(4, 3).bfloat16())
+    portackpt.save(model, file)
+    arrays = portackpt.load(file, arrays="jax", rebuild=False)
+    for name, tensor in model.state_dict().items():
+        assert isinstance(arrays[name], jax.Array)
+        assert (f"torch.{arrays[name].dtype}", arrays[name].tolist()) == (
+            str(tensor.dtype),
+            tensor.tolist(),
+        )
+    target = {name: jnp.zeros(each.shape) for name, each in arrays.items()}
+    portackpt.restore(target, file)
+    assert target["running_var"].dtype == jnp.float32
+    assert target["running_var"].tolist() == model.running_var.tolist()
+    portackpt.save(dict(arrays), file)
+    assert_same(portackpt.load(file, arrays="torch"), dict(model.state_dict()))
+    portackpt.restore(twin := torch.nn.BatchNorm1d(3).bfloat16(), file)
+    assert_same(twin.state_dict(), model.state_dict())
+
+
+@with_jax
+def test_loaded_arrays_can_be_donated(file, jax, jnp):
+    portackpt.save({"a": jnp.arange(1 << 20)}, file)
+    array = portackpt.load(file)["a"]
+    assert not array.committed
+    doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)
+    assert np.array_equal(doubled(array), 2 * np.arange(1 << 20))
+    doubled(array := jnp.arange(9))
+    with pytest.raises(UnsupportedError, match="a is an array that was donated"):
+        portackpt.save({"a": array}, file)
+
+
+@with_jax
+def test_an_old_state_stays_as_it_was(file, jax, jnp):
+    from support import jax_runs
+
+    portackpt.save(saved := jax_runs.linen(0)[0], file)
+    target = jax_runs.linen(1)[0]
+    old = target["state"]
+    target["average"] = jax.tree.map(jnp.copy, old.params)
+    before = jax_runs.contents(old)
+    portackpt.restore(target, file)
+    assert jax_runs.contents(old) == before
+    assert jax_runs.contents(target) == jax_runs.contents(saved)
+
+
+@with_jax
+def test_one_dict_at_two_paths_gets_both_values(file, jax, jnp):
+    portackpt.save({name: {"in": {"w": jnp.full(2, ord(name))}} for name in "ab"}, file)
+    target = {"a": (shared := {"in": {"w": jnp.zeros(2, int)}}), "b": shared}
+    portackpt.restore(target, file)
+    assert [target[name]["in"]["w"].tolist() for name in "ab"] == [[97, 97], [98, 98]]
+
+
+@with_jax
+def test_one_mutable_object_at_two_paths_is_refused(file, jax, jnp):
+    from flax import nnx
+
+    portackpt.save([nnx.Param(jnp.ones(2)), nnx.Param(jnp.zeros(2))], file)
+    with pytest.raises(MismatchError, match="tied in the target but differ"):
+        portackpt.restore([shared := nnx.Param(jnp.full(2, 5.0)), shared], file)
+    portackpt.restore(target := [shared, portackpt.clone(shared)], file)
+    assert [each[...].tolist() for each in target] == [[1, 1], [0, 0]]
+
+
+@with_jax
+def test_an_immutable_root_is_restored_inside_a_dict(file, jax, jnp):
+    from support import jax_runs
+
+    portackpt.save(saved := jax_runs.linen(0)[0]["state"], file)
+    state = jax_runs.linen(1)[0]["state"]
+    with pytest.raises(MismatchError, match=r"rename={'': 'state'}"):
+        portackpt.restore(state, file)
+    portackpt.restore(target := {"state": state}, file, rename={"": "state"})
+    assert jax_runs.contents(target["state"]) == jax_runs.contents(saved)
+
+
+@with_jax
+def test_another_shape_or_kind_of_key_changes_nothing(file, jax, jnp):
+    portackpt.save({"a": jnp.ones(2), "b": (jnp.ones(3),), "key": jax.random.key(0)}, file)
+    target = {"a": jnp.zeros(2), "b": (jnp.zeros(4),), "key": jax.random.PRNGKey(0)}
+    with pytest.raises(MismatchError, match=r"(?s)b/0 is float32\[3\].*key is threefry2x32 keys"):
+        portackpt.restore(target, file)
+    assert not target["a"].any()
+
+
+@with_jax
+def test_a_pytree_loads_once_its_package_is_trusted(file, jax, jnp):
+    import flax
+    import optax
+    from support.jax_runs import contents
+
+    params = flax.core.freeze({"a": {"w": jnp.ones(2)}})
+    portackpt.save(tree := [params, optax.adam(0.1).init(params)], file)
+    with pytest.raises(UntrustedError):
+        portackpt.load(file)
+    loaded = portackpt.load(file, trusted=["flax", "optax"])
+    assert jax.tree.structure(loaded) == jax.tree.structure(tree)
+    assert contents(loaded) == contents(tree)
+
+
+@with_jax
+def test_static_fields_stay_the_targets_and_are_reported(file, jax, jnp):
+    import equinox as eqx
+
+    class Scaling(eqx.Module):
+        weight: jax.Array
+        power: int = eqx.field(static=True)
+
+    portackpt.save([Scaling(jnp.ones(2), 2)], file)
+    report = portackpt.restore(target := [Scaling(jnp.zeros(2), 3)], file)
+    assert (target[0].weight.tolist(), target[0].power) == ([1, 1], 3)
+    assert [each.path for each in report.differences] == ["0/.context"]
+
+
+@with_jax
+def test_without_jax_the_arrays_are_numpys(file, jax, jnp):
+    from support import jax_runs
+
+    portackpt.save(tree := jax_runs.linen(0)[0], file)
+    code = f"""if True:
+        import sys, pytest, portackpt
+        sys.modules.update(jax=None, flax=None, optax=None)
+        with pytest.raises(portackpt.UnsupportedError, match="needs jax, which is not installed"):
+            portackpt.load({str(file)!r}, select="average")
+        state = portackpt.load({str(file)!r}, rebuild=False)["state"]
+        print(type(kernel := state["params"]["params"]["Dense_0"]["kernel"]), kernel.tolist())"""
+    expected = tree["state"].params["params"]["Dense_0"]["kernel"].tolist()
+    assert run_python("-c", code).stdout.strip() == f"{np.ndarray} {expected}"
+
+
+@with_jax
+def test_an_array_that_is_not_fully_addressable_is_refused(file, jax, jnp):
+    """The other host is only pretended."""
+    with (
+        mock.patch.object(type(array := jnp.ones(2)), "is_fully_addressable", False),
+        pytest.raises(UnsupportedError, match="a is an array that lies partly on other hosts"),
+    ):
+        portackpt.save({"a": array}, file)
+
+
+def uses_jax(file):
+    portackpt.save(
+        tree := {"model": torch.nn.Linear(2, 2), "array": np.ones(2), "path": file}, file
+    )
+    portackpt.restore(tree, file)
+    portackpt.load(file)
+    return "jax" in sys.modules
+
+
+def test_jax_is_not_imported_for_other_trees(file):
+    assert not in_fresh_process(uses_jax, file)
