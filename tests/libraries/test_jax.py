@@ -1,5 +1,6 @@
 """JAX's arrays and pytrees. Each test has its own process, since JAX does not survive a fork."""
 
+import dataclasses
 import sys
 from unittest import mock
 
@@ -207,6 +208,20 @@ def test_a_pytree_loads_once_its_package_is_trusted(file, jax, jnp):
     loaded = portackpt.load(file, trusted=["flax", "optax"])
     assert jax.tree.structure(loaded) == jax.tree.structure(tree)
     assert contents(loaded) == contents(tree)
+
+
+@with_jax
+def test_a_class_whose_fields_have_changed_is_not_rebuilt_by_position(file, jax, jnp):
+    def define(data, static):
+        cls = dataclasses.make_dataclass("State", [*data, *static], frozen=True)
+        return jax.tree_util.register_dataclass(cls, data, static)
+
+    portackpt.save([define(["a", "b"], [])(jnp.ones(1), jnp.zeros(1))], file)
+    for cls in define(["b", "a"], []), define(["a", "b"], ["c"]):
+        with pytest.raises(UnsupportedError, match="cannot rebuild 0"):
+            portackpt.load(file, trusted=[cls])
+    portackpt.restore(target := [define(["b", "a"], [])(jnp.ones(1), jnp.zeros(1))], file)
+    assert (target[0].a.tolist(), target[0].b.tolist()) == ([1], [0])
 
 
 @with_jax

@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from support import forging
 from support.processes import in_fresh_process, run_python
 from support.subclasses import Layout, Packed, Scaled, model, scaled, values_of
 from support.trees import assert_same
@@ -48,6 +49,17 @@ def test_a_parameter_loads_once_its_package_is_trusted(file, form, save):
     with pytest.raises(UntrustedError, match=r"support.subclasses"):
         portackpt.load(file)
     assert_alike(portackpt.load(file, trusted=TRUSTED)[0].weight, saved[0].weight)
+
+
+@pytest.mark.unjudged
+def test_a_dense_tensor_cannot_claim_the_class(file):
+    tensor = torch.ones(2)
+    tensor.note = 1
+    root = forging.nodes_of({"w": tensor})
+    root.record("w").attrs = {"type": "tensor_object", "class": "support.subclasses.Scaled"}
+    forging.write(root, file)
+    with pytest.raises(portackpt.FormatError, match="no values of its own"):
+        portackpt.load(file, trusted=TRUSTED)
 
 
 def test_inner_tensors_keep_their_dtype(file):

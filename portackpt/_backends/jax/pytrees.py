@@ -7,18 +7,17 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from jax import tree_util
+from jax._src.tree_util import _registry
 
 from ..._engine.coverage import is_unit
 from ..._engine.encode import Encoder, Markers
 from ..._engine.findings import describe, describe_node
-from ..._engine.kind import Kind, Parts
+from ..._engine.kind import Kind, Parts, Unstorable
 from ..._engine.match import Matcher
 from ..._engine.site import Site
 from ..._file import paths
 from ..._file.node import CONTEXT, Node
 from ..python import context, objects
-
-_LEAF = tree_util.tree_structure(0)
 
 
 def _flatten(obj: Any) -> tuple[dict[Any, Any], Any]:
@@ -72,11 +71,11 @@ class Pytree(Kind):
         return _flatten(obj)[0][key]
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        node, children = (cls, parts.extras["context"]), list(parts.items.values())
-        structure = tree_util.PyTreeDef.from_node_data_and_children(
-            tree_util.default_registry, node, [_LEAF] * len(children)
-        )
-        return structure.unflatten(children)
+        # Not PyTreeDef.unflatten, which reads past the end of a dataclass's static data.
+        made = _registry[cls].from_iter(parts.extras["context"], tuple(parts.items.values()))
+        if list(_flatten(made)[0]) != list(parts.items):
+            raise Unstorable(f"a {cls.__name__} of other children than that class now has")
+        return made
 
     def builder_for(self, node: Node) -> Kind | None:
         """One that was saved before JAX knew its class is an ordinary object."""

@@ -123,6 +123,8 @@ class Tensors(Leaf):
             cls = decoder.options.trust.find(attrs["class"], as_value=False) or cls
             if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
                 raise malformed(entry.path, f"{attrs['class']} is not a tensor class")
+            if torch_private.intercepts_operations(cls):
+                raise malformed(entry.path, f"a {attrs['class']} has no values of its own")
         if node.type != "uninitialized":
             data = identity.as_class(data, cls, bool(attrs.get("requires_grad")))
         decoder.made[record or node] = data
