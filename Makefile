@@ -6,12 +6,14 @@ CORE_SOURCES := $(shell find csrc/hdf5 csrc/io csrc/checkpoint csrc/python csrc/
 NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '*.[ch]' -o -name '*.[ch]pp')
 # As system headers, so that their warnings are not ours.
 PYBIND_INCLUDES = $(patsubst -I%,-isystem %,$(shell $(BIN)/python -m pybind11 --includes))
+DEVICE_TESTS = $(shell grep -rlE --include='test_*.py' --exclude-dir=native \
+  '[( ](accelerator|cuda)(, [a-z_]+)*\):' tests)
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow
 export PORTACKPT_BUILD_JOBS := $(JOBS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build test test-slow demo bench lint lint-python lint-native
+.PHONY: gpu-check build test test-slow demo bench lint lint-python lint-native
 .PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
 .PHONY: native test-core test-cpp test-libtorch test-julia test-install release-check
 
@@ -51,6 +53,7 @@ bench: build $(VENV)/.peers
 	THP_MEM_ALLOC_ENABLE=1 $(BIN)/python benchmarks/compare.py large-load large-cold \
 	  --folder build --json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
+	$(BIN)/python benchmarks/jobs.py --folder build
 	$(BIN)/python benchmarks/properties.py --folder build
 	$(BIN)/python benchmarks/orbax_peer.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
@@ -58,6 +61,14 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/interrupts.py --folder build --gib 2 --rounds 3
 	$(BIN)/python benchmarks/refusals.py --folder build --large
+
+# It installs nothing. PYTHON needs the package's dependencies, pybind11, pytest and hypothesis.
+# The figures are wanted even if a test fails.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests
+gpu-check:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -q -m "device and not slow" $(DEVICE_TESTS); tested=$$?; \
+	  $(PYTHON) benchmarks/accelerator.py --folder build && exit $$tested
 
 lint: lint-python lint-native
 

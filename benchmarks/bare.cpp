@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -65,6 +66,21 @@ unsigned bare_read(const char* path, char* into, std::size_t size, unsigned thre
     check(pread(file, piece, count, static_cast<off_t>(at)) == static_cast<ssize_t>(count));
     return checksum ? portackpt::io::crc32c({piece, count}) : 0;
   });
+  close(file);
+  return sum;
+}
+
+// Through a mapping, which ends the process if the file shrinks. Without `into`, it sums the bytes.
+unsigned bare_map(const char* path, char* into, std::size_t size, unsigned threads) {
+  const int file = open(path, O_RDONLY);
+  void* mapped = mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
+  check(mapped != MAP_FAILED);
+  const char* from = static_cast<const char*>(mapped);
+  const unsigned sum = run(size, kTask, threads, [&](auto at, auto count) {
+    if (into != nullptr) std::memcpy(into + at, from + at, count);
+    return into == nullptr ? portackpt::io::crc32c({from + at, count}) : 0;
+  });
+  munmap(mapped, size);
   close(file);
   return sum;
 }

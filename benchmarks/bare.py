@@ -20,6 +20,7 @@ def build(folder):
     loop.bare_allocate.argtypes, loop.bare_allocate.restype = [c_size_t], c_void_p
     loop.bare_free.argtypes = [c_void_p, c_size_t]
     loop.bare_read.argtypes = [c_char_p, c_void_p, c_size_t, c_uint, c_bool, c_bool]
+    loop.bare_map.argtypes = [c_char_p, c_void_p, c_size_t, c_uint]
     loop.bare_write.argtypes = [c_char_p, c_void_p, c_size_t, c_uint, c_bool]
     return loop
 
@@ -58,9 +59,10 @@ class Bare:
     def load(self, path, cold):
         return read(self._loop, path, self._size, cold)
 
+    def check(self, path):
+        self._loop.bare_map(os.fsencode(path), None, self._size, CORES)
+
     def restore(self, path, verify):
         if verify:
-            self._loop.bare_read(os.fsencode(path), None, self._size, CORES, False, True)
-        self._loop.bare_read(
-            os.fsencode(path), self._block.address, self._size, CORES, False, False
-        )
+            self.check(path)
+        self._loop.bare_map(os.fsencode(path), self._block.address, self._size, CORES)

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import bare
-import safetensors.torch
 import torch
 import workloads
 from measuring import evict, interleave, sync, warm
@@ -18,7 +17,7 @@ from peers import LOADERS, SAVERS
 
 import portackpt
 
-OURS, BARE = "portackpt", "bare loop"
+OURS, DIRECT, BARE = "portackpt", "portackpt, cache=False", "bare loop"
 # torch reads this once, so the jobs that it speeds up for the peers need a run of their own.
 SETTING = ", torch on huge pages" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else ""
 
@@ -62,7 +61,8 @@ class Bench:
         """Each work takes its own format's path. The first round also checks what came back."""
         works = self._chosen(works)
         files = {
-            name: self.file(LOADERS[name].saver if name in LOADERS else name) for name in works
+            name: self.file(LOADERS[name].saver if name in LOADERS else name.partition(",")[0])
+            for name in works
         }
         # How a file entered the page cache changes how fast it maps, so all enter it the same way.
         for path in set(files.values()):
@@ -83,13 +83,46 @@ class Bench:
 
     def load(self, cold):
         works = {OURS: portackpt.load, BARE: partial(self.bare.load, cold=cold)}
+        works |= {DIRECT: partial(portackpt.load, cache=False)} if cold else {}
         works |= {name: loader.load for name, loader in LOADERS.items()}
         return self._reading(works, evict if cold else warm)
 
-    def map(self):
-        works = {OURS: partial(portackpt.load, mmap=True, verify=False)}
+    def map(self, verify):
+        works = {OURS: partial(portackpt.load, mmap=True, verify=verify)}
+        works |= {BARE: self.bare.check} if verify else {}
         works |= {name: loader.read for name, loader in LOADERS.items() if loader.maps}
         return self._reading(works, functools.cache(warm), rounds=3, needs=0)
+
+    def resume(self):
+        """The real model and a fresh AdamW, against `torch.load` and `load_state_dict`."""
+        with torch.enable_grad():
+            saved, run = workloads.gpt2(trained=True), workloads.gpt2(trained=False)
+        ours, theirs = self._folder / "resume.h5", self._folder / "resume.pt"
+        portackpt.save(saved, ours)
+        torch.save({name: each.state_dict() for name, each in saved.items()}, theirs)
+
+        def with_torch(mmap):
+            states = torch.load(theirs, mmap=mmap)
+            for name, each in run.items():
+                each.load_state_dict(states[name])
+            for state in run["optimizer"].state.values() if mmap else ():
+                state.update({key: value.clone() for key, value in state.items()})
+            return states
+
+        def before(name):
+            warm(ours if name == OURS else theirs)
+            run["optimizer"].state.clear()
+
+        def check(name, _, number):
+            for key in saved if number == 0 else ():
+                states = [each[key].state_dict() for each in (run, saved)]
+                torch.testing.assert_close(*(s.get("state", s) for s in states), rtol=0, atol=0)
+
+        works = {OURS: partial(portackpt.restore, run, ours)}
+        works |= {"torch": partial(with_torch, False), "torch, mmap": partial(with_torch, True)}
+        for path in (ours, theirs):
+            evict(path)
+        return interleave(works, self._rounds, before, check, 2 * self._size)
 
     def restore(self, verify):
         target = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
@@ -100,44 +133,21 @@ class Bench:
         }
         return self._reading(works, warm, target=target, needs=2)
 
-    def save(self, durable, works=None):
+    def save(self, durable):
         path = self._folder / "new"
 
         def remove(*_):
             path.unlink()
             os.sync()
 
-        works = self._chosen(works or self._savers(durable))
+        works = self._chosen(self._savers(durable))
         calls = {name: partial(work, str(path)) for name, work in works.items()}
         return interleave(calls, self._rounds, after=remove, needs=3 * self._size)
-
-    def load_to_gpu(self):
-        def waited(load, path):
-            tensors = load(path)
-            torch.cuda.synchronize()
-            return tensors
-
-        loads = {
-            OURS: partial(portackpt.load, device="cuda"),
-            "torch": partial(torch.load, map_location="cuda"),
-            "safetensors, mmap": partial(safetensors.torch.load_file, device="cuda"),
-            "safetensors, pread": partial(
-                safetensors.torch.load_file, device="cuda", backend="pread"
-            ),
-        }
-        return self._reading({name: partial(waited, load) for name, load in loads.items()}, warm)
-
-    def save_from_gpu(self):
-        tensors = {name: tensor.cuda() for name, tensor in self.tensors.items()}
-        saves = {OURS: partial(portackpt.save, fsync=False)}
-        saves |= {name: SAVERS[name] for name in ("torch", "torch, no CRC", "safetensors")}
-        return self.save(False, {name: partial(save, tensors) for name, save in saves.items()})
 
 
 @dataclass
 class Job:
     title: str
-    goal: float | None  # the fastest peer's time divided by ours
     run: object
 
     def __post_init__(self):
@@ -145,17 +155,17 @@ class Job:
 
 
 JOBS = {
-    "large-load": Job("large load, warm, verified", 2.5, lambda b: b.load(cold=False)),
-    "large-cold": Job("large load, cold cache, verified", 1.3, lambda b: b.load(cold=True)),
-    "large-durable": Job("large save, durable", 1.3, lambda b: b.save(durable=True)),
-    "large-save": Job("large save, fsync=False", 0.95, lambda b: b.save(durable=False)),
-    "large-map": Job("large load, mmap=True, verify=False", 1.2, Bench.map),
-    "large-restore": Job("large restore, verified first", 0.5, lambda b: b.restore(verify=True)),
-    "large-fill": Job("large restore, verify=False", 0.95, lambda b: b.restore(verify=False)),
-    "large-gpu-load": Job("large load to a GPU, warm, verified", None, Bench.load_to_gpu),
-    "large-gpu-save": Job("large save from a GPU, fsync=False", None, Bench.save_from_gpu),
-    "small-load": Job("small load, verified", 1.5, lambda b: b.load(cold=False)),
-    "small-save": Job("small save, fsync=False", 1.5, lambda b: b.save(durable=False)),
+    "large-load": Job("large load, warm, verified", lambda b: b.load(cold=False)),
+    "large-cold": Job("large load, cold cache, verified", lambda b: b.load(cold=True)),
+    "large-durable": Job("large save, durable", lambda b: b.save(durable=True)),
+    "large-save": Job("large save, fsync=False", lambda b: b.save(durable=False)),
+    "large-map": Job("large load, mmap=True, verify=False", lambda b: b.map(verify=False)),
+    "large-checked-map": Job("large load, mmap=True, verified", lambda b: b.map(verify=True)),
+    "large-restore": Job("large restore, verified first", lambda b: b.restore(verify=True)),
+    "large-fill": Job("large restore, verify=False", lambda b: b.restore(verify=False)),
+    "large-resume": Job("resuming GPT-2 into a fresh AdamW, verified", Bench.resume),
+    "small-load": Job("small load, verified", lambda b: b.load(cold=False)),
+    "small-save": Job("small save, fsync=False", lambda b: b.save(durable=False)),
 }
 
 
@@ -167,15 +177,15 @@ def print_details(job, samples):
 
 
 def print_summary(results):
-    print("\n| Job | Ours, ms | Fastest peer, ms | Peer / ours | Goal | Peer / bare loop |")
-    print("|---|--:|---|--:|--:|--:|")
+    print("\n| Job | Ours, ms | Fastest peer, ms | Peer / ours | Bare loop, ms |")
+    print("|---|--:|---|--:|--:|")
     for key, samples in results.items():
-        peer = min(samples.keys() - {OURS, BARE}, key=lambda name: samples[name].median)
+        peer = min(samples.keys() - {OURS, BARE, DIRECT}, key=lambda name: samples[name].median)
         best = samples[peer].median
-        limit = f"{best / samples[BARE].median:.2f}" if BARE in samples else ""
+        limit = samples.get(BARE, "")
         print(
             f"| {JOBS[key].title} | {samples[OURS]} | {peer}: {samples[peer]} "
-            f"| **{best / samples[OURS].median:.2f}** | {JOBS[key].goal or ''} | {limit} |"
+            f"| **{best / samples[OURS].median:.2f}** | {limit} |"
         )
 
 
@@ -187,7 +197,7 @@ def main():
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 14 GB")
     parser.add_argument("--json", type=Path, help="where to write every sample, for chart.py")
     options = parser.parse_args()
-    keys = options.jobs or [key for key in JOBS if "gpu" not in key or torch.cuda.is_available()]
+    keys = options.jobs or list(JOBS)
     results = {}
     torch.set_grad_enabled(False)
     with tempfile.TemporaryDirectory(dir=options.folder, prefix="bench-") as temporary:

@@ -55,20 +55,8 @@ def memory(path, rounds):
         row(f"{name} load's peak / data (cold, warm)", ", ".join(f"{r:.3f}" for r in ratios))
 
 
-def gpt2(trained):
-    import transformers
-
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    optimizer = torch.optim.Adam(model.parameters())
-    if trained:
-        model(torch.tensor([[1, 2, 3]])).logits.sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return {"model": model, "optimizer": optimizer}
-
-
 def whole_model(path, rounds):
-    tree = gpt2(trained=True)
+    tree = workloads.gpt2(trained=True)
     works = {"clone": partial(portackpt.clone, tree), "deepcopy": partial(copy.deepcopy, tree)}
     times = interleave(works, rounds, needs=2 << 30)
     ratio = times["deepcopy"].median / times["clone"].median
@@ -79,13 +67,18 @@ def whole_model(path, rounds):
 
     portackpt.save(tree, path)
     used = once(partial(portackpt.restore, tree, path)).peak
-    target = gpt2(trained=False)
-    target["model"].register_load_state_dict_pre_hook(lambda *_: None)
-    peak = once(partial(portackpt.restore, target, path)).peak
-    gained = sum(t.nbytes for s in target["optimizer"].state.values() for t in s.values())
+    target = workloads.gpt2(trained=False)
+    peaks = []
+    for has_hook in (False, True):
+        if has_hook:
+            target["model"].register_load_state_dict_pre_hook(lambda *_: None)
+        target["optimizer"].state.clear()
+        peak = once(partial(portackpt.restore, target, path)).peak
+        states = target["optimizer"].state.values()
+        peaks.append(peak - sum(tensor.nbytes for state in states for tensor in state.values()))
     row(
-        "`restore` beyond what the target then holds (in use; fresh, with a load hook)",
-        f"{used / MB:.0f} MB, {(peak - gained) / MB:.0f} MB",
+        "`restore` beyond what the target then holds (in use; fresh; with a load hook on the root)",
+        ", ".join(f"{each / MB:.0f} MB" for each in (used, *peaks)),
     )
 
 

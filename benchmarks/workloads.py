@@ -42,5 +42,18 @@ def small(scale=1):
     return _filled({f"block.{n // 4}.w{n % 4}": (32, 32) for n in range(20_000 * scale)})
 
 
+def gpt2(trained):
+    """The real model, with its optimizer."""
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    optimizer = torch.optim.AdamW(model.parameters())
+    if trained:
+        model(torch.tensor([[1, 2, 3]])).logits.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
 def size_of(tensors):
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -25,6 +25,9 @@ def prefer_huge_pages(address: int, size: int, /) -> None:
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 
+def usable_cores() -> int:
+    """How many threads this process gives to work that keeps a core busy."""
+
 def temporary_path(folder: bytes, /) -> bytes:
     """Clear the folder of what dead processes left, and name a file that is cleared likewise."""
 
@@ -54,14 +57,24 @@ class Reader:
         self,
         requests: Sequence[tuple[int | None, int, int, int]],
         verify: bool,
-        keep_cached: bool,
+        keep_cached: bool | None,
         progress: _Progress,
         /,
     ) -> list[int]:
         """Read each (id, start, size, address); address 0 only verifies. Returns damaged ids."""
 
+    def read_as_bfloat16(
+        self,
+        requests: Sequence[tuple[int | None, int, int, int]],
+        verify: bool,
+        keep_cached: bool | None,
+        progress: _Progress,
+        /,
+    ) -> list[int]:
+        """The same for whole datasets of float32, which are rounded on their way."""
+
     def read_new(
-        self, ids: Sequence[int | None], verify: bool, mmap: bool, progress: _Progress, /
+        self, ids: Sequence[int | None], verify: bool, mmap: bool, keep_cached: bool | None, progress: _Progress, /
     ) -> tuple[list[Any], list[int]]:
         """A DLPack capsule for each dataset, and the ids of the damaged ones."""
 

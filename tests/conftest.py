@@ -26,6 +26,9 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "unjudged: the HDF5 tools do not examine the files that this test writes"
     )
+    config.addinivalue_line(
+        "markers", "device: it takes `accelerator` or `cuda`; see `make gpu-check`"
+    )
     spool.install()
     search = [str(TESTS / "support" / "startup"), str(TESTS), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search))
@@ -45,6 +48,13 @@ def _judge_every_file(request, tmp_path_factory):
     for path in folder.glob("*.h5"):
         judge.judge(path)
     shutil.rmtree(folder)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"accelerator", "cuda"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.device)
 
 
 def pytest_generate_tests(metafunc):

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "checkpoint/bfloat16.hpp"
 #include "checkpoint/envelope.hpp"
 #include "checkpoint/requests.hpp"
 
@@ -9,7 +10,7 @@ namespace portackpt::checkpoint {
 namespace {
 
 constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
-constexpr std::uint64_t kWorthDirectIo = 8 << 20;
+constexpr std::uint64_t kWorthDirectIo = 2 << 20;
 
 // Pieces that lie close together in the file, in order and without overlap.
 struct Task {
@@ -20,7 +21,7 @@ struct Task {
 };
 
 std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
-                                        std::uint64_t task_size) {
+                                        std::uint64_t task_size, bool to_bfloat16) {
   std::vector<ReadExtent> pieces;
   pieces.reserve(extents.size());
   for (const ReadExtent& extent : extents) {
@@ -28,7 +29,7 @@ std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
       ReadExtent& piece = pieces.emplace_back(extent);
       piece.begin = at;
       piece.end = std::min(at + task_size, extent.end);
-      if (piece.memory != nullptr) piece.memory += at - extent.begin;
+      if (piece.memory != nullptr) piece.memory += (at - extent.begin) / (to_bfloat16 ? 2 : 1);
     }
   }
   std::sort(pieces.begin(), pieces.end(),
@@ -50,17 +51,23 @@ std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces, const 
   return tasks;
 }
 
+// Beside the tensors that are made of it, and with as much again to spare.
+bool fits_in_memory(io::Source& source) {
+  return source.size() <= io::available_memory().value_or(0) / 3;
+}
+
 class TaskReader {
  public:
   TaskReader(io::Source& source, const Task& task, std::uint64_t block_size, PartialSums* sums,
-             io::WorkerBuffers& buffers, std::size_t worker)
+             io::WorkerBuffers& buffers, std::size_t worker, bool to_bfloat16)
       : source_(source),
         task_(task),
         next_(task.first),
         block_size_(block_size),
         sums_(sums),
         buffers_(buffers),
-        worker_(worker) {}
+        worker_(worker),
+        to_bfloat16_(to_bfloat16) {}
 
   // From memory, small reads are best: the checksum then finds its bytes in the processor's cache.
   void read_cached() {
@@ -96,7 +103,7 @@ class TaskReader {
  private:
   // The destination itself if it takes the whole range, else a buffer.
   char* window_for(std::uint64_t begin, std::uint64_t end, std::uint64_t buffer_size) {
-    if (next_->memory != nullptr && next_->begin <= begin && end <= next_->end) {
+    if (next_->memory != nullptr && !to_bfloat16_ && next_->begin <= begin && end <= next_->end) {
       return next_->memory + (begin - next_->begin);
     }
     return buffer(buffer_size);
@@ -112,6 +119,10 @@ class TaskReader {
         const std::string_view bytes(window + (at - begin), std::min(kPieceSize, stop - at));
         if (sums_ != nullptr) sums_->add(*next_, block_size_, at, bytes);
         if (next_->memory == nullptr) continue;
+        if (to_bfloat16_) {
+          round_to_bfloat16(bytes, next_->memory + (at - next_->begin) / 2);
+          continue;
+        }
         char* destination = next_->memory + (at - next_->begin);
         if (destination != bytes.data()) std::memcpy(destination, bytes.data(), bytes.size());
       }
@@ -126,6 +137,7 @@ class TaskReader {
   PartialSums* sums_;
   io::WorkerBuffers& buffers_;
   std::size_t worker_;
+  bool to_bfloat16_;
 };
 
 }  // namespace
@@ -137,7 +149,8 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
   const io::ReadHints hints = source.read_hints();
   const ReadPlan plan = plan_reads(hints, total);
-  const std::vector<ReadExtent> pieces = cut_into_pieces(extents, plan.request_size);
+  const std::vector<ReadExtent> pieces =
+      cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
   const std::vector<Task> tasks = group_into_tasks(pieces, plan);
   std::vector<std::uint64_t> middles;
   middles.reserve(tasks.size());
@@ -145,19 +158,21 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
     middles.push_back(task.begin() + (task.end() - task.begin()) / 2);
   }
   const std::vector<bool> cached = source.cached(middles);
-  const bool direct = !options.keep_cached && total >= kWorthDirectIo;
-  const std::size_t workers = std::find(cached.begin(), cached.end(), false) == cached.end()
-                                  ? std::min<std::size_t>(io::usable_cores(), 1 + total / kMebibyte)
-                              : hints.parallelism != 0
-                                  ? plan.in_flight
-                                  : std::max(io::usable_cores(), plan.in_flight);
+  const bool is_warm = std::find(cached.begin(), cached.end(), false) == cached.end();
+  const bool direct = !is_warm && total >= kWorthDirectIo &&
+                      !(options.keep_cached ? *options.keep_cached : fits_in_memory(source));
+  const std::size_t cores = io::usable_cores();
+  const std::size_t in_flight =
+      hints.parallelism != 0 ? plan.in_flight : std::max(cores, plan.in_flight);
+  const std::size_t workers = is_warm ? std::min<std::size_t>(cores, 1 + total / kMebibyte)
+                                      : io::waiting_threads(in_flight);
 
   std::vector<PartialSums> partial(tasks.size());
   io::WorkerBuffers buffers(workers);
   const auto run = [&](std::size_t index, std::size_t worker) {
     const Task& task = tasks[index];
     TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
-                      worker);
+                      worker, options.to_bfloat16);
     if (cached[index]) {
       reader.read_cached();
     } else if (!direct || !reader.read_direct()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/blocks.hpp"
@@ -15,9 +16,11 @@ using ReadExtent = Extent<char>;
 
 struct ReadOptions {
   bool verify = true;
-  // Keeps cold bytes in the page cache, for a caller that will read them again.
-  bool keep_cached = false;
+  // Whether cold bytes stay in the page cache. By default they do if the file fits well in memory.
+  std::optional<bool> keep_cached;
   io::Progress progress;
+  // Each request is a whole dataset of float32, and its memory takes that as bfloat16.
+  bool to_bfloat16 = false;
 };
 
 void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,

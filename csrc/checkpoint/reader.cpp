@@ -4,6 +4,7 @@
 #include <portackpt/error.hpp>
 #include <stdexcept>
 
+#include "checkpoint/bfloat16.hpp"
 #include "checkpoint/metadata.hpp"
 
 namespace portackpt::checkpoint {
@@ -140,7 +141,14 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
     if (request.start > data.size || request.size > data.size - request.start) {
       throw std::out_of_range("the read goes past the end of its dataset");
     }
+    if (options.to_bfloat16 && (data.dtype != DType::float32 || request.size != data.size)) {
+      throw std::invalid_argument("only a whole dataset of float32 can be read as bfloat16");
+    }
     if (request.size == 0 || (request.memory == nullptr && (data.is_inline || !options.verify))) {
+      continue;
+    }
+    if (data.is_inline && options.to_bfloat16) {
+      round_to_bfloat16(inline_bytes(data), request.memory);
       continue;
     }
     if (data.is_inline) {

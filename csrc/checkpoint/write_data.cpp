@@ -60,7 +60,7 @@ void DataWriter::append(const std::vector<WriteExtent>& extents, const io::Progr
   const bool direct = durable_ && sink_.concurrent() && end - written_ >= kWorthDirectIo;
   const std::uint64_t window_size = direct ? request_size(end - written_) : kBufferedWindow;
   const std::size_t workers = !sink_.concurrent() ? 1
-                              : direct            ? kRequestsInFlight
+                              : direct            ? io::waiting_threads(kRequestsInFlight)
                                                   : std::min(io::usable_cores(), kBufferedWorkers);
   const std::uint64_t base = io::round_down(written_, window_size);
   std::vector<PartialSums> partial(block_count(end - base, window_size));

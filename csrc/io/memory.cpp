@@ -7,6 +7,7 @@
 #include <unistd.h>
 #endif
 
+#include <algorithm>
 #include <new>
 
 namespace portackpt::io {
@@ -31,40 +32,52 @@ Memory map_pages(std::size_t size) {
   return {static_cast<char*>(base), [](char* start) { VirtualFree(start, 0, MEM_RELEASE); }};
 }
 
-std::uint64_t system_page() { return kPage; }
-void release_pages(char* start, std::size_t size) { VirtualFree(start, size, MEM_DECOMMIT); }
+// Consecutive pages of kHugePage, each of which goes back to the system on its own.
+std::vector<Memory> map_separable_pages(std::size_t count) {
+  const Memory all = map_pages(count * kHugePage);
+  std::vector<Memory> pages;
+  for (std::size_t i = 0; i < count; ++i) {
+    pages.emplace_back(all.get() + i * kHugePage,
+                       [all](char* start) { VirtualFree(start, kHugePage, MEM_DECOMMIT); });
+  }
+  return pages;
+}
 #else
-Memory map_pages(std::size_t size) {
+// Unmapping a hole fails if the process has too many mappings. Then only the addresses stay.
+void unmap(char* start, std::size_t size) {
+  if (size != 0 && munmap(start, size) != 0) madvise(start, size, MADV_DONTNEED);
+}
+
+// `size` is a multiple of the system's page.
+char* map_aligned(std::size_t size) {
   const std::size_t mapped = size + kHugePage;
-  void* base = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (base == MAP_FAILED) throw std::bad_alloc();
-  char* start = static_cast<char*>(base);
-  start += round_up(address_of(start), kHugePage) - address_of(start);
-  prefer_huge_pages(start, size);
-  return {start, [base, mapped](char*) { munmap(base, mapped); }};
+  void* found = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (found == MAP_FAILED) throw std::bad_alloc();
+  char* base = static_cast<char*>(found);
+  const std::size_t skipped = round_up(address_of(base), kHugePage) - address_of(base);
+  unmap(base, skipped);
+  unmap(base + skipped + size, kHugePage - skipped);
+  prefer_huge_pages(base + skipped, size);
+  return base + skipped;
 }
 
 std::uint64_t system_page() { return static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE)); }
 
-void release_pages(char* start, std::size_t size) {
-#ifdef __APPLE__
-  madvise(start, size, MADV_FREE);  // there, MADV_DONTNEED keeps the contents
-#else
-  madvise(start, size, MADV_DONTNEED);
-#endif
+Memory map_pages(std::size_t size) {
+  size = round_up(size, system_page());
+  return {map_aligned(size), [size](char* start) { unmap(start, size); }};
 }
-#endif
 
-// A share of `arena` whose whole pages go back to the system when it is dropped.
-Memory region_of(const Memory& arena, std::uint64_t begin, std::uint64_t end) {
-  return {arena.get() + begin, [arena, size = end - begin](char* start) {
-            static const std::uint64_t page = system_page();
-            const std::uint64_t skipped = round_up(address_of(start), page) - address_of(start);
-            if (size >= skipped + page) {
-              release_pages(start + skipped, round_down(size - skipped, page));
-            }
-          }};
+std::vector<Memory> map_separable_pages(std::size_t count) {
+  char* base = map_aligned(count * kHugePage);
+  std::vector<Memory> pages;
+  pages.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    pages.emplace_back(base + i * kHugePage, [](char* start) { unmap(start, kHugePage); });
+  }
+  return pages;
 }
+#endif
 
 }  // namespace
 
@@ -80,30 +93,34 @@ Memory allocate(std::size_t size) {
 }
 
 std::vector<Memory> allocate_many(const std::vector<std::uint64_t>& sizes) {
-  std::vector<std::uint64_t> offsets;
+  // Small ones lie together. Strewn among the large ones, each would keep a page of theirs alive.
+  std::vector<std::uint64_t> offsets(sizes.size());
   std::uint64_t total = 0;
-  for (const std::uint64_t size : sizes) {
-    offsets.push_back(round_up(total, size >= kLargeBlock ? kPage : 64));
-    total = offsets.back() + size;
-    if (size >= std::uint64_t{1} << 60 || total >= std::uint64_t{1} << 60) throw std::bad_alloc();
+  for (const bool large : {false, true}) {
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      if ((sizes[i] >= kLargeBlock) != large) continue;
+      offsets[i] = round_up(total, large ? kPage : 64);
+      total = offsets[i] + sizes[i];
+      if (std::max(sizes[i], total) >= std::uint64_t{1} << 60) throw std::bad_alloc();
+    }
   }
   std::vector<Memory> blocks;
+  blocks.reserve(sizes.size());
   if (total < kHugePage) {
     for (const std::uint64_t size : sizes) {
       blocks.push_back(allocate_aligned(size, size >= kLargeBlock ? kPage : 64));
     }
     return blocks;
   }
-  const Memory arena = allocate(total);
-  for (std::size_t first = 0, last = 0; first < sizes.size(); first = ++last) {
-    while (last + 1 < sizes.size() && sizes[last] < kLargeBlock && sizes[last + 1] < kLargeBlock &&
-           offsets[last + 1] - offsets[first] < kHugePage) {
-      ++last;
-    }
-    const Memory region = region_of(arena, offsets[first], offsets[last] + sizes[last]);
-    for (std::size_t i = first; i <= last; ++i) {
-      blocks.emplace_back(region, arena.get() + offsets[i]);
-    }
+  const std::vector<Memory> pages = map_separable_pages(total / kHugePage + 1);
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    const Memory* first = &pages[offsets[i] / kHugePage];
+    const Memory* last =
+        &pages[(offsets[i] + std::max<std::uint64_t>(sizes[i], 1) - 1) / kHugePage];
+    char* start = first->get() + offsets[i] % kHugePage;
+    blocks.push_back(first == last
+                         ? Memory(*first, start)
+                         : Memory(std::make_shared<std::vector<Memory>>(first, last + 1), start));
   }
   return blocks;
 }

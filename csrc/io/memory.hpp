@@ -27,8 +27,7 @@ Memory allocate(std::size_t size);
 void prefer_huge_pages(char* start, std::size_t size);
 
 // One block for each size, aligned to 64 bytes (large ones to kPage). They lie side by side, so
-// that huge pages cover all of them, yet dropping a large one returns its pages to the system.
-// Small neighbours return theirs together.
+// that huge pages cover all of them. A block keeps only the pages of 2 MiB that it touches alive.
 std::vector<Memory> allocate_many(const std::vector<std::uint64_t>& sizes);
 
 // A buffer for each worker of a parallel job, made on first use.

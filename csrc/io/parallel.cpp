@@ -1,9 +1,5 @@
 #include "io/parallel.hpp"
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -13,17 +9,6 @@
 #include <vector>
 
 namespace portackpt::io {
-
-std::size_t usable_cores() {
-  std::size_t cores = std::thread::hardware_concurrency();
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    cores = static_cast<std::size_t>(CPU_COUNT(&allowed));
-  }
-#endif
-  return std::clamp<std::size_t>(cores, 1, kMaxWorkers);
-}
 
 void run_parallel(std::size_t count, std::size_t workers, const Task& task,
                   const Progress& progress) {

@@ -5,18 +5,15 @@
 #include <cstdint>
 #include <functional>
 
-namespace portackpt::io {
+#include "io/machine.hpp"
 
-constexpr std::size_t kMaxWorkers = 16;
+namespace portackpt::io {
 
 // Told how many more bytes are done, on the calling thread only. It throws to cancel the work.
 using Progress = std::function<void(std::uint64_t bytes)>;
 
 // Does one task and returns the bytes that it handled.
 using Task = std::function<std::uint64_t(std::size_t index, std::size_t worker)>;
-
-// The cores that this process may use, up to kMaxWorkers.
-std::size_t usable_cores();
 
 // Starts the tasks in order. After the first exception no more start, and it is rethrown once the
 // running ones have ended.

@@ -68,26 +68,28 @@ void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-
 }
 
 std::vector<NodeId> read_requests(const Reader& reader, const std::vector<ReadRequest>& requests,
-                                  bool verify, bool keep_cached, py::handle progress) {
-  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress)};
+                                  bool verify, std::optional<bool> keep_cached, py::handle progress,
+                                  bool to_bfloat16 = false) {
+  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress), to_bfloat16};
   const WithoutGil released;
   return reader.read(requests, options);
 }
 
 using RawRequest = std::tuple<NodeId, std::uint64_t, std::uint64_t, std::uintptr_t>;
 
+template <bool to_bfloat16>
 std::vector<NodeId> read_into(const Reader& reader, const std::vector<RawRequest>& raw, bool verify,
-                              bool keep_cached, py::handle progress) {
+                              std::optional<bool> keep_cached, py::handle progress) {
   std::vector<ReadRequest> requests;
   requests.reserve(raw.size());
   for (const auto& [node, start, size, address] : raw) {
     requests.push_back({node, start, size, pointer_to(address)});
   }
-  return read_requests(reader, requests, verify, keep_cached, progress);
+  return read_requests(reader, requests, verify, keep_cached, progress, to_bfloat16);
 }
 
 py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool verify, bool map,
-                   py::handle progress) {
+                   std::optional<bool> keep_cached, py::handle progress) {
   const io::Memory mapping = map ? reader.map() : nullptr;
   const auto is_mapped = [&](const Dataset& dataset) { return mapping && !dataset.is_inline; };
   std::vector<std::uint64_t> sizes;
@@ -106,7 +108,8 @@ py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool 
         mapped ? io::Memory(mapping, mapping.get() + dataset.offset) : std::move(*block++),
         dataset);
   }
-  return py::make_tuple(capsules, read_requests(reader, requests, verify, map, progress));
+  return py::make_tuple(
+      capsules, read_requests(reader, requests, verify, map ? true : keep_cached, progress));
 }
 
 py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
@@ -174,6 +177,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("BLOCK_SIZE") = checkpoint::kDefaultBlockSize;
   module.def("allocate", allocate);
   module.def("copy", copy);
+  module.def("usable_cores", io::usable_cores);
   module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
     io::prefer_huge_pages(pointer_to(address), size);
   });
@@ -186,7 +190,8 @@ PYBIND11_MODULE(_core, module) {
            }),
            py::arg("source"), py::arg("is_index") = false)
       .def("nodes", nodes_to_python, py::arg("node_class"), py::arg("without") = "")
-      .def("read_into", read_into)
+      .def("read_into", read_into<false>)
+      .def("read_as_bfloat16", read_into<true>)
       .def("read_new", read_new);
 
   bind_writer(module);

@@ -39,6 +39,7 @@ def load(
     foreign: bool = False,
     progress: Progress = None,
     arrays: Literal["torch", "numpy", "jax"] | None = None,
+    cache: bool | None = None,
 ) -> Any:
     """Make new objects from a checkpoint.
 
@@ -49,7 +50,8 @@ def load(
 
     Classes and functions beyond torch's own must be in `trusted`. With `rebuild=False`, modules and
     optimizers come back as state dicts and nothing has to be trusted. `arrays` makes every array
-    a tensor, a NumPy array or a JAX array, rather than what it was saved as.
+    a tensor, a NumPy array or a JAX array, rather than what it was saved as. `cache` says whether
+    what is read from the disk stays in the page cache; by default it does if there is room.
     """
     _refuse_target(f, map_location)
     if mmap and pin_memory:
@@ -60,7 +62,7 @@ def load(
         options = Options(
             Trust(trusted), placement, rebuild, _family(arrays), _float_name(dtype), memory
         )
-        with File(f, verify=verify, foreign=foreign) as file:
+        with File(f, verify=verify, foreign=foreign, cache=cache) as file:
             selection = None if select is None else Selection(file.root, select)
             if selection and selection.is_empty:
                 raise MismatchError(

@@ -14,7 +14,7 @@ from . import allowed, python
 __all__ = ["allowed", "python"]
 
 _TORCH_TYPES = """
-    tensor sparse quantized uninitialized tensor_object size device torch_constant torch_generator
+    sparse quantized uninitialized tensor_object size device torch_constant torch_generator
     hooks hook_id hook_handle load_hook weight_norm_hook optimizer_wrapper tensor_subclass
 """
 _NUMPY_TYPES = "ndarray numpy_scalar numpy_dtype numpy_other numpy_generator numpy_random_state"
@@ -22,6 +22,8 @@ _OMEGACONF_TYPES = "dict_config list_config tuple_config config_class"
 _PANDAS_TYPES = "data_frame series pandas_index pandas_scalar"
 
 registry.add_backend("numpy", f"{__name__}.numpy.kinds", _NUMPY_TYPES.split())
+# Loading plain tensors needs nothing of modules and optimizers, which take as long to import.
+registry.add_backend("torch", f"{__name__}.torch.tensors", ["tensor"])
 registry.add_backend("torch", f"{__name__}.torch.kinds", _TORCH_TYPES.split())
 registry.add_backend("jax", f"{__name__}.jax.kinds", ["jax", "pytree"])
 registry.add_backend("omegaconf", f"{__name__}.omegaconf", _OMEGACONF_TYPES.split())

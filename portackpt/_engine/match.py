@@ -158,6 +158,12 @@ class Matcher:
             self.findings.missing(site.path, site.above)
         elif entry.node is None:
             self.mismatched(site, "a dict")
+        elif (
+            site.slot is None
+            and isinstance(obj, tuple)
+            and not (obj or is_unit(entry) or entry.children)
+        ):
+            self.coverage.consume(entry)  # both are empty
         elif site.slot is None:
             where = " inside a tuple" if site.path else ""
             self.coverage.excuse(entry)
@@ -180,6 +186,8 @@ class Matcher:
             for below, each, kind, _ in walk(obj):
                 kind.admit(self.trust, each)
                 if isinstance(kind, Leaf) and (saved := entry.follow(below)):
+                    if "family" in saved.stored.attrs:
+                        self.plan.values.arrays.families.setdefault(saved.stored, kind)
                     self.arrays.compare(kind, saved, each, paths.join(site.path, below).rstrip("/"))
 
     def load(

@@ -25,13 +25,18 @@ VERSIONS: list[Callable[[], dict[str, str]]] = []
 
 _RULES: list[Rule] = []
 _BACKEND_OF_PACKAGE: dict[str, str] = {}
+_BACKEND_OF_TYPE: dict[str, str] = {}
 _PACKAGE_OF_TYPE: dict[str, str] = {}
 
 
 def add_backend(package: str, module: str, types: Iterable[str] = ()) -> None:
-    """`module` is imported once a class from `package`, or one of these saved types, appears."""
+    """`module` is imported once a class from `package`, or one of these saved types, appears.
+
+    A package's classes lead to the last module that is added for it.
+    """
     _BACKEND_OF_PACKAGE[package] = module
     _PACKAGE_OF_TYPE.update(dict.fromkeys(types, package))
+    _BACKEND_OF_TYPE.update(dict.fromkeys(types, module))
 
 
 def add(kinds: Iterable[Kind], rule: Rule | None = None) -> None:
@@ -66,7 +71,7 @@ def named(saved_type: str) -> Kind | None:
     if saved_type not in BY_NAME and (package := _PACKAGE_OF_TYPE.get(saved_type)):
         if lacking(package):
             return None
-        importlib.import_module(_BACKEND_OF_PACKAGE[package])
+        importlib.import_module(_BACKEND_OF_TYPE[saved_type])
     return BY_NAME.get(saved_type)
 
 

@@ -43,6 +43,7 @@ class File:
         foreign: bool = False,
         requires_shards: bool = True,
         only_lists: bool = False,
+        cache: bool | None = None,
     ) -> None:
         """`f` may be the directory of a sharded checkpoint, which then reads as one file.
 
@@ -50,7 +51,7 @@ class File:
         are most of the nodes.
         """
         self.name = streams.name_of(f)
-        self.verifies = verify
+        self.verifies, self._cache = verify, cache
         self.advance: Advance = None
         self.is_foreign = False
         self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
@@ -112,12 +113,28 @@ class File:
         self.sharded = None
 
     def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
-        self._refuse(self._reader.read_into(requests, self.verifies, keep_cached, self.advance))
+        cache = keep_cached or self._cache
+        self._refuse(self._reader.read_into(requests, self.verifies, cache, self.advance))
+
+    @property
+    def can_round(self) -> bool:
+        return isinstance(self._reader, _core.Reader)
+
+    def read_as_bfloat16(self, requests: Sequence[Request]) -> None:
+        """Whole datasets of float32, if it `can_round`."""
+        reader: Any = self._reader
+        self._refuse(reader.read_as_bfloat16(requests, self.verifies, self._cache, self.advance))
+
+    def read_quietly(self, requests: Sequence[Request]) -> None:
+        """For another thread: progress is reported only on the caller's."""
+        self._refuse(self._reader.read_into(requests, self.verifies, self._cache, None))
 
     def read_new(self, nodes: Iterable[Node], mmap: bool) -> list[Any]:
         """A DLPack capsule for each node."""
         ids = [node.id for node in nodes]
-        capsules, damaged = self._reader.read_new(ids, self.verifies, mmap, self.advance)
+        capsules, damaged = self._reader.read_new(
+            ids, self.verifies, mmap, self._cache, self.advance
+        )
         self._refuse(damaged)
         return capsules
 

@@ -327,3 +327,11 @@ def test_a_compressed_tensor_takes_other_parts_by_a_swap():
     tensor = torch.eye(2).to_sparse_csr()
     private.swap(tensor, torch.ones(3, 2).to_sparse_csr())
     assert tensor.to_dense().tolist() == [[1, 1]] * 3
+
+
+def test_a_state_dict_is_copied_into_room_that_was_made_for_it():
+    state = {"w": torch.arange(3.0), "steps": [1]}
+    room = private.room_for(state)
+    copy = private.copy_state_dict(state, room)
+    assert copy["w"].data_ptr() == room["w"].data_ptr() != state["w"].data_ptr()
+    assert (copy["w"].tolist(), copy["steps"]) == ([0, 1, 2], [1])

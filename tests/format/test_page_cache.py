@@ -1,7 +1,9 @@
 """Which way bytes are read depends on what the page cache holds. The values must not."""
 
+import functools
 import io
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,3 +60,24 @@ def test_damage_is_found_in_a_file_that_is_not_cached(file, tensors):
     cache(file, 0)
     with pytest.raises(portackpt.CorruptError, match="the data of 4 fails"):
         portackpt.load(file)
+
+
+def bytes_from_the_disk(work):
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split("\nread_bytes:")[1].split()[0])
+
+    before = so_far()
+    work()
+    return so_far() - before
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float16}], ids=["direct", "staged"])
+@pytest.mark.parametrize(("choice", "is_kept"), [(None, True), (True, True), (False, False)])
+def test_cache_says_whether_the_next_load_needs_the_disk(file, options, choice, is_kept):
+    portackpt.save(tensor := torch.randn(8 << 20), file)
+    cache(file, 0)
+    load = functools.partial(portackpt.load, file, cache=choice, **options)
+    if not Path("/proc/self/io").exists() or bytes_from_the_disk(load) < tensor.nbytes:
+        pytest.skip("this file system's reads are not counted")
+    assert round(bytes_from_the_disk(load) / tensor.nbytes) == (0 if is_kept else 1)
+    assert_same(load(), tensor.to(options.get("dtype")))

@@ -1,6 +1,7 @@
 """JAX's arrays and pytrees. Each test has its own process, since JAX does not survive a fork."""
 
 import dataclasses
+import functools
 import sys
 from unittest import mock
 
@@ -57,7 +58,7 @@ def train(name, file, *, saves, devices=1):
         # Sums over devices round in another order, so the steps run on one.
         tree = jax.device_put(tree, jax.devices()[0])
     else:
-        assert not portackpt.restore(tree, file).differences[1:]
+        assert not portackpt.restore(tree, file).differences
     halfway = jax_runs.contents(tree)
     for _ in range(3):
         step(tree)
@@ -235,7 +236,71 @@ def test_static_fields_stay_the_targets_and_are_reported(file, jax, jnp):
     portackpt.save([Scaling(jnp.ones(2), 2)], file)
     report = portackpt.restore(target := [Scaling(jnp.zeros(2), 3)], file)
     assert (target[0].weight.tolist(), target[0].power) == ([1, 1], 3)
-    assert [each.path for each in report.differences] == ["0/.context"]
+    assert [(each.saved, each.current) for each in report.differences] == [(2, 3)]
+
+
+@with_jax
+def test_a_registered_class_without_jax_arrays_stays_an_object(file, jax, jnp):
+    @dataclasses.dataclass(frozen=True)
+    class Run:
+        weight: torch.Tensor
+        best: torch.Tensor = None
+
+    jax.tree_util.register_dataclass(Run, ["weight"], [], ["best"])
+    portackpt.save(Run(torch.ones(2), torch.full((2,), 5.0)), file)
+    portackpt.restore(target := Run(torch.zeros(2), torch.zeros(2)), file)
+    assert (target.weight.tolist(), target.best.tolist()) == ([1, 1], [5, 5])
+    with pytest.warns(portackpt.PortackptWarning, match="best holds arrays but is no child"):
+        portackpt.save(Run(jnp.ones(2), jnp.ones(2)), file)
+
+
+@with_jax
+def test_functions_stay_the_targets_and_none_takes_no_array(file, jax, jnp):
+    import equinox as eqx
+
+    def mlp(activation, **options):
+        return [eqx.nn.MLP(2, 2, 2, 1, activation, key=jax.random.key(0), **options)]
+
+    portackpt.save(mlp(functools.partial(jax.nn.leaky_relu, negative_slope=0.2)), file)
+    twin = mlp(functools.partial(jax.nn.leaky_relu, negative_slope=0.2))
+    assert not portackpt.restore(twin, file).differences
+    report = portackpt.restore(target := mlp(jax.nn.relu), file)
+    assert [each.path for each in report.differences] == ["0/activation"]
+    assert target[0].activation is jax.nn.relu
+    with pytest.raises(MismatchError, match=r"bias is float32\[2\] in the file but None"):
+        portackpt.restore(mlp(jax.nn.relu, use_bias=False), file)
+
+
+@with_jax
+def test_an_nnx_state_restores_into_its_module(file, jax, jnp):
+    from flax import nnx
+
+    saved, twin = (nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed))) for seed in (0, 1))
+    portackpt.save(nnx.state(saved), file)
+    portackpt.restore(twin, file)
+    assert np.array_equal(twin.layers[0].kernel[...], saved.layers[0].kernel[...])
+
+
+@with_jax
+def test_numbers_and_copies_take_the_arrays_place_exactly(file, jax, jnp):
+    from support import jax_runs
+
+    tree = jax_runs.spread({"step": jnp.bfloat16(0), "key": jax.random.key(0)})
+    assert portackpt.clone(tree)["key"].devices() == set(jax.devices())
+    portackpt.save({"step": 0.5, "key": 3}, file)
+    assert portackpt.restore(tree, file, strict=False).mismatched == ["key"]
+    assert (tree["step"].dtype, tree["step"].item()) == (jnp.bfloat16, 0.5)
+    assert tree["step"].devices() == set(jax.devices())
+    portackpt.save([jnp.ones(2)], file)
+    portackpt.restore(target := [np.zeros(2, np.float32)], file)
+    assert_same(target, [np.ones(2, np.float32)])
+
+
+@with_jax
+def test_the_command_converts_the_arrays_to_tensors(file, jax, jnp):
+    portackpt.save({"a": jnp.arange(3.0)}, file)
+    run_python("-m", "portackpt", "convert", file, converted := file.with_suffix(".pt"))
+    assert_same(torch.load(converted), {"a": torch.arange(3.0)})
 
 
 @with_jax

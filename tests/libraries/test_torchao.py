@@ -102,3 +102,16 @@ def test_a_run_resumes_bit_for_bit_from_a_small_file(file, settings):
     expected, size = in_fresh_process(saved, file, *settings)
     assert in_fresh_process(resumed, file, *settings) == [expected] * 4
     assert size < file.stat().st_size < size + (48 << 10)
+
+
+def float_into_quantized(file):
+    portackpt.save(nn.ModuleDict({n: nn.Linear(WIDTH, WIDTH, bias=False) for n in "aqb"}), file)
+    model = build(0, "aqb", "int8 weights", "AdamW8bit")["model"]
+    before = model["a"].weight.clone()
+    with pytest.raises(portackpt.MismatchError, match="q/weight is float32"):
+        portackpt.restore(model, file)
+    return torch.equal(model["a"].weight, before)
+
+
+def test_a_float_checkpoint_leaves_a_quantized_model_as_it_was(file):
+    assert in_fresh_process(float_into_quantized, file)

@@ -282,6 +282,21 @@ def test_async_save_stores_the_state_as_it_was_when_it_returned(directory):
     assert_same(portackpt.load(directory), {"w": torch.ones(3), "history": [1]})
 
 
+def test_a_kept_copy_is_used_again_only_once_it_is_written_and_fits(tmp_path):
+    writer, state = StorageWriter(tmp_path, cache_staged_state_dict=True), {"w": torch.ones(3)}
+    first = writer.stage(state)
+    dcp.save(first, storage_writer=writer)
+    state["w"] += 1
+    second = writer.stage(state)
+    assert second["w"].data_ptr() == first["w"].data_ptr()
+    state["w"] += 1
+    assert [each["w"][0].item() for each in (writer.stage(state), second)] == [3, 2]
+    for number, new in enumerate([torch.ones(3), torch.ones(1), torch.ones(1).double()]):
+        folder = tmp_path / str(number)
+        dcp.async_save({"w": new}, storage_writer=writer, checkpoint_id=folder).result()
+        assert_same(portackpt.load(folder), {"w": new})
+
+
 def test_the_reader_points_a_single_file_to_load(file):
     portackpt.save({"w": torch.ones(2)}, file)
     with pytest.raises(NotADirectoryError, match=r"portackpt\.load"):

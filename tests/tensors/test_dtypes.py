@@ -91,3 +91,17 @@ def test_every_tensor_records_its_device_and_starts_on_a_cache_line(file):
 def test_a_tensor_of_more_dimensions_than_hdf5_has_comes_back():
     tensor = torch.arange(6.0).view(2, *[1] * 38, 3)
     assert_same(round_trip(tensor), tensor)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_float32_is_rounded_to_bfloat16_as_torch_does(file, verify):
+    """Every upper half, with the lower halves around a tie; and every length of a remainder."""
+    upper = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)[:, None] << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    values = (upper | lower).flatten().view(torch.float32)
+    saved = [values, *(part.clone() for size in range(1, 18) for part in values[::997].split(size))]
+    portackpt.save(saved, file)
+    loaded = portackpt.load(file, dtype=torch.bfloat16, verify=verify)
+    actual, expected = torch.cat(loaded), torch.cat(saved).bfloat16()
+    assert torch.equal(actual.isnan(), expected.isnan())  # torch's own NaN depends on the processor
+    assert_same(actual[~actual.isnan()], expected[~expected.isnan()])

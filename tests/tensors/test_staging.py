@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import threading
 
 import pytest
 import torch
@@ -46,6 +47,7 @@ class Watched(io.BytesIO):
     def __init__(self, lane, data=b""):
         super().__init__(data)
         self.lane, self.in_flight = lane, []
+        self.sizes, self.has_read_ahead = [], threading.Event()
 
     def write(self, data):
         self.in_flight.append(self.lane.in_flight)
@@ -53,6 +55,9 @@ class Watched(io.BytesIO):
 
     def readinto(self, into):
         self.in_flight.append(self.lane.in_flight)
+        self.sizes.append(len(into))
+        if sum(self.sizes) >= 3 * SLOT:
+            self.has_read_ahead.set()
         return super().readinto(into)
 
 
@@ -87,9 +92,23 @@ def test_loading_reads_into_one_buffer_while_the_other_is_being_emptied(lane):
     portackpt.save(tensors, saved)
     file, target = Watched(lane, saved.getvalue()), turned(torch.zeros)
     portackpt.restore(target, file, verify=False)
-    assert lane.buffers == [SLOT] * staging.SLOTS
+    assert lane.buffers == [SLOT] * reading.SLOTS
     assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
     assert_same(target, tensors, strides=False)
+
+
+def test_readers_run_ahead_of_a_copy_that_is_slow(lane):
+    """The first copy does not end until the slots after it have been read."""
+    tensors, saved = [torch.randn(SLOT // 4) for _ in range(8)], io.BytesIO()
+    portackpt.save(tensors, saved)
+    file, copy = Watched(lane, saved.getvalue()), lane.copy
+
+    def slow_copy(*pair):
+        assert file.has_read_ahead.wait(60)
+        copy(*pair)
+
+    lane.copy = slow_copy
+    assert_same(portackpt.load(file, dtype=torch.float64), [each.double() for each in tensors])
 
 
 def test_bytes_that_fail_their_checksum_never_leave_the_buffer(lane):

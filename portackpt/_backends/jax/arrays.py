@@ -14,7 +14,7 @@ from ..._engine import refusals
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
 from ..._engine.kind import Unstorable
-from ..._engine.leaf import CPU, Leaf, Memory, Spec
+from ..._engine.leaf import CPU, META, Leaf, Memory, Spec
 from ..._engine.match import Matcher
 from ..._engine.site import Site
 from ..._errors import DeviceError
@@ -68,6 +68,13 @@ def _gathered(array: Any) -> Iterator[Any]:
     yield host.reshape(-1).view(np.uint8)
 
 
+def _copied(array: Any) -> Any:
+    if impl := _key_impl(array):
+        return jax.random.wrap_key_data(_copied(jax.random.key_data(array)), impl=impl)
+    with jax.enable_x64(True):
+        return jax.device_put(array, may_alias=False)
+
+
 def _check_storable(array: Any) -> None:
     if isinstance(array, (jax.ShapeDtypeStruct, jax.core.Tracer)):
         raise Unstorable(
@@ -115,7 +122,10 @@ class Arrays(Leaf):
     ) -> dict[Node, Any]:
         """On the CPU, JAX takes the memory that the core has read into."""
         made: dict[Node, Any] = {}
-        pending = [*as_stored, *specs][::-1]
+        for node, spec in specs.items():
+            if spec.device == META:
+                made[node] = jax.ShapeDtypeStruct(node.shape, dtypes.to_numpy(spec.dtype))
+        pending = [node for node in (*as_stored, *specs) if node not in made][::-1]
         while pending:
             batch, size = [], 0
             while pending and size < _ON_THE_HOST:
@@ -177,8 +187,8 @@ class Arrays(Leaf):
         if entry is None:
             if not site.as_attribute:
                 matcher.findings.missing(site.path, site.above)
-        elif entry.type in _NUMBERS and not array.shape:  # a counter, before its first jitted step
-            matcher.replace(site)
+        elif entry.type in _NUMBERS and self._takes_number(entry.stored, array):
+            matcher.replace(site, self.converter(entry.stored, array))
         elif not matcher.arrays.can_take(self, entry.node, array):
             matcher.arrays.reject(self, site)
         else:
@@ -186,14 +196,20 @@ class Arrays(Leaf):
             reader.families[node], reader.overrides[node]["device"] = self, CPU
             matcher.replace(site, self.converter(node, array))
 
+    def _takes_number(self, node: Node, array: Any) -> bool:
+        """A counter is a Python number until its first jitted step."""
+        return self.fits(Node({}, None, node.dtype, node.shape), array)
+
     def converter(self, node: Node, array: Any) -> Callable[[Any], Any]:
         """The new array is like the old one. It is committed to its devices only if that was."""
         is_committed = getattr(array, "committed", True)
         where, dtype = array.sharding if is_committed else None, self.spec(array).dtype
 
+        attrs = {"weak_type": 1} if node.type in ("int", "float", "complex") else node.attrs
+
         def convert(saved: Any) -> Any:
-            values = np.asarray(jax.random.key_data(saved) if _is_key(saved) else saved)
-            return _put(values.astype(dtypes.to_numpy(dtype), copy=False), where, node.attrs)
+            values = np.asarray(jax.random.key_data(saved) if "key_impl" in attrs else saved)
+            return _put(values.astype(dtypes.to_numpy(dtype), copy=False), where, attrs)
 
         return convert
 
@@ -202,11 +218,7 @@ class Arrays(Leaf):
 
     def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
         """They never change, but a step may donate them."""
-        with jax.enable_x64(True):
-            return [
-                jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array
-                for array, _ in wanted
-            ]
+        return [_copied(array) if isinstance(array, jax.Array) else array for array, _ in wanted]
 
 
 ARRAYS = Arrays()

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import MutableMapping
+import threading
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from jax import tree_util
 from jax._src.tree_util import _registry
 
+from ..._engine import registry, trust
 from ..._engine.coverage import is_unit
 from ..._engine.encode import Encoder, Markers
-from ..._engine.findings import describe, describe_node
+from ..._engine.findings import TAKE_SHAPE, describe, describe_node
 from ..._engine.kind import Kind, Parts, Unstorable
+from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
 from ..._engine.site import Site
+from ..._engine.walk import holds_state, walk
+from ..._errors import warn
 from ..._file import paths
-from ..._file.node import CONTEXT, Node
+from ..._file.entry import Entry
+from ..._file.node import CONTEXT, Node, holds_arrays
 from ..python import context, objects
+from .arrays import ARRAYS
 
 
 def _flatten(obj: Any) -> tuple[dict[Any, Any], Any]:
@@ -36,6 +43,19 @@ def _label(key: Any) -> Any:
     return str(next((getattr(key, n) for n in ("name", "idx", "key") if hasattr(key, n)), key))
 
 
+class _Examined(threading.local):
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+
+_examined = _Examined()
+
+
+def _compare(matcher: Matcher, entry: Entry, own: Any, path: str) -> None:
+    for difference in context.differences(entry, own, path):
+        matcher.findings.differs(*difference)
+
+
 def _attribute_for(obj: Any, key: Any, child: Any) -> str | None:
     """A key may name a property, such as the `value` of a Flax variable."""
     own = objects.own_attributes(obj)
@@ -43,6 +63,41 @@ def _attribute_for(obj: Any, key: Any, child: Any) -> str | None:
         return key if own[key] is child else None
     found = [name for name, value in own.items() if value is child]
     return found[0] if len(found) == 1 else None
+
+
+def _holds_jax_arrays(obj: Any) -> bool:
+    if tree_util.is_tree_node(type(obj)):
+        return any(map(_holds_jax_arrays, tree_util.flatten_one_level(obj)[0]))
+    return registry.kind_of_class(type(obj)) is ARRAYS  # type: ignore[arg-type]
+
+
+def _is_ordinary_object(obj: Any) -> bool:
+    """One that has nothing to do with JAX yet keeps all its attributes, flattened or not."""
+    if _holds_jax_arrays(obj):
+        return False
+    held = [visit.kind for visit in walk(objects.own_attributes(obj))]
+    has_arrays = any(isinstance(kind, Leaf) for kind in held)
+    try:
+        parts = objects.OBJECT.split(obj)
+    except Unstorable:
+        return False
+    types = context.types_in(list(parts))
+    return "unsupported" not in types and (has_arrays or "callable" not in types)
+
+
+def _arrays_in(obj: Any) -> set[int]:
+    return {id(visit.obj) for visit in walk(obj) if isinstance(visit.kind, Leaf)}
+
+
+def _warn_of_other_arrays(obj: Any, children: dict[Any, Any], path: str) -> None:
+    taken = set(map(id, children.values()))
+    for name, value in objects.own_attributes(obj).items():
+        found = set() if id(value) in taken else _arrays_in(value)
+        if found and found - _arrays_in(children):
+            warn(
+                f"{paths.join(paths.logical(path), name)} holds arrays but is no child of its "
+                "pytree, so it will not be restored; make it a child"
+            )
 
 
 class Pytree(Kind):
@@ -55,6 +110,13 @@ class Pytree(Kind):
 
     def narrow(self, obj: Any) -> Kind:
         cls: Any = type(obj)
+        if id(obj) not in _examined.ids:
+            _examined.ids.add(id(obj))  # what it holds may lead back to it
+            try:
+                if _is_ordinary_object(obj):
+                    return objects.OBJECT
+            finally:
+                _examined.ids.remove(id(obj))
         is_frozen = dataclasses.is_dataclass(obj) and cls.__dataclass_params__.frozen
         if is_frozen or cls.__hash__ not in (None, object.__hash__):
             return self
@@ -86,6 +148,7 @@ class Pytree(Kind):
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         children, static = _flatten(obj)
+        _warn_of_other_arrays(obj, children, path)
         with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
             encoder.fill(node, Parts(children, {}), path)
         context.add_later(encoder, node, static, path)
@@ -112,10 +175,24 @@ class Pytree(Kind):
                 f"nothing that could take a new one; {how}"
             )
         else:
-            saved = entry.link(CONTEXT) if entry else None
-            if saved and not context.is_saved(saved, _flatten(site.obj)[1]):
-                matcher.findings.differs(paths.join(site.path, CONTEXT), "static fields", "others")
+            is_twin = entry is not None and entry.class_name == trust.full_name(type(site.obj))
+            if entry and is_twin and (saved := entry.link(CONTEXT)):
+                _compare(matcher, saved, _flatten(site.obj)[1], paths.join(site.path, CONTEXT))
             matcher.enter(self, site)
+
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+        for name, key, child, found in super().line_up(matcher, site):
+            # An NNX state has integer keys where its module has positions.
+            entry = found or (site.entry.child(f"@{name}") if site.entry else None)
+            below = site.child(self, name, key, child, entry)
+            is_state = entry is not None and holds_arrays(entry.stored)
+            if entry and child is None and is_state and not matcher.takes_attributes:
+                matcher.mismatched(below, describe_node(entry.node), remedy=TAKE_SHAPE)
+            elif entry and callable(child) and not (is_state or holds_state(child)):
+                matcher.coverage.excuse(entry)
+                _compare(matcher, entry, child, below.path)
+            elif entry or not tree_util.is_tree_node(type(child)) or tree_util.tree_leaves(child):
+                yield name, key, child, entry
 
     def is_transparent(self, obj: Any) -> bool:
         return True

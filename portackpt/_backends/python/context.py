@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 from ..._engine.encode import Encoder, Markers, Pass
-from ..._file import paths
+from ..._engine.findings import describe_node
+from ..._file import atoms, paths
 from ..._file.entry import Entry
-from ..._file.node import CONTEXT, VALUE, Node
+from ..._file.node import CONTEXT, VALUE, Node, datasets_under
 
 
 def add_later(encoder: Encoder, node: Node, context: Any, path: str) -> None:
@@ -16,32 +19,58 @@ def add_later(encoder: Encoder, node: Node, context: Any, path: str) -> None:
     encoder.agenda.add(Pass.PARTS, encoder.link, node, CONTEXT, context, paths.join(path, CONTEXT))
 
 
-def is_saved(entry: Entry | None, value: Any) -> bool:
-    """Whether saving `value` would give this entry. It builds nothing, and so needs no trust."""
+def _encoded(value: Any) -> Node:
     encoder, holder = Encoder(), Node({}, {})
     encoder.is_hidden = True
     with encoder.allowing(Markers.ANY):
         encoder.link(holder, VALUE, value, "")
         encoder.agenda.run()
-    return _is_same(holder.get(VALUE), entry)
+    return holder
 
 
-def _is_same(own: Node | None, entry: Entry | None) -> bool:
-    if own is None or entry is None:
-        return False
+def types_in(value: Any) -> set[str]:
+    """The saved types of the datasets that it would be stored as."""
+    return {node.type for node in datasets_under(_encoded(value))}
+
+
+def is_saved(entry: Entry | None, value: Any) -> bool:
+    """Whether saving `value` would give this entry. It builds nothing, and so needs no trust."""
+    return entry is not None and not any(differences(entry, value, ""))
+
+
+def differences(entry: Entry, value: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each path at which they differ, with what the file and `value` have there."""
+    own: Any = _encoded(value).get(VALUE)
+    return _differences(entry, own, path)
+
+
+def _differences(entry: Entry, own: Node, path: str) -> Iterator[tuple[str, Any, Any]]:
     if own.type in ("reference", "device"):  # compared at its first place; or the process's own
-        return True
+        return
     entry = entry.referent()
     saved = entry.stored
-    if (own.type, own.attrs.get("class")) != (saved.type, saved.attrs.get("class")):
-        return False
-    if own.children is not None:
-        return own.children.keys() == (saved.children or {}).keys() - {".order"} and all(
-            _is_same(child, entry.link(name)) for name, child in own.children.items()
-        )
-    if (own.dtype, own.shape, own.nbytes) != (saved.dtype, saved.shape, saved.nbytes):
-        return False
-    data = (
-        ctypes.string_at(own.data.address, own.nbytes) if hasattr(own.data, "address") else own.data
-    )
-    return bool(data == entry.file.raw(saved))
+    if _form(saved) != _form(own) or (own.children is None and entry.file.raw(saved) != _raw(own)):
+        yield path, _shown(saved), _shown(own)
+        return
+    for name, child in (own.children or {}).items():
+        below: Any = entry.link(name)
+        yield from _differences(below, child, paths.join(path, name))
+
+
+def _form(node: Node) -> tuple[Any, ...]:
+    names = None if node.children is None else node.children.keys() - {".order"}
+    return node.type, node.attrs.get("class"), names, node.dtype, node.shape, node.nbytes
+
+
+def _raw(node: Node) -> Any:
+    has_address = hasattr(node.data, "address")
+    return ctypes.string_at(node.data.address, node.nbytes) if has_address else node.data
+
+
+def _shown(node: Node) -> Any:
+    if isinstance(node.data, bytes) and node.type in ("bool", "int", "float", "none"):
+        with contextlib.suppress(Exception):  # a stranger's may be malformed
+            return atoms.DECODERS[node.type](node, node.data)
+    if isinstance(node.data, bytes) and node.dtype == "string" and not node.shape:
+        return node.data.rstrip(b"\0").decode(errors="replace")
+    return node.attrs.get("class") or describe_node(node)

@@ -56,6 +56,8 @@ def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
         return nn.parameter.is_lazy(tensor) and node.type in ("tensor", "uninitialized")
     if _is_resized(node, tensor) and not (any_shape and node.type != "quantized"):
         return False
+    if subclasses.is_flattened(tensor) and not subclasses.takes_dense_values(tensor):
+        return False
     layout_name = f"sparse_{node.attrs.get('layout')}" if node.type == "sparse" else "strided"
     if str(tensor.layout) != f"torch.{layout_name}":
         return False
@@ -119,6 +121,8 @@ def plan(matcher: Matcher, fill: Fill) -> Fill:
 def _plan_subclass(matcher: Matcher, fill: Fill) -> Fill:
     """With the context that it was saved with, its inner tensors are filled like any others."""
     entry, tensor, path = fill[:3]
+    if not entry.is_whole:
+        matcher.findings.refuse(f"`select` takes a part of the tensor {path}; select all of it")
     if subclasses.is_filled_directly(entry, tensor):
         for _, inner in subclasses.inner_pairs(entry.stored, tensor):
             check_target(inner, path)

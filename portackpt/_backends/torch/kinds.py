@@ -33,4 +33,4 @@ def _choose(cls: type, kind: Kind) -> Kind:
 
 registry.BY_NAME.update(dict.fromkeys((*TENSOR_GROUPS, "tensor_object"), TENSOR))
 registry.BY_NAME["optimizer_wrapper"] = WRAPPER
-registry.add([TENSOR, subclasses.SUBCLASS, *values.KINDS, *hooks.KINDS], _choose)
+registry.add([subclasses.SUBCLASS, *values.KINDS, *hooks.KINDS], _choose)

@@ -250,11 +250,14 @@ def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: boo
     target.copy_(source, non_blocking=non_blocking)
 
 
+def is_in_order(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def is_addressable(tensor: torch.Tensor) -> bool:
     """Whether the bytes at `data_ptr()` are the tensor's values in C order."""
     return (
         tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
+        and is_in_order(tensor)
         and not torch_private.intercepts_operations(type(tensor))
     )

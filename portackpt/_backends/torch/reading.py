@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
 from ... import _core
 from ..._engine.leaf import Memory, Spec
+from ..._errors import DeviceError
 from ..._file.file import File, Request
 from ..._file.node import Node
-from ..._file.pieces import pieces
+from ..._file.pieces import Piece, pieces
 from ..._file.writer import padded
 from ..._storage import streams
 from . import dtypes, layout, staging, torch_private
 
+_ROUNDED = "float32", torch.bfloat16  # by the core's readers, which spares the buffers
+SLOTS, _READERS = 4, 2
 SLOT_SIZE = 16 << 20
-URL_SLOT_SIZE = 128 << 20  # a slot is all that can be in flight at once
+URL_SLOT_SIZE = 64 << 20  # the readers' slots are all that can be in flight at once
 
 
 def read(
@@ -39,15 +46,30 @@ def read(
         made[node] = (
             made[node].view(dtypes.to_torch(node.dtype)) if node.dtype in exotic else made[node]
         )
+    _check_devices(file, specs)
     arranged = list(zip(specs, layout.arrange(list(specs.values()), memory), strict=True))
     fill(file, arranged)
     made.update(arranged)
     return made
 
 
+def _check_devices(file: File, specs: Mapping[Node, Spec]) -> None:
+    """MPS, for one, has no float64."""
+    first = {(spec.device, spec.dtype): node for node, spec in reversed(list(specs.items()))}
+    for (device, dtype), node in first.items():
+        try:
+            torch.empty(0, dtype=dtypes.to_torch(dtype), device=device)
+        except TypeError as error:
+            raise DeviceError(
+                f"{file.paths_of([node.id or 0])[0]} is {dtype}, which {device} cannot hold; send "
+                "it to 'cpu' with `device`, or convert it with `dtype`"
+            ) from error
+
+
 def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
     """Each tensor has its node's shape."""
     direct: list[Request] = []
+    rounded: list[Request] = []
     staged = []
     for node, tensor in targets:
         if not node.nbytes or tensor.is_meta:
@@ -56,35 +78,67 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
             raise AssertionError("a tensor was resized while it was waiting to be filled")
         if tensor.dtype is dtypes.to_torch(node.dtype) and layout.is_addressable(tensor):
             direct.append((node.id, 0, node.nbytes, tensor.data_ptr()))
+        elif (
+            (node.dtype, tensor.dtype) == _ROUNDED
+            and file.can_round
+            and layout.is_addressable(tensor)
+        ):
+            rounded.append((node.id, 0, node.nbytes, tensor.data_ptr()))
         else:
             staged.append((node, torch_private.bare(tensor)))
     file.read_into(direct)
+    if rounded:
+        file.read_as_bfloat16(rounded)
     if staged:
         _fill_staged(file, staged)
 
 
+class _Part(NamedTuple):
+    node: Node
+    target: torch.Tensor
+    piece: Piece
+    offset: int  # in its slot
+
+
+def _batches(targets: list[tuple[Node, torch.Tensor]], slot_size: int) -> list[list[_Part]]:
+    """What fills each slot in turn."""
+    batches: list[list[_Part]] = []
+    used = slot_size
+    for node, tensor in targets:
+        for piece in pieces(node.shape, dtypes.to_torch(node.dtype).itemsize, slot_size):
+            if used + piece.size > slot_size:
+                batches.append([])
+                used = 0
+            batches[-1].append(_Part(node, tensor, piece, used))
+            used += padded(piece.size)
+    return batches
+
+
 def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
+    """Other threads read and verify the next slots, while this one empties the oldest.
+
+    The copies stay on this thread, since torch's streams and modes belong to it.
+    """
     needed = sum(padded(node.nbytes) for node, _ in targets)
-    requests: list[Request] = []
-    copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def flush() -> None:
-        file.read_into(requests)
-        for target, room in copies:
-            with torch.inference_mode(target.is_inference()):
-                ring.lane.copy(target, room)
-        ring.turn()
-        requests.clear()
-        copies.clear()
-
     slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
-    with staging.Ring(staging.lane_for(t for _, t in targets), slot_size) as ring:
-        for node, tensor in targets:
-            dtype = dtypes.to_torch(node.dtype)
-            for piece in pieces(node.shape, dtype.itemsize, ring.slot_size):
-                if not ring.has_room(piece.size):
-                    flush()
-                room = ring.take(dtype, piece)
-                requests.append((node.id, piece.start, piece.size, room.data_ptr()))
-                copies.append((piece.of(tensor), room))
-        flush()
+    batches, lane = _batches(targets, slot_size), staging.lane_for(t for _, t in targets)
+    reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
+    with staging.Ring(lane, slot_size, SLOTS) as ring, ThreadPoolExecutor(_READERS) as pool:
+        for number, batch in enumerate(batches):
+            for ahead in range(number + len(reads), min(number + SLOTS - 1, len(batches))):
+                slot = ring.slot(ahead)
+                requests = [
+                    (node.id, piece.start, piece.size, slot.data_ptr() + offset)
+                    for node, _, piece, offset in batches[ahead]
+                ]
+                read = functools.partial(file.read_quietly, requests)
+                reads.append((slot, pool.submit(read).result if batches[1:] else read))
+            slot, wait = reads.popleft()
+            wait()
+            for node, target, piece, offset in batch:
+                room = slot[offset : offset + piece.size].view(dtypes.to_torch(node.dtype))
+                with torch.inference_mode(target.is_inference()):
+                    lane.copy(piece.of(target), room.view(piece.shape))
+            ring.turn()
+            if file.advance:
+                file.advance(sum(part.piece.size for part in batch))

@@ -1,22 +1,22 @@
 """Tensors that the core cannot reach directly pass through a small ring of buffers.
 
 With a GPU the buffers are pinned and the copies run on the device's stream, so while one buffer is
-being copied, the disk and the checksums work on another.
+being copied, the disk and the checksums work on the others.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
 from ..._engine.leaf import Spec
 from ..._file.pieces import Piece
 from ..._file.writer import padded
-from . import layout
+from . import layout, pinning
 
 SLOTS = 2
+WITH_STREAMS = ("cuda", "xpu")
 
 
 class Lane:
@@ -33,22 +33,29 @@ class Lane:
         return lambda: None
 
 
-class CudaLane(Lane):
+class StreamLane(Lane):
     """Uses each device's current stream, so copies are ordered with the caller's own work."""
 
     def __init__(self) -> None:
         self._busy: set[torch.device] = set()
 
     def buffer(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return pinning.from_torch(size)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        on_gpu = [tensor.device for tensor in (target, source) if tensor.is_cuda]
-        self._busy.update(on_gpu)
-        layout.copy_values(target, source, non_blocking=bool(on_gpu))
+        """Only plain bytes cross. torch would do any other work on the host, before they land."""
+        devices = [t.device for t in (target, source) if t.device.type in WITH_STREAMS]
+        self._busy.update(devices)
+        if devices and target.is_cpu:
+            source = source.resolve_conj().resolve_neg()
+        elif devices and not (source.dtype == target.dtype and layout.is_in_order(target)):
+            landed = torch.empty(source.shape, dtype=source.dtype, device=target.device)
+            layout.copy_values(landed, source, non_blocking=True)
+            source = landed
+        layout.copy_values(target, source, non_blocking=bool(devices))
 
     def fence(self) -> Callable[[], None]:
-        events = [torch.cuda.current_stream(device).record_event() for device in self._busy]
+        events = [torch.accelerator.current_stream(each).record_event() for each in self._busy]
         self._busy.clear()
 
         def wait() -> None:
@@ -58,37 +65,43 @@ class CudaLane(Lane):
         return wait
 
 
-def lane_for(tensors: Iterable[Any]) -> Lane:
-    return CudaLane() if any(getattr(tensor, "is_cuda", False) for tensor in tensors) else Lane()
+def lane_for(tensors: Iterable[torch.Tensor]) -> Lane:
+    has_streams = any(not each.is_cpu and each.device.type in WITH_STREAMS for each in tensors)
+    return StreamLane() if has_streams else Lane()
 
 
 class Ring:
-    """Hands out room in the current buffer. `turn` moves on to the next one."""
+    """Buffers that are used in turn. A buffer is handed out once its last copies have ended."""
 
-    def __init__(self, lane: Lane, slot_size: int) -> None:
+    def __init__(self, lane: Lane, slot_size: int, slots: int = SLOTS) -> None:
         self.lane, self.slot_size = lane, slot_size
-        self._buffers: list[torch.Tensor] = []
-        self._fences: list[Callable[[], None]] = [lambda: None] * SLOTS
-        self._slot = self._used = 0
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._fences: list[Callable[[], None]] = [lambda: None] * slots
+        self._turn = self._used = 0
+
+    def slot(self, turn: int) -> torch.Tensor:
+        """The buffer of the current turn, or of one that is less than a round ahead."""
+        index = turn % len(self._fences)
+        if index not in self._buffers:
+            self._buffers[index] = self.lane.buffer(self.slot_size)
+        self._fences[index]()
+        self._fences[index] = lambda: None
+        return self._buffers[index]
 
     def has_room(self, size: int) -> bool:
         return self._used + size <= self.slot_size
 
     def take(self, dtype: torch.dtype, piece: Piece) -> torch.Tensor:
-        if self._slot >= len(self._buffers):
-            self._buffers += [
-                self.lane.buffer(self.slot_size) for _ in range(len(self._buffers), self._slot + 1)
-            ]
-        if not self._used:
-            self._fences[self._slot]()
-        room = self._buffers[self._slot][self._used : self._used + piece.size]
+        """Room in the current buffer."""
+        room = self.slot(self._turn)[self._used : self._used + piece.size]
         self._used += padded(piece.size)
         return room.view(dtype).view(piece.shape)
 
     def turn(self) -> Callable[[], None]:
         """Returns the function that waits for the copies of the buffer that it leaves."""
-        fence = self._fences[self._slot] = self.lane.fence()
-        self._slot, self._used = (self._slot + 1) % SLOTS, 0
+        fence = self.lane.fence()
+        self._fences[self._turn % len(self._fences)] = fence
+        self._turn, self._used = self._turn + 1, 0
         return fence
 
     def __enter__(self) -> Ring:

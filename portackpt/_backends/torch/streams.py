@@ -23,19 +23,46 @@ def _devices(*, in_use: bool) -> dict[str, Any]:
     return devices
 
 
+def _with_tensors(devices: dict[str, Any]) -> list[str]:
+    """Those on which this process holds tensors. MPS is one device, and needs no telling apart."""
+    return [
+        n for n, m in devices.items() if hasattr(m, "memory_allocated") and m.memory_allocated(n)
+    ]
+
+
 def global_state() -> dict[str, Any]:
-    devices = {name: module.get_rng_state(name) for name, module in _devices(in_use=True).items()}
-    return {"torch": torch.get_rng_state(), "devices": devices}
+    devices = _devices(in_use=True)
+    streams = {name: module.get_rng_state(name) for name, module in devices.items()}
+    used = {"in_use": _with_tensors(devices)} if devices else {}
+    return {"torch": torch.get_rng_state(), "devices": streams, **used}
 
 
 def set_global_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"].cpu())
-    here = _devices(in_use=False) if state["devices"] else {}
-    for name, stream in state["devices"].items():
-        if name in here:
-            here[name].set_rng_state(stream.cpu(), name)
-    if absent := [name for name in state["devices"] if name not in here]:
+    streams = _following_tensors(dict(state["devices"]), list(state.get("in_use", ())))
+    here = _devices(in_use=False) if streams else {}
+    for name in streams.keys() & here.keys():
+        # Until it has started, a device queues the state, and then applies an earlier seed over it.
+        getattr(here[name], "init", lambda: None)()
+        here[name].set_rng_state(streams[name].cpu(), name)
+    if absent := [name for name in streams if name not in here]:
         warn(f"the random streams of {', '.join(absent)} were not restored: no such device here")
+
+
+def _following_tensors(streams: dict[str, Any], before: list[str]) -> dict[str, Any]:
+    """The streams by the devices that get them. A run may have moved from one GPU to another."""
+    now = _with_tensors(_devices(in_use=True)) if before else []
+    if set(now) <= set(before):
+        return streams
+    kinds = [[str(name).partition(":")[0] for name in each] for each in (before, now)]
+    if kinds[0] != kinds[1]:
+        warn(
+            f"the random streams were saved from a run on {', '.join(before)}, so they do not go "
+            f"on where they were on {', '.join(now)}; seed those devices yourself"
+        )
+        return streams
+    moved = {new: streams.pop(old) for old, new in zip(before, now, strict=True)}
+    return streams | moved
 
 
 def generator_state(generator: torch.Generator) -> dict[str, Any]:

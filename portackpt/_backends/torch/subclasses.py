@@ -134,6 +134,22 @@ def fits(node: Node, tensor: torch.Tensor, inner_fits: Callable[[Node, Any], boo
     )
 
 
+@torch.no_grad()
+def takes_dense_values(tensor: torch.Tensor) -> bool:
+    """Whether its class can quantize what `copy_` gives it. That is tried on a copy."""
+
+    def cloned(inner: list[Any]) -> list[Any]:
+        return [mapped(each, cloned) if is_flattened(each) else each.clone() for each in inner]
+
+    try:
+        mapped(tensor, cloned).copy_(
+            torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        )
+    except Exception:  # each class refuses in its own way
+        return False
+    return True
+
+
 def inner_pairs(node: Node, tensor: torch.Tensor) -> Iterator[tuple[Node, torch.Tensor]]:
     """The dense tensors in one that fits. They are looked up late, since a move replaces them."""
     if node.type == SUBCLASS.name:

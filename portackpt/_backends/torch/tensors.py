@@ -318,3 +318,4 @@ def _can_pin() -> bool:
 
 
 TENSOR = Tensors()
+registry.add([TENSOR])

@@ -172,6 +172,19 @@ def map_tensors(function: Callable[[Any], Any], cls: type, tree: Any) -> Any:
     return torch.utils._pytree.tree_map_only(cls, function, tree)
 
 
+def room_for(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Its like on the CPU, sharded as it is."""
+    from torch.distributed._state_dict_utils import _create_cpu_state_dict
+
+    return _create_cpu_state_dict(state_dict, pin_memory=torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+
+
+def copy_state_dict(state_dict: dict[str, Any], room: dict[str, Any]) -> dict[str, Any]:
+    from torch.distributed._state_dict_utils import _copy_state_dict
+
+    return _copy_state_dict(state_dict, room, type_check=False)
+
+
 def empty_quantized(shape: tuple[int, ...], dtype: torch.dtype, **scheme: Any) -> torch.Tensor:
     if "axis" in scheme:
         return torch._empty_per_channel_affine_quantized(shape, dtype=dtype, **scheme)

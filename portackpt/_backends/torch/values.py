@@ -52,7 +52,9 @@ class Device(Atom):
         if not decoder.in_module or value.type == META:
             return value
         new = placement.for_saved(saved, where)
-        return value if new == placement.available(saved) else torch.device(new)
+        # Finding out whether a device is available starts it.
+        stays = torch.device(new).type == value.type and new == placement.available(saved)
+        return value if stays else torch.device(new)
 
 
 class Constant(Atom):

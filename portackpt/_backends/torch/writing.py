@@ -12,7 +12,7 @@ from ..._file.node import Node
 from ..._file.pieces import pieces
 from ..._file.writer import Bytes, Staged, padded
 from ..._storage.progress import Advance
-from . import staging
+from . import pinning, staging
 
 SLOT_SIZE = 8 << 20
 
@@ -50,13 +50,11 @@ class TensorStager:
             turn()
 
     def buffer(self, arrays: Sequence[Any], size: int, idle: list[Bytes]) -> Bytes:
-        lane = staging.lane_for(arrays)
-        if idle and (
-            not isinstance(lane, staging.CudaLane) or torch.from_numpy(idle[0]).is_pinned()
-        ):
+        device = next((each.device for each in arrays if not each.is_cpu), arrays[0].device)
+        if idle and (device.type != "cuda" or pinning.was_offered(idle[0])):
             return idle.pop()
         idle.clear()
-        return lane.buffer(size).numpy()
+        return pinning.exactly(size, device)
 
     def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
         lane = staging.lane_for(tensor for _, tensor in pairs)

@@ -33,16 +33,21 @@ class ForeignReader:
         self,
         requests: Sequence[tuple[int | None, int, int, int]],
         verify: bool,
-        keep_cached: bool,
+        keep_cached: bool | None,
         progress: Advance,
     ) -> list[int]:
         edited = self._edited_among(request[0] for request in requests) if verify else []
         return edited + self._copy.read_into(requests, verify, keep_cached, progress)
 
     def read_new(
-        self, ids: Sequence[int | None], verify: bool, mmap: bool, progress: Advance
+        self,
+        ids: Sequence[int | None],
+        verify: bool,
+        mmap: bool,
+        keep_cached: bool | None,
+        progress: Advance,
     ) -> tuple[list[Any], list[int]]:
-        capsules, damaged = self._copy.read_new(ids, verify, mmap, progress)
+        capsules, damaged = self._copy.read_new(ids, verify, mmap, keep_cached, progress)
         return capsules, (self._edited_among(ids) if verify else []) + damaged
 
     def _edited_among(self, ids: Iterable[int | None]) -> list[int]:

@@ -66,7 +66,7 @@ class ShardedReader:
         return f" in {shards.named(names)}" if names else ""
 
     def read_into(
-        self, requests: Sequence[Request], verify: bool, keep_cached: bool, progress: Advance
+        self, requests: Sequence[Request], verify: bool, keep_cached: bool | None, progress: Advance
     ) -> list[int]:
         by_shard: defaultdict[int, list[_Part]] = defaultdict(list)
         for request in requests:
@@ -79,7 +79,12 @@ class ShardedReader:
         return damaged
 
     def read_new(
-        self, ids: Sequence[int | None], verify: bool, mmap: bool, progress: Advance
+        self,
+        ids: Sequence[int | None],
+        verify: bool,
+        mmap: bool,
+        keep_cached: bool | None,
+        progress: Advance,
     ) -> tuple[list[Any], list[int]]:
         """Only a tensor that is one chunk lies in a file as it does in memory, to be mapped."""
         own, pieced = [], []
@@ -92,19 +97,21 @@ class ShardedReader:
                 whole[tensor.shards.item()].append(tensor)
             else:
                 pieced.append(tensor.node)
-        capsules, damaged = self._file.read_new(own, verify, mmap, progress)
+        capsules, damaged = self._file.read_new(own, verify, mmap, keep_cached, progress)
         made = dict(zip(own, capsules, strict=True))
         for number, tensors in whole.items():
             shard = self._shard(number)
             owners = {shard.chunk(tensor, 0): tensor.node.id for tensor in tensors}
             with shard.blamed():
-                capsules, failed = shard.reader.read_new(list(owners), verify, mmap, progress)
+                capsules, failed = shard.reader.read_new(
+                    list(owners), verify, mmap, keep_cached, progress
+                )
             made.update(zip(owners.values(), capsules, strict=True))
             damaged += self._blame(shard, [owners[each] for each in failed])
         capsules = _core.allocate([(node.dtype, node.shape) for node in pieced])
         made.update(zip((node.id for node in pieced), capsules, strict=True))
         requests = [(node.id, 0, node.nbytes, _address_of(made[node.id])) for node in pieced]
-        damaged += self.read_into(requests, verify, False, progress)
+        damaged += self.read_into(requests, verify, keep_cached, progress)
         return [made[each] for each in ids], damaged
 
     def _shard(self, number: int) -> Shard:
@@ -133,7 +140,12 @@ class ShardedReader:
             address = address and address + math.prod(piece.size)
 
     def _read(
-        self, shard: Shard, parts: list[_Part], verify: bool, keep_cached: bool, progress: Advance
+        self,
+        shard: Shard,
+        parts: list[_Part],
+        verify: bool,
+        keep_cached: bool | None,
+        progress: Advance,
     ) -> list[int]:
         failed: list[int] = []
 

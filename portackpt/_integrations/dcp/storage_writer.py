@@ -23,6 +23,7 @@ from ..._file.sharded.index import FEATURE
 from ..._file.writer import write_tree
 from ..._storage import streams
 from ..._storage.folders import folder_at
+from .kept_copy import KeptCopy
 from .write_index import IndexDraft
 from .write_shard import write_shard
 
@@ -32,13 +33,21 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
 
     `directory` is a path or an fsspec URL that all ranks share. A checkpoint that is there already
     stays whole until the new one is. With `fsync=False` the save is faster, but neither may
-    survive a power cut.
+    survive a power cut. With `cache_staged_state_dict`, `async_save` keeps the memory of its copy
+    for the next call with this writer.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, fsync: bool = True) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        fsync: bool = True,
+        cache_staged_state_dict: bool = False,
+    ) -> None:
         BlockingAsyncStager.__init__(self)
         self._location, self._fsync = os.fspath(directory), fsync
         self._old_shards: list[str] = []
+        self._staging = KeptCopy() if cache_staged_state_dict else None
 
     @property
     def checkpoint_id(self) -> str:
@@ -55,6 +64,8 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         return StorageMeta(checkpoint_id=self.checkpoint_id)
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if self._staging:
+            return self._staging.of(state_dict)
         # torch 2.6 leaves tensors that are on the CPU where training goes on changing them.
         probe = torch.empty(1, device="cpu")
         if super().stage({"": probe})[""] is probe:
@@ -91,6 +102,8 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         with naming(folder.name), collector_paused():
             folder.create()  # a network disk may not show the coordinator's yet
             done.set_result(write_shard(folder, _rank(), plan.items, planner, self._fsync))
+        if self._staging:
+            self._staging.release()
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:

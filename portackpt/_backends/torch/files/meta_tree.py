@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...._engine import registry
 from ...._engine.decode import Decoder
 from ...._engine.kind import Role
 from ...._engine.leaf import CPU, META
@@ -31,6 +32,7 @@ class MetaTree:
         for node in tensors:
             is_needed = node in needed or survey.roles.get(node) is Role.HOST
             decoder.arrays.overrides[node]["device"] = CPU if is_needed else META
+            decoder.arrays.families[node] = registry.leaf("tensor", "a torch file")
         decoder.read()
         # By the identity of a storage. Its tensors are held, so that no other gets that identity.
         self.tensors_on: dict[int, Tensors] = {}

@@ -1,0 +1,156 @@
+"""Everyday jobs, each as a ratio to the plain verified load of the same bytes, on Linux."""
+
+import argparse
+import compileall
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import workloads
+from measuring import evict, interleave, warm
+
+import portackpt
+from portackpt._backends.torch import staging
+
+HERE = Path(__file__).parent
+
+
+def row(what, value):
+    print(f"| {what} | {value} |", flush=True)
+
+
+def beside_plain(what, work, path, rounds, before=None):
+    works = {"plain": partial(portackpt.load, path), "job": work}
+    plain, job = interleave(works, rounds, before, needs=3 << 30).values()
+    ratio = statistics.median(b / a for a, b in zip(plain.seconds, job.seconds, strict=True))
+    row(what, f"{job} / {plain} ms = {ratio:.2f}")
+
+
+def in_new_process(code, path):
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys, torch, portackpt\npath = sys.argv[1]\n{code}",
+        path,
+    ]
+    return subprocess.Popen(
+        command, cwd=HERE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+
+def resume(path, rounds):
+    run, whole = workloads.gpt2(trained=True), path.with_name("resume.h5")
+    portackpt.save(run, whole)
+    warm(whole)
+    work = partial(portackpt.restore, run, whole)
+    beside_plain("Resuming into a used AdamW", work, path, rounds)
+    beside_plain(
+        "Resuming into a fresh AdamW", work, path, rounds, lambda _: run["optimizer"].state.clear()
+    )
+
+
+def staged(path, rounds):
+    """The core rounds to bfloat16 by itself. float16 goes through the buffers, as to a GPU."""
+    half = partial(portackpt.load, path, dtype=torch.float16)
+    beside_plain("`dtype=torch.float16`", half, path, rounds)
+    with mock.patch.object(staging.Lane, "copy"):
+        beside_plain("The same without its copies, which a GPU makes by itself", half, path, rounds)
+    beside_plain(
+        "`dtype=torch.bfloat16`", partial(portackpt.load, path, dtype=torch.bfloat16), path, rounds
+    )
+
+
+_READ_FROM_THE_DISK = """
+print(flush=True), input()
+def read(): return int(open("/proc/self/io").read().split("\\nread_bytes:")[1].split()[0])
+before = read()
+for _ in range({}): portackpt.load(path)
+print(read() - before)
+"""
+
+
+def traffic(path, rounds):
+    ratios = []
+    for processes, loads in ((1, 4), (4, 1)):
+        children = [
+            in_new_process(_READ_FROM_THE_DISK.format(loads), path) for _ in range(processes)
+        ]
+        for child in children:
+            child.stdout.readline()
+        evict(path)
+        for child in children:
+            print(file=child.stdin, flush=True)
+        ratios.append(sum(int(child.communicate()[0]) for child in children) / path.stat().st_size)
+    row(
+        "Disk traffic / the file: four loads; four processes", "; ".join(f"{r:.2f}" for r in ratios)
+    )
+
+
+_TWO_LOADS = """
+from measuring import Samples
+samples = Samples()
+for _ in range(2): samples.take(lambda: portackpt.load(path), 3 << 30)
+print(*samples.seconds)
+"""
+
+
+def first_load(path, rounds):
+    compileall.compile_dir(Path(portackpt.__file__).parent, quiet=1)  # as an install does
+    runs = [
+        [*map(float, in_new_process(_TWO_LOADS, path).communicate()[0].split())]
+        for _ in range(rounds)
+    ]
+    first, second = (1000 * statistics.median(each) for each in zip(*runs, strict=True))
+    ratio = statistics.median(a / b for a, b in runs)
+    row("A process's first load / its second", f"{first:.0f} / {second:.0f} ms = {ratio:.2f}")
+
+
+# A huge page that is partly unmapped still takes its room, but no longer counts as resident.
+_KEEPING = """
+from pathlib import Path
+def held():
+    status = Path("/proc/self/status").read_text()
+    pages = Path("/sys/kernel/mm/transparent_hugepage")
+    size = lambda name: 1024 * int(status.split(name)[1].split()[0])
+    split = sum(int(p.read_text()) for p in pages.glob("*-2048kB/stats/nr_anon_partially_mapped"))
+    return size("RssAnon:") + (split << 21), size("VmSize:")
+portackpt.load(path)
+before = held()
+kept = [[t for t in portackpt.load(path).values() if t.nbytes < 256 << 10] for _ in range(5)]
+print(sum(t.nbytes for each in kept for t in each), *(b - a for a, b in zip(before, held())))
+"""
+
+
+def keeping(path, rounds):
+    sizes = in_new_process(_KEEPING, path).communicate()[0].split()
+    row(
+        "Small tensors kept from five loads; memory held; addresses held",
+        "; ".join(f"{int(n) / 1e6:.0f} MB" for n in sizes),
+    )
+
+
+JOBS = {job.__name__: job for job in (resume, staged, traffic, first_load, keeping)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 3 GB")
+    options = parser.parse_args()
+    print("| What | Measured |\n|---|---|")
+    with tempfile.TemporaryDirectory(dir=options.folder, prefix="bench-") as folder:
+        path = Path(folder).resolve() / "flat.h5"
+        portackpt.save(workloads.large(), path)
+        for name in options.jobs or JOBS:
+            warm(path)
+            JOBS[name](path, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+// The one conversion that is common enough to be done while the bytes are in the processor's cache.
+#pragma once
+
+#include <string_view>
+
+namespace portackpt::checkpoint {
+
+// Rounds float32 to bfloat16 as torch does: to the nearest, ties to even, and a NaN to a quiet one.
+// `into` gets half as many bytes. Neither side has to be aligned.
+void round_to_bfloat16(std::string_view floats, char* into);
+
+}  // namespace portackpt::checkpoint

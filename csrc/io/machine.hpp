@@ -1,0 +1,26 @@
+// What this process may use of the machine.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace portackpt::io {
+
+constexpr std::size_t kMaxWorkers = 16;
+
+// Threads for work that keeps a core busy: the cores that the affinity mask and the cgroup's quota
+// allow, shared among LOCAL_WORLD_SIZE processes, up to kMaxWorkers. PORTACKPT_THREADS overrides
+// it.
+std::size_t usable_cores();
+
+// Threads for work that mostly waits for a disk or a network. Only PORTACKPT_THREADS lowers them.
+std::size_t waiting_threads(std::size_t wanted);
+
+// These two read Linux's files under `root`, and give nothing where they find no limit.
+std::optional<std::size_t> cores_in_quota(const std::string& root = "");
+// Bytes that are free or could be reclaimed, within the cgroup's limit.
+std::optional<std::uint64_t> available_memory(const std::string& root = "");
+
+}  // namespace portackpt::io
