@@ -56,7 +56,7 @@ def restore(
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
         renaming = Renaming(rename)
-        with File(f, verify=verify, foreign=foreign) as file:
+        with File(f, verify=verify, foreign=foreign, cache=None) as file:
             top = Entry.top(file, None if select is None else Selection(file.root, select))
             matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)
             plan, findings = matcher.run(target), matcher.findings

@@ -43,12 +43,12 @@ class File:
         foreign: bool = False,
         requires_shards: bool = True,
         only_lists: bool = False,
-        cache: bool | None = None,
+        cache: bool | None = False,
     ) -> None:
         """`f` may be the directory of a sharded checkpoint, which then reads as one file.
 
         With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
-        are most of the nodes.
+        are most of the nodes. `cache` is as in `load`.
         """
         self.name = streams.name_of(f)
         self.verifies, self._cache = verify, cache
