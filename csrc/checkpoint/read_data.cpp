@@ -10,6 +10,7 @@ namespace portackpt::checkpoint {
 namespace {
 
 constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
+constexpr std::uint64_t kLongRun = 16 << 20;
 constexpr std::uint64_t kWorthDirectIo = 2 << 20;
 
 // Pieces that lie close together in the file, in order and without overlap.
@@ -148,10 +149,9 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   std::uint64_t total = 0;
   for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
   const io::ReadHints hints = source.read_hints();
-  const ReadPlan plan = plan_reads(hints, total);
-  const std::vector<ReadExtent> pieces =
-      cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
-  const std::vector<Task> tasks = group_into_tasks(pieces, plan);
+  ReadPlan plan = plan_reads(hints, total);
+  std::vector<ReadExtent> pieces = cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
+  std::vector<Task> tasks = group_into_tasks(pieces, plan);
   std::vector<std::uint64_t> middles;
   middles.reserve(tasks.size());
   for (const Task& task : tasks) {
@@ -161,6 +161,13 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   const bool is_warm = std::find(cached.begin(), cached.end(), false) == cached.end();
   const bool direct = !is_warm && total >= kWorthDirectIo &&
                       !(options.keep_cached ? *options.keep_cached : fits_in_memory(source));
+  // Readahead fills the page cache fastest behind small reads that go on in order for long.
+  const bool reads_ahead = !is_warm && !direct && hints.reads_ahead;
+  if (reads_ahead && total > kRequestsInFlight * kLongRun) {
+    plan.request_size = kLongRun;
+    pieces = cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
+    tasks = group_into_tasks(pieces, plan);
+  }
   const std::size_t cores = io::usable_cores();
   const std::size_t in_flight =
       hints.parallelism != 0 ? plan.in_flight : std::max(cores, plan.in_flight);
@@ -173,7 +180,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
     const Task& task = tasks[index];
     TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
                       worker, options.to_bfloat16);
-    if (cached[index]) {
+    if (reads_ahead || cached[index]) {
       reader.read_cached();
     } else if (!direct || !reader.read_direct()) {
       reader.read_uncached();

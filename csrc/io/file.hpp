@@ -42,6 +42,7 @@ inline void (*check_signals)() = [] {};
 struct ReadHints {
   std::uint64_t request_size = 0;  // to give one is to say that each request is slow
   std::size_t parallelism = 0;
+  bool reads_ahead = false;  // the system fetches what follows a read by itself
 };
 
 // Bytes to read. Every method may be called from many threads at once.

@@ -58,6 +58,7 @@ class PosixSource : public Source {
     size_ =
         static_cast<std::uint64_t>(checked(path, [&] { return lseek(file_.fd(), 0, SEEK_END); }));
     if (file_.medium() == Descriptor::Medium::network) hints_.request_size = 8 << 20;
+    hints_.reads_ahead = hints_.request_size == 0;
 #ifdef __linux__
     // To a process that may not write a file, mincore reports every page, even one past the end.
     const auto beyond = resident(file_.fd(), round_up(size_, 1 << 30), 1, {0});
