@@ -54,6 +54,7 @@ class File:
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
         self.is_foreign = False
+        self.is_sequential = False  # reading it out of order is slow
         self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
         self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
@@ -72,6 +73,7 @@ class File:
         self._open_sharded(folder, requires_shards)
 
     def _open_file(self, source: bytes | streams.Source, foreign: bool, only_lists: bool) -> None:
+        self.is_sequential = getattr(source, "parallelism", 0) == 1
         try:
             self._use(_core.Reader(source), OBJECT if only_lists else "")
         except FormatError as error:

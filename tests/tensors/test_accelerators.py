@@ -47,10 +47,11 @@ def streams_on(device):
             copy_values(target, source)
 
     stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=synchronize))
+    module = SimpleNamespace(current_stream=lambda _: stream)
     with (
         mock.patch.object(staging, "WITH_STREAMS", ("sim",)),
         mock.patch.object(pinning, "from_torch", lambda size: torch.ones(size, dtype=torch.uint8)),
-        mock.patch.object(torch.accelerator, "current_stream", return_value=stream),
+        mock.patch.object(torch, "get_device_module", return_value=module),
         mock.patch.object(layout, "copy_values", copy),
     ):
         yield

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from support.processes import run_python
 from support.trees import assert_same, round_trip
 
 import portackpt
@@ -109,6 +110,32 @@ def test_readers_run_ahead_of_a_copy_that_is_slow(lane):
 
     lane.copy = slow_copy
     assert_same(portackpt.load(file, dtype=torch.float64), [each.double() for each in tensors])
+
+
+def test_a_staged_load_works_while_python_is_exiting(file):
+    portackpt.save(torch.ones(10 << 20), file)
+    code = f"""if True:
+        import atexit, portackpt, torch
+        load = lambda: print(portackpt.load({str(file)!r}, dtype=torch.float64).sum().item())
+        load(), atexit.register(load)"""
+    assert run_python("-c", code).stdout.split() == [str(float(10 << 20))] * 2
+
+
+def test_a_stream_that_may_be_compressed_is_read_in_order(lane):
+    class Stream(io.RawIOBase):
+        def seekable(self):
+            return True
+
+        def readinto(self, into):
+            starts.append(saved.tell())
+            return saved.readinto(into)
+
+    saved, stream, starts = io.BytesIO(), Stream(), []
+    stream.seek, stream.tell = saved.seek, saved.tell
+    portackpt.save(torch.ones(4 * SLOT), saved)
+    saved.seek(0)
+    assert portackpt.load(stream, dtype=torch.float64).sum() == 4 * SLOT
+    assert starts[-15:] == sorted(starts[-15:])
 
 
 def test_bytes_that_fail_their_checksum_never_leave_the_buffer(lane):

@@ -45,7 +45,10 @@ inline Blobs load_blobs(FakeDisk& disk) {
     blobs[id].resize(reader.dataset(id).size);
     requests.push_back({id, 0, blobs[id].size(), blobs[id].data()});
   }
-  if (!reader.read(requests, {}).empty()) checkpoint::throw_damaged("a blob fails its checksum");
+  checkpoint::ReadOptions options;
+  options.keep_cached = false;  // or the way that is taken would depend on this machine's memory
+  if (!reader.read(requests, options).empty())
+    checkpoint::throw_damaged("a blob fails its checksum");
   return blobs;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -123,16 +124,21 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
     slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
     batches, lane = _batches(targets, slot_size), staging.lane_for(t for _, t in targets)
     reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
-    with staging.Ring(lane, slot_size, SLOTS) as ring, ThreadPoolExecutor(_READERS) as pool:
+    readers = 1 if file.is_sequential else min(_READERS, _core.usable_cores())
+
+    def read(slot: torch.Tensor, batch: list[_Part]) -> None:
+        """It holds the slot, which must outlive it even if the caller stops waiting."""
+        base = slot.data_ptr()
+        file.read_quietly([(n.id, piece.start, piece.size, base + at) for n, _, piece, at in batch])
+
+    with staging.Ring(lane, slot_size, SLOTS) as ring, ThreadPoolExecutor(readers) as pool:
         for number, batch in enumerate(batches):
             for ahead in range(number + len(reads), min(number + SLOTS - 1, len(batches))):
                 slot = ring.slot(ahead)
-                requests = [
-                    (node.id, piece.start, piece.size, slot.data_ptr() + offset)
-                    for node, _, piece, offset in batches[ahead]
-                ]
-                read = functools.partial(file.read_quietly, requests)
-                reads.append((slot, pool.submit(read).result if batches[1:] else read))
+                wait: Callable[[], object] = functools.partial(read, slot, batches[ahead])
+                with contextlib.suppress(RuntimeError):  # no pool takes work once Python is exiting
+                    wait = pool.submit(wait).result if batches[1:] else wait
+                reads.append((slot, wait))
             slot, wait = reads.popleft()
             wait()
             for node, target, piece, offset in batch:

@@ -55,7 +55,8 @@ class StreamLane(Lane):
         layout.copy_values(target, source, non_blocking=bool(devices))
 
     def fence(self) -> Callable[[], None]:
-        events = [torch.accelerator.current_stream(each).record_event() for each in self._busy]
+        # torch.accelerator's events set the current device, which would start the first GPU too.
+        events = [torch.get_device_module(d).current_stream(d).record_event() for d in self._busy]
         self._busy.clear()
 
         def wait() -> None:

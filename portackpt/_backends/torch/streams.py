@@ -25,9 +25,14 @@ def _devices(*, in_use: bool) -> dict[str, Any]:
 
 def _with_tensors(devices: dict[str, Any]) -> list[str]:
     """Those on which this process holds tensors. MPS is one device, and needs no telling apart."""
-    return [
-        n for n, m in devices.items() if hasattr(m, "memory_allocated") and m.memory_allocated(n)
-    ]
+    try:
+        return [
+            n
+            for n, m in devices.items()
+            if hasattr(m, "memory_allocated") and m.memory_allocated(n)
+        ]
+    except RuntimeError:  # an allocator that was plugged in keeps no statistics
+        return []
 
 
 def global_state() -> dict[str, Any]:

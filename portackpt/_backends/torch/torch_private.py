@@ -176,7 +176,14 @@ def room_for(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Its like on the CPU, sharded as it is."""
     from torch.distributed._state_dict_utils import _create_cpu_state_dict
 
-    return _create_cpu_state_dict(state_dict, pin_memory=torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+    # Not pinned, since torch would round each tensor up to a power of two.
+    with torch.device("cpu"):
+        return _create_cpu_state_dict(map_tensors(_own_scalar, torch.Tensor, state_dict))
+
+
+def _own_scalar(tensor: torch.Tensor) -> torch.Tensor:
+    """torch would hand back a DTensor of no dimensions itself."""
+    return tensor if tensor.dim() else tensor.detach().clone()
 
 
 def copy_state_dict(state_dict: dict[str, Any], room: dict[str, Any]) -> dict[str, Any]:

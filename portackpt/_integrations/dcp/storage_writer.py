@@ -99,11 +99,13 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         folder = folder_at(self._location)
         done: Future[list[WriteResult]] = Future()
-        with naming(folder.name), collector_paused():
-            folder.create()  # a network disk may not show the coordinator's yet
-            done.set_result(write_shard(folder, _rank(), plan.items, planner, self._fsync))
-        if self._staging:
-            self._staging.release()
+        try:
+            with naming(folder.name), collector_paused():
+                folder.create()  # a network disk may not show the coordinator's yet
+                done.set_result(write_shard(folder, _rank(), plan.items, planner, self._fsync))
+        finally:
+            if self._staging:
+                self._staging.release()
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
