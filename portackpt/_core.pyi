@@ -74,7 +74,13 @@ class Reader:
         """The same for whole datasets of float32, which are rounded on their way."""
 
     def read_new(
-        self, ids: Sequence[int | None], verify: bool, mmap: bool, keep_cached: bool | None, progress: _Progress, /
+        self,
+        ids: Sequence[int | None],
+        verify: bool,
+        mmap: bool,
+        keep_cached: bool | None,
+        progress: _Progress,
+        /,
     ) -> tuple[list[Any], list[int]]:
         """A DLPack capsule for each dataset, and the ids of the damaged ones."""
 
