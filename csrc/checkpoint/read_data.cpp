@@ -1,5 +1,6 @@
 #include "checkpoint/read_data.hpp"
 
+#include <chrono>
 #include <cstring>
 
 #include "checkpoint/bfloat16.hpp"
@@ -10,6 +11,8 @@ namespace portackpt::checkpoint {
 namespace {
 
 constexpr std::uint64_t kWorthItsOwnCall = 64 << 10;
+constexpr auto kSlowRead = std::chrono::milliseconds(100);
+constexpr std::uint64_t kLargeRead = 4 << 20;
 constexpr std::uint64_t kLongRun = 16 << 20;
 constexpr std::uint64_t kWorthDirectIo = 2 << 20;
 
@@ -71,13 +74,20 @@ class TaskReader {
         to_bfloat16_(to_bfloat16) {}
 
   // From memory, small reads are best: the checksum then finds its bytes in the processor's cache.
+  // Readahead makes a disk look the same. Where a read has to wait even so, the next ones are
+  // large.
   void read_cached() {
+    using Clock = std::chrono::steady_clock;
+    std::uint64_t step = kPieceSize;
     for (std::uint64_t begin = 0, end = 0; next_ <= task_.last; begin = end) {
       begin = std::max(begin, next_->begin);
-      end = std::min(begin + kPieceSize, task_.end());
-      if (next_->end - begin >= kWorthItsOwnCall) end = std::min(end, next_->end);
-      char* window = window_for(begin, end, kPieceSize);
+      end = std::min(begin + step, task_.end());
+      if (step == kPieceSize && next_->end - begin >= kWorthItsOwnCall)
+        end = std::min(end, next_->end);
+      char* window = window_for(begin, end, step);
+      const auto started = Clock::now();
       read_present(source_, begin, window, end - begin);
+      if (Clock::now() - started > kSlowRead) step = kLargeRead;
       deliver(window, begin, end);
     }
   }
@@ -162,8 +172,9 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   const bool direct = !is_warm && total >= kWorthDirectIo &&
                       !(options.keep_cached ? *options.keep_cached : fits_in_memory(source));
   // Readahead fills the page cache fastest behind small reads that go on in order for long.
-  const bool reads_ahead = !is_warm && !direct && hints.reads_ahead;
-  if (reads_ahead && total > kRequestsInFlight * kLongRun) {
+  const bool reads_ahead =
+      !is_warm && !direct && hints.reads_ahead && total > kRequestsInFlight * kLongRun;
+  if (reads_ahead) {
     plan.request_size = kLongRun;
     pieces = cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
     tasks = group_into_tasks(pieces, plan);

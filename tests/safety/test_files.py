@@ -92,8 +92,8 @@ DISKS = {
 }
 
 
-def load_from_a_slow_disk(file, disk):
-    portackpt.save(tree := layers(), file)
+def load_from_a_slow_disk(file, disk, copies=1):
+    portackpt.save(tree := [tensor for _ in range(copies) for tensor in layers()], file)
     rules = [Rule(name, **how) for name, how in DISKS[disk].items()]
     rules += [Rule("pread", skip=3, delay_ms=200), Rule("pread_direct", delay_ms=200)]
     with spoiled(*rules) as calls:
@@ -106,6 +106,13 @@ def load_from_a_slow_disk(file, disk):
 def test_a_disk_where_each_request_is_slow_gets_few_large_reads_in_parallel(shimmed, file, disk):
     reads, at_once = shimmed(load_from_a_slow_disk, file, disk)
     assert reads <= (16 if "fstatfs" in DISKS[disk] else 44)
+    assert at_once >= 4
+
+
+@pytest.mark.unjudged
+def test_a_large_load_stops_relying_on_readahead_where_each_request_is_slow(shimmed, file):
+    reads, at_once = shimmed(load_from_a_slow_disk, file, "local", 5)
+    assert reads <= file.stat().st_size / (2 * MIB)
     assert at_once >= 4
 
 
