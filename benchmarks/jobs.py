@@ -12,16 +12,12 @@ from unittest import mock
 
 import torch
 import workloads
-from measuring import evict, interleave, warm
+from measuring import evict, interleave, row, warm
 
 import portackpt
 from portackpt._backends.torch import staging
 
 HERE = Path(__file__).parent
-
-
-def row(what, value):
-    print(f"| {what} | {value} |", flush=True)
 
 
 def beside_plain(what, work, path, rounds, before=None):

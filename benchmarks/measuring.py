@@ -79,6 +79,10 @@ def interleave(works, rounds, before=None, after=None, needs=0):
     return samples
 
 
+def row(what, value):
+    print(f"| {what} | {value} |", flush=True)
+
+
 def sync(path):
     """The file and its name."""
     for each in (path, Path(path).parent):

@@ -12,15 +12,11 @@ from pathlib import Path
 import bare
 import torch
 import workloads
-from measuring import Samples, evict, interleave, warm
+from measuring import Samples, evict, interleave, row, warm
 
 import portackpt
 
 MB = 1e6
-
-
-def row(what, value):
-    print(f"| {what} | {value} |", flush=True)
 
 
 def once(work):

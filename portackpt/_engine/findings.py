@@ -34,7 +34,7 @@ def how_to_replace(path: str) -> str:
 def describe_node(node: Node | None) -> str:
     if node is not None and node.is_subclass:
         name = str(node.attrs.get("class")).rpartition(".")[2]
-        inner = {name: describe_node(each) for name, each in node.items() if each.is_array}
+        inner = {key: describe_node(each) for key, each in node.items() if each.is_array}
         return describe_subclass(name, node.attrs.get("dtype"), node.tensor_shape, inner)
     if node is None or not (node.is_tensor or node.type == "ndarray"):
         kind = node.type if node else "dict"

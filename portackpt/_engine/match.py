@@ -209,9 +209,8 @@ class Matcher:
 
     def read_now(self, entry: Entry, arrays: Leaf | None = None) -> Any:
         """A value that matching itself needs, with its arrays on the CPU."""
-        return Decoder(self.file, Options(self.trust, Placement("cpu"), arrays=arrays)).load(entry)[
-            0
-        ]
+        options = Options(self.trust, Placement("cpu"), arrays=arrays)
+        return Decoder(self.file, options).load(entry)[0]
 
     def mismatched(
         self, site: Site, saved: str, current: str | None = None, remedy: str = ""

@@ -70,7 +70,7 @@ class ArrayMatcher:
         elif (is_like := leaf.is_like(entry, array)) or self.can_take(leaf, entry.node, array):
             matcher.coverage.consume(entry)
             matcher.findings.restored(path, entry.path)
-            self.fill(leaf, Fill(entry, array, path, True, is_like))
+            self.fill(leaf, Fill(entry, array, path, is_like=is_like))
             if entry.record is not None:
                 leaf.match_record(matcher, site)
         else:

@@ -159,6 +159,7 @@ def _load(queue: list[tuple[LoadState, Any]], until: Stage) -> None:
 
 
 def _fill_attributes_again(plan: Plan) -> None:
+    """A module's load code may have changed or resized the arrays in its attributes."""
     arrays, by_leaf = plan.values.arrays, defaultdict(list)
     saved = (step.entry.stored for step in plan.replacements if step.is_attribute)
     for node in {node for each in saved for node in paths.datasets(each)} & arrays.loaded.keys():

@@ -140,7 +140,7 @@ class Pytree(Kind):
         return made
 
     def builder_for(self, node: Node) -> Kind | None:
-        """One that was saved before JAX knew its class is an ordinary object."""
+        """An instance that held no JAX array, or whose class was not registered, is an `object`."""
         return super().builder_for(node) or objects.OBJECT.builder_for(node)
 
     def comes_with_package(self, cls: type) -> bool:
