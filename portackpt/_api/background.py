@@ -24,6 +24,7 @@ def save_async(
     exclude: str | Iterable[str] = (),
     fsync: bool = True,
     progress: Progress = None,
+    storage_options: streams.StorageOptions = None,
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
 
@@ -31,6 +32,7 @@ def save_async(
     asked for is raised by the next `save_async`, or printed when the program exits. The program
     does not exit before the file is written. The copy's memory is kept for the next call.
     """
+    f = streams.with_options(f, storage_options)
     return start_save(obj, f, metadata, exclude, fsync, progress, then=None)
 
 

@@ -40,6 +40,7 @@ def load(
     progress: Progress = None,
     arrays: Literal["torch", "numpy", "jax"] | None = None,
     cache: bool | None = None,
+    storage_options: streams.StorageOptions = None,
 ) -> Any:
     """Make new objects from a checkpoint.
 
@@ -54,6 +55,7 @@ def load(
     what is read from the disk stays in the page cache; by default it does if there is room.
     """
     _refuse_target(f, map_location)
+    f = streams.with_options(f, storage_options)
     if mmap and pin_memory:
         raise ValueError("mapped memory cannot be pinned; pass either mmap or pin_memory")
     memory = Memory.MAPPED if mmap else Memory.PINNED if pin_memory else Memory.FASTEST

@@ -39,6 +39,7 @@ def restore(
     foreign: bool = False,
     progress: Progress = None,
     attributes: bool = False,
+    storage_options: streams.StorageOptions = None,
 ) -> RestoreReport:
     """Fill objects that you built, in place, matching everything by path.
 
@@ -52,6 +53,7 @@ def restore(
     A module's plain numbers, strings and flags stay the target's, unless `attributes` is true. That
     also takes the saved shape of whatever is not a parameter.
     """
+    f = streams.with_options(f, storage_options)
     with naming(streams.name_of(f)), collector_paused():
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)

@@ -21,14 +21,16 @@ def save(
     exclude: str | Iterable[str] = (),
     fsync: bool = True,
     progress: Progress = None,
+    storage_options: streams.StorageOptions = None,
 ) -> None:
     """Save a tree of tensors, modules, optimizers and plain values.
 
     `f` is a path, an fsspec URL or a binary file object. A path is replaced atomically: after any
     failure it holds the old file, whole. `metadata` is a mapping of plain values, which `open`
     reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
-    save is faster but may not survive a power cut.
+    save is faster but may not survive a power cut. `storage_options` go to a URL's back end.
     """
+    f = streams.with_options(f, storage_options)
     pending.queue.wait_for(f)
     with naming(streams.name_of(f)), collector_paused():
         write_tree(encode(obj, metadata, exclude), f, fsync, progress)

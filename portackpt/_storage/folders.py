@@ -82,6 +82,7 @@ class LocalFolder:
 class RemoteFolder:
     def __init__(self, url: str) -> None:
         self._url = url if url.endswith("/") else f"{url}/"
+        self._options = streams.options_of(url)
         self.name = streams.name_of(url)
 
     def _place(self, name: str = "") -> Remote:
@@ -97,7 +98,7 @@ class RemoteFolder:
                 place.system.makedirs(place.path, exist_ok=True)
 
     def join(self, name: str) -> str:
-        return self._url + name
+        return streams.with_options(self._url + name, self._options)
 
     def files(self) -> dict[str, Listed]:
         place = self._place()

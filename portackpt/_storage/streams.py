@@ -8,8 +8,8 @@ import io
 import os
 import re
 import threading
-from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from .._errors import CorruptError
 
@@ -17,9 +17,19 @@ if TYPE_CHECKING:
     from .remote import Remote
 
 FileLike: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _DOWNLOAD_PIECE = 16 << 20
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+
+
+_F = TypeVar("_F")
+
+
+class _Url(str):
+    """Carries its back end's options to `locate`. They may be secrets, so users never get one."""
+
+    options: dict[str, Any]
 
 
 class Source(Protocol):
@@ -103,6 +113,22 @@ def is_url(f: object) -> bool:
     return "://" in path and bool(_URL.match(path))
 
 
+def with_options(f: _F, storage_options: StorageOptions) -> _F | str:
+    """`f`, to be opened with these options if it is a URL. Nothing else has any use for them."""
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(f"`storage_options` takes a dict, not a {type(storage_options).__name__}")
+    if not storage_options or not is_url(f):
+        return f
+    url = _Url(os.fsdecode(f))  # type: ignore[arg-type]
+    url.options = dict(storage_options)
+    return url
+
+
+def options_of(f: object) -> dict[str, Any]:
+    """To pass on to `with_options`, for a URL that is made from `f`."""
+    return f.options if isinstance(f, _Url) else {}
+
+
 def name_of(f: FileLike) -> str:
     if isinstance(f, (str, bytes, os.PathLike)):
         name = os.fsdecode(f)
@@ -113,7 +139,7 @@ def name_of(f: FileLike) -> str:
         return name
     from .remote import without_secrets
 
-    return without_secrets(name.partition("?")[0])
+    return without_secrets(str(name).partition("?")[0])
 
 
 def locate(f: FileLike) -> bytes | Remote | None:
@@ -125,7 +151,7 @@ def locate(f: FileLike) -> bytes | Remote | None:
         return _local(path)
     import fsspec
 
-    system, inner = fsspec.core.url_to_fs(path)
+    system, inner = fsspec.core.url_to_fs(str(path), **options_of(path))
     return _place_on(system, inner, name_of(f))
 
 

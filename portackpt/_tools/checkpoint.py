@@ -42,7 +42,15 @@ class Info:
 class Checkpoint:
     """An open checkpoint. Nothing is read until it is asked for, and then only that."""
 
-    def __init__(self, f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> None:
+    def __init__(
+        self,
+        f: streams.FileLike,
+        *,
+        verify: bool = True,
+        foreign: bool = False,
+        storage_options: streams.StorageOptions = None,
+    ) -> None:
+        f = streams.with_options(f, storage_options)
         self._name = streams.name_of(f)
         with naming(self._name):
             self._opened: File | None = File(f, verify=verify, foreign=foreign)
@@ -176,13 +184,26 @@ class Checkpoint:
         return section(*self._outline(_LINES_IN_HTML), is_open=True)
 
 
-def open(f: streams.FileLike, *, verify: bool = True, foreign: bool = False) -> Checkpoint:
+def open(
+    f: streams.FileLike,
+    *,
+    verify: bool = True,
+    foreign: bool = False,
+    storage_options: streams.StorageOptions = None,
+) -> Checkpoint:
     """Open a checkpoint to list it or to read single tensors and slices. Use it in a `with`."""
-    return Checkpoint(f, verify=verify, foreign=foreign)
+    return Checkpoint(f, verify=verify, foreign=foreign, storage_options=storage_options)
 
 
-def verify(f: streams.FileLike, *, foreign: bool = False, progress: Progress = None) -> None:
+def verify(
+    f: streams.FileLike,
+    *,
+    foreign: bool = False,
+    progress: Progress = None,
+    storage_options: streams.StorageOptions = None,
+) -> None:
     """Check every checksum. A CorruptError names what is damaged."""
+    f = streams.with_options(f, storage_options)
     with naming(streams.name_of(f)), File(f, foreign=foreign) as file:
         datasets = [node for node in file.nodes if node.children is None]
         total = sum(node.nbytes for node in datasets if node.data is None)

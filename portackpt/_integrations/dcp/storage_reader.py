@@ -26,9 +26,15 @@ class StorageReader(storage.StorageReader):
     """
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, verify: bool = True, trusted: Trusted = ()
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        verify: bool = True,
+        trusted: Trusted = (),
+        storage_options: streams.StorageOptions = None,
     ) -> None:
-        self._location, self._verify, self._trust = os.fspath(directory), verify, Trust(trusted)
+        self._location = streams.with_options(os.fspath(directory), storage_options)
+        self._verify, self._trust, self._options = verify, Trust(trusted), storage_options
         self._opened: Opened | None = None
 
     @property
@@ -40,7 +46,8 @@ class StorageReader(storage.StorageReader):
         return is_location(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._location, self._opened = os.fspath(checkpoint_id or self._location), None
+        location = os.fspath(checkpoint_id or self._location)
+        self._location, self._opened = streams.with_options(location, self._options), None
 
     def _open(self) -> Opened:
         self._opened = self._opened or Opened(self._location, self._verify, self._trust)

@@ -43,9 +43,11 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         *,
         fsync: bool = True,
         cache_staged_state_dict: bool = False,
+        storage_options: streams.StorageOptions = None,
     ) -> None:
         BlockingAsyncStager.__init__(self)
-        self._location, self._fsync = os.fspath(directory), fsync
+        self._location = streams.with_options(os.fspath(directory), storage_options)
+        self._fsync, self._options = fsync, storage_options
         self._old_shards: list[str] = []
         self._staging = KeptCopy() if cache_staged_state_dict else None
 
@@ -58,7 +60,8 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         return is_location(checkpoint_id)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self._location = os.fspath(checkpoint_id or self._location)
+        location = os.fspath(checkpoint_id or self._location)
+        self._location = streams.with_options(location, self._options)
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta(checkpoint_id=self.checkpoint_id)

@@ -39,6 +39,7 @@ def load_from_checkpoint(
 
     `cls` is called with the saved hyperparameters, or those of `hparams_file`, and `overrides`.
     `map_location` and `trusted` are those of `portackpt.load`; `weights_only` changes nothing.
+    So is `storage_options`, for a URL, unless `cls` has an argument of that name.
     """
     modules, data_modules = packages.each("LightningModule"), packages.each("LightningDataModule")
     if not (isinstance(cls, type) and issubclass(cls, modules + data_modules)):
@@ -46,7 +47,8 @@ def load_from_checkpoint(
             f"expected a subclass of LightningModule or LightningDataModule, but got {cls!r}"
         )
     name = streams.name_of(checkpoint_path)
-    checkpoint = load(checkpoint_path, map_location, trusted=trusted)
+    options = _take_storage_options(cls, checkpoint_path, overrides)
+    checkpoint = load(checkpoint_path, map_location, trusted=trusted, storage_options=options)
     with naming(name):
         if not (isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint):
             raise MismatchError(
@@ -60,6 +62,14 @@ def load_from_checkpoint(
         elif cls.__qualname__ in checkpoint:
             built.load_state_dict(checkpoint[cls.__qualname__])
     return cast(T, built)
+
+
+def _take_storage_options(cls: Any, f: object, overrides: dict[str, Any]) -> Any:
+    """Data modules often have a hyperparameter of this name, which has to stay an override."""
+    own = inspect.signature(cls.__init__).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+    is_override = "storage_options" in own or (takes_any and not streams.is_url(f))
+    return None if is_override else overrides.pop("storage_options", None)
 
 
 def _build(

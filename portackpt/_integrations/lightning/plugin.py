@@ -10,6 +10,7 @@ from ..._api.load import load
 from ..._api.save import save
 from ..._engine.placement import MapLocation
 from ..._engine.trust import Trusted
+from ..._storage import streams
 from ..._storage.folders import Folder, folder_at
 from . import packages
 
@@ -18,10 +19,14 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
     """Pass one in `Trainer(plugins=[...])` or `Fabric(plugins=[...])`.
 
     `trusted` is that of `portackpt.load`, for objects among the hyperparameters or other state.
+    `storage_options` go to the back end of every URL.
     """
 
-    def __init__(self, *, trusted: Trusted = ()) -> None:
+    def __init__(
+        self, *, trusted: Trusted = (), storage_options: streams.StorageOptions = None
+    ) -> None:
         super().__init__()
+        self._options = storage_options
         self._trusted = list(trusted) if isinstance(trusted, Iterator) else trusted
 
     def save_checkpoint(
@@ -31,8 +36,9 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`storage_options` holds keyword arguments for `portackpt.save`."""
-        _split(path)[0].create()
-        save(checkpoint, path, **(storage_options or {}))
+        arguments = {"storage_options": self._options, **(storage_options or {})}
+        _split(path, arguments["storage_options"])[0].create()
+        save(checkpoint, path, **arguments)
 
     def load_checkpoint(
         self,
@@ -41,14 +47,15 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
         weights_only: bool | None = None,
     ) -> Any:
         """`weights_only` changes nothing: only `trusted` widens what a file may name."""
-        return load(path, map_location, trusted=self._trusted)
+        return load(path, map_location, trusted=self._trusted, storage_options=self._options)
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        folder, name = _split(path)
+        folder, name = _split(path, self._options)
         folder.remove(name)
 
 
-def _split(path: str | os.PathLike[str]) -> tuple[Folder, str]:
+def _split(path: str | os.PathLike[str], options: Any) -> tuple[Folder, str]:
     """Unlike os.path.split, this keeps the slashes of "memory://name"."""
     name = os.path.basename(path)
-    return folder_at(os.fspath(path).removesuffix(name) or "."), name
+    folder = os.fspath(path).removesuffix(name) or "."
+    return folder_at(streams.with_options(folder, options)), name

@@ -39,10 +39,11 @@ class CheckpointManager:
         keep_best: int | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = True,
+        storage_options: streams.StorageOptions = None,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
         self._background = background
-        self._folder = folder_at(directory)
+        self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         # While a save is pending, the catalog and the complaints belong to its thread.
         self._pending: Future[None] | None = None
@@ -89,7 +90,7 @@ class CheckpointManager:
         if score is None and step == self._step:
             score = self._catalog.metrics([step]).get(step)
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score)}
-        path, tidy = self.path(step), functools.partial(self._tidy, step)
+        path, tidy = self._catalog.path(step), functools.partial(self._tidy, step)
         if self._background:
             self._pending = start_save(obj, path, signed, exclude, True, None, tidy)
         else:
@@ -120,7 +121,7 @@ class CheckpointManager:
         steps = self._catalog.refresh()
         for step in reversed(steps):
             try:
-                self._report = restore(target, self.path(step), **options)
+                self._report = restore(target, self._catalog.path(step), **options)
             except FileNotFoundError as error:
                 # A run that is still going may have saved a later step and deleted this one.
                 if tag_of(error) == PARTLY_RESTORED or step in self._catalog.refresh():
@@ -166,7 +167,7 @@ class CheckpointManager:
                 "expected a step but got None, which best_step() gives until a step is saved "
                 "with a `metric`, and restore_latest() while there is no checkpoint"
             )
-        return self._catalog.path(_checked_step(step))
+        return str(self._catalog.path(_checked_step(step)))  # without the storage's secrets
 
     def _prepare_for(self, step: int) -> None:
         later = [each for each in self.steps() if each > step]
