@@ -19,6 +19,7 @@ from ..._storage import streams
 from ..._storage.folders import folder_at
 from .catalog import Catalog, file_name, is_damage, signature
 from .retention import Retention
+from .stopping import StopSignals
 
 
 class CheckpointManager:
@@ -28,6 +29,7 @@ class CheckpointManager:
     `keep_every`, or if its metric is among the `keep_best` lowest (highest with `mode="max"`). The
     latest always stays, and so does every one if no rule is given. Leaving a `with` block waits
     for the last save. With `background=False`, saves block but need no copy of the tensors.
+    From now until the block is left, each of `stop_signals` only makes `should_stop` true.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class CheckpointManager:
         keep_best: int | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = True,
+        stop_signals: Iterable[int] = (),
         storage_options: streams.StorageOptions = None,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
@@ -51,8 +54,11 @@ class CheckpointManager:
         self._complaints: list[str] = []
         self._step: int | None = None  # the last to be saved or restored
         self._report: RestoreReport | None = None
+        self._stop_signals = StopSignals(stop_signals)
+        self._stop_signals.catch()
 
     def __enter__(self) -> CheckpointManager:
+        self._stop_signals.catch()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -62,6 +68,8 @@ class CheckpointManager:
             if error is None:
                 raise
             warn(f"the last save failed too: {failure}")
+        finally:
+            self._stop_signals.release()
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._folder.name!r}>"
@@ -109,6 +117,13 @@ class CheckpointManager:
                     raise failure
         while self._complaints:
             warn(self._complaints.pop(0))
+
+    def should_stop(self) -> bool:
+        """Whether one of `stop_signals` has come, so that it is time to save and leave.
+
+        With a process group, every rank must call this at the same step, and all get one answer.
+        """
+        return self._stop_signals.reached_any_rank()
 
     def restore_latest(self, target: Any, **options: Any) -> int | None:
         """Restore the latest sound checkpoint and return its step, or None if there is none at all.
