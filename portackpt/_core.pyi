@@ -25,6 +25,9 @@ def prefer_huge_pages(address: int, size: int, /) -> None:
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 
+def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
+    """Of each (address, size), on several threads."""
+
 def usable_cores() -> int:
     """How many threads this process gives to work that keeps a core busy."""
 
@@ -43,8 +46,13 @@ class AtomicFile:
         """Let go of the file. Without a commit, the destination stays as it was."""
 
 class Reader:
-    def __init__(self, source: bytes | Source, is_index: bool = False, /) -> None:
-        """Only with `is_index` is the index of a sharded checkpoint accepted."""
+    def __init__(self, source: bytes | Source, feature: str = "", /) -> None:
+        """`feature` is a required feature that the caller implements."""
+
+    def metadata(self) -> bytes: ...
+    def block_size(self) -> int: ...
+    def checksums(self, dataset: int | None, /) -> bytes:
+        """Its entries of the table, as they are stored."""
 
     def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
         """Every node, by id. The root is last.
@@ -72,6 +80,9 @@ class Reader:
         /,
     ) -> list[int]:
         """The same for whole datasets of float32, which are rounded on their way."""
+
+    def differing(self, requests: Sequence[tuple[int | None, int, int, int]], /) -> list[int]:
+        """Compare each (id, start, size, address). Returns the ids that differ or are damaged."""
 
     def read_new(
         self,

@@ -63,7 +63,8 @@ bool fits_in_memory(io::Source& source) {
 class TaskReader {
  public:
   TaskReader(io::Source& source, const Task& task, std::uint64_t block_size, PartialSums* sums,
-             io::WorkerBuffers& buffers, std::size_t worker, bool to_bfloat16)
+             io::WorkerBuffers& buffers, std::size_t worker, bool to_bfloat16,
+             Differences* differences)
       : source_(source),
         task_(task),
         next_(task.first),
@@ -71,7 +72,8 @@ class TaskReader {
         sums_(sums),
         buffers_(buffers),
         worker_(worker),
-        to_bfloat16_(to_bfloat16) {}
+        to_bfloat16_(to_bfloat16),
+        differences_(differences) {}
 
   // From memory, small reads are best: the checksum then finds its bytes in the processor's cache.
   // Readahead makes a disk look the same. Where a read has to wait even so, the next ones are
@@ -114,7 +116,8 @@ class TaskReader {
  private:
   // The destination itself if it takes the whole range, else a buffer.
   char* window_for(std::uint64_t begin, std::uint64_t end, std::uint64_t buffer_size) {
-    if (next_->memory != nullptr && !to_bfloat16_ && next_->begin <= begin && end <= next_->end) {
+    const bool takes_bytes = next_->memory != nullptr && !to_bfloat16_ && differences_ == nullptr;
+    if (takes_bytes && next_->begin <= begin && end <= next_->end) {
       return next_->memory + (begin - next_->begin);
     }
     return buffer(buffer_size);
@@ -135,7 +138,13 @@ class TaskReader {
           continue;
         }
         char* destination = next_->memory + (at - next_->begin);
-        if (destination != bytes.data()) std::memcpy(destination, bytes.data(), bytes.size());
+        if (differences_ != nullptr) {
+          if (std::string_view(destination, bytes.size()) != bytes) {
+            differences_->add(next_->dataset_begin);
+          }
+        } else if (destination != bytes.data()) {
+          std::memcpy(destination, bytes.data(), bytes.size());
+        }
       }
       if (next_->end > end) return;
     }
@@ -149,13 +158,14 @@ class TaskReader {
   io::WorkerBuffers& buffers_;
   std::size_t worker_;
   bool to_bfloat16_;
+  Differences* differences_;  // null unless this is a comparison
 };
 
 }  // namespace
 
 void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::uint64_t block_size, const ReadOptions& options,
-                  std::vector<std::uint32_t>& sums) {
+                  std::vector<std::uint32_t>& sums, Differences& differences) {
   std::uint64_t total = 0;
   for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
   const io::ReadHints hints = source.read_hints();
@@ -189,8 +199,13 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   io::WorkerBuffers buffers(workers);
   const auto run = [&](std::size_t index, std::size_t worker) {
     const Task& task = tasks[index];
+    const auto differs = [&](const ReadExtent& each) {
+      return differences.has(each.dataset_begin);
+    };
+    if (options.compares && std::all_of(task.first, task.last + 1, differs))
+      return std::uint64_t{0};
     TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
-                      worker, options.to_bfloat16);
+                      worker, options.to_bfloat16, options.compares ? &differences : nullptr);
     if (reads_ahead || cached[index]) {
       reader.read_cached();
     } else if (!direct || !reader.read_direct()) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "checkpoint/blocks.hpp"
@@ -21,10 +23,30 @@ struct ReadOptions {
   io::Progress progress;
   // Each request is a whole dataset of float32, and its memory takes that as bfloat16.
   bool to_bfloat16 = false;
+  // The memory is compared with the file, and is not written.
+  bool compares = false;
+};
+
+// The datasets that a comparison has found to differ, by their addresses. Threads share it.
+class Differences {
+ public:
+  void add(std::uint64_t dataset) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    datasets_.insert(dataset);
+  }
+
+  bool has(std::uint64_t dataset) const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return datasets_.count(dataset) != 0;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::unordered_set<std::uint64_t> datasets_;
 };
 
 void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::uint64_t block_size, const ReadOptions& options,
-                  std::vector<std::uint32_t>& sums);
+                  std::vector<std::uint32_t>& sums, Differences& differences);
 
 }  // namespace portackpt::checkpoint

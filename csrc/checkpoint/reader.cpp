@@ -19,12 +19,19 @@ const Child* find_child(const Node& group, std::string_view name) {
   return nullptr;
 }
 
-void check_features(const hdf5::Attributes& root, bool is_index) {
+void check_features(const hdf5::Attributes& root, std::string_view known) {
   for (const hdf5::Attribute& attribute : root) {
     if (attribute.name != "required_features") continue;
     const auto* features = std::get_if<std::string>(&attribute.value);
     if (features == nullptr) throw hdf5::Malformed("required features that are not text");
-    if (features->empty() || (is_index && *features == "shards")) return;
+    if (features->empty() || *features == known) return;
+    if (const auto* base = hdf5::find<std::string>(root, "base_name");
+        base && *features == "base") {
+      throw Error(
+          ErrorCode::unsupported,
+          "the file needs the feature `base`, as some of its tensors lie in " + *base +
+              "; open it from Python, or make it whole with `portackpt convert FILE WHOLE`");
+    }
     if (*features == "shards") {
       throw Error(ErrorCode::unsupported,
                   "this is the index of a checkpoint whose tensors lie in shards; open its "
@@ -36,23 +43,24 @@ void check_features(const hdf5::Attributes& root, bool is_index) {
   }
 }
 
-Tree read_tree(StoredMetadata& metadata, const Envelope& envelope, bool is_index) {
+Tree read_tree(StoredMetadata& metadata, const Envelope& envelope, std::string_view feature) {
   Tree tree;
   try {
     tree = read_headers(metadata, envelope);
   } catch (const std::runtime_error&) {
     // A feature that we lack may be what made a node unreadable, and is then the better report.
-    check_features(read_root_attributes(metadata, envelope), is_index);
+    check_features(read_root_attributes(metadata, envelope), feature);
     throw;
   }
-  check_features(tree.root().attributes, is_index);
+  check_features(tree.root().attributes, feature);
   return tree;
 }
 
 // Telling damage from a faulty writer would take reading all the rest, and damage is likelier.
-Tree read_unverified_tree(StoredMetadata& metadata, const Envelope& envelope, bool is_index) {
+Tree read_unverified_tree(StoredMetadata& metadata, const Envelope& envelope,
+                          std::string_view feature) {
   try {
-    return read_tree(metadata, envelope, is_index);
+    return read_tree(metadata, envelope, feature);
   } catch (const hdf5::Malformed& error) {
     throw_damaged(std::string("the metadata holds ") + error.what());
   } catch (const Error& error) {
@@ -64,13 +72,15 @@ Tree read_unverified_tree(StoredMetadata& metadata, const Envelope& envelope, bo
 
 }  // namespace
 
-Reader::Reader(std::unique_ptr<io::Source> source, bool is_index) : source_(std::move(source)) {
+Reader::Reader(std::unique_ptr<io::Source> source, std::string_view feature)
+    : source_(std::move(source)) {
   try {
     const Envelope envelope = read_envelope(*source_);
     StoredMetadata metadata(*source_, envelope);
-    tree_ = metadata.is_verified() ? read_tree(metadata, envelope, is_index)
-                                   : read_unverified_tree(metadata, envelope, is_index);
+    tree_ = metadata.is_verified() ? read_tree(metadata, envelope, feature)
+                                   : read_unverified_tree(metadata, envelope, feature);
     metadata_ = metadata.finish();
+    metadata_size_ = envelope.end - envelope.metadata;
     check_orders();
     find_checksums();
   } catch (const hdf5::Malformed& error) {
@@ -126,6 +136,11 @@ std::string_view Reader::inline_bytes(const Dataset& dataset) const {
   return {metadata_.get() + dataset.offset, dataset.size};
 }
 
+std::string_view Reader::checksums(const Dataset& dataset) const {
+  if (dataset.is_inline) return {};
+  return checksums_.substr(4 * dataset.first_block, 4 * block_count(dataset.size, block_size_));
+}
+
 std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
                                  const ReadOptions& options) const {
   struct Check {
@@ -143,6 +158,9 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
     }
     if (options.to_bfloat16 && (data.dtype != DType::float32 || request.size != data.size)) {
       throw std::invalid_argument("only a whole dataset of float32 can be read as bfloat16");
+    }
+    if (options.compares && (data.is_inline || !options.verify)) {
+      throw std::invalid_argument("only a dataset that has checksums can be compared");
     }
     if (request.size == 0 || (request.memory == nullptr && (data.is_inline || !options.verify))) {
       continue;
@@ -168,16 +186,18 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
     add(first_block * block_size_, request.start, nullptr);
     add(stop, std::min(io::round_up(stop, block_size_), data.size), nullptr);
     const std::uint64_t blocks = block_count(stop, block_size_) - first_block;
-    checks.push_back({request.node, sum_count,
-                      checksums_.substr(4 * (data.first_block + first_block), 4 * blocks)});
+    checks.push_back(
+        {request.node, sum_count, checksums(data).substr(4 * first_block, 4 * blocks)});
     sum_count += blocks;
   }
 
   std::vector<std::uint32_t> sums(sum_count);
-  if (!extents.empty()) read_extents(*source_, extents, block_size_, options, sums);
+  Differences differences;
+  if (!extents.empty()) read_extents(*source_, extents, block_size_, options, sums, differences);
   std::vector<NodeId> damaged;
   for (const Check& check : checks) {
-    if (std::memcmp(&sums[check.first_sum], check.expected.data(), check.expected.size()) != 0) {
+    if (std::memcmp(&sums[check.first_sum], check.expected.data(), check.expected.size()) != 0 ||
+        (options.compares && differences.has(dataset(check.node).offset))) {
       damaged.push_back(check.node);
     }
   }

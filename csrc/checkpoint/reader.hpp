@@ -22,14 +22,19 @@ struct ReadRequest {
 // A sealed file. All of its metadata is checked on opening. Many threads may use it at once.
 class Reader {
  public:
-  // `is_index` says that the caller knows the feature `shards`.
-  explicit Reader(std::unique_ptr<io::Source> source, bool is_index = false);
+  // `feature` is a required feature that the caller implements.
+  explicit Reader(std::unique_ptr<io::Source> source, std::string_view feature = {});
 
   const Tree& tree() const { return tree_; }
   const Dataset& dataset(NodeId node) const;
   std::string_view inline_bytes(const Dataset& dataset) const;
+  std::string_view metadata() const { return {metadata_.get(), metadata_size_}; }
+  std::uint64_t block_size() const { return block_size_; }
+  // The dataset's entries of the table, as they are stored.
+  std::string_view checksums(const Dataset& dataset) const;
 
   // Returns the nodes that failed their checksums; what was read for those is not to be used.
+  // A comparison also returns those that differ.
   [[nodiscard]] std::vector<NodeId> read(const std::vector<ReadRequest>& requests,
                                          const ReadOptions& options) const;
 
@@ -42,6 +47,7 @@ class Reader {
 
   std::unique_ptr<io::Source> source_;
   io::Memory metadata_;
+  std::size_t metadata_size_ = 0;
   Tree tree_;
   std::string_view checksums_;
   std::uint64_t block_size_ = 0;

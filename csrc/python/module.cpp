@@ -67,17 +67,21 @@ void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-
   }
 }
 
+// What is done with the bytes that are read.
+enum class Use { copy, round, compare };
+
 std::vector<NodeId> read_requests(const Reader& reader, const std::vector<ReadRequest>& requests,
                                   bool verify, std::optional<bool> keep_cached, py::handle progress,
-                                  bool to_bfloat16 = false) {
-  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress), to_bfloat16};
+                                  Use use = Use::copy) {
+  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress),
+                                        use == Use::round, use == Use::compare};
   const WithoutGil released;
   return reader.read(requests, options);
 }
 
 using RawRequest = std::tuple<NodeId, std::uint64_t, std::uint64_t, std::uintptr_t>;
 
-template <bool to_bfloat16>
+template <Use use>
 std::vector<NodeId> read_into(const Reader& reader, const std::vector<RawRequest>& raw, bool verify,
                               std::optional<bool> keep_cached, py::handle progress) {
   std::vector<ReadRequest> requests;
@@ -85,7 +89,7 @@ std::vector<NodeId> read_into(const Reader& reader, const std::vector<RawRequest
   for (const auto& [node, start, size, address] : raw) {
     requests.push_back({node, start, size, pointer_to(address)});
   }
-  return read_requests(reader, requests, verify, keep_cached, progress, to_bfloat16);
+  return read_requests(reader, requests, verify, keep_cached, progress, use);
 }
 
 py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool verify, bool map,
@@ -150,6 +154,22 @@ void copy(const std::vector<std::tuple<std::uintptr_t, std::uintptr_t, std::size
   io::run_parallel(pieces.size(), io::usable_cores(), copy_piece, interruptions);
 }
 
+std::vector<std::uint32_t> crc32c(
+    const std::vector<std::pair<std::uintptr_t, std::size_t>>& pieces) {
+  std::vector<std::uint32_t> sums(pieces.size());
+  std::uint64_t total = 0;
+  for (const auto& piece : pieces) total += piece.second;
+  const io::Progress interruptions = make_progress(py::none());
+  const WithoutGil released;
+  const auto sum_piece = [&](std::size_t index, std::size_t /*worker*/) {
+    sums[index] = io::crc32c({pointer_to(pieces[index].first), pieces[index].second});
+    return pieces[index].second;
+  };
+  const std::size_t workers = std::min<std::size_t>(io::usable_cores(), 1 + (total >> 20));
+  io::run_parallel(pieces.size(), workers, sum_piece, interruptions);
+  return sums;
+}
+
 py::dict dtype_table() {
   py::dict table;
   for (const checkpoint::DTypeInfo& row : checkpoint::dtypes()) {
@@ -177,21 +197,32 @@ PYBIND11_MODULE(_core, module) {
   module.attr("BLOCK_SIZE") = checkpoint::kDefaultBlockSize;
   module.def("allocate", allocate);
   module.def("copy", copy);
+  module.def("crc32c", crc32c);
   module.def("usable_cores", io::usable_cores);
   module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
     io::prefer_huge_pages(pointer_to(address), size);
   });
 
   py::class_<Reader>(module, "Reader")
-      .def(py::init([](const py::object& source, bool is_index) {
+      .def(py::init([](const py::object& source, const std::string& feature) {
              std::unique_ptr<io::Source> opened = open_source(source);
              const WithoutGil released;
-             return std::make_unique<Reader>(std::move(opened), is_index);
+             return std::make_unique<Reader>(std::move(opened), feature);
            }),
-           py::arg("source"), py::arg("is_index") = false)
+           py::arg("source"), py::arg("feature") = "")
       .def("nodes", nodes_to_python, py::arg("node_class"), py::arg("without") = "")
-      .def("read_into", read_into<false>)
-      .def("read_as_bfloat16", read_into<true>)
+      .def("metadata", [](const Reader& reader) { return py::bytes(reader.metadata()); })
+      .def("block_size", &Reader::block_size)
+      .def("checksums",
+           [](const Reader& reader, NodeId node) {
+             return py::bytes(reader.checksums(reader.dataset(node)));
+           })
+      .def("read_into", read_into<Use::copy>)
+      .def("read_as_bfloat16", read_into<Use::round>)
+      .def("differing",
+           [](const Reader& reader, const std::vector<RawRequest>& requests) {
+             return read_into<Use::compare>(reader, requests, true, std::nullopt, py::none());
+           })
       .def("read_new", read_new);
 
   bind_writer(module);

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import naming
 from .._file.collector import collector_paused
+from .._file.incremental.referring import Earlier, refer
 from .._file.snapshot import take_snapshot
 from .._file.writer import write_tree
 from .._storage import pending, streams
@@ -25,6 +26,7 @@ def save_async(
     fsync: bool = True,
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
 
@@ -33,7 +35,9 @@ def save_async(
     does not exit before the file is written. The copy's memory is kept for the next call.
     """
     f = streams.with_options(f, storage_options)
-    return start_save(obj, f, metadata, exclude, fsync, progress, then=None)
+    base = streams.with_options(base, storage_options)
+    earlier = None if base is None else Earlier(_anchored(base))
+    return start_save(obj, f, metadata, exclude, fsync, progress, then=None, earlier=earlier)
 
 
 def start_save(
@@ -44,12 +48,11 @@ def start_save(
     fsync: bool,
     progress: Progress,
     then: Callable[[], None] | None,
+    earlier: Earlier | None = None,
 ) -> concurrent.futures.Future[None]:
     """`then` runs on the save's thread once the file is in place, under the same future."""
     queue, name = pending.queue, streams.name_of(f)
-    if isinstance(f, (str, bytes, os.PathLike)) and not streams.is_url(f):
-        # The working directory may have changed by the time the file is opened.
-        f = os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(f)))
+    f = _anchored(f)
     with queue.lock:
         queue.wait_for_room()
         if failure := queue.take_failure():
@@ -61,8 +64,16 @@ def start_save(
 
         def write() -> None:
             with naming(name):
+                refer(root, f, earlier)
                 write_tree(root, f, fsync, progress)
             if then:
                 then()
 
         return queue.start(write, f, buffer)
+
+
+def _anchored(f: streams.FileLike) -> streams.FileLike:
+    """The working directory may have changed by the time the file is opened."""
+    if isinstance(f, (str, bytes, os.PathLike)) and not streams.is_url(f):
+        return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(f)))
+    return f

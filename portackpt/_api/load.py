@@ -41,6 +41,7 @@ def load(
     arrays: Literal["torch", "numpy", "jax"] | None = None,
     cache: bool | None = None,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> Any:
     """Make new objects from a checkpoint.
 
@@ -53,9 +54,11 @@ def load(
     optimizers come back as state dicts and nothing has to be trusted. `arrays` makes every array
     a tensor, a NumPy array or a JAX array, rather than what it was saved as. `cache` says whether
     what is read from the disk stays in the page cache; by default it does if there is room.
+    `base` is the file that this one was saved against, or its folder, if it is not beside it.
     """
     _refuse_target(f, map_location)
     f = streams.with_options(f, storage_options)
+    base = streams.with_options(base, storage_options)
     if mmap and pin_memory:
         raise ValueError("mapped memory cannot be pinned; pass either mmap or pin_memory")
     memory = Memory.MAPPED if mmap else Memory.PINNED if pin_memory else Memory.FASTEST
@@ -64,7 +67,7 @@ def load(
         options = Options(
             Trust(trusted), placement, rebuild, _family(arrays), _float_name(dtype), memory
         )
-        with File(f, verify=verify, foreign=foreign, cache=cache) as file:
+        with File(f, verify=verify, foreign=foreign, cache=cache, base=base) as file:
             selection = None if select is None else Selection(file.root, select)
             if selection and selection.is_empty:
                 raise MismatchError(

@@ -40,6 +40,7 @@ def restore(
     progress: Progress = None,
     attributes: bool = False,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> RestoreReport:
     """Fill objects that you built, in place, matching everything by path.
 
@@ -54,11 +55,12 @@ def restore(
     also takes the saved shape of whatever is not a parameter.
     """
     f = streams.with_options(f, storage_options)
+    base = streams.with_options(base, storage_options)
     with naming(streams.name_of(f)), collector_paused():
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
         renaming = Renaming(rename)
-        with File(f, verify=verify, foreign=foreign, cache=None) as file:
+        with File(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
             top = Entry.top(file, None if select is None else Selection(file.root, select))
             matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)
             plan, findings = matcher.run(target), matcher.findings

@@ -7,6 +7,7 @@ from .._engine.encode import Encoder
 from .._errors import UnsupportedError, naming
 from .._file import paths
 from .._file.collector import collector_paused
+from .._file.incremental.referring import Earlier, refer
 from .._file.node import METADATA, Node
 from .._file.writer import write_tree
 from .._storage import pending, streams
@@ -22,6 +23,7 @@ def save(
     fsync: bool = True,
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> None:
     """Save a tree of tensors, modules, optimizers and plain values.
 
@@ -29,11 +31,31 @@ def save(
     failure it holds the old file, whole. `metadata` is a mapping of plain values, which `open`
     reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
     save is faster but may not survive a power cut. `storage_options` go to a URL's back end.
+
+    A large tensor whose bytes are those of one in `base`, an earlier checkpoint, is stored as a
+    reference to it. The new file is then of no use without that one.
     """
     f = streams.with_options(f, storage_options)
+    base = streams.with_options(base, storage_options)
+    save_now(obj, f, metadata, exclude, fsync, progress, None if base is None else Earlier(base))
+
+
+def save_now(
+    obj: Any,
+    f: streams.FileLike,
+    metadata: Mapping[str, Any] | None,
+    exclude: str | Iterable[str],
+    fsync: bool,
+    progress: Progress,
+    earlier: Earlier | None,
+) -> None:
     pending.queue.wait_for(f)
+    if earlier:
+        pending.queue.wait_for(earlier.location)
     with naming(streams.name_of(f)), collector_paused():
-        write_tree(encode(obj, metadata, exclude), f, fsync, progress)
+        root = encode(obj, metadata, exclude)
+        refer(root, f, earlier)
+        write_tree(root, f, fsync, progress)
 
 
 def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:

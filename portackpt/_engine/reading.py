@@ -97,6 +97,7 @@ class ArrayReader:
 
     def read(self) -> None:
         survey, placement = self._survey, self._options.placement
+        survey.file.require(survey.arrays)
         batches: defaultdict[Leaf, tuple[list[Node], dict[Node, Spec]]]
         batches = defaultdict(lambda: ([], {}))
         special = {

@@ -22,11 +22,13 @@ from .._storage import streams
 from .._storage.progress import Advance
 from . import atoms, grammar, paths
 from .collector import collector_paused
+from .incremental import references
 from .node import OBJECT, Node, malformed
 
 if TYPE_CHECKING:
     from .._storage.folders import Folder
     from .foreign.reader import ForeignReader
+    from .incremental.reader import IncrementalReader
     from .sharded.reader import ShardedReader
 
 Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
@@ -44,11 +46,12 @@ class File:
         requires_shards: bool = True,
         only_lists: bool = False,
         cache: bool | None = False,
+        base: streams.FileLike | None = None,
     ) -> None:
         """`f` may be the directory of a sharded checkpoint, which then reads as one file.
 
         With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
-        are most of the nodes. `cache` is as in `load`.
+        are most of the nodes. `cache` and `base` are as in `load`.
         """
         self.name = streams.name_of(f)
         self.verifies, self._cache = verify, cache
@@ -58,7 +61,9 @@ class File:
         self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
         self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
-        self._reader: _core.Reader | ForeignReader | ShardedReader
+        self.incremental: IncrementalReader | None = None
+        self._places = f, base
+        self._reader: _core.Reader | ForeignReader | ShardedReader | IncrementalReader
         try:
             self._open_file(streams.open_source(f), foreign, only_lists)
             return
@@ -75,7 +80,7 @@ class File:
     def _open_file(self, source: bytes | streams.Source, foreign: bool, only_lists: bool) -> None:
         self.is_sequential = getattr(source, "parallelism", 0) == 1
         try:
-            self._use(_core.Reader(source), OBJECT if only_lists else "")
+            self._use(_core.Reader(source, references.FEATURE), OBJECT if only_lists else "")
         except FormatError as error:
             if not foreign or tag_of(error) != UNSEALED:
                 raise
@@ -90,7 +95,8 @@ class File:
         from .sharded import directory, index, reader, shards
 
         with shards.blaming("the index", directory.INDEX):
-            self._use(file := _core.Reader(streams.open_source(folder.join(directory.INDEX)), True))
+            source = streams.open_source(folder.join(directory.INDEX))
+            self._use(file := _core.Reader(source, index.FEATURE))
         with collector_paused():
             sharded = reader.ShardedReader(folder, file, index.Index(self.nodes, self.raw))
         self._reader = self.sharded = sharded
@@ -101,7 +107,12 @@ class File:
         self._reader = reader
         with collector_paused():
             self.nodes = reader.nodes(Node, without)
-        self.root = self.nodes[-1]
+            self.root = self.nodes[-1]
+            if references.has_base(self.root):
+                from .incremental.reader import IncrementalReader
+
+                self._reader = IncrementalReader(reader, self.nodes, *self._places)
+                self.incremental = self._reader
         grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
 
     def __enter__(self) -> File:
@@ -112,7 +123,12 @@ class File:
 
     def close(self) -> None:
         vars(self).pop("_reader", None)
-        self.sharded = None
+        self.sharded = self.incremental = None
+
+    def require(self, nodes: Iterable[Node]) -> None:
+        """Comes before room is set aside for them, since only a base can vouch for its sizes."""
+        if self.incremental:
+            self.incremental.require(nodes)
 
     def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
         cache = keep_cached or self._cache
@@ -120,7 +136,7 @@ class File:
 
     @property
     def can_round(self) -> bool:
-        return isinstance(self._reader, _core.Reader)
+        return hasattr(self._reader, "read_as_bfloat16") and not self.is_foreign
 
     def read_as_bfloat16(self, requests: Sequence[Request]) -> None:
         """Whole datasets of float32, if it `can_round`."""
@@ -212,6 +228,7 @@ class File:
             return
         names = self.paths_of(dict.fromkeys(damaged))
         which = listed(names, 20)
+        which += self.incremental.culprits(damaged) if self.incremental else ""
         if self.is_foreign:
             message = (
                 f"the data of {which} does not match the checksum that it was saved with, so it "

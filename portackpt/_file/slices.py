@@ -44,6 +44,7 @@ def read_slice(file: File, node: Node, index: Any) -> Bytes:
     """The bytes of `dataset[index]`, with one more dimension for the bytes of each element."""
     item = dtypes.item_size(node.dtype)
     ranges, shape = _ranges(node.shape, index)
+    file.require([node])
     out = np.empty((*map(len, ranges), item), np.uint8)
     if out.size:
         _gather(file, node, out, 0, (*node.shape, item), [*ranges, range(item)])

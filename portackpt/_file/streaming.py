@@ -30,6 +30,7 @@ class PieceReader:
     def __init__(self, file: File) -> None:
         self._file = file
         self._unread = {node: None for node in datasets_under(file.root) if node.data is None}
+        file.require(self._unread)
         self.nbytes = sum(node.nbytes for node in self._unread)
 
     def pieces(self, node: Node) -> Iterator[Bytes]:

@@ -49,11 +49,13 @@ class Checkpoint:
         verify: bool = True,
         foreign: bool = False,
         storage_options: streams.StorageOptions = None,
+        base: streams.FileLike | None = None,
     ) -> None:
         f = streams.with_options(f, storage_options)
+        base = streams.with_options(base, storage_options)
         self._name = streams.name_of(f)
         with naming(self._name):
-            self._opened: File | None = File(f, verify=verify, foreign=foreign)
+            self._opened: File | None = File(f, verify=verify, foreign=foreign, base=base)
         self._top_entry: Entry | None = None
 
     def __enter__(self) -> Checkpoint:
@@ -105,8 +107,8 @@ class Checkpoint:
     @property
     def metadata(self) -> dict[str, Any]:
         """What was passed to `save` as `metadata`."""
-        entry = Entry(self._file, self._file.root).link(METADATA)
-        return {} if entry is None else dict(self._load(entry, "cpu", (), rebuild=False))
+        with naming(self._name):
+            return metadata_of(self._file)
 
     def __getitem__(self, path: str) -> Any:
         return self.load(path)
@@ -184,15 +186,24 @@ class Checkpoint:
         return section(*self._outline(_LINES_IN_HTML), is_open=True)
 
 
+def metadata_of(file: File) -> dict[str, Any]:
+    if (entry := Entry(file, file.root).link(METADATA)) is None:
+        return {}
+    from .._api.load import load_entry
+
+    return dict(load_entry(entry))
+
+
 def open(
     f: streams.FileLike,
     *,
     verify: bool = True,
     foreign: bool = False,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> Checkpoint:
     """Open a checkpoint to list it or to read single tensors and slices. Use it in a `with`."""
-    return Checkpoint(f, verify=verify, foreign=foreign, storage_options=storage_options)
+    return Checkpoint(f, verify=verify, foreign=foreign, storage_options=storage_options, base=base)
 
 
 def verify(
@@ -201,10 +212,12 @@ def verify(
     foreign: bool = False,
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> None:
     """Check every checksum. A CorruptError names what is damaged."""
     f = streams.with_options(f, storage_options)
-    with naming(streams.name_of(f)), File(f, foreign=foreign) as file:
+    base = streams.with_options(base, storage_options)
+    with naming(streams.name_of(f)), File(f, foreign=foreign, base=base) as file:
         datasets = [node for node in file.nodes if node.children is None]
         total = sum(node.nbytes for node in datasets if node.data is None)
         with tracking(progress, f"Verifying {file.name}", total) as file.advance:

@@ -187,7 +187,7 @@ LIES = [
 @pytest.mark.parametrize(("lie", "error", "complaint"), LIES)
 def test_an_index_that_lies_is_refused(directory, lie, error, complaint):
     index = save_cut({"w": torch.randn(4, 3), "step": 1}, directory, ROWS) / "index.h5"
-    nodes = _core.Reader(bytes(index), True).nodes(Node)
+    nodes = _core.Reader(bytes(index), "shards").nodes(Node)
     for node in nodes:
         node.id = None
     nodes[-1].attrs = {"required_features": "shards"}

@@ -41,7 +41,9 @@ def judge(path):
         ]
         try:
             with h5py.File(path, "r") as theirs:
-                if "required_features" not in theirs.attrs:  # an index opens only with its shards
+                if (
+                    "required_features" not in theirs.attrs
+                ):  # it opens only with its shards or its base
                     with File(path) as ours:
                         _compare(ours, ours.root, theirs["/"], "", {})
         finally:

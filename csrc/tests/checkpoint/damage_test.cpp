@@ -119,10 +119,10 @@ TEST(a_required_feature_is_refused_by_name_even_if_it_makes_nodes_unreadable) {
 TEST(an_index_of_shards_opens_only_for_a_caller_that_expects_one) {
   FakeDisk disk;
   disk.put(kPath, sound_file({{"required_features", std::string("shards")}}));
-  CHECK(checkpoint::Reader(disk.open(kPath), true).tree().size() == 4);
+  CHECK(checkpoint::Reader(disk.open(kPath), "shards").tree().size() == 4);
   CHECK_FAILS("unsupported", "open its directory", checkpoint::Reader{disk.open(kPath)});
   disk.put(kPath, sound_file({{"required_features", std::string("shards more")}}));
-  CHECK_FAILS("unsupported", "shards more", checkpoint::Reader(disk.open(kPath), true));
+  CHECK_FAILS("unsupported", "shards more", checkpoint::Reader(disk.open(kPath), "shards"));
 }
 
 TEST(metadata_that_lies_is_refused) {

@@ -10,6 +10,7 @@ from typing import Any
 from ... import _core
 from ..._storage.progress import Advance
 from ..._storage.streams import Source, download
+from ..incremental import references
 from ..node import Node
 from . import process
 
@@ -65,4 +66,4 @@ def read_foreign(source: bytes | Source) -> ForeignReader:
             download(source, original)
         copy = os.path.join(folder, "sealed.h5")
         edited, dropped = process.convert(original, copy)
-        return ForeignReader(_core.Reader(os.fsencode(copy)), edited, dropped)
+        return ForeignReader(_core.Reader(os.fsencode(copy), references.FEATURE), edited, dropped)

@@ -139,7 +139,7 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 def _is_something_else(path: str, has_shards: bool) -> bool:
     """A file that does not open is taken for a damaged index if there are shards beside it."""
     try:
-        root = _core.Reader(streams.open_source(path), True).nodes(Node)[-1]
+        root = _core.Reader(streams.open_source(path), FEATURE).nodes(Node)[-1]
     except (CorruptError, FormatError):
         return not has_shards
     return root.attrs.get("required_features") != FEATURE

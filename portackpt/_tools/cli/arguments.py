@@ -95,6 +95,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             action="store_true",
             help="also read HDF5 that another program wrote or edited, through h5py",
         )
+    for each in (inspect, verify, diff):
+        each.add_argument(
+            "--base",
+            metavar="BASE",
+            help="the base of an incremental checkpoint, or its folder, if it is not beside it",
+        )
     for each in (verify, diff, convert):
         each.add_argument(
             "--progress",

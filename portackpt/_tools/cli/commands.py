@@ -30,10 +30,10 @@ def _about(file: str) -> Iterator[None]:
             raise Error(terminal.explain(error)) from error
 
 
-def _open(file: str, foreign: bool, *, only_lists: bool = False) -> File:
+def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
-        opened = File(file, foreign=foreign, only_lists=only_lists)
+        opened = File(file, foreign=options.foreign, only_lists=only_lists, base=options.base)
     opened.verifies = not opened.is_foreign
     return opened
 
@@ -44,7 +44,7 @@ def _wants_bar(options: Namespace) -> bool:
 
 @collector_paused()
 def _inspect(options: Namespace) -> int:
-    with _open(options.file, options.foreign, only_lists=True) as file, naming(file.name):
+    with _open(options.file, options, only_lists=True) as file, naming(file.name):
         path = options.path.strip("/")
         top = Entry.top(file).require(path, "leave the path out to see what there is").stored
         if options.json:
@@ -69,7 +69,9 @@ def _verify(options: Namespace) -> int:
     for file in options.files:
         try:
             with _about(file):
-                verify(file, foreign=options.foreign, progress=_wants_bar(options))
+                verify(
+                    file, foreign=options.foreign, progress=_wants_bar(options), base=options.base
+                )
         except (Error, OSError) as error:
             terminal.tell(f"error: {terminal.explain(error)}")
             is_damage = isinstance(error, CorruptError)
@@ -82,7 +84,7 @@ def _verify(options: Namespace) -> int:
 def _diff(options: Namespace) -> int:
     from ..diff.api import compare
 
-    with _open(options.old, options.foreign) as old, _open(options.new, options.foreign) as new:
+    with _open(options.old, options) as old, _open(options.new, options) as new:
         changes = compare(old, new, values_only=options.values, progress=_wants_bar(options))
     counts = Counter(change.what for change in changes)
     summary = ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items()))

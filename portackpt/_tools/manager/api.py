@@ -11,12 +11,13 @@ from typing import Any, Literal, SupportsFloat
 
 from ..._api.background import start_save
 from ..._api.restore import restore
-from ..._api.save import checked_metadata, save
+from ..._api.save import checked_metadata, save_now
 from ..._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
 from ..._printable import listed
 from ..._report import RestoreReport
 from ..._storage import streams
 from ..._storage.folders import folder_at
+from .bases import Bases
 from .catalog import Catalog, file_name, is_damage, signature
 from .retention import Retention
 from .stopping import StopSignals
@@ -30,6 +31,7 @@ class CheckpointManager:
     latest always stays, and so does every one if no rule is given. Leaving a `with` block waits
     for the last save. With `background=False`, saves block but need no copy of the tensors.
     From now until the block is left, each of `stop_signals` only makes `should_stop` true.
+    With `incremental`, unchanged tensors stay in an earlier file, kept while it is needed.
     """
 
     def __init__(
@@ -43,14 +45,16 @@ class CheckpointManager:
         background: bool = True,
         stop_signals: Iterable[int] = (),
         storage_options: streams.StorageOptions = None,
+        incremental: bool = False,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
-        self._background = background
+        self._background, self._incremental = background, incremental
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         # While a save is pending, the catalog and the complaints belong to its thread.
         self._pending: Future[None] | None = None
         self._catalog = Catalog(self._folder)
+        self._bases = Bases(self._catalog)
         self._complaints: list[str] = []
         self._step: int | None = None  # the last to be saved or restored
         self._report: RestoreReport | None = None
@@ -99,10 +103,11 @@ class CheckpointManager:
             score = self._catalog.metrics([step]).get(step)
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score)}
         path, tidy = self._catalog.path(step), functools.partial(self._tidy, step)
+        earlier = self._bases.choose(step) if self._incremental else None
         if self._background:
-            self._pending = start_save(obj, path, signed, exclude, True, None, tidy)
+            self._pending = start_save(obj, path, signed, exclude, True, None, tidy, earlier)
         else:
-            save(obj, path, metadata=signed, exclude=exclude)
+            save_now(obj, path, signed, exclude, True, None, earlier)
             tidy()
             self.wait()
         self._step = step
@@ -145,6 +150,8 @@ class CheckpointManager:
             except Error as error:
                 if tag_of(error) == PARTLY_RESTORED or not is_damage(error):
                     raise
+                if step not in self._catalog.refresh():  # as above, and its base went with it
+                    return self.restore_latest(target, **options)
                 self._catalog.found(step, str(error))
                 if step == steps[0]:
                     raise CorruptError(
@@ -195,6 +202,7 @@ class CheckpointManager:
                 "already, and restore_latest takes the highest; to go back for good, delete the "
                 "later files or use another directory"
             )
+        self._bases.release(step)
         self._catalog.write_notes()
 
     def _tidy(self, step: int) -> None:
@@ -209,9 +217,10 @@ class CheckpointManager:
             for each in self._catalog.refresh():
                 with self._tolerating(step):
                     metrics |= self._catalog.metrics([each] if each <= step else [])
-        for surplus in self._retention.surplus(metrics):
+        surplus = self._retention.surplus(metrics)
+        for each in self._bases.unneeded(surplus, is_incremental=self._incremental):
             with self._tolerating(step):
-                self._folder.remove(file_name(surplus))
+                self._catalog.remove(each)
 
     @contextlib.contextmanager
     def _tolerating(self, step: int) -> Iterator[None]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError, tag_of
+from ..._file.file import File
 from ..._storage.folders import Folder, Listed
-from ..checkpoint import Checkpoint
+from ..checkpoint import metadata_of
 
 _KEY = "checkpoint_manager"  # in a file's metadata
 _DIGITS = 9
 _NOTE = ".damaged"
-_ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
+ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 _NAME = re.compile(r"step-x*([0-9]+)\.h5")
 
 
@@ -23,7 +24,7 @@ def file_name(step: int) -> str:
     return f"step-{'x' * (len(digits) - _DIGITS)}{digits}.h5"
 
 
-def _step_of(name: str) -> int | None:
+def step_of(name: str) -> int | None:
     match = _NAME.fullmatch(name)
     return int(match[1]) if match and file_name(int(match[1])) == name else None
 
@@ -40,11 +41,12 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, CorruptError)
 
 
-class _Known(NamedTuple):
+class Record(NamedTuple):
     version: object
     is_own: bool = False
     metric: float | None = None
     is_damaged: bool = False
+    base: str | None = None  # the name of the file that it needs
 
 
 class Catalog:
@@ -52,20 +54,25 @@ class Catalog:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self.listing: dict[str, Listed] = {}
         self._files: dict[int, Listed] = {}
-        self._records: dict[int, _Known] = {}
+        self._records: dict[int, Record] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._noted: set[int] = set()
         self._findings: dict[int, str | None] = {}  # not noted yet; None for a sound file
+
+    @property
+    def steps(self) -> Collection[int]:
+        return self._files.keys()
 
     def path(self, step: int) -> str:
         return self.folder.join(file_name(step))
 
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
-        files = self.folder.files()
-        self._files = {s: file for name, file in files.items() if (s := _step_of(name)) is not None}
-        notes = (_step_of(name.removesuffix(_NOTE)) for name in files if name.endswith(_NOTE))
+        files = self.listing = self.folder.files()
+        self._files = {s: file for name, file in files.items() if (s := step_of(name)) is not None}
+        notes = (step_of(name.removesuffix(_NOTE)) for name in files if name.endswith(_NOTE))
         self._noted = {step for step in notes if step is not None}
         self._records = {
             step: record
@@ -76,8 +83,12 @@ class Catalog:
 
     def misnamed(self) -> list[str]:
         """The files that look like checkpoints, but do not have a step's name."""
-        names = (name for name in self.folder.files() if _step_of(name) is None)
-        return sorted(name for name in names if name.lower().endswith(_ENDINGS))
+        names = (name for name in self.folder.files() if step_of(name) is None)
+        return sorted(name for name in names if name.lower().endswith(ENDINGS))
+
+    def remove(self, step: int) -> None:
+        self.folder.remove(file_name(step))
+        del self._files[step], self.listing[file_name(step)]
 
     def found(self, step: int, damage: str | None) -> None:
         self._findings[step] = damage
@@ -95,14 +106,15 @@ class Catalog:
             del self._findings[step]
 
     def is_known_damaged(self, step: int) -> bool:
-        if step in self._records and self._records[step].is_damaged:
+        record = self._records.get(step)
+        if record and (record.is_damaged or (record.base and record.base not in self.listing)):
             return True
         return self._findings[step] is not None if step in self._findings else step in self._noted
 
     def may_replace(self, step: int) -> bool:
         if step not in self._files:
             return True
-        record = self._record(step)
+        record = self.record(step)
         return record.is_own or record.is_damaged
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
@@ -110,27 +122,28 @@ class Catalog:
         found = {}
         for step in steps:
             if step in self._files and not self.is_known_damaged(step):
-                record = self._record(step)
-                if record.is_own:
+                record = self.record(step)
+                if record.is_own and not self.is_known_damaged(step):
                     found[step] = record.metric
         return found
 
-    def _record(self, step: int) -> _Known:
+    def record(self, step: int) -> Record:
         if step not in self._records:
             self._records[step] = self._read(step, self._files[step])
         return self._records[step]
 
-    def _read(self, step: int, file: Listed) -> _Known:
+    def _read(self, step: int, file: Listed) -> Record:
         if file.is_link:  # saving would follow it, into what may be another run
-            return _Known(file.version)
+            return Record(file.version)
         try:
-            with Checkpoint(self.path(step)) as checkpoint:
-                signed = checkpoint.metadata.get(_KEY)
+            with File(self.path(step), only_lists=True) as opened:
+                signed = metadata_of(opened).get(_KEY)
+                base = opened.incremental.pin.name if opened.incremental else None
         except FileNotFoundError:  # deleted since it was listed
-            return _Known(None)
+            return Record(None)
         except Error as error:
-            return _Known(file.version, is_damaged=is_damage(error))
+            return Record(file.version, is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:
-            return _Known(file.version)
+            return Record(file.version, base=base)
         metric = signed.get("metric")
-        return _Known(file.version, True, metric if isinstance(metric, float) else None)
+        return Record(file.version, True, metric if isinstance(metric, float) else None, base=base)

@@ -1,0 +1,1 @@
+"""Files that leave their unchanged tensors in a base: spec/incremental.md."""

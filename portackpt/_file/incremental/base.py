@@ -1,0 +1,109 @@
+"""Opens a base, and makes sure that it is the right one."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from ... import _core
+from ..._errors import CorruptError, Error, FormatError
+from ..._storage import streams
+from ..collector import collector_paused
+from ..node import Node
+from . import places, references
+from .references import Pin
+
+_REMEDY = "bring it back, or say where a sound copy is with `base`"
+
+
+class Base:
+    def __init__(self, location: streams.FileLike) -> None:
+        self.location, self.name = location, streams.name_of(location)
+        self.reader = _core.Reader(streams.open_source(location), references.FEATURE)
+        with collector_paused():
+            self.nodes = self.reader.nodes(Node)
+        self.root = self.nodes[-1]
+
+    def digest(self) -> str:
+        import hashlib  # slow to import, and most files have no base
+
+        return hashlib.sha256(self.reader.metadata()).hexdigest()
+
+    def blamed(self) -> contextlib.AbstractContextManager[None]:
+        return _blaming(self.name)
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        # The remedies for a file of its own, such as `foreign`, do not apply.
+        problem = str(error).partition(";")[0]
+        raise CorruptError(f"the base {name} is damaged: {problem}; {_REMEDY}") from None
+
+
+def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -> Base:
+    """The base of `f`: beside it, unless the caller has `given` the file or its folder."""
+    if given is not None:
+        return _open_pinned(pin, given, may_be_folder=True)
+    failures = []
+    for location in places.beside(f, pin.name):
+        try:
+            return _open_pinned(pin, location)
+        except CorruptError as error:
+            failures.append(error)
+    if failures:
+        raise failures[-1]
+    raise CorruptError(
+        f"the base {pin.name} cannot be looked for beside a file object; say where it is with "
+        "`base`"
+    )
+
+
+def _open_pinned(pin: Pin, location: streams.FileLike, *, may_be_folder: bool = False) -> Base:
+    name = streams.name_of(location)
+    try:
+        with _blaming(name):
+            base = Base(location)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        if may_be_folder and isinstance(error, IsADirectoryError):
+            return _open_pinned(pin, places.inside(location, pin.name))
+        raise CorruptError(f"the base {name} is missing; {_REMEDY}") from None
+    if base.digest() != pin.digest:
+        raise CorruptError(
+            f"{name} is not the base {pin.name} that this file was saved against, but another "
+            f"checkpoint or a replacement; {_REMEDY}"
+        )
+    if references.has_base(base.root):
+        raise references.invalid(f"its base {name} has a base itself")
+    return base
+
+
+def name_of_base(f: streams.FileLike) -> str | None:
+    root = Base(f).root
+    return references.take_pin(root).name if references.has_base(root) else None
+
+
+def whole_file_of(earlier: streams.FileLike) -> Base:
+    """What a new file may refer to: `earlier`, or else its base, so that there is no chain."""
+    name = streams.name_of(earlier)
+    try:
+        base = Base(earlier)
+        return (
+            find(references.take_pin(base.root), earlier)
+            if references.has_base(base.root)
+            else base
+        )
+    except (FormatError, IsADirectoryError) as error:
+        problem = str(error).partition(";")[0] if isinstance(error, Error) else "it is a folder"
+        raise FormatError(
+            f"a base has to be one sealed checkpoint, and {name} is not ({problem}); make one of "
+            "it with `portackpt convert`, or save without `base`"
+        ) from None
+    except Error as error:
+        problem = str(error).partition(";")[0]
+        raise type(error)(
+            f"{name} cannot serve as a base: {problem}; pass a sound, whole file, or save without "
+            "`base`"
+        ) from None

@@ -1,0 +1,79 @@
+"""Checksums of datasets that are yet to be written, and comparisons of them with a file's."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Generator, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ... import _core
+from .. import dtypes
+from ..node import Node
+from ..pieces import pieces
+from ..writer import Bytes, InMemory, Staged
+
+PIECE_SIZE = 16 << 20  # a multiple of every block size
+
+
+def first_checksums(nodes: Sequence[Node], block_size: int) -> list[bytes]:
+    """Of each dataset's first block, as a file would store it."""
+    near = [node for node in nodes if type(node.data) is InMemory]
+    sums = _core.crc32c([(node.data.address, min(node.nbytes, block_size)) for node in near])
+    found = dict(zip(near, sums, strict=True))
+    for node in (node for node in nodes if node not in found):
+        with contextlib.closing(_spans(node, block_size)) as spans:
+            (found[node],) = _core.crc32c([next(spans)])
+    return [struct.pack("<I", found[node]) for node in nodes]
+
+
+def checksums(node: Node, block_size: int) -> bytes:
+    sums = []
+    for address, size in _spans(node, PIECE_SIZE):
+        starts = range(0, size, block_size)
+        sums += _core.crc32c([(address + at, min(block_size, size - at)) for at in starts])
+    return struct.pack(f"<{len(sums)}I", *sums)
+
+
+def equal_among(reader: _core.Reader, nodes: Mapping[int | None, Node]) -> list[Node]:
+    """Those whose bytes are those of the dataset with their id, if that passes its checksums."""
+    near = {each: node for each, node in nodes.items() if type(node.data) is InMemory}
+    requests = [(each, 0, node.nbytes, node.data.address) for each, node in near.items()]
+    differing: set[int | None] = set(reader.differing(requests))
+    for each in (each for each in nodes if each not in near):
+        for number, (address, size) in enumerate(_spans(nodes[each], PIECE_SIZE)):
+            if reader.differing([(each, number * PIECE_SIZE, size, address)]):
+                differing.add(each)
+                break
+    return [node for each, node in nodes.items() if each not in differing]
+
+
+def _spans(node: Node, size: int) -> Generator[tuple[int, int]]:
+    """The address and length of each `size` bytes. They stay there until the next are asked for."""
+    if type(node.data) is InMemory:
+        for start in range(0, node.nbytes, size):
+            yield node.data.address + start, min(size, node.nbytes - start)
+        return
+    room, used = np.empty(min(size, node.nbytes), np.uint8), 0
+    for piece in _pieces(node, size):
+        while len(piece):
+            part, piece = piece[: len(room) - used], piece[len(room) - used :]
+            room[used : used + len(part)] = part
+            used = (used + len(part)) % len(room)
+            if not used:
+                yield room.ctypes.data, len(room)
+    if used:
+        yield room.ctypes.data, used
+
+
+def _pieces(node: Node, largest: int) -> Iterator[Bytes]:
+    source = node.data
+    if type(source) is Staged:
+        for piece in pieces(node.shape, dtypes.item_size(node.dtype), largest):
+            room = np.empty(piece.size, np.uint8)
+            source.stager.copy([(room, piece.of(source.owner))])
+            yield room
+    else:
+        for each in [source] if type(source) is memoryview else source.pieces():
+            yield np.frombuffer(each, np.uint8)

@@ -1,0 +1,71 @@
+"""Where a base lies. A name from a file is never parsed as a path or a URL."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import urllib.parse
+from typing import TYPE_CHECKING
+
+from ..._storage import streams
+
+if TYPE_CHECKING:
+    from ..._storage.remote import Remote
+
+
+def beside(f: streams.FileLike, name: str) -> list[streams.FileLike]:
+    """A symlink has two neighbourhoods, and a file object has none."""
+    place = streams.locate(f)
+    if not isinstance(place, bytes):
+        return [] if place is None else [_on(place, posixpath.dirname(_path(place)), name)]
+    path = os.fsdecode(place)
+    both = [path, os.path.realpath(path)] if os.path.islink(path) else [path]
+    return [os.path.join(os.path.dirname(each) or os.curdir, name) for each in both]
+
+
+def inside(folder: streams.FileLike, name: str) -> streams.FileLike:
+    place = streams.locate(folder)
+    assert place is not None
+    if isinstance(place, bytes):
+        return os.path.join(os.fsdecode(place), name)
+    return _on(place, _path(place), name)
+
+
+def bare_name(f: streams.FileLike) -> str:
+    """A symlink such as latest.h5 will soon lead elsewhere, so its target's name is better."""
+    place = streams.locate(f)
+    if place is None:
+        return os.path.basename(streams.name_of(f))
+    if not isinstance(place, bytes):
+        name = posixpath.basename(_path(place))
+        return urllib.parse.unquote(name) if _is_http(place) else name
+    folder, name = os.path.split(os.fsdecode(place))
+    real_folder, real_name = os.path.split(os.path.realpath(os.fsdecode(place)))
+    return real_name if real_folder == os.path.realpath(folder) else name
+
+
+def replaces(destination: streams.FileLike, f: streams.FileLike) -> bool:
+    """Whether saving to `destination` would take the place of `f`."""
+    new, old = streams.locate(destination), streams.locate(f) or os.fsencode(streams.name_of(f))
+    return new is not None and _identity(new) == _identity(old)
+
+
+def _identity(place: bytes | Remote) -> object:
+    return os.path.realpath(place) if isinstance(place, bytes) else (type(place.system), place.path)
+
+
+def _is_http(place: Remote) -> bool:
+    return place.path.startswith(("http://", "https://"))
+
+
+def _path(place: Remote) -> str:
+    return place.path.partition("?")[0]
+
+
+def _on(place: Remote, folder: str, name: str) -> streams.FileLike:
+    from fsspec.core import OpenFile
+
+    if _is_http(place):  # the query may hold a token for the whole folder
+        name = urllib.parse.quote(name) + place.path.removeprefix(_path(place))
+    opened: streams.FileLike = OpenFile(place.system, posixpath.join(folder, name))
+    return opened

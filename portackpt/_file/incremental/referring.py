@@ -1,0 +1,110 @@
+"""Turns the datasets of a tree that a base holds already into references."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..._errors import Error
+from ..._storage import streams
+from .. import paths
+from ..collector import collector_paused
+from ..node import METADATA, Node, datasets_under
+from . import comparing, places, references
+from .base import Base, whole_file_of
+
+# A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.
+LARGEST_COPIED = 4096
+_LONGEST_PATH = 15_000  # in characters, so that an attribute can hold it
+
+
+class Earlier(NamedTuple):
+    """A file to refer to."""
+
+    location: streams.FileLike
+    # If set, the new file is whole unless this share of its data can be left out, and also if the
+    # earlier one cannot be read.
+    least_share: float | None = None
+
+
+def refer(root: Node, f: streams.FileLike, earlier: Earlier | None) -> None:
+    """`root` is about to be written to `f`. If nothing is unchanged, it stays as it is."""
+    if earlier is None:
+        return
+    try:
+        with collector_paused():
+            _refer(root, f, whole_file_of(earlier.location), earlier.least_share or 0)
+    except (Error, OSError):
+        if earlier.least_share is None:
+            raise
+
+
+def _refer(root: Node, f: streams.FileLike, base: Base, least_share: float) -> None:
+    name = places.bare_name(base.location)
+    if places.replaces(f, base.location):
+        raise ValueError(
+            f"{streams.name_of(f)}: saving here would replace the base, {base.name}; save under "
+            "another name, or without `base`"
+        )
+    if not references.is_bare_name(name):
+        raise ValueError(
+            f"{streams.name_of(f)}: the name of a base is valid UTF-8 without `?`, a backslash or "
+            f"control characters; rename {name!r}"
+        )
+    datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
+    least = max(1, least_share * _size(datasets))
+    described = set(datasets_under(root.get(METADATA) or Node({})))  # readable without the base
+    large = [n for n in datasets if n.nbytes > LARGEST_COPIED and n not in described]
+    large = list(filter(references.is_plain_array, large))
+    candidates = _candidates(large, base)
+    if _size(candidates) < least:
+        return
+    homes = _paths(base.root)
+    pairs = (
+        (n, target.id) for n, target in candidates.items() if len(homes[target]) <= _LONGEST_PATH
+    )
+    with base.blamed():
+        rounds = references.in_rounds(pairs)
+        equal = [node for nodes in rounds for node in comparing.equal_among(base.reader, nodes)]
+    if _size(equal) >= least:
+        references.put_pin(root, references.Pin(name, base.digest()))
+        for node in equal:
+            references.make_reference(node, homes[candidates[node]])
+
+
+def _size(nodes: Iterable[Node]) -> int:
+    return sum(node.nbytes for node in nodes)
+
+
+def _candidates(nodes: list[Node], base: Base) -> dict[Node, Node]:
+    """For each node, a dataset that checksums do not tell from it. No data of the base is read."""
+    block_size = base.reader.block_size()
+    known: defaultdict[object, defaultdict[bytes, list[Node]]]
+    known = defaultdict(lambda: defaultdict(list))
+    for each in base.nodes:
+        if each.nbytes > LARGEST_COPIED and references.can_be_referred_to(each):
+            sums = base.reader.checksums(each.id)
+            known[each.dtype, each.shape, sums[:4]][sums].append(each)
+    found: dict[Node, Node] = {}
+    uses: Counter[Node] = Counter()
+    for node, first in zip(nodes, comparing.first_checksums(nodes, block_size), strict=True):
+        if not (alike := known.get((node.dtype, node.shape, first))):
+            continue
+        # Summing every block costs half as much as comparing, so it is only for a real choice.
+        same = alike.get(comparing.checksums(node, block_size) if len(alike) > 1 else min(alike))
+        if same and uses[same[0]] < references.MOST_REFERENCES * len(same):
+            found[node] = same[uses[same[0]] % len(same)]
+            uses[same[0]] += 1
+    return found
+
+
+def _paths(root: Node) -> dict[Node, str]:
+    """A shortest path to each node, through any names."""
+    found, order = {root: ""}, [root]
+    for group in order:
+        for name, child in (group.children or {}).items():
+            if child not in found:
+                found[child] = paths.join(found[group], name)
+                order.append(child)
+    return found

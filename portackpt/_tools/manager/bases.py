@@ -1,0 +1,121 @@
+"""Which files of a folder need which. Any manager may meet the files of an incremental one."""
+
+from __future__ import annotations
+
+import errno
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..._errors import CorruptError, Error, naming
+from ..._file.file import File
+from ..._file.incremental.base import name_of_base
+from ..._file.incremental.referring import Earlier, refer
+from ..._file.writer import write_tree
+from ..._storage import streams
+from ..convert.checkpoints import copy_of
+from .catalog import ENDINGS, Catalog, file_name, step_of
+
+# Below this, a base costs more room than it saves a run that keeps two checkpoints.
+_LEAST_SHARE = 0.5
+
+
+class Bases:
+    """It goes by the catalog's last listing."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._others: dict[tuple[str, object], str | None] = {}  # by name and version
+
+    def choose(self, step: int) -> Earlier | None:
+        """The base of the latest sound step before this one, or that step itself."""
+        catalog = self._catalog
+        try:
+            for each in sorted((each for each in catalog.steps if each < step), reverse=True):
+                if catalog.metrics([each]):
+                    base = step_of(catalog.record(each).base or file_name(each))
+                    if base is None or base >= step or not catalog.metrics([base]):
+                        return None
+                    return Earlier(catalog.path(base), _LEAST_SHARE)
+        except OSError:
+            pass  # a whole file is always right
+        return None
+
+    def unneeded(self, surplus: list[int], *, is_incremental: bool) -> Iterator[int]:
+        """The caller removes each before it asks for the next, so bases outlast dependents."""
+        whole = [step for step in surplus if self._catalog.record(step).base is None]
+        yield from (step for step in surplus if step not in whole)
+        if not whole:
+            return
+        dependents, failures = self._dependents()
+        # A file that cannot be read may need any step before its own.
+        doubts: list[float] = [step_of(name) or 0 for name in failures]
+        if is_incremental and None in map(step_of, failures):
+            doubts.append(math.inf)
+        for step in whole:
+            if step >= max(doubts, default=0) and file_name(step) not in dependents:
+                yield step
+
+    def release(self, step: int) -> None:
+        """Lets the files that need this step do without it, since it is about to be replaced."""
+        catalog = self._catalog
+        if step not in catalog.steps:
+            return
+        dependents, failures = self._dependents()
+        for name, failure in failures.items():
+            if (step_of(name) or 0) > step:
+                raise failure
+        names = dependents.get(file_name(step), [])
+        steps = [step_of(name) for name in names]
+        for name, each in zip(names, steps, strict=True):
+            if each is None or not catalog.record(each).is_own:
+                reason = (
+                    f"{name} needs this file as its base; make that whole with "
+                    "`portackpt convert`, or save another step"
+                )
+                raise FileExistsError(errno.EEXIST, reason, streams.name_of(catalog.path(step)))
+        earlier = None
+        for each in sorted(filter(None, steps)):
+            try:
+                _rewrite(catalog.path(each), earlier)
+            except CorruptError as error:
+                catalog.found(each, str(error))
+            else:
+                earlier = earlier or Earlier(catalog.path(each), _LEAST_SHARE)
+        if steps:
+            catalog.refresh()
+
+    def _dependents(self) -> tuple[dict[str, list[str]], dict[str, OSError]]:
+        """The names that need each name, and the files that could not be read."""
+        dependents: defaultdict[str, list[str]] = defaultdict(list)
+        failures = {}
+        current = {(name, file.version) for name, file in self._catalog.listing.items()}
+        self._others = {key: base for key, base in self._others.items() if key in current}
+        for name in self._catalog.listing:
+            try:
+                if base := self._base_of(name):
+                    dependents[base].append(name)
+            except OSError as error:
+                failures[name] = error
+        return dependents, failures
+
+    def _base_of(self, name: str) -> str | None:
+        """A copy that somebody keeps here under another name counts too."""
+        step, file = step_of(name), self._catalog.listing[name]
+        if step is not None and not file.is_link:
+            return self._catalog.record(step).base
+        if not (file.size and name.lower().endswith(ENDINGS)):
+            return None
+        if (name, file.version) not in self._others:
+            try:
+                base = name_of_base(self._catalog.folder.join(name))
+            except (Error, FileNotFoundError):
+                base = None
+            self._others[name, file.version] = base
+        return self._others[name, file.version]
+
+
+def _rewrite(path: str, earlier: Earlier | None) -> None:
+    with naming(streams.name_of(path)), File(path) as file:
+        refer(root := copy_of(file), path, earlier)
+        write_tree(root, path, True, None)
