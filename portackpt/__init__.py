@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ._report import Difference, RestoreReport
     from ._tools.checkpoint import Checkpoint, Info, open, verify
     from ._tools.manager.api import CheckpointManager
+    from ._tools.stats.api import Stats
 
 # So that importing the package is quick, each is loaded on first use.
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "Info": "_tools.checkpoint",
     "RNG": "_backends.rng",
     "RestoreReport": "_report",
+    "Stats": "_tools.stats.api",
     "Writer": "_api.writer",
     "clone": "_api.clone",
     "load": "_api.load",
@@ -67,6 +69,7 @@ __all__ = [
     "MismatchError",
     "PortackptWarning",
     "RestoreReport",
+    "Stats",
     "UnsupportedError",
     "UntrustedError",
     "Writer",

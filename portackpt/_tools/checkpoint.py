@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from .._engine.placement import DeviceLike
     from .._engine.trust import Trusted
+    from .stats.api import Stats
 
 _LINES_IN_TEXT = 60
 _LINES_IN_HTML = 2000
@@ -103,6 +104,18 @@ class Checkpoint:
     def info(self, path: str) -> Info:
         node = self._find(path).stored
         return Info(path.strip("/"), nbytes=size_of(node), **describe(node)._asdict())
+
+    def stats(
+        self, select: str | Iterable[str] | None = None, *, progress: Progress = None
+    ) -> list[Stats]:
+        """Of each tensor and array, read a piece at a time. Those with NaNs or infinities lead."""
+        from .stats.api import measure
+
+        with naming(self._name):
+            patterns = paths.Patterns("select", () if select is None else select)
+            if select is not None and not patterns:
+                raise MismatchError("`select` is empty; name a path, or pass None for everything")
+            return measure(self._file, patterns, progress)
 
     @property
     def metadata(self) -> dict[str, Any]:

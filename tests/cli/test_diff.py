@@ -14,7 +14,8 @@ from torch import nn
 import portackpt
 from portackpt._file import atoms
 from portackpt._file.file import File
-from portackpt._tools.diff import api, data
+from portackpt._tools.diff import api
+from portackpt._tools.stats import batches
 
 pytestmark = pytest.mark.unjudged
 
@@ -56,7 +57,7 @@ def test_added_removed_and_changed_paths_come_with_sizes_and_a_count(command, di
     old = {"w": t([1.0, 2.0, 3.0]), "gone": nn.Linear(2, 2), "step": 1}
     diff(old, {"w": t([1.0, 2.5, 2.75]), "step": 2, "new": torch.ones(500)})
     assert command("diff", "old.h5", "new.h5").out.splitlines() == [
-        "changed  w: 2 of 3 elements differ, by at most 0.5",
+        "changed  w: 2 of 3 elements differ, by at most 0.5, relative change 0.149",
         "removed  gone: torch.nn.Linear (24 B)",
         "changed  step: 1 -> 2",
         "added    new: float32[500] (2.0 kB)",
@@ -64,34 +65,64 @@ def test_added_removed_and_changed_paths_come_with_sizes_and_a_count(command, di
     ]
 
 
-def one(count, detail=""):
-    return f"x: 1 of {count} elements differ{detail}"
+def one(count, detail="", relative=None):
+    more = "" if relative is None else f", relative change {relative:.3g}"
+    return f"x: 1 of {count} elements differ{detail}{more}"
+
+
+def pair(dtype, old, new):
+    return t([old, 0]).to(dtype), t([new, 0]).to(dtype)
+
+
+def bytes_as(dtype, old, new):
+    return [each.view(dtype) for each in pair(torch.uint8, old, new)]
 
 
 CHANGES = {
-    "zero": (t([0.0]), t([-0.0]), one(1, ", in the sign of zero")),
+    "zero": (*pair(torch.float32, 0.0, -0.0), one(2, ", in the sign of zero")),
     "nan": (t([1.0, NAN]), t([NAN, NAN]), one(2, ", 1 with a NaN")),
     "inf": (t([1.0, INF]), t([INF, INF]), one(2, ", by at most inf")),
-    "large int": (t([2**62]), t([2**62 + 1]), one(1, ", by at most 1")),
-    "far ints": (t([-128]).char(), t([127]).char(), one(1, ", by at most 255")),
-    "bfloat16": (t([1.0]).bfloat16(), t([1.5]).bfloat16(), one(1, ", by at most 0.5")),
-    "float8": (*(t([n]).to(torch.float8_e4m3fn) for n in (1.0, 3.0)), one(1, ", by at most 2")),
-    "complex": (np.array([0j, 1]), np.array([3 + 4j, 1]), one(2, ", by at most 5")),
-    "bool": (t([True]), t([False]), one(1)),
-    "dtype": (t([0]).int(), t([0.0]), "x: int32[1] (4 B) -> float32[1] (4 B)"),
+    "masked": (t([2.0, -INF]), t([3.0, -INF]), one(2, ", by at most 1", 0.5)),
+    "from zero": (*pair(torch.float32, 0, 2), one(2, ", by at most 2", INF)),
+    "large int": (*pair(torch.int64, 2**62, 2**62 + 1), one(2, ", by at most 1", 2**-62)),
+    "far ints": (*pair(torch.int8, -128, 127), one(2, ", by at most 255", 255 / 128)),
+    "vast": (
+        np.full(9, 1e308),
+        np.array([-1e308] + [1e308] * 8),
+        one(9, ", by at most inf", 2 / 3),
+    ),
+    "tiny": (
+        np.array([3e-300, 4e-300]),
+        np.array([3e-300, 5e-300]),
+        one(2, ", by at most 1e-300", 0.2),
+    ),
+    "bfloat16": (*pair(torch.bfloat16, 1, 1.5), one(2, ", by at most 0.5", 0.5)),
+    "float8": (*pair(torch.float8_e4m3fn, 1, 3), one(2, ", by at most 2", 2)),
+    "int4": (*bytes_as(torch.int4, 15, 2), one(2, ", by at most 3", 3)),
+    "bits": (*bytes_as(torch.bits8, 1, 2), one(2)),
+    "complex": (np.array([0j, 1]), np.array([3 + 4j, 1]), one(2, ", by at most 5", 5)),
+    "bool": (*pair(torch.bool, 1, 0), one(2)),
+    "scalar": (t(0.1), t(0.3), "x: 0.1 -> 0.3"),
+    "scalar int": (t([2**62]), t([2**62 + 1]), f"x: {2**62} -> {2**62 + 1}"),
+    "scalar bool": (t(True), t(False), "x: True -> False"),
+    "scalar array": (np.array(1.5), np.array(NAN), "x: 1.5 -> nan"),
+    "scalar float8": (*(t(n).to(torch.float8_e4m3fn) for n in (1.0, 3.0)), "x: 1.0 -> 3.0"),
+    "scalar nans": (t(NAN), -t(NAN), "x: nan -> nan (they differ in what is not shown)"),
+    "scalar dtype": (3, t(4.0), "x: int 3 -> float32[] 4.0"),
+    "dtype": (t([0, 0]).int(), t([0.0, 0]), "x: int32[2] (8 B) -> float32[2] (8 B)"),
     "shape": (torch.ones(0, 2), torch.ones(0), "x: float32[0, 2] (0 B) -> float32[0] (0 B)"),
     "array": (t([1]), np.array([1]), "x: type tensor -> ndarray"),
     "sparse": (
         t([0, 1]).to_sparse(),
         t([0, 4]).to_sparse(),
-        "x/values: 1 of 1 elements differ, by at most 3",
+        "x/values: 1 -> 4",
     ),
     "float": (0.0, -0.0, "x: 0.0 -> -0.0"),
     "number": (1, True, "x: int 1 -> bool True"),
     "none": (None, {"a": t([1])}, "x: none None -> dict (8 B)"),
     "text": ("a", "abc", "x: 'a' -> 'abc'"),
     "bytes": (bytes(5000), bytes(4999) + b"a", "x: 1 of 5,000 bytes differ"),
-    "packed": ([0.5] * 20, [0.5] * 19 + [1.0], one(20, ", by at most 0.5")),
+    "packed": ([0.5] * 20, [0.5] * 19 + [1.0], one(20, ", by at most 0.5", 20**-0.5)),
     "half packed": ([1] * 16, [1] * 15 + [None], "x/15: int 1 -> none None"),
     "names": (["a"] * 20, ["a"] * 19 + ["long"], one(20)),
     "container": ([1], (1,), "x: type list -> tuple"),
@@ -140,7 +171,7 @@ def test_a_buffer_outside_the_state_dict_is_compared(diff):
     old.register_buffer("mask", t([1]), persistent=False)
     new = copy.deepcopy(old)
     new.mask += 2
-    assert diff(old, new) == ["changed mask: 1 of 1 elements differ, by at most 2"]
+    assert diff(old, new) == ["changed mask: 1 -> 3"]
 
 
 def test_ties_devices_and_metadata_count_unless_only_values_are_asked_for(command, diff):
@@ -172,9 +203,9 @@ def test_a_flat_state_dict_is_compared_with_a_module_tensor_by_tensor(diff):
     del flat["a.bias"]
     assert diff(model, flat, "--values") == [
         "removed a/bias: float32[2] (8 B)",
-        "changed b/1/bias: 1 of 2 elements differ, by at most 2",
-        "added b/1/extra: int64[1] (8 B)",
-        "added d.weight: int64[1] (8 B)",
+        "changed b/1/bias: 1 of 2 elements differ, by at most 2, relative change inf",
+        "added b/1/extra: int64[1] 1",
+        "added d.weight: int64[1] 1",
     ]
 
 
@@ -209,7 +240,7 @@ class Metered(io.BytesIO):
 
 
 def test_data_is_read_once_and_a_piece_at_a_time(monkeypatch):
-    monkeypatch.setattr(data, "PIECE", 1 << 18)
+    monkeypatch.setattr(batches, "PIECE", 1 << 18)
     old = {"small": torch.ones(3), "large": torch.randn(500_001), "odd": torch.ones(7).char()}
     new = {**old, "large": old["large"].clone()}
     new["large"][::999] *= 1.5
@@ -221,9 +252,43 @@ def test_data_is_read_once_and_a_piece_at_a_time(monkeypatch):
         stream.seek(0)
     [change] = api.compare(*map(File, streams), progress=lambda done, _: reports.append(done))
     count = gaps.count_nonzero()
-    assert change.detail == f"{count} of 500,001 elements differ, by at most {gaps.max():.3g}"
-    assert max(np.diff(reports)) == data.PIECE
+    assert change.detail == (
+        f"{count} of 500,001 elements differ, by at most {gaps.max():.3g}, "
+        f"relative change {gaps.norm() / old['large'].double().norm():.3g}"
+    )
+    assert max(np.diff(reports)) == batches.PIECE
     assert streams[0].total < 1.1 * old["large"].nbytes
+
+
+@pytest.mark.parametrize("at", [0, 1 << 15, 70_000, -1])
+def test_the_relative_change_is_to_all_of_the_old_tensor(diff, monkeypatch, at):
+    monkeypatch.setattr(batches, "PIECE", 1 << 18)
+    old = torch.linspace(9, 1, 200_000)
+    new = old.clone()
+    new[at] = 0
+    relative = torch.dist(old.double(), new.double()) / old.double().norm()
+    [line] = diff(old, new)
+    assert line.endswith(f"relative change {relative:.3g}")
+
+
+def test_sorting_puts_nans_and_then_the_largest_relative_changes_first(diff):
+    changes = {
+        "text": ("a", "b"),
+        "small": (t([100.0, 100]), t([100.0, 110])),
+        "step": (t(4.0), t(5.0)),
+        "flag": (True, False),
+        "large": (t([0.01, 0]), t([0.03, 0])),
+        "inf": (t([1.0, 1]), t([1.0, INF])),
+        "lr": (0.1, 0.05),
+        "from zero": (t([0, 0]), t([0, 1])),
+        "loss": (0.5, NAN),
+        "nan": (t([1.0, 1]), t([2.0, NAN])),
+    }
+    old, new = ({name: both[side] for name, both in changes.items()} for side in (0, 1))
+    plain, ordered = diff(old, new), diff(old, new, "--sort", "relative")
+    assert diff(old, new, "--sort", "tree") == plain
+    names = ["nan", "loss", "inf", "from zero", "large", "lr", "step", "small", "text", "flag"]
+    assert ordered == [plain[list(changes).index(name)] for name in names]
 
 
 def test_damage_is_an_error_that_names_its_file(command, diff, tmp_path):
@@ -243,7 +308,8 @@ def test_an_edit_made_with_h5py_shows_with_foreign(command, diff):
     status, _, err = command("diff", "old.h5", "new.h5")
     assert (status, "read it with --foreign" in err) == (2, True)
     found = command("diff", "--foreign", "old.h5", "new.h5")
-    assert (found.err, found.rows[:1]) == ("", ["changed w: 1 of 4 elements differ, by at most 3"])
+    line = "changed w: 1 of 4 elements differ, by at most 3, relative change inf"
+    assert (found.err, found.rows[:1]) == ("", [line])
     assert command("inspect", "--foreign", "new.h5").rows[1] == "w float32[4] cpu 16 B"
     status, _, err = command("verify", "--foreign", "new.h5")
     assert (status, "edited or damaged" in err) == (1, True)
@@ -264,6 +330,5 @@ def test_a_part_that_only_load_would_use_is_compared(command):
     forging.write(root, "old.h5")
     root.at("net/.object").children["bias"] = atoms.text("reference", "other")
     forging.write(root, "new.h5")
-    assert "changed net/bias: 1 of 1 elements differ" in " ".join(
-        command("diff", "old.h5", "new.h5").rows
-    )
+    rows = command("diff", "old.h5", "new.h5").rows
+    assert any(row.startswith("changed net/bias: ") and row.endswith(" -> 5.0") for row in rows)

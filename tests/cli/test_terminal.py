@@ -51,6 +51,8 @@ def test_the_version_and_the_cmake_folder_are_printed(command):
         [],
         ["show"],
         ["diff", "a"],
+        ["diff", "a", "b", "--values", "c", "--sorted"],
+        ["convert", "a", "b", "c"],
         ["inspect", "a", "--js"],
         ["convert", "a", "b", "--shard-size=x"],
     ],

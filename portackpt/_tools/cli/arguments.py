@@ -54,9 +54,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
     inspect = command("inspect", "show paths, dtypes, shapes, devices, ties and sizes")
     inspect.add_argument("file", metavar="FILE", help=_FILE)
-    inspect.add_argument("path", metavar="PATH", nargs="?", default="", help="show only this part")
     inspect.add_argument("--all", action="store_true", help="fold no repeats and cut no values")
     inspect.add_argument("--json", action="store_true", help="list every path as JSON, for scripts")
+    inspect.add_argument(
+        "--stats",
+        action="store_true",
+        help="read each tensor for its minimum, maximum, mean, norm, NaNs and infinities",
+    )
 
     verify = command("verify", "check every checksum")
     verify.add_argument("files", metavar="FILE", nargs="+", help=_FILE)
@@ -69,6 +73,20 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         action="store_true",
         help="ignore devices, ties, order, classes, settings and metadata",
     )
+    diff.add_argument(
+        "--sort",
+        choices=("tree", "relative"),
+        default="tree",
+        help="relative puts NaNs and infinities first, and then the largest relative changes",
+    )
+    for each in (inspect, diff):
+        each.add_argument(
+            "paths",
+            metavar="PATH",
+            nargs="*",
+            default=[],
+            help="take only these paths or globs, such as 'model/**/bias'",
+        )
 
     convert = command("convert", "convert from or to torch, safetensors and NumPy files")
     convert.add_argument("source", metavar="SRC", help="recognised by its content")
@@ -101,14 +119,19 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             metavar="BASE",
             help="the base of an incremental checkpoint, or its folder, if it is not beside it",
         )
-    for each in (verify, diff, convert):
+    for each in (inspect, verify, diff, convert):
         each.add_argument(
             "--progress",
             action=argparse.BooleanOptionalAction,
             help="show a progress bar; on by default on a terminal",
         )
 
-    options = parser.parse_args(arguments, argparse.Namespace(owns_process=arguments is None))
+    defaults = argparse.Namespace(owns_process=arguments is None)
+    options, rest = parser.parse_known_args(arguments, defaults)
+    if "paths" in options and not any(each.startswith("-") for each in rest):
+        options.paths += rest  # argparse leaves over the paths that follow an option
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if not (options.command or options.version or options.cmake_dir):
         parser.error(f"expected a command: {', '.join(commands.choices)}")
     return options

@@ -6,13 +6,15 @@ import contextlib
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..._errors import CorruptError, Error, naming
+from ..._file import paths
 from ..._file.collector import collector_paused
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._storage import streams
+from ..listing.matches import matches, pruned
 from . import terminal
 
 
@@ -42,20 +44,44 @@ def _wants_bar(options: Namespace) -> bool:
     return terminal.is_watched() if options.progress is None else bool(options.progress)
 
 
+def _listing(file: File, options: Namespace) -> Iterable[str]:
+    """One path shows the tree from there down. Globs and several paths show it from its root."""
+    top, patterns = Entry.top(file), paths.Patterns("PATH", options.paths)
+    path = "".join(options.paths).strip("/")
+    is_glob = any(mark in path for mark in "*?[") and not top.find(path)
+    is_pruned = is_glob or len(options.paths) > 1
+    if is_pruned:
+        node, path = top.stored, ""
+    else:
+        node = top.require(path, "leave the path out to see what there is").stored
+    if options.json:
+        from ..listing.document import document
+
+        return document(file, matches(node, patterns) if is_pruned else paths.walk(node, path))
+    from ..listing.outline import Outline
+
+    node = pruned(node, patterns) if is_pruned else node
+    outline = Outline(file, node, path, whole=options.all, is_pruned=is_pruned)
+    return [f"{file.name}: {outline.summary}", *outline.lines()]
+
+
+def _statistics(file: File, options: Namespace) -> Iterable[str]:
+    from ..listing.document import document
+    from ..stats import table
+    from ..stats.api import measure
+
+    patterns = paths.Patterns("PATH", options.paths)
+    found = measure(file, patterns, _wants_bar(options))
+    if options.json:
+        return document(file, matches(Entry.top(file).stored, patterns), map(table.record, found))
+    return table.lines(file.name, found)
+
+
 @collector_paused()
 def _inspect(options: Namespace) -> int:
-    with _open(options.file, options, only_lists=True) as file, naming(file.name):
-        path = options.path.strip("/")
-        top = Entry.top(file).require(path, "leave the path out to see what there is").stored
-        if options.json:
-            from ..listing.document import document
-
-            terminal.show(document(file, top, path))
-        else:
-            from ..listing.outline import Outline
-
-            outline = Outline(file, top, path, whole=options.all)
-            terminal.show([f"{file.name}: {outline.summary}", *outline.lines()])
+    only_lists = not options.stats
+    with _open(options.file, options, only_lists=only_lists) as file, naming(file.name):
+        terminal.show((_listing if only_lists else _statistics)(file, options))
         if options.owns_process:
             # All is written, and freeing a large tree would take a tenth of the time.
             os._exit(terminal.OK)
@@ -85,7 +111,10 @@ def _diff(options: Namespace) -> int:
     from ..diff.api import compare
 
     with _open(options.old, options) as old, _open(options.new, options) as new:
-        changes = compare(old, new, values_only=options.values, progress=_wants_bar(options))
+        patterns, bar = paths.Patterns("PATH", options.paths), _wants_bar(options)
+        changes = compare(old, new, patterns, values_only=options.values, progress=bar)
+    if options.sort == "relative":
+        changes.sort(key=lambda change: change.rank, reverse=True)
     counts = Counter(change.what for change in changes)
     summary = ", ".join(f"{count:,} {what}" for what, count in sorted(counts.items()))
     terminal.show([*map(str, changes), summary or "no differences"])

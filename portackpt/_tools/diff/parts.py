@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 from ..._errors import naming
 from ..._file import atoms, paths
@@ -22,6 +25,7 @@ from ..._file.node import (
 from ..listing import values
 from ..listing.facts import size_of
 from ..listing.labels import ARRAYS, kind_of, size_text
+from ..stats.elements import decoder
 
 Items = dict[str, Entry]
 
@@ -33,6 +37,11 @@ _NO_SETTINGS = frozenset({KEYS, METADATA, OBJECT, POSITION, TENSORS, VALUE, *MEM
 
 def is_array(node: Node) -> bool:
     return node.children is None and node.attrs.get("type", "ndarray") in ARRAYS
+
+
+def is_scalar(node: Node) -> bool:
+    """An array of one number, such as Adam's step."""
+    return is_array(node) and math.prod(node.shape) == 1 and decoder(node.dtype) is not None
 
 
 def holds_items(node: Node) -> bool:
@@ -139,7 +148,21 @@ def described(entry: Entry) -> str:
     node = entry.stored
     if values.is_small_value(node) or node.type in values.SPELLED or node.type in values.WRAPPERS:
         return f"{kind_of(node)} {preview(entry)}"
+    if is_scalar(node):
+        with naming(entry.file.name):
+            return f"{kind_of(node)} {scalar_text(node, entry.file.raw(node))}"
     return f"{kind_of(node)} ({size_text(size_of(node))})"
+
+
+def scalar_text(node: Node, raw: bytes) -> str:
+    """With the fewest digits that tell it from its neighbours."""
+    decode = decoder(node.dtype)
+    return " ".join(map(str, decode(np.frombuffer(raw, np.uint8)) if decode else ()))
+
+
+def old_and_new(before: str, after: str) -> str:
+    unseen = " (they differ in what is not shown)" if before == after else ""
+    return f"{before} -> {after}{unseen}"
 
 
 def preview(entry: Entry) -> str:

@@ -11,7 +11,7 @@ from ..._file.node import KEYS, METADATA, VALUE, Node
 from ..listing.labels import kind_of
 from ..listing.values import is_small_value
 from . import parts
-from .data import Pair
+from .data import UNRANKED, Pair, Rank, rank_of
 from .parts import Items
 
 # Under `.object`, an optimizer has these once more, keyed by parameter.
@@ -22,6 +22,7 @@ class Change(NamedTuple):
     what: str  # "added", "removed" or "changed"
     path: str
     detail: str
+    rank: Rank = UNRANKED
 
     def __str__(self) -> str:
         return f"{self.what:7}  {paths.shown(self.path)}: {self.detail}"
@@ -33,31 +34,46 @@ class _Step(NamedTuple):
     new: Entry | None
     hidden: bool  # no path leads here, so no limit of the format bounds the ways that do
 
+    def is_matched(self, patterns: paths.Patterns) -> bool:
+        """Where one file has dotted keys, a glob may match only its spelling of the path."""
+        own = (each.path for each in (self.old, self.new) if each and not self.hidden)
+        return any(map(patterns.matches, {self.path, *own}))
+
 
 class TreeComparison:
     """`found` holds changes, and the pairs of datasets that may turn out to be some."""
 
-    def __init__(self, old: File, new: File, *, values_only: bool) -> None:
+    def __init__(
+        self, old: File, new: File, patterns: paths.Patterns | None, *, values_only: bool
+    ) -> None:
         self.found: list[tuple[str, Change | Pair]] = []
         self.unread: dict[Pair, None] = {}
-        self._values_only = values_only
-        self._seen: set[tuple[Node | None, ...]] = set()
+        self._patterns, self._values_only = patterns, values_only
+        self._is_taken = True  # whether the patterns match the step that is being visited
+        self._seen: set[tuple[object, ...]] = set()
         self._partners: tuple[dict[Node, tuple[Node, str]], ...] = ({}, {})
-        pending = [_Step("", Entry.top(old), Entry.top(new), False)]
+        pending = [(_Step("", Entry.top(old), Entry.top(new), False), not patterns)]
         if not values_only:
-            pending.insert(0, _Step(METADATA, _metadata(old), _metadata(new), True))
+            pending.insert(0, (_Step(METADATA, _metadata(old), _metadata(new), True), not patterns))
         while pending:
-            pending += reversed(self._visit(*pending.pop()))
+            step, is_taken = pending.pop()
+            self._is_taken = bool(patterns and step.is_matched(patterns)) or is_taken
+            pending += [(each, self._is_taken) for each in reversed(self._visit(*step))]
 
-    def _note(self, path: str, detail: str, what: str = "changed") -> None:
-        self.found.append((path, Change(what, path, detail)))
+    def _note(self, path: str, detail: str, what: str = "changed", rank: Rank = UNRANKED) -> None:
+        if self._is_taken or (self._patterns and self._patterns.matches(path)):
+            self.found.append((path, Change(what, path, detail, rank)))
+
+    def _is_repeat(self, *entries: Entry | None) -> bool:
+        key = self._is_taken, *(each and (each.stored, each.record) for each in entries)
+        is_known = key in self._seen
+        self._seen.add(key)
+        return is_known
 
     def _visit(self, path: str, old: Entry | None, new: Entry | None, hidden: bool) -> list[_Step]:
         """Returns the steps below."""
         if old is None or new is None:
-            if only := old or new:
-                self._note(path, parts.described(only), "removed" if old else "added")
-            return []
+            return self._visit_unpaired(path, old, new, hidden)
         if old.node is None or new.node is None:
             return _steps(
                 path, *parts.lined_up(old, new, parts.items(old), parts.items(new)), hidden
@@ -67,20 +83,20 @@ class TreeComparison:
         if (old.type == "reference") != (new.type == "reference"):
             old, new, hidden = parts.followed(old), parts.followed(new), True
         if hidden:
-            pair = old.stored, old.record, new.stored, new.record
-            if pair in self._seen:
+            if self._is_repeat(old, new):
                 return []
-            self._seen.add(pair)
         elif not self._values_only:
             self._compare_ties(path, old, new)
         if not _are_comparable(old.stored, new.stored):
+            if not self._is_taken:
+                return [_Step(path, old, None, hidden), _Step(path, None, new, hidden)]
             self._note(path, f"{parts.described(old)} -> {parts.described(new)}")
             return []
         self._compare_attributes(path, old, new)
         items: tuple[Items, Items] = {}, {}
         if old.stored.children is not None or new.stored.children is not None:
             items = parts.items(old), parts.items(new)
-        else:
+        elif self._is_taken:
             self._compare_datasets(path, old, new)
         olds, news = items if hidden else parts.lined_up(old, new, *items)
         steps = _steps(path, olds, news, hidden)
@@ -90,6 +106,20 @@ class TreeComparison:
                     self._note(paths.join(path, name), change)
             steps += self._compare_layout(path, old, new, *items)
         return steps
+
+    def _visit_unpaired(
+        self, path: str, old: Entry | None, new: Entry | None, hidden: bool
+    ) -> list[_Step]:
+        """One change covers all of it, unless the patterns can match only some of its items."""
+        if (only := old or new) is None:
+            return []
+        if self._is_taken:
+            self._note(path, parts.described(only), "removed" if old else "added")
+            return []
+        if only.stored.is_leaf or (hidden and self._is_repeat(old, new)):
+            return []
+        below = parts.items(only)
+        return _steps(path, below if old else {}, below if new else {}, hidden)
 
     def _compare_ties(self, path: str, old: Entry, new: Entry) -> None:
         olds, news = self._partners
@@ -127,9 +157,8 @@ class TreeComparison:
                 self._note(path, f"{count:,} of {len(olds):,} elements differ")
         elif _are_single_values(old.stored, new.stored):
             if parts.content(old) != parts.content(new):
-                before, after = parts.preview(old), parts.preview(new)
-                unseen = " (they differ in what is not shown)" if before == after else ""
-                self._note(path, f"{before} -> {after}{unseen}")
+                detail = parts.old_and_new(parts.preview(old), parts.preview(new))
+                self._note(path, detail, rank=rank_of(old, new))
         else:
             self.unread[old.stored, new.stored] = None
             self.found.append((path, (old.stored, new.stored)))

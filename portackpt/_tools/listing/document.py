@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
-from ..._file import paths
 from ..._file.file import File
 from ..._file.node import METADATA, Node
 from .facts import describe, size_of
@@ -16,8 +15,10 @@ from .values import SPELLED, is_small_value, value_of
 _VERSIONS = ("format_version", "portackpt_version", "torch_version")
 
 
-def document(file: File, top: Node, start: str) -> Iterator[str]:
-    """A line for each entry from `top` down, which lies at `start`. ASCII is safe on a terminal."""
+def document(
+    file: File, entries: Iterable[tuple[str, Node]], stats: Iterable[object] | None = None
+) -> Iterator[str]:
+    """A line for each entry, and for each tensor's statistics. ASCII is safe on a terminal."""
     stored = file.root.get(METADATA)
     opening = {
         "file": file.name,
@@ -31,7 +32,7 @@ def document(file: File, top: Node, start: str) -> Iterator[str]:
     known: dict[tuple[Any, ...], tuple[str, int, bool]] = {}
     tensors = nbytes = 0
     separator = " "
-    for path, node in paths.walk(top, start):
+    for path, node in entries:
         likeness = id(node.attrs), node.dtype, node.shape  # equal attributes are mostly shared
         if (found := known.get(likeness)) is None:
             found = _fields(file, node, path, heads)
@@ -45,6 +46,9 @@ def document(file: File, top: Node, start: str) -> Iterator[str]:
             nbytes += size
         yield f'{separator}{{"path": {quoted}, {fields}, "tied_to": {home}}}'
         separator = ","
+    if stats is not None:
+        yield '], "stats": ['
+        yield from (("," if n else " ") + json.dumps(each) for n, each in enumerate(stats))
     yield f'], "tensors": {tensors}, "nbytes": {nbytes}}}'
 
 

@@ -23,7 +23,9 @@ _Row = tuple[str, str, str, str, str]
 class Outline:
     """Of `top`, which lies at `path`. With `whole`, nothing is folded and no value is cut."""
 
-    def __init__(self, file: File, top: Node, path: str, *, whole: bool = False) -> None:
+    def __init__(
+        self, file: File, top: Node, path: str, *, whole: bool = False, is_pruned: bool = False
+    ) -> None:
         self._file, self._whole = file, whole
         self._rows: list[_Row] = []
         self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
@@ -35,7 +37,7 @@ class Outline:
             self._add_children(form, [top], "", "")
         else:
             self._add(path or "/", form, [top], "", path)
-        if not path and (metadata := file.root.get(METADATA)) is not None:
+        if not (path or is_pruned) and (metadata := file.root.get(METADATA)) is not None:
             self._forms, self._in_metadata = Forms(metadata, METADATA), True
             self._add(METADATA, self._forms.top, [metadata], "", METADATA)
 
@@ -45,9 +47,7 @@ class Outline:
         columns = list(zip(*distinct, strict=True))
         if not all("".join(column).isprintable() for column in columns):
             columns = [tuple(map(printable, column)) for column in columns]
-        name, kind, device, size = (
-            max(filter(_WIDEST.__ge__, map(len, column)), default=0) for column in columns[:4]
-        )
+        name, kind, device, size = map(column_width, columns[:4])
         layout = f"%-{name}s  %-{kind}s  %-{device}s  %{size}s  %s"
         texts = [(layout % row).rstrip(" ") for row in zip(*columns, strict=True)]
         lines = list(map(dict(zip(distinct, texts, strict=True)).__getitem__, rows))
@@ -87,6 +87,10 @@ class Outline:
                 self._add_children(child, members, indent, path)
             else:
                 self._add(label, child, members, indent, paths.join(path, name))
+
+
+def column_width(texts: Iterable[str]) -> int:
+    return max(filter(_WIDEST.__ge__, map(len, texts)), default=0)
 
 
 def _listed(notes: Iterable[str]) -> str:

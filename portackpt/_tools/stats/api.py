@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._file import paths
+from ..._file.file import File
+from ..._file.node import Node, datasets_under
+from ..._storage.progress import Progress, tracking
+from .batches import Datasets, stretches
+from .composite import Composite
+from .elements import decoder
+from .sums import Summary
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Of one tensor or array. `min`, `max`, `mean` and `norm` are of its finite elements.
+
+    They are None if it has no such element, and so are the counts if it holds no numbers at all.
+    """
+
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None  # an exact int for an integer dtype
+    max: float | None
+    mean: float | None
+    norm: float | None
+    nans: int | None
+    infs: int | None
+
+
+def measure(file: File, patterns: paths.Patterns, progress: Progress = None) -> list[Stats]:
+    """Those with NaNs, those with infinities, then the rest. Without patterns, all are taken."""
+    arrays: dict[Node, str] = {}
+    for path, node in _places(file.root):
+        if (not patterns or patterns.matches(path)) and _is_measured(node):
+            arrays.setdefault(node, path)
+    patterns.check_all_matched(path for path, _ in _places(file.root))
+    decoders = {node: decode for node in arrays if (decode := decoder(node.dtype))}
+    summaries = {node: Summary() for node in decoders}
+    sizes: dict[Datasets, int] = {(node,): node.nbytes for node in decoders}
+    parts = [part for node in arrays if node.children for part in datasets_under(node)]
+    total = sum(node.nbytes for node in [*decoders, *parts])
+    found = []
+    with tracking(progress, "Measuring", total) as advance, np.errstate(all="ignore"):
+        for (node,), _, rows in stretches([file], sizes, advance):
+            summaries[node].add(decoders[node](rows[0]))
+        for node, path in arrays.items():
+            if node.children is None:
+                found.append(_stats(path, node.dtype, node.shape, summaries.get(node)))
+            else:
+                whole = Composite(file, node, path, advance)
+                found.append(_stats(path, whole.dtype, whole.shape, whole.summary))
+    return sorted(found, key=lambda each: 0 if each.nans else 1 if each.infs else 2)
+
+
+def _stats(path: str, dtype: str, shape: tuple[int, ...], of: Summary | None) -> Stats:
+    figures = (of.min, of.max, of.mean, of.norm, of.nans, of.infs) if of else (None,) * 6
+    return Stats(path, dtype, shape, *figures)
+
+
+def _is_measured(node: Node) -> bool:
+    """A subclass is not: only its class knows its values, and its inner tensors have paths."""
+    return (node.is_array and not node.is_subclass) or node.type == "numpy_scalar"
+
+
+def _places(root: Node) -> Iterator[tuple[str, Node]]:
+    """Every path, and then once each what only reserved names lead to.
+
+    A NaN in a non-persistent buffer or in a tensor's attribute spoils a model as well as any.
+    """
+    seen: set[Node] = set()
+    taken: set[str] = set()
+    groups = [("", root)]
+    for path, node in paths.walk(root):
+        yield path, node
+        taken.add(path)
+        if node not in seen and not node.is_leaf:
+            groups.append((path, node))
+        seen.add(node)
+    for above, group in groups:  # it grows on the way
+        for name, node in (group.children or {}).items():
+            if node not in seen:
+                seen.add(node)
+                stored = paths.join(above, name)
+                path = stored if paths.logical(stored) in taken else paths.logical(stored)
+                yield path, node
+                if _is_measured(node):
+                    taken.add(path)
+                elif node.children:
+                    groups.append((stored, node))
