@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import hashlib
 import struct
 from collections.abc import Generator, Iterator, Mapping, Sequence
 
@@ -15,17 +17,21 @@ from ..pieces import pieces
 from ..writer import Bytes, InMemory, Staged
 
 PIECE_SIZE = 16 << 20  # a multiple of every block size
+_BATCH = 256
+_CHECKSUM = struct.Struct("<I")
+
+Digests = dict[int | None, bytes]
 
 
-def first_checksums(nodes: Sequence[Node], block_size: int) -> list[bytes]:
+def first_checksums(nodes: Sequence[Node], block_size: int) -> Iterator[tuple[Node, bytes]]:
     """Of each dataset's first block, as a file would store it."""
     near = [node for node in nodes if type(node.data) is InMemory]
-    sums = _core.crc32c([(node.data.address, min(node.nbytes, block_size)) for node in near])
-    found = dict(zip(near, sums, strict=True))
-    for node in (node for node in nodes if node not in found):
+    for batch in (near[start : start + _BATCH] for start in range(0, len(near), _BATCH)):
+        sums = _core.crc32c([(node.data.address, min(node.nbytes, block_size)) for node in batch])
+        yield from zip(batch, map(_CHECKSUM.pack, sums), strict=True)
+    for node in (node for node in nodes if type(node.data) is not InMemory):
         with contextlib.closing(_spans(node, block_size)) as spans:
-            (found[node],) = _core.crc32c([next(spans)])
-    return [struct.pack("<I", found[node]) for node in nodes]
+            yield node, _CHECKSUM.pack(*_core.crc32c([next(spans)]))
 
 
 def checksums(node: Node, block_size: int) -> bytes:
@@ -33,11 +39,29 @@ def checksums(node: Node, block_size: int) -> bytes:
     for address, size in _spans(node, PIECE_SIZE):
         starts = range(0, size, block_size)
         sums += _core.crc32c([(address + at, min(block_size, size - at)) for at in starts])
-    return struct.pack(f"<{len(sums)}I", *sums)
+    return b"".join(map(_CHECKSUM.pack, sums))
 
 
-def equal_among(reader: _core.Reader, nodes: Mapping[int | None, Node]) -> list[Node]:
+def equal_among(
+    reader: _core.Reader, nodes: Mapping[int | None, Node], digests: Digests | None
+) -> list[Node]:
     """Those whose bytes are those of the dataset with their id, if that passes its checksums."""
+    if digests is None:
+        return [nodes[each] for each in _compared(reader, nodes)]
+    own = {each: _digest(node) for each, node in nodes.items()}
+    unknown = {each: node for each, node in nodes.items() if each not in digests}
+    digests.update((each, own[each]) for each in _compared(reader, unknown))
+    return [node for each, node in nodes.items() if digests.get(each) == own[each]]
+
+
+def _digest(node: Node) -> bytes:
+    digest = hashlib.sha256()
+    for address, size in _spans(node, PIECE_SIZE):
+        digest.update((ctypes.c_char * size).from_address(address))
+    return digest.digest()
+
+
+def _compared(reader: _core.Reader, nodes: Mapping[int | None, Node]) -> list[int | None]:
     near = {each: node for each, node in nodes.items() if type(node.data) is InMemory}
     requests = [(each, 0, node.nbytes, node.data.address) for each, node in near.items()]
     differing: set[int | None] = set(reader.differing(requests))
@@ -46,7 +70,7 @@ def equal_among(reader: _core.Reader, nodes: Mapping[int | None, Node]) -> list[
             if reader.differing([(each, number * PIECE_SIZE, size, address)]):
                 differing.add(each)
                 break
-    return [node for each, node in nodes.items() if each not in differing]
+    return [each for each in nodes if each not in differing]
 
 
 def _spans(node: Node, size: int) -> Generator[tuple[int, int]]:

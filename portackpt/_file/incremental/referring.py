@@ -26,6 +26,9 @@ class Earlier(NamedTuple):
     # If set, the new file is whole unless this share of its data can be left out, and also if the
     # earlier one cannot be read.
     least_share: float | None = None
+    # For a file that is slow to read. It is filled with the SHA-256 of each dataset that was found
+    # sound, by the base's digest and the id. The caller empties it if the file changes.
+    digests: dict[str, comparing.Digests] | None = None
 
 
 def refer(root: Node, f: streams.FileLike, earlier: Earlier | None) -> None:
@@ -34,13 +37,13 @@ def refer(root: Node, f: streams.FileLike, earlier: Earlier | None) -> None:
         return
     try:
         with collector_paused():
-            _refer(root, f, whole_file_of(earlier.location), earlier.least_share or 0)
+            _refer(root, f, whole_file_of(earlier.location), earlier)
     except (Error, OSError):
         if earlier.least_share is None:
             raise
 
 
-def _refer(root: Node, f: streams.FileLike, base: Base, least_share: float) -> None:
+def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> None:
     name = places.bare_name(base.location)
     if places.replaces(f, base.location):
         raise ValueError(
@@ -53,22 +56,24 @@ def _refer(root: Node, f: streams.FileLike, base: Base, least_share: float) -> N
             f"control characters; rename {name!r}"
         )
     datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
-    least = max(1, least_share * _size(datasets))
+    least = max(1, (earlier.least_share or 0) * _size(datasets))
     described = set(datasets_under(root.get(METADATA) or Node({})))  # readable without the base
     large = [n for n in datasets if n.nbytes > LARGEST_COPIED and n not in described]
     large = list(filter(references.is_plain_array, large))
-    candidates = _candidates(large, base)
-    if _size(candidates) < least:
+    if not (candidates := _candidates(large, base, least)):
         return
-    homes = _paths(base.root)
+    homes, digest = _paths(base.root), base.digest()
+    digests = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
     pairs = (
         (n, target.id) for n, target in candidates.items() if len(homes[target]) <= _LONGEST_PATH
     )
     with base.blamed():
         rounds = references.in_rounds(pairs)
-        equal = [node for nodes in rounds for node in comparing.equal_among(base.reader, nodes)]
+        equal = [
+            node for nodes in rounds for node in comparing.equal_among(base.reader, nodes, digests)
+        ]
     if _size(equal) >= least:
-        references.put_pin(root, references.Pin(name, base.digest()))
+        references.put_pin(root, references.Pin(name, digest))
         for node in equal:
             references.make_reference(node, homes[candidates[node]])
 
@@ -77,26 +82,29 @@ def _size(nodes: Iterable[Node]) -> int:
     return sum(node.nbytes for node in nodes)
 
 
-def _candidates(nodes: list[Node], base: Base) -> dict[Node, Node]:
-    """For each node, a dataset that checksums do not tell from it. No data of the base is read."""
-    block_size = base.reader.block_size()
-    known: defaultdict[object, defaultdict[bytes, list[Node]]]
-    known = defaultdict(lambda: defaultdict(list))
+def _candidates(nodes: list[Node], base: Base, least: float) -> dict[Node, Node]:
+    """Datasets that checksums do not tell from these nodes, if they come to `least` bytes."""
+    block_size, possible = base.reader.block_size(), _size(nodes)
+    known: defaultdict[object, dict[bytes, list[Node]]] = defaultdict(dict)
     for each in base.nodes:
         if each.nbytes > LARGEST_COPIED and references.can_be_referred_to(each):
             sums = base.reader.checksums(each.id)
-            known[each.dtype, each.shape, sums[:4]][sums].append(each)
+            known[each.dtype, each.shape, sums[:4]].setdefault(sums, []).append(each)
     found: dict[Node, Node] = {}
     uses: Counter[Node] = Counter()
-    for node, first in zip(nodes, comparing.first_checksums(nodes, block_size), strict=True):
-        if not (alike := known.get((node.dtype, node.shape, first))):
-            continue
-        # Summing every block costs half as much as comparing, so it is only for a real choice.
-        same = alike.get(comparing.checksums(node, block_size) if len(alike) > 1 else min(alike))
+    for node, first in comparing.first_checksums(nodes, block_size):
+        same = None
+        if alike := known.get((node.dtype, node.shape, first)):
+            # Summing every block costs half as much as comparing, so it is only for a real choice.
+            same = alike.get(
+                comparing.checksums(node, block_size) if len(alike) > 1 else min(alike)
+            )
         if same and uses[same[0]] < references.MOST_REFERENCES * len(same):
             found[node] = same[uses[same[0]] % len(same)]
             uses[same[0]] += 1
-    return found
+        elif (possible := possible - node.nbytes) < least:
+            break
+    return found if possible >= least else {}
 
 
 def _paths(root: Node) -> dict[Node, str]:

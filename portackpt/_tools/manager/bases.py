@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from ..._errors import CorruptError, Error, naming
 from ..._file.file import File
 from ..._file.incremental.base import name_of_base
+from ..._file.incremental.comparing import Digests
 from ..._file.incremental.referring import Earlier, refer
 from ..._file.writer import write_tree
 from ..._storage import streams
+from ..._storage.folders import RemoteFolder
 from ..convert.checkpoints import copy_of
 from .catalog import ENDINGS, Catalog, file_name, step_of
 
@@ -26,6 +28,7 @@ class Bases:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._others: dict[tuple[str, object], str | None] = {}  # by name and version
+        self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one step
 
     def choose(self, step: int) -> Earlier | None:
         """The base of the latest sound step before this one, or that step itself."""
@@ -36,10 +39,18 @@ class Bases:
                     base = step_of(catalog.record(each).base or file_name(each))
                     if base is None or base >= step or not catalog.metrics([base]):
                         return None
-                    return Earlier(catalog.path(base), _LEAST_SHARE)
+                    return self._earlier(base)
         except OSError:
             pass  # a whole file is always right
         return None
+
+    def _earlier(self, step: int) -> Earlier:
+        """Digests spare a download at each save. A local base is faster compared than hashed."""
+        version = step, self._catalog.record(step).version
+        self._digests = {version: self._digests.get(version, {})}
+        is_remote = isinstance(self._catalog.folder, RemoteFolder)
+        digests = self._digests[version] if is_remote else None
+        return Earlier(self._catalog.path(step), _LEAST_SHARE, digests)
 
     def unneeded(self, surplus: list[int], *, is_incremental: bool) -> Iterator[int]:
         """The caller removes each before it asks for the next, so bases outlast dependents."""
