@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
+from ..._file import paths
 from ..._file.file import File
 from ..._file.node import METADATA, Node
 from .facts import describe, size_of
@@ -20,11 +21,14 @@ def document(
 ) -> Iterator[str]:
     """A line for each entry, and for each tensor's statistics. ASCII is safe on a terminal."""
     stored = file.root.get(METADATA)
-    opening = {
+    opening: dict[str, object] = {
         "file": file.name,
         **{name: file.root.attrs.get(name) for name in _VERSIONS},
         "metadata": {} if stored is None else value_of(file, stored, METADATA),
     }
+    if incremental := file.incremental:
+        pin, problem = incremental.pin, incremental.problem or None
+        opening["base"] = {"name": pin.name, "sha256": pin.digest, "problem": problem}
     yield json.dumps(opening)[:-1] + ', "entries": ['
     # Entries are put together from pieces, since `json.dumps` takes all the time `inspect` has.
     homes: dict[Node, str] = {}
@@ -39,6 +43,9 @@ def document(
             if node.is_dense or not (node.is_leaf or node.type in SPELLED):
                 known[likeness] = found
         fields, size, is_tensor = found
+        if incremental and node.is_leaf:
+            in_base = any(each.id in incremental.paths for each in paths.datasets(node))
+            fields += f', "in_base": {json.dumps(in_base)}'
         quoted, home = _quoted(path), homes.get(node, "null")
         if home == "null":
             homes[node] = quoted

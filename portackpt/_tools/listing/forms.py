@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from ..._file import dtypes, paths
@@ -16,9 +17,10 @@ _NONE: dict[str, Form] = {}
 class Form:
     """`nbytes` leaves out small plain values, and whatever was met earlier under another path."""
 
-    __slots__ = ("children", "device", "is_tie", "is_value", "kind", "nbytes", "size")
+    __slots__ = ("children", "device", "in_base", "is_tie", "is_value", "kind", "nbytes", "size")
 
-    def __init__(self, kind: str, device: str = "", nbytes: int = 0) -> None:
+    def __init__(self, kind: str, device: str = "", nbytes: int = 0, in_base: bool = False) -> None:
+        self.in_base = in_base
         self.kind, self.device, self.nbytes = kind, device, nbytes
         self.size = size_text(nbytes) if nbytes else ""
         self.children = _NONE
@@ -27,11 +29,11 @@ class Form:
 
 
 class Forms:
-    """Those of one tree, whose top lies at `path`."""
+    """Those of one tree, whose top lies at `path`. `in_base` has the ids of what lies in a base."""
 
-    def __init__(self, top: Node, path: str) -> None:
+    def __init__(self, top: Node, path: str, in_base: Collection[int | None] = ()) -> None:
         self.tensors = 0
-        self._path = path
+        self._path, self._in_base = path, in_base
         self._known: dict[tuple[Any, ...], Form] = {}
         self._parents: dict[Node, Node] = {}
         self._names: dict[Node, dict[Node, str]] = {}
@@ -49,7 +51,7 @@ class Forms:
         return above if name == VALUE else paths.join(above, name)
 
     def _of(self, node: Node) -> Form:
-        attrs, known, parents = node.attrs, self._known, self._parents
+        attrs, known, parents, in_base = node.attrs, self._known, self._parents, self._in_base
         kind = attrs.get("type")
         if node.children is None or kind in TENSOR_GROUPS:
             return self._leaf(node)
@@ -60,10 +62,15 @@ class Forms:
             elif child.children is None and "type" not in child.attrs:
                 # What `_leaf` would do, but this is where the time of `inspect` goes.
                 self.tensors += 1
-                key = child.dtype, child.shape, child.attrs.get("device", "cpu")
+                key = (
+                    child.dtype,
+                    child.shape,
+                    child.attrs.get("device", "cpu"),
+                    child.id in in_base,
+                )
                 if (found := known.get(key)) is None:
                     text = dtypes.describe(child.dtype, child.shape)
-                    found = known[key] = Form(text, str(key[2]), child.nbytes)
+                    found = known[key] = Form(text, str(key[2]), child.nbytes, key[3])
                 form, parents[child] = found, node
             else:
                 form, parents[child] = self._of(child), node
@@ -75,9 +82,10 @@ class Forms:
         self.tensors += node.is_tensor
         is_value = is_small_value(node)
         nbytes = 0 if is_value else size_of(node)
-        key = kind_of(node), _device(node), nbytes, is_value
+        in_base = bool(self._in_base) and any(n.id in self._in_base for n in paths.datasets(node))
+        key = kind_of(node), _device(node), nbytes, in_base, is_value
         if key not in self._known:
-            self._known[key] = Form(*key[:3])
+            self._known[key] = Form(*key[:4])
             self._known[key].is_value = is_value
         return self._known[key]
 

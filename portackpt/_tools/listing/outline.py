@@ -30,9 +30,15 @@ class Outline:
         self._rows: list[_Row] = []
         self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
         self._in_metadata = False
-        self._forms = Forms(top, path)
+        self._forms = Forms(top, path, file.incremental.paths if file.incremental else ())
         form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
+        if incremental := file.incremental:
+            size = sum(node.nbytes for node in paths.datasets(top) if node.id in incremental.paths)
+            self.summary += (
+                f", {size_text(size)} of it in the base {printable(incremental.pin.name)}"
+            )
+            self.summary += f" ({printable(incremental.problem)})" if incremental.problem else ""
         if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [top], "", "")
         else:
@@ -60,6 +66,8 @@ class Outline:
         note = ""
         if form.is_tie:
             note = "tied to " + _listed(paths.shown(self._forms.home(node)) for node in nodes)
+        elif form.in_base:
+            note = "in the base"
         elif form.is_value or (self._in_metadata and nodes[0].children is None):
             shown = (preview(self._file, node, path, whole=self._whole) for node in nodes)
             note = _listed(shown)
@@ -78,7 +86,8 @@ class Outline:
         for label, positions in folds:
             name, child = names[positions[0]], forms[positions[0]]
             below = self._plain_rows.get((child, indent)) if name != VALUE else None
-            if below or not (child.children or child.is_value or child.is_tie or self._in_metadata):
+            has_note = child.is_value or child.is_tie or child.in_base or self._in_metadata
+            if below or not (child.children or has_note):
                 self._rows.append((indent + label, child.kind, child.device, child.size, ""))
                 self._rows += below or ()
                 continue
