@@ -13,6 +13,7 @@ target_link_libraries(core_tests PRIVATE portackpt::portackpt Threads::Threads)
 add_executable(c_tests programs/c_tests.c)
 set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(c_tests PRIVATE portackpt::c)
+target_compile_definitions(c_tests PRIVATE VECTORS="${PROJECT_SOURCE_DIR}/spec/vectors")
 
 add_executable(copy_checkpoint programs/copy_checkpoint.cpp)
 target_link_libraries(copy_checkpoint PRIVATE portackpt::portackpt)

@@ -84,6 +84,12 @@ TEST(a_later_dtype_is_neither_read_as_another_nor_copied) {
   CHECK_FAILS("unsupported", "dtype x-unknown", writer.commit());
 }
 
+TEST(an_incremental_file_is_refused_with_the_names_of_its_feature_and_its_base) {
+  CHECK_FAILS("unsupported", "`base`, as some of its tensors lie in base.h5",
+              Reader(VECTORS "/incremental/valid.h5"));
+  Reader(VECTORS "/incremental/base.h5").verify();
+}
+
 TEST(every_invalid_vector_gets_its_verdict) {
   const std::map<std::string, std::string> kinds{
       {"other", "format"},    {"unsealed", "format"}, {"invalid", "format"},

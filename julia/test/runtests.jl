@@ -96,6 +96,11 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         @test load(FILE) == (step = 1,) && readdir(dirname(FILE)) == [basename(FILE)]
     end
 
+    @testset "an incremental file is refused by name" begin
+        file = joinpath(@__DIR__, "../../spec/vectors/incremental/valid.h5")
+        @test contains(failure(() -> load(file)), "unsupported: $file: the file needs the feature `base`")
+    end
+
     @testset "a wrong type, a missing path and a damaged file are named" begin
         save(FILE, (w = ones(Float32, 2, 3), step = 1))
         @test failure(() -> load!(zeros(2, 3), FILE, "w")) ==

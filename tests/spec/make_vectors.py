@@ -9,7 +9,14 @@ from spec.spec_writer import Dataset, Group, floats, integer, text, write
 
 import portackpt
 from portackpt import _core
-from spec import h5py_reader, invalid_files, vector_libraries, vector_training, vector_values
+from spec import (
+    h5py_reader,
+    incremental_files,
+    invalid_files,
+    vector_libraries,
+    vector_training,
+    vector_values,
+)
 
 VECTORS = Path(__file__).parents[2] / "spec/vectors"
 
@@ -118,9 +125,10 @@ def main(folder=VECTORS):
             pin(folder, f"valid/{name}.h5", contents())
             listing = h5py_reader.listing(folder / f"valid/{name}.h5")
             pin(folder, f"valid/{name}.txt", listing.encode())
-    for name, contents in sharded().items():
-        if f" sharded/{name}\n" not in pinned:
-            pin(folder, f"sharded/{name}", contents)
+    for directory, files in {"sharded": sharded(), "incremental": incremental_files.FILES}.items():
+        for name, contents in files.items():
+            if f" {directory}/{name}\n" not in pinned:
+                pin(folder, f"{directory}/{name}", contents)
     rows = []
     for name, (verdict, words, contents) in invalid_files.all_files().items():
         (folder / f"invalid/{name}.h5").write_bytes(contents)

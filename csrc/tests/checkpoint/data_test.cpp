@@ -112,6 +112,40 @@ TEST(overlapping_requests_each_get_their_bytes) {
   CHECK_FAILS("logic", "past the end", (void)reader.read({{0, 1, ~0ULL, part.data()}}, {}));
 }
 
+TEST(a_comparison_finds_what_differs_or_is_damaged_and_writes_nothing) {
+  const Blobs blobs = make_blobs({1, 200, 300'000, (3 << 20) + 5});
+  for (const bool cached : {false, true}) {
+    FakeDisk disk;
+    disk.cached = cached;
+    save_blobs(disk, blobs, 4096);
+    const checkpoint::Reader reader(disk.open(kPath));
+    const auto differing = [&](const Blobs& given) {
+      Blobs memory = given;
+      std::vector<checkpoint::ReadRequest> requests;
+      for (checkpoint::NodeId id = 0; id < memory.size(); ++id) {
+        requests.push_back({id, 0, memory[id].size(), memory[id].data()});
+      }
+      checkpoint::ReadOptions options;
+      options.keep_cached = false;
+      options.compares = true;
+      const auto found = reader.read(requests, options);
+      CHECK(memory == given);
+      return found;
+    };
+    CHECK(differing(blobs).empty());
+    for (checkpoint::NodeId id = 0; id < blobs.size(); ++id) {
+      for (const std::size_t at : {std::size_t{0}, blobs[id].size() / 2, blobs[id].size() - 1}) {
+        Blobs changed = blobs;
+        changed[id][at] ^= 1;
+        CHECK(differing(changed) == std::vector{id});
+        disk.bytes(kPath)[reader.dataset(id).offset + at] ^= 1;  // equal, but damaged
+        CHECK(differing(changed) == std::vector{id});
+        disk.bytes(kPath)[reader.dataset(id).offset + at] ^= 1;
+      }
+    }
+  }
+}
+
 TEST(the_writer_refuses_too_many_or_too_few_bytes) {
   FakeDisk disk;
   checkpoint::Writer writer = writer_on(disk);

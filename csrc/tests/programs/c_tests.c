@@ -117,6 +117,8 @@ static void read_damaged_file(void) {
   FAILS(PORTACKPT_SYSTEM, kFile, portackpt_reader_open(kFile, 0, &reader));
   CHECK(portackpt_last_errno() == ENOENT);
   FAILS(PORTACKPT_ARGUMENT, "flag", portackpt_reader_open(kFile, 64, &reader));
+  FAILS(PORTACKPT_UNSUPPORTED, "the feature `base`",
+        portackpt_reader_open(VECTORS "/incremental/valid.h5", 0, &reader));
   portackpt_reader_close(NULL);
 }
 

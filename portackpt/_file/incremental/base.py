@@ -13,7 +13,7 @@ from ..node import Node
 from . import places, references
 from .references import Pin
 
-_REMEDY = "bring it back, or say where a sound copy is with `base`"
+_REMEDY = "bring it back, or say where a sound copy is with `base` (--base in the command)"
 
 
 class Base:
