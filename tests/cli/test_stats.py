@@ -7,12 +7,15 @@ import math
 import tracemalloc
 from pathlib import Path
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from support import forging
 from support.processes import run_python
+from support.sharding import grid, save_cut
+from support.subclasses import scaled
 from torch import nn
 
 import portackpt
@@ -256,6 +259,44 @@ def test_parts_that_do_not_fit_are_named(command, kind, edit):
     status, out, err = command("inspect", "--stats", "run.h5")
     assert (status, out) == (2, "")
     assert err.startswith("portackpt: error: run.h5: x breaks the format")
+
+
+def test_a_dtype_that_is_an_empty_group_has_no_numbers(command):
+    root = forging.nodes_of(np.ones(2, ">f4"))
+    root.at("dtype").children["description"] = forging.group("dict")
+    forging.write(root, "run.h5")
+    assert command("inspect", "--stats", "run.h5").rows[0].endswith("1 without numbers")
+
+
+def test_an_attribute_is_not_mistaken_for_the_state_of_the_same_name():
+    root = forging.nodes_of(nn.Linear(1, 1, bias=False))
+    root.at(".object").children["weight"] = forging.value(t([[NAN]]))
+    forging.write(root, stream := io.BytesIO())
+    stream.seek(0)
+    found = portackpt.open(stream).stats()
+    assert [(each.path, each.nans) for each in found] == [(".object/weight", 1), ("weight", 0)]
+
+
+def test_a_subclass_is_measured_by_its_inner_tensors():
+    saved = scaled(0)
+    found = {each.path: each.norm for each in stats_of({"w": saved})}
+    norms = {
+        f"w/{name}": getattr(saved, name).double().norm().item() for name in ("codes", "scale")
+    }
+    assert found == pytest.approx(norms)
+
+
+def test_shards_and_edited_files_are_measured_like_any(command, tmp_path):
+    state = {"w": torch.randn(5, 4)}
+    save_cut(state, tmp_path / "shards", {"w": grid([0, 3, 5], [0, 1, 4])})
+    portackpt.save({"w": torch.zeros(5, 4)}, "edited.h5")
+    with h5py.File("edited.h5", "r+") as edited:
+        edited["w"][...] = state["w"].numpy()
+    for source in "shards", "edited.h5":
+        [found] = json.loads(command("inspect", "--stats", "--json", "--foreign", source).out)[
+            "stats"
+        ]
+        assert tuple(found[name] for name in FIGURES) == expected(state["w"].double())
 
 
 def test_buffers_outside_the_state_dict_and_attributes_are_measured_too():

@@ -98,10 +98,11 @@ def test_control_characters_never_reach_the_terminal(command):
     portackpt.save({}, "empty.h5")
     runs = [["inspect", name], ["inspect", name, "--json"], ["diff", name, "empty.h5"]]
     runs += [["inspect", name, *paths] for paths in ([HOSTILE], [HOSTILE * 2], ["w", HOSTILE])]
+    runs += [["inspect", name, "--stats"], ["inspect", name, "a*"]]
     outcomes = [command(*run) for run in runs]
     damage(name)
     outcomes.append(command("verify", name, "--progress"))
-    assert [outcome.status for outcome in outcomes] == [0, 0, 1, 0, 2, 2, 1]
+    assert [outcome.status for outcome in outcomes] == [0, 0, 1, 0, 2, 2, 0, 0, 1]
     for _, out, err in outcomes:
         assert "[2Jz" in out + err
         assert not set(CONTROLS) & set(out + err)

@@ -28,6 +28,9 @@ def stretches(
 
     Later reads overwrite the rows.
     """
+    # Once it has freed a block this large, glibc stops handing smaller ones back to the system.
+    # Otherwise the arithmetic gets fresh pages for each stretch, which doubles its time.
+    np.empty(PIECE // 2, np.uint8)
     buffers = np.empty((len(files), PIECE), np.uint8)
     for batch in _batches(sizes):
         for side, file in enumerate(files):

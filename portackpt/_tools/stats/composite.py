@@ -60,9 +60,8 @@ class Composite:
         values = self._part("values")
         if (decode := decoder(values.dtype)) is None:
             return
-        may_repeat = self._node.attrs.get("layout") == "coo" and not self._node.attrs.get(
-            "coalesced"
-        )
+        attrs = self._node.attrs
+        may_repeat = attrs.get("layout") == "coo" and not attrs.get("coalesced")
         self.summary, zeros = Summary(), self._size
         for numbers in self._coalesced(values) if may_repeat else map(decode, self._stream(values)):
             self.summary.add(numbers)
@@ -134,7 +133,7 @@ class Composite:
         self._expect(all(part.dtype == "int64" for part in parts))
         self.shape = tuple(int(size) for part in parts for size in self._read(part))
         code = self._part("dtype/description")
-        self.dtype = "structured" if code.children else self._file.text(code, self._path)
+        self.dtype = self._file.text(code, self._path) if code.children is None else "structured"
         if _NUMBER_CODE.fullmatch(self.dtype):
             data, dtype = self._part("data"), np.dtype(self.dtype)
             self._expect(data.nbytes == math.prod(self.shape) * dtype.itemsize)
