@@ -60,6 +60,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/incremental.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
 	$(BIN)/python benchmarks/command.py --folder build
+	$(BIN)/python benchmarks/stats.py --folder build
 	$(BIN)/python benchmarks/interrupts.py --folder build --gib 2 --rounds 3
 	$(BIN)/python benchmarks/refusals.py --folder build --large
 
