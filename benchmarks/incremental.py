@@ -77,7 +77,7 @@ def managed(label, run, folder, rounds, *, background):
     steps = itertools.count()
 
     def saver(incremental):
-        directory = tempfile.mkdtemp(dir=folder)
+        directory = f"{folder}/{os.urandom(4).hex()}"
         manager = portackpt.CheckpointManager(
             directory, 2, background=background, incremental=incremental
         )
@@ -98,13 +98,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--url", help="time only the LoRA run's manager, here; its files are left")
     options = parser.parse_args()
+    row("Durable save", "Plain, ms | Incremental, ms | Times as fast")
+    if options.url:
+        managed("LoRA: manager, URL", Run(lora=True), options.url, options.rounds, background=True)
+        return
     runs = {
         "LoRA": lambda: Run(lora=True),
         "All trained": lambda: Run(lora=False),
         "4,000 small tensors": Small,
     }
-    row("Durable save", "Plain, ms | Incremental, ms | Times as fast")
     for name, make in runs.items():
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             common = make(), Path(folder), options.rounds

@@ -208,6 +208,28 @@ def test_a_manager_keeps_skips_and_resumes(folder):
     assert portackpt.CheckpointManager(folder).steps() == [2, 5, 7]
 
 
+def test_an_incremental_manager_reads_its_base_once_and_reclaims_it(folder, traffic, monkeypatch):
+    options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "key": KEY, "secret": SECRET}
+    tree = {"frozen": torch.randn(MIB), "step": 0}
+
+    def saved(*steps):
+        for tree["step"] in steps:
+            manager.save(tree["step"], tree)
+        return manager.steps()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        manager = portackpt.CheckpointManager(folder, 1, incremental=True, storage_options=options)
+        assert saved(1, 2, 3, 4) == [1, 4]
+        assert 4 * MIB < traffic.bytes < 5 * MIB
+        assert_same(portackpt.load(manager.path(4), storage_options=options), tree)
+    rewrite(manager.path(1), flip_data)
+    with pytest.raises(portackpt.CorruptError, match=f"in the base {manager.path(1)} fails"):
+        portackpt.verify(manager.path(4))
+    assert saved(5) == [5]
+    assert_same(portackpt.load(manager.path(5)), tree)
+
+
 def test_a_program_that_never_waits_finishes_its_upload(folder):
     code = f"import portackpt; portackpt.save_async({{'step': 1}}, '{folder}/run.h5')"
     # With a name to resolve, the client needs a thread pool, which Python ends early.
