@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ._core import VERSION as __version__  # noqa: F401
     from ._report import Difference, RestoreReport
     from ._tools.checkpoint import Checkpoint, Info, open, verify
+    from ._tools.convert.api import convert
     from ._tools.manager.api import CheckpointManager
     from ._tools.stats.api import Stats
 
@@ -45,6 +46,7 @@ _HOMES = {
     "Stats": "_tools.stats.api",
     "Writer": "_api.writer",
     "clone": "_api.clone",
+    "convert": "_tools.convert.api",
     "load": "_api.load",
     "move": "_api.move",
     "open": "_tools.checkpoint",
@@ -74,6 +76,7 @@ __all__ = [
     "UntrustedError",
     "Writer",
     "clone",
+    "convert",
     "load",
     "move",
     "open",

@@ -31,9 +31,6 @@ def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
 def usable_cores() -> int:
     """How many threads this process gives to work that keeps a core busy."""
 
-def temporary_path(folder: bytes, /) -> bytes:
-    """Clear the folder of what dead processes left, and name a file that is cleared likewise."""
-
 class AtomicFile:
     """Bytes that replace a path all at once, as a `Writer`'s do."""
 
@@ -94,6 +91,24 @@ class Reader:
         /,
     ) -> tuple[list[Any], list[int]]:
         """A DLPack capsule for each dataset, and the ids of the damaged ones."""
+
+class Ranges:
+    """Any file, without checksums. A range beyond its end is a CorruptError."""
+
+    def __init__(self, source: bytes | Source, /) -> None: ...
+    @property
+    def size(self) -> int: ...
+    def read(
+        self,
+        ranges: Sequence[tuple[int, int, int]],
+        keep_cached: bool | None,
+        progress: _Progress,
+        /,
+    ) -> None:
+        """Read each (offset, size, address)."""
+
+    def map(self, tensors: Sequence[tuple[str, tuple[int, ...], int]], /) -> list[Any]:
+        """A capsule for each (dtype, shape, offset), or none if the source cannot be mapped."""
 
 class Writer:
     def __init__(self, sink: bytes | Sink, durable: bool, block_size: int, /) -> None: ...

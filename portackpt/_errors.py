@@ -12,7 +12,7 @@ _INSIDE = ("portackpt.", "contextlib")
 
 # Tags, for what our own code has to know of an error beyond its class. Messages are for people.
 UNSEALED = "unsealed"  # HDF5 that `foreign` reads
-OTHER_FORMAT = "other format"  # a file that `portackpt convert` may read
+OTHER_FORMAT = "other format"  # another library's file, where only a checkpoint will do
 DAMAGED_DATA = "damaged data"
 EDITED_DATA = "edited data"
 PARTLY_RESTORED = "partly restored"

@@ -230,13 +230,23 @@ def test_what_needs_torch_says_so_in_one_line(python, trained, statement):
     assert "needs torch, which is not installed; install it" in line
 
 
-@pytest.mark.parametrize("files", [("run.h5", "out.pt"), ("new.pt", "out.h5"), ("old.pt", "o.npz")])
-def test_converting_a_torch_file_says_that_it_needs_torch(python, trained, files):
-    torch.save([1], "new.pt")
-    torch.save([1], "old.pt", _use_new_zipfile_serialization=False)
-    [line] = run(python, f"assert main(['convert', *{files}]) == 2").stderr.splitlines()
+def test_writing_a_torch_file_says_that_it_needs_torch(python, trained):
+    [line] = run(python, "assert main(['convert', 'run.h5', 'out.pt']) == 2").stderr.splitlines()
     assert "a torch file needs torch, which is not installed; install it" in line
-    assert sorted(os.listdir()) == ["new.pt", "old.pt", "run.h5"]
+    assert os.listdir() == ["run.h5"]
+
+
+def test_torchs_files_are_read_without_it(python):
+    tree = {"model": nn.Linear(2, 3), "lr": 0.1}
+    torch.save(tree, "new.pt")
+    torch.save(tree, "old.pt", _use_new_zipfile_serialization=False)
+    code = f"""
+        for name in "new.pt", "old.pt":
+            found = portackpt.load(name, arrays="numpy")
+            assert found["model"]["weight"].tolist() == {tree["model"].weight.tolist()}
+            assert main(["convert", name, "out.h5"]) == 0
+    """
+    run(python, code)
 
 
 def test_tensors_become_numpy_arrays_where_nobody_can_ask_for_that(python):

@@ -1,6 +1,5 @@
 #include "python/atomic_file.hpp"
 
-#include "io/temporaries.hpp"
 #include "python/gil.hpp"
 #include "python/streams.hpp"
 
@@ -49,12 +48,6 @@ class AtomicFile {
   std::shared_ptr<io::Sink> sink_;
 };
 
-std::string clear_and_name(const std::string& folder) {
-  const WithoutGil released;
-  io::clear_abandoned(io::native_file_system(), folder);
-  return io::temporary_path(io::native_file_system(), folder);
-}
-
 }  // namespace
 
 void bind_atomic_file(py::module_& module) {
@@ -63,9 +56,6 @@ void bind_atomic_file(py::module_& module) {
       .def("write_at", &AtomicFile::write_at)
       .def("commit", &AtomicFile::commit)
       .def("close", &AtomicFile::close);
-  module.def("temporary_path", [](const py::bytes& folder) {
-    return py::bytes(clear_and_name(std::string(folder) + '/'));
-  });
 }
 
 }  // namespace portackpt::python

@@ -13,6 +13,7 @@
 #include "python/dlpack.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
+#include "python/ranges.hpp"
 #include "python/streams.hpp"
 #include "python/writer.hpp"
 
@@ -225,6 +226,7 @@ PYBIND11_MODULE(_core, module) {
            })
       .def("read_new", read_new);
 
+  bind_ranges(module);
   bind_writer(module);
   bind_atomic_file(module);
 }

@@ -15,8 +15,8 @@ from .._errors import MismatchError, naming
 from .._file import paths
 from .._file.collector import collector_paused
 from .._file.entry import Entry
-from .._file.file import File
 from .._file.selection import Selection
+from .._formats import open_file
 from .._storage import streams
 from .._storage.progress import Progress, tracking
 
@@ -67,7 +67,7 @@ def load(
         options = Options(
             Trust(trusted), placement, rebuild, _family(arrays), _float_name(dtype), memory
         )
-        with File(f, verify=verify, foreign=foreign, cache=cache, base=base) as file:
+        with open_file(f, verify=verify, foreign=foreign, cache=cache, base=base) as file:
             selection = None if select is None else Selection(file.root, select)
             if selection and selection.is_empty:
                 raise MismatchError(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._engine.coverage import is_unit
+from .._engine.findings import Findings
 from .._engine.registry import kind_of
 from .._engine.walk import walk
 from .._errors import MismatchError
@@ -17,10 +18,10 @@ from .._printable import listed
 _TRIED = 20  # so many paths are enough to find a prefix
 
 
-def nothing_matches(top: Entry, target: Any, missing: list[str]) -> MismatchError:
+def nothing_matches(top: Entry, target: Any, findings: Findings) -> MismatchError:
     saved = list(_ends(top))
     # Outside `select` nothing counts as missing, so the target has to say what it has.
-    own = missing or [
+    own = findings.report.missing or [
         visit.path
         for visit in walk(target)
         if visit.is_owned
@@ -28,7 +29,7 @@ def nothing_matches(top: Entry, target: Any, missing: list[str]) -> MismatchErro
     ]
     if not own and isinstance(target, dict):
         own = names.names_of(list(target))
-    remedy = _working_call(top, saved, own, target) or (
+    remedy = _working_call(top, saved, own, target) or findings.advised(
         "check the file, give the target the same outer keys, or map one onto the other with "
         "`rename`"
     )

@@ -17,6 +17,7 @@ from .._file.entry import Entry
 from .._file.file import File
 from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
+from .._formats import open_file
 from .._printable import listed
 from .._report import RestoreReport
 from .._storage import streams
@@ -60,12 +61,12 @@ def restore(
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
         renaming = Renaming(rename)
-        with File(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
+        with open_file(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
             top = Entry.top(file, None if select is None else Selection(file.root, select))
             matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)
             plan, findings = matcher.run(target), matcher.findings
             if findings.is_blank():
-                raise nothing_matches(matcher.top, target, findings.report.missing)
+                raise nothing_matches(matcher.top, target, findings)
             findings.raise_if_unfit()
             move = None
             if device is not None or plan.meta_devices:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import re
 import sys
 from typing import Any
 
@@ -13,13 +14,14 @@ from .._errors import warn
 from .python.objects import OBJECT, Object
 
 _CONFIG_BASES = frozenset({"PreTrainedConfig", "PretrainedConfig", "GenerationConfig"})
+_OBSOLETE = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")
 
 # Any other value may name a repository on the hub, which Transformers would fetch and run.
 _LOCAL_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 _LOCAL_KERNELS = {
     "_attn_implementation": _LOCAL_ATTENTION,
     "_attn_implementation_internal": _LOCAL_ATTENTION,
-    "_experts_implementation_internal": (None, "eager", "batched_mm", "grouped_mm"),
+    "_experts_implementation_internal": (None, "eager", "auto", "batched_mm", "grouped_mm"),
 }
 
 
@@ -33,6 +35,26 @@ def _model_base() -> Any:
 
 def _is_model(obj: Any) -> bool:
     return isinstance(obj, _model_base())
+
+
+def base_prefix(module: Any) -> str:
+    """The hub has a model's weights with this step, for the model with a head, or without it."""
+    return str(module.base_model_prefix) if _is_model(module) else ""
+
+
+def is_obsolete(module: Any, key: str) -> bool:
+    """Whether old files have this key, and `from_pretrained` passes it by."""
+    if not _is_model(module):
+        return False
+    patterns = [*(module._keys_to_ignore_on_load_unexpected or ()), *_OBSOLETE]
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+def advice_on(module: Any) -> str:
+    if not _is_model(module):
+        return ""
+    name = type(module).__name__
+    return f"for weights from the Hugging Face hub, {name}.from_pretrained converts their names"
 
 
 def _is_config(cls: type) -> bool:

@@ -67,6 +67,7 @@ class Findings:
     def __init__(self, file: str, strict: bool) -> None:
         self._file, self.strict = file, strict
         self.report = RestoreReport()
+        self.advice: set[str] = set()  # for an error about names
         self._problems: list[_Problem] = []
         self._lost: defaultdict[str, list[str]] = defaultdict(list)  # paths, by their remedy
 
@@ -129,6 +130,9 @@ class Findings:
         if parts:
             warn(f"{self._file}: {'; '.join(parts)}; the report's `differences` has the details")
 
+    def advised(self, message: str) -> str:
+        return "; ".join([message, *sorted(filter(None, self.advice))])
+
     def is_blank(self) -> bool:
         return not (self.report.restored or self._problems)
 
@@ -148,11 +152,12 @@ class Findings:
             skip = ", or pass strict=False to skip it" if report.restored else ", or check the file"
             lines[0] += f"; build the target as it was when it was saved{skip}"
         if len(lines) == 1:
-            raise MismatchError(lines[0])
+            raise MismatchError(self.advised(lines[0]))
         if lines:
             remedy = (
                 "; use `rename` for what has moved, and `select` or strict=False to skip the rest"
             )
             remedy = "" if all(each.remedy for each in problems) else remedy
+            remedy = self.advised(remedy)
             text = "".join(f"\n  {line}" for line in lines)
             raise MismatchError(f"{len(lines)} mismatches, so nothing was restored{remedy}:{text}")

@@ -62,7 +62,7 @@ def is_rebuilt(node: Node, rebuild: bool) -> bool:
 
 class Survey:
     def __init__(self, file: File, existing: Existing | None, *, rebuild: bool) -> None:
-        self.file, self._existing, self._rebuild = file, existing, rebuild
+        self.file, self._existing, self.rebuild = file, existing, rebuild
         self.arrays: dict[Node, str] = {}  # the datasets of arrays, each with its first path
         self.more_paths: dict[Node, list[str]] = {}  # it has each array that is reached again
         self.roles: dict[Node, Role] = {}
@@ -104,10 +104,7 @@ class Survey:
             return
         saved_type = node.type
         if not (
-            visible
-            or self._state_depth
-            or saved_type != "module"
-            or is_rebuilt(node, self._rebuild)
+            visible or self._state_depth or saved_type != "module" or is_rebuilt(node, self.rebuild)
         ):
             self.budget.flatten(node, path)
         whole = node.whole if isinstance(node, Subset) else node
@@ -162,7 +159,7 @@ class Survey:
     ) -> tuple[Container[str], Container[str]]:
         """The reserved names that decoding reads, and the ordinary ones that it does not."""
         children = node.children or {}
-        if is_state and not is_rebuilt(node, self._rebuild):
+        if is_state and not is_rebuilt(node, self.rebuild):
             plain = self.file.texts(node.get(PLAIN), path)
             return {name for name in children if name[0] == "." and name != OBJECT}, set(plain)
         if "class" in node.attrs:
@@ -191,9 +188,9 @@ class Survey:
         elif saved_type == "callable":
             self.names.setdefault((self.file.text(node, path), True), paths.logical(path))
         elif saved_type == "unsupported":
-            if visible and not self._state_depth and not self._rebuild:
+            if visible and not self._state_depth and not self.rebuild:
                 raise refusals.cannot_load(path, f"it is {self.file.text(node, path)}")
-            if self._rebuild:
+            if self.rebuild:
                 self._unsupported.append((node, path))
         elif node.data is None:
             self.values[node] = path

@@ -112,6 +112,17 @@ def _package_admits(found: Any, name: str) -> bool:
     )
 
 
+def as_list(trusted: Trusted) -> list[Any]:
+    if isinstance(trusted, (str, types.ModuleType)) or _is_nameable(trusted):
+        return [trusted]
+    if not isinstance(trusted, Iterable):
+        raise TypeError(
+            "`trusted` takes a list of the classes, functions or packages that you trust, not "
+            f"{trusted!r}; without it, the error lists those that the file needs"
+        )
+    return list(trusted)
+
+
 class Trust:
     """The default list plus the caller's `trusted`."""
 
@@ -119,18 +130,12 @@ class Trust:
         self, trusted: Trusted = (), instead: str = "read the state alone with rebuild=False"
     ) -> None:
         """`instead` tells the caller how to do without what is not trusted."""
-        single = isinstance(trusted, (str, types.ModuleType)) or _is_nameable(trusted)
-        if not (single or isinstance(trusted, Iterable)):
-            raise TypeError(
-                "`trusted` takes a list of the classes, functions or packages that you trust, not "
-                f"{trusted!r}; without it, the error lists those that the file needs"
-            )
         self._instead = instead
         self._held: dict[str, type] = {}
         self._objects: dict[str, Any] = {}
         self._names: set[str] = set()
         self._found: dict[tuple[str, bool], Any] = {}
-        for entry in [trusted] if single else trusted:  # type: ignore[union-attr]
+        for entry in as_list(trusted):
             if isinstance(entry, (str, types.ModuleType)):
                 self._names.add(entry if isinstance(entry, str) else entry.__name__)
             elif _is_nameable(entry):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
@@ -26,12 +26,15 @@ from .incremental import references
 from .node import OBJECT, Node, malformed
 
 if TYPE_CHECKING:
+    from .._formats.reader import FormatReader
     from .._storage.folders import Folder
     from .foreign.reader import ForeignReader
     from .incremental.reader import IncrementalReader
     from .sharded.reader import ShardedReader
 
 Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
+# Given a file and its bytes, or a folder and None.
+Opener = Callable[[streams.FileLike, "bytes | streams.Source | None"], "FormatReader | None"]
 
 _COMPARED_AT_ONCE = 8 << 20
 
@@ -47,11 +50,13 @@ class File:
         only_lists: bool = False,
         cache: bool | None = False,
         base: streams.FileLike | None = None,
+        otherwise: Opener = lambda f, source: None,
     ) -> None:
         """`f` may be the directory of a sharded checkpoint, which then reads as one file.
 
         With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
-        are most of the nodes. `cache` and `base` are as in `load`.
+        are most of the nodes. `cache` and `base` are as in `load`. `otherwise` is asked about
+        whatever is no checkpoint.
         """
         self.name = streams.name_of(f)
         self.verifies, self._cache = verify, cache
@@ -62,10 +67,13 @@ class File:
         self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
         self.incremental: IncrementalReader | None = None
+        self.other: FormatReader | None = None
         self._places = f, base
-        self._reader: _core.Reader | ForeignReader | ShardedReader | IncrementalReader
+        self._reader: (
+            _core.Reader | ForeignReader | ShardedReader | IncrementalReader | FormatReader
+        )
         try:
-            self._open_file(streams.open_source(f), foreign, only_lists)
+            self._open_file(streams.open_source(f), foreign, only_lists, otherwise)
             return
         except IsADirectoryError:
             from .._storage.folders import folder_at
@@ -73,23 +81,34 @@ class File:
 
             if not isinstance(f, (str, bytes, os.PathLike)):
                 raise
-            if not directory.has_index(folder := folder_at(os.fsdecode(f))):
-                raise IsADirectoryError(errno.EISDIR, _advice_on(folder), self.name) from None
-        self._open_sharded(folder, requires_shards)
+        if directory.has_index(folder := folder_at(os.fsdecode(f))):
+            self._open_sharded(folder, requires_shards)
+        elif not self._open_other(otherwise(f, None)):
+            raise IsADirectoryError(errno.EISDIR, _advice_on(folder), self.name)
 
-    def _open_file(self, source: bytes | streams.Source, foreign: bool, only_lists: bool) -> None:
+    def _open_file(
+        self, source: bytes | streams.Source, foreign: bool, only_lists: bool, otherwise: Opener
+    ) -> None:
         self.is_sequential = getattr(source, "parallelism", 0) == 1
         try:
             self._use(_core.Reader(source, references.FEATURE), OBJECT if only_lists else "")
+            return
         except FormatError as error:
-            if not foreign or tag_of(error) != UNSEALED:
-                raise
-            self.is_foreign = True
-        if self.is_foreign:
+            refusal = error
+        if foreign and tag_of(refusal) == UNSEALED:
             from .foreign.reader import read_foreign
 
+            self.is_foreign = True
             self._use(copy := read_foreign(source))
             self.edited, self.dropped = copy.edited, copy.dropped
+        elif not self._open_other(otherwise(self._places[0], source)):
+            raise refusal
+
+    def _open_other(self, reader: FormatReader | None) -> bool:
+        if reader is not None:
+            self.other, self.is_sequential = reader, reader.is_sequential
+            self._use(reader)
+        return reader is not None
 
     def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
         from .sharded import directory, index, reader, shards
@@ -103,11 +122,11 @@ class File:
         if requires_shards:
             sharded.require_shards()
 
-    def _use(self, reader: _core.Reader | ForeignReader, without: str = "") -> None:
+    def _use(self, reader: Any, without: str = "") -> None:
         self._reader = reader
         with collector_paused():
-            self.nodes = reader.nodes(Node, without)
-            self.root = self.nodes[-1]
+            self.nodes: list[Node] = reader.nodes(Node, without)
+            self.root: Node = self.nodes[-1]
             if references.has_base(self.root):
                 from .incremental.reader import IncrementalReader
 
@@ -123,7 +142,7 @@ class File:
 
     def close(self) -> None:
         vars(self).pop("_reader", None)
-        self.sharded = self.incremental = None
+        self.sharded = self.incremental = self.other = None
 
     def require(self, nodes: Iterable[Node]) -> None:
         """Comes before room is set aside for them, since only a base can vouch for its sizes."""
@@ -236,6 +255,7 @@ class File:
             )
             raise tagged(CorruptError(message), EDITED_DATA)
         which += self.sharded.culprits(damaged) if self.sharded else ""
+        which += self.other.culprits(damaged) if self.other else ""
         message = (
             f"the data of {which} fails its checksum; use another copy of the file, or read the "
             "rest with `select`, or pass verify=False to take the damaged bytes"
@@ -247,5 +267,5 @@ def _advice_on(folder: Folder) -> str:
     """A manager's names sort by step, so the last is its latest."""
     last = max((name for name in folder.files() if name.endswith(".h5")), default=None)
     if last is None:
-        return "this is a folder, and no sharded checkpoint; name a file in it"
+        return "this is a folder, with no sharded checkpoint or model in it; name a file in it"
     return f"this is a folder; name a file in it, such as {last}"

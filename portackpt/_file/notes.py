@@ -14,6 +14,7 @@ class Notes:
 
     def __init__(self) -> None:
         self._names: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self.unsaid: tuple[str, ...] = ()  # kinds that are no loss after all
 
     def add(self, what: str, *names: str) -> None:
         self._names[what].update(dict.fromkeys(names))
@@ -22,4 +23,5 @@ class Notes:
         return [
             f"{what}: {listed(list(names), _MOST_NAMED)}" if names else what
             for what, names in self._names.items()
+            if what not in self.unsaid
         ]

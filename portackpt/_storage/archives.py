@@ -15,7 +15,7 @@ from .._errors import CorruptError, UnsupportedError
 ALIGNMENT = 64
 TORCH_PICKLE = "data.pkl"
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the sizes of the name and the extra fields
+LOCAL_HEADER = struct.Struct("<4s22xHH")  # a mark, and the sizes of the name and the extra fields
 _EXTRA_FIELD = struct.Struct("<2sH")
 _ZIP64_FIELD_SIZE = 20
 _DIRECTORY_ENTRY = b"PK\1\2"
@@ -43,13 +43,21 @@ def reading() -> Iterator[None]:
         ) from error
 
 
-def check_directory(archive: zipfile.ZipFile) -> None:
-    for member in archive.infolist():
+def check_directory(archive: zipfile.ZipFile, size: int) -> None:
+    members = archive.infolist()
+    if sum(member.compress_size for member in members) > size:
+        raise zipfile.BadZipFile("its members are larger than the file")
+    if len(set(archive.namelist())) < len(members):
+        raise zipfile.BadZipFile("two members have one name")
+    for member in members:
+        is_stored = member.compress_type == zipfile.ZIP_STORED
+        if is_stored and member.file_size != member.compress_size:
+            raise zipfile.BadZipFile(f"{member.filename} has two sizes")
         # No checksum covers the directory, and zipfile does not count its entries.
         if _DIRECTORY_ENTRY in member.comment:
             raise zipfile.BadZipFile(f"the entry of {member.filename} hides the next one")
         # Other methods can inflate a small file without bound.
-        is_usual = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        is_usual = is_stored or member.compress_type == zipfile.ZIP_DEFLATED
         if member.flag_bits & 1 or not is_usual:
             raise UnsupportedError(
                 f"{member.filename} is encrypted, or compressed otherwise than by deflate; unpack "
@@ -57,17 +65,18 @@ def check_directory(archive: zipfile.ZipFile) -> None:
             )
 
 
-def data_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    file.seek(member.header_offset)
-    sizes: tuple[int, int] = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-    return member.header_offset + _LOCAL_HEADER.size + sum(sizes)
+def data_offset(member: zipfile.ZipInfo, header: bytes) -> int:
+    mark, name_size, extra_size = LOCAL_HEADER.unpack(header)
+    if mark != b"PK\3\4":
+        raise zipfile.BadZipFile(f"{member.filename} has no header")
+    return int(member.header_offset + LOCAL_HEADER.size + name_size + extra_size)
 
 
 def add_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     """Uncompressed and aligned, so that readers can map it, and undated, so that output repeats."""
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o644 << 16
-    header = _LOCAL_HEADER.size + len(name.encode()) + _EXTRA_FIELD.size + _ZIP64_FIELD_SIZE
+    header = LOCAL_HEADER.size + len(name.encode()) + _EXTRA_FIELD.size + _ZIP64_FIELD_SIZE
     padding = -(archive.start_dir + header) % ALIGNMENT
     member.extra = _EXTRA_FIELD.pack(b"FB", padding) + bytes(padding)
     return archive.open(member, "w", force_zip64=True)

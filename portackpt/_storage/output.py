@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -57,18 +56,3 @@ def replacing(destination: str) -> Iterator[IO[bytes]]:
             with _buffered(atomic, can_seek=not is_stream) as file:
                 yield file
             atomic.commit()
-
-
-@contextlib.contextmanager
-def scratch_file(folder: str | None) -> Iterator[str]:
-    """The path of a new, private file in `folder`, or else in the system's folder for them."""
-    while True:
-        path = os.fsdecode(_core.temporary_path(os.fsencode(folder or tempfile.gettempdir())))
-        with contextlib.suppress(FileExistsError):
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            break
-    try:
-        yield path
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(path)

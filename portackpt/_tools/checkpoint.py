@@ -11,6 +11,7 @@ from .._file import dtypes, paths
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.node import METADATA, Node
+from .._formats import open_file
 from .._printable import printable
 from .._storage import streams
 from .._storage.progress import Progress, tracking
@@ -56,7 +57,7 @@ class Checkpoint:
         base = streams.with_options(base, storage_options)
         self._name = streams.name_of(f)
         with naming(self._name):
-            self._opened: File | None = File(f, verify=verify, foreign=foreign, base=base)
+            self._opened: File | None = open_file(f, verify=verify, foreign=foreign, base=base)
         self._top_entry: Entry | None = None
 
     def __enter__(self) -> Checkpoint:
@@ -227,11 +228,16 @@ def verify(
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
 ) -> None:
-    """Check every checksum. A CorruptError names what is damaged."""
+    """Check every checksum. A CorruptError names what is damaged.
+
+    A file of a format without checksums is never called sound: it gets a FormatError.
+    """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
-    with naming(streams.name_of(f)), File(f, foreign=foreign, base=base) as file:
+    with naming(streams.name_of(f)), open_file(f, foreign=foreign, base=base) as file:
         datasets = [node for node in file.nodes if node.children is None]
         total = sum(node.nbytes for node in datasets if node.data is None)
         with tracking(progress, f"Verifying {file.name}", total) as file.advance:
             file.check(datasets)
+        if file.other:
+            file.other.check_the_rest()

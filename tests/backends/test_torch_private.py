@@ -2,12 +2,10 @@
 
 import ast
 import gc
-import io
 import pickle
 import re
 import warnings
 import weakref
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -269,17 +267,7 @@ def test_a_tensor_becomes_another_and_keeps_its_hooks(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
 def test_tensors_are_spelled_as_in_the_files_of_torch_save(dtype):
-    tensor, file = torch.arange(6).to(dtype)[2:], io.BytesIO()
-    torch.save(tensor, file)
-    pickled = zipfile.ZipFile(file).read("archive/data.pkl")
-    asked = []
-    loaded = private.unpickle_weights(
-        io.BytesIO(pickled), lambda *request: asked.append(request) or tensor.untyped_storage()
-    )
-    cls = private.storage_class(dtype)
-    assert asked == [("0", dtype, 6, "cpu") if cls else ("0", torch.uint8, 12, "cpu")]
-    assert loaded.tolist() == tensor.tolist()
-
+    tensor, cls = torch.arange(6).to(dtype)[2:], private.storage_class(dtype)
     rebuild, (storage, *rest) = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     assert private.reduce_tensor(tensor, None, is_typed=bool(cls)) == (rebuild, (None, *rest))
     if cls:

@@ -11,8 +11,8 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
+from portackpt import convert
 from portackpt._file import streaming
-from portackpt._tools.convert.api import convert
 
 TARGETS = ["out.h5", "out.pt", "out.safetensors", "out.npz", "out.safetensors.index.json"]
 WRITERS = {
@@ -119,8 +119,8 @@ def test_a_subtree_is_exported_as_its_own_state_dict(source):
             assert_same(torch.as_tensor(exported[key]), value)
     with pytest.raises(portackpt.MismatchError, match="did you mean run/actor"):
         convert(source, "out.pt", subtree="run/actors")
-    with pytest.raises(portackpt.UnsupportedError, match="only be exported to another format"):
-        convert(source, "out.h5", subtree="run/actor")
+    assert convert(source, "out.h5", subtree="run/actor") == []
+    assert_same(portackpt.load("out.h5", rebuild=False), actor.state_dict())
 
 
 def test_a_write_protected_destination_is_refused_as_save_refuses_it(monkeypatch):

@@ -10,7 +10,7 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._tools.convert.api import convert
+from portackpt import convert
 
 INDEX = "model.safetensors.index.json"
 
@@ -178,8 +178,8 @@ def test_shards_that_do_not_fit_their_index_are_named():
     write_index({"w": "one.safetensors"})
     with pytest.raises(portackpt.UnsupportedError, match="is a part of it"):
         convert(INDEX, "one.safetensors")
-    with pytest.raises(portackpt.FormatError, match=f"folder; name a file, such as ./{INDEX}"):
-        convert(".", "run.h5")
+    with pytest.raises(portackpt.UnsupportedError, match="is a part of it"):
+        convert(".", "one.safetensors")
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -224,10 +224,12 @@ def test_what_npz_cannot_hold_is_reported():
         assert [found[key].tolist() for key in ("odd", "step", "name")] == [[0, 1, 2], 3, "run"]
 
 
-def test_pickled_objects_in_an_npz_are_refused():
-    np.savez("in.npz", config=np.array({"a": 1}))
-    with pytest.raises(portackpt.UnsupportedError, match=r"config\.npy holds pickled objects"):
-        convert("in.npz", "run.h5")
+def test_pickled_objects_in_an_npz_are_read_as_data():
+    np.savez("in.npz", config=np.array({"a": 1}), function=np.array([os.mkdir]))
+    assert convert("in.npz", "run.h5") == []
+    found = portackpt.load("run.h5", rebuild=False)
+    assert found["config"].item() == {"a": 1}
+    assert found["function"].tolist() == [f"{os.name}.mkdir"]
 
 
 def test_a_flipped_bit_in_an_npz_is_an_error():

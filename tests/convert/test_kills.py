@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 TREE = {"a": np.arange(5000.0), "b": np.ones(3)}
-# The source is a URL, so there is a download and a checkpoint of it, besides the destination's own.
+# Even from a URL, the only temporary file is the destination's own.
 KILLED_WHILE_WRITING = """
 import os, pathlib, signal, sys
 import fsspec
@@ -42,7 +42,7 @@ def test_the_temporaries_of_a_killed_conversion_are_cleared(target, next_write):
     Path("out.npz").write_bytes(b"old")
     assert run_python("-c", KILLED_WHILE_WRITING, target, check=False).returncode == -signal.SIGKILL
     assert Path("out.npz").read_bytes() == b"old"
-    assert len(list(Path().glob(".portackpt*"))) == 3
+    assert len(list(Path().glob(".portackpt*"))) == 1
     NEXT_WRITES[next_write]()
     assert sorted(path.stem for path in Path().iterdir()) == ["in", "next", "out"]
 

@@ -1,5 +1,6 @@
 """Files that other people made. They are fetched for each run, and never committed."""
 
+import os
 import zipfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from support.processes import run_python
 from support.trees import assert_same
 
 import portackpt
-from portackpt._tools.convert.api import convert
+from portackpt import convert
 
 pytestmark = pytest.mark.slow
 
@@ -21,15 +22,41 @@ def load_with_devices(path):
     return torch.load(path, lambda storage, device: devices.append(device) or storage), devices
 
 
+def wheel_of(requirement):
+    if run_python("-m", "pip", "download", "--no-deps", requirement, check=False).returncode:
+        outside.missing(f"the wheel of {requirement}")
+    return zipfile.ZipFile(*Path().glob("*.whl"))
+
+
+WITHOUT_OMEGACONF = """
+import sys
+sys.modules["omegaconf"] = None
+import portackpt, torch
+whole = portackpt.load(sys.argv[1], device="cpu", rebuild=False)
+assert whole["hparams"] and whole["state_dict"]
+torch.save(portackpt.load(sys.argv[1], device="cpu", select="state_dict"), "found.pt")
+portackpt.convert(sys.argv[1], "pesto.h5")
+"""
+
+
+def test_pesto_loads_without_omegaconf():
+    pytest.importorskip("omegaconf")  # for torch's own reading
+    with wheel_of("pesto-pitch==2.0.1") as wheel:
+        original = wheel.extract("pesto/weights/mir-1k_g7.ckpt")
+    run_python("-c", WITHOUT_OMEGACONF, original)
+    expected = torch.load(original, "cpu", weights_only=False)["state_dict"]
+    assert len(expected) == 22
+    assert_same(torch.load("found.pt")["state_dict"], expected)
+    assert_same(portackpt.load("pesto.h5", "cpu", select="state_dict")["state_dict"], expected)
+
+
 def test_lpips_converts_in_and_out_and_stays_on_cuda():
-    download = run_python("-m", "pip", "download", "--no-deps", "lpips==0.1.4", check=False)
-    if download.returncode:
-        outside.missing("the wheel of lpips 0.1.4")
-    with zipfile.ZipFile(*Path().glob("lpips-*.whl")) as wheel:
+    with wheel_of("lpips==0.1.4") as wheel:
         names = [f"lpips/weights/v0.1/{net}.pth" for net in ("alex", "vgg", "squeeze")]
         originals = list(map(wheel.extract, names))
     for original in originals:
         expected, devices = load_with_devices(original)
+        assert_same(portackpt.load(original, device="cpu"), expected)
         assert set(devices) == {"cuda:0"}
         assert convert(original, "lpips.h5") == []
         assert_same(portackpt.load("lpips.h5", device="cpu"), expected)
@@ -52,12 +79,18 @@ def test_gpt2_converts_in_and_out_with_the_same_bits():
     assert convert("gpt2.h5", "back.safetensors") == []
     expected = safetensors.torch.load_file(original)
     assert len(expected) == 160
-    for found in portackpt.load("gpt2.h5"), safetensors.torch.load_file("back.safetensors"):
+    ours = map(portackpt.load, (original, os.path.dirname(original), "gpt2.h5"))
+    for found in *ours, safetensors.torch.load_file("back.safetensors"):
         assert found.keys() == expected.keys()
         for key, tensor in expected.items():
             assert torch.equal(found[key].view(torch.int32), tensor.view(torch.int32)), key
     with safetensors.safe_open("back.safetensors", "pt") as back:
         assert back.metadata() == safetensors.safe_open(original, "pt").metadata()
+    transformers = pytest.importorskip("transformers")
+    theirs = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    model = transformers.GPT2LMHeadModel(theirs.config)
+    assert len(portackpt.restore(model, original).skipped) == 12  # the old causal masks
+    assert_same(model.state_dict(), theirs.state_dict())
 
 
 def test_a_lightning_checkpoint_converts():

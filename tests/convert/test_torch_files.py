@@ -1,9 +1,7 @@
 import argparse
 import collections
 import datetime
-import os
 import pathlib
-import pickle
 import zipfile
 
 import numpy as np
@@ -13,7 +11,7 @@ from support.trees import assert_same, bits
 from torch import nn
 
 import portackpt
-from portackpt._tools.convert.api import convert
+from portackpt import convert
 
 FORMATS = pytest.mark.parametrize("is_old", [False, True], ids=["zip", "old"])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
@@ -75,7 +73,7 @@ def test_tensors_of_every_kind_go_in_and_come_back_out(is_old):
     assert convert("in.pt", "run.h5") == []
     assert convert("run.h5", "out.pt", old_format=is_old) == []
     assert zipfile.is_zipfile("out.pt") != is_old
-    for found in portackpt.load("run.h5"), torch.load("out.pt", weights_only=True):
+    for found in *map(portackpt.load, ("in.pt", "run.h5")), torch.load("out.pt", weights_only=True):
         assert_same(found, tree)
         assert found["same memory"].data_ptr() == found["base"].data_ptr()
         assert found["rows"].data_ptr() == found["base"][2].data_ptr()
@@ -150,6 +148,7 @@ def test_the_plain_values_of_real_checkpoints_convert(is_old):
     allowed = torch.serialization.get_safe_globals()
     assert convert("in.pt", "run.h5") == []
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
+    assert_same(portackpt.load("in.pt"), tree)
     assert_same(portackpt.load("run.h5"), tree)
     assert convert("run.h5", "out.pt") == []
     assert_same(*(torch.load(name, weights_only=False) for name in ("out.pt", "in.pt")))
@@ -162,8 +161,9 @@ def test_bytes_never_become_the_pointers_of_an_object_array():
             return function, arguments, (1, (1,), np.dtype([("a", "O")]), False, b"\1" * 8)
 
     torch.save(Pointers(), "in.pt")
-    with pytest.raises(portackpt.CorruptError, match="OBJECT"):
-        convert("in.pt", "run.h5")
+    assert portackpt.load("in.pt", rebuild=False)["state"][-1] == b"\1" * 8
+    with pytest.raises(portackpt.UnsupportedError, match=r"calling numpy\S+_reconstruct"):
+        portackpt.load("in.pt")
 
 
 def test_objects_become_state_dicts_that_torch_accepts():
@@ -205,44 +205,6 @@ def test_a_class_of_the_users_becomes_data_and_is_reported():
     assert torch.load("out.pt") == {"settings": {"rate": 0.1}}
 
 
-@FORMATS
-def test_a_pickled_model_gets_advice_that_works(is_old):
-    torch_save(nn.Linear(2, 2), "in.pt", is_old)
-    with pytest.raises(portackpt.UntrustedError, match=r"in\.pt: .*whole pickled model") as caught:
-        convert("in.pt", "run.h5")
-    advice = str(caught.value).partition("imported: ")[2]
-    exec(advice, {"f": "in.pt", "torch": torch, "portackpt": portackpt})
-    assert isinstance(portackpt.load("model.h5"), nn.Linear)
-
-
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
-@FORMATS
-def test_no_code_of_the_file_runs(is_old, monkeypatch):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    torch_save({"x": MakesAFolder()}, "in.pt", is_old)
-    with pytest.raises(portackpt.UntrustedError, match=r"needs \w+\.mkdir.*portackpt\.save"):
-        convert("in.pt", "run.h5")
-    assert os.listdir() == ["in.pt"]
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_torchscript_newer_protocols_and_bare_pickles_get_advice():
-    torch.jit.save(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), "script.pt")
-    torch.save({"w": torch.ones(2)}, "new.pt", pickle_protocol=4)
-    pathlib.Path("bare.pkl").write_bytes(pickle.dumps({}))
-    for name, advice in [
-        ("script.pt", r"TorchScript.*torch\.jit\.load"),
-        ("new.pt", "protocol above 2.*weights_only=False"),
-        ("bare.pkl", r"pickle\.load"),
-    ]:
-        with pytest.raises(portackpt.Error, match=advice):
-            convert(name, "run.h5")
-
-
 def rezip(path, change=lambda name, data: data, **options):
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
@@ -267,16 +229,6 @@ def test_a_big_endian_archive_converts():
     rezip("in.pt", swapped.get)
     convert("in.pt", "run.h5")
     assert_same(portackpt.load("run.h5"), values)
-
-
-def test_an_archive_without_checksums_converts():
-    torch.serialization.set_crc32_options(False)
-    try:
-        torch.save({"w": torch.arange(4.0)}, "in.pt")
-    finally:
-        torch.serialization.set_crc32_options(True)
-    convert("in.pt", "run.h5")
-    assert portackpt.load("run.h5")["w"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_flipped_bit_that_torch_would_load_is_an_error():

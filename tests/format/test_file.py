@@ -4,7 +4,6 @@ import io
 import pickle
 
 import h5py
-import numpy as np
 import pytest
 import torch
 from support.trees import assert_same
@@ -77,11 +76,6 @@ def write_with_h5py(file):
         theirs["x"] = [1.0]
 
 
-def write_with_numpy(file):
-    with file.open("wb") as theirs:
-        np.savez(theirs, x=np.ones(2))
-
-
 def edit_with_h5py(file):
     portackpt.save(TREE, file)
     with h5py.File(file, "r+") as theirs:
@@ -93,14 +87,10 @@ def edit_with_h5py(file):
     [
         (lambda file: file.write_bytes(b""), "an empty file"),
         (lambda file: file.write_text("step,loss\n" * 50), "not HDF5"),
-        (lambda file: torch.save(TREE, file), "portackpt convert"),
-        (lambda file: file.write_bytes(pickle.dumps([1] * 50)), "portackpt convert"),
-        (lambda file: file.write_bytes(b"\2" + bytes(7) + b"{}"), "safetensors.*portackpt convert"),
-        (write_with_numpy, "portackpt convert"),
         (write_with_h5py, "another program.*foreign=True.*portackpt convert"),
         (edit_with_h5py, "lost its seal.*foreign=True.*portackpt convert"),
     ],
-    ids=["empty", "text", "pt", "pickle", "safetensors", "npz", "hdf5", "edited"],
+    ids=["empty", "text", "hdf5", "edited"],
 )
 def test_another_kind_of_file_is_refused_with_the_remedy(file, write, message):
     write(file)

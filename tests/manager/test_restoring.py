@@ -173,11 +173,10 @@ def test_words_in_a_folders_name_do_not_decide_what_is_damage(tmp_path, damage):
         assert manager.restore_latest(state(0)) == 1
 
 
-def test_a_torch_file_under_a_steps_name_is_neither_damage_nor_replaced(tmp_path):
+def test_a_torch_file_under_a_steps_name_is_restored_but_never_replaced(tmp_path):
     manager = save_steps(CheckpointManager(tmp_path), [1])
     torch.save(state(2), manager.path(2))
-    with pytest.raises(portackpt.FormatError, match="portackpt convert"):
-        manager.restore_latest(state(0))
+    assert manager.restore_latest(state(0)) == 2
     with pytest.raises(FileExistsError):
         manager.save(2, state(2))
 

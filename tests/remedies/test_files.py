@@ -67,19 +67,11 @@ def test_a_file_loads_once_it_is_whole(file, remedy, spoil):
     assert_same(portackpt.load(file), TREE)
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        torch.save,
-        lambda tree, file: torch.save(tree, file, _use_new_zipfile_serialization=False),
-        safetensors.torch.save_file,
-    ],
-)
-def test_another_format_loads_once_it_is_converted(file, write):
-    write(TREE, file)
-    with pytest.raises(FormatError, match="turn it into one with `portackpt convert`"):
-        portackpt.load(file)
-    assert_same(restored(converted(file)), TREE)
+def test_a_file_without_checksums_can_be_verified_once_it_is_converted(file):
+    safetensors.torch.save_file(TREE, file)
+    with pytest.raises(FormatError, match="make a checkpoint of it with `portackpt convert`"):
+        portackpt.verify(file)
+    portackpt.verify(converted(file))
 
 
 def test_another_format_is_made_by_converting(file):

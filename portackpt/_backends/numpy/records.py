@@ -47,7 +47,7 @@ def _integers(values: Any) -> Any:
     return values
 
 
-def _dtype(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
+def dtype_of(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
     """`fields` counts them, since descriptions that are shared can stand for any number."""
     if next(fields) > _MOST_FIELDS:
         raise Unstorable(f"a NumPy dtype of more than {_MOST_FIELDS:,} fields")
@@ -58,10 +58,10 @@ def _dtype(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
         offsets, [size] = _integers(description["offsets"]), _integers([description["itemsize"]])
         if len(offsets) != len(names) or not all(type(name) is str for name in names):
             raise TypeError("it does not have a name and an offset for each field")
-        formats = [_dtype(each, fields) for each in formats]
+        formats = [dtype_of(each, fields) for each in formats]
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     if type(description) is tuple:
-        return np.dtype((_dtype(description[0], fields), _integers(description[1])))
+        return np.dtype((dtype_of(description[0], fields), _integers(description[1])))
     if not _PLAIN_DTYPE.fullmatch(description):  # NumPy has a whole language for other strings
         raise ValueError("its description is not a dtype")
     known = dtypes.to_numpy(description) if description in DTYPES else None
@@ -71,7 +71,7 @@ def _dtype(description: Any, fields: Iterator[int]) -> np.dtype[Any]:
 def _description(dtype: np.dtype[Any]) -> dict[str, Any]:
     description = _describe(dtype)
     if dtype.kind == "V":
-        _dtype(description, itertools.count())  # raises if `load` would
+        dtype_of(description, itertools.count())  # raises if `load` would
     return {"description": description}
 
 
@@ -85,7 +85,7 @@ def _split(value: Any) -> dict[str, Any]:
     return {**fields, "data": list(array.flat)}
 
 
-def _join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) -> Any:
+def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) -> Any:
     # Bytes must never become the pointers of an object array.
     if len(shape) > MAX_RANK or min(_integers(shape), default=0) < 0:
         raise ValueError("its shape is not valid")
@@ -106,13 +106,13 @@ def _join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any)
 
 
 DTYPE = Record(
-    "numpy_dtype", None, _description, lambda description: _dtype(description, itertools.count())
+    "numpy_dtype", None, _description, lambda description: dtype_of(description, itertools.count())
 )
 OTHER = Record(
     "numpy_other",
     None,
     _split,
-    _join,
+    join,
     {"dtype": np.dtype, "shape": tuple, "scalar": bool, "data": (bytes, list)},
     is_shared=True,
 )

@@ -6,12 +6,13 @@ import functools
 import types
 from typing import Any
 
-from ..._engine import trust
+from ..._engine import refusals, trust
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
-from ..._engine.kind import Atom, Kind, Parts, Unstorable
+from ..._engine.kind import Atom, Kind, Parts, Role, Unstorable, Value
 from ..._engine.match import Matcher
 from ..._engine.site import Site
+from ..._engine.survey import Survey
 from ..._errors import UnsupportedError
 from ..._file import atoms, paths
 from ..._file.entry import Entry
@@ -51,6 +52,26 @@ class Callable(Atom):
             matcher.findings.restored(site.path, site.entry.path)
         else:
             matcher.replace(site)
+
+
+class Call(Value):
+    """What a pickle would have called something for."""
+
+    name = "call"
+
+    def class_of(self, obj: Any) -> type | None:
+        return None
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        return dict(parts.items)
+
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        if survey.rebuild:
+            function = node.get("function")
+            name = survey.file.text(function, path) if function and function.is_leaf else "code"
+            why = f"it is made by calling {name[:200]}, which portackpt never does"
+            raise refusals.cannot_load(path, why, "get it as data from `load` with rebuild=False")
+        return Role.FREE
 
 
 class Partial(Kind):
@@ -106,4 +127,4 @@ class Method(Kind):
 
 
 CALLABLE = Callable()
-KINDS: list[Kind] = [CALLABLE, Partial(), Method()]
+KINDS: list[Kind] = [CALLABLE, Call(), Partial(), Method()]

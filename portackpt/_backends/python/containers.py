@@ -124,7 +124,8 @@ class Mapping(Container):
         else:
             dict.update(blank, parts.items)
         if self.base is collections.defaultdict:
-            blank.default_factory = parts.extras["factory"]
+            factory = parts.extras["factory"]  # only its name, if it is not trusted
+            blank.default_factory = None if type(factory) is str else factory
         return self._with_attributes(blank, parts)
 
     def get(self, obj: Any, key: Any) -> Any:

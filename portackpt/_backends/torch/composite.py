@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from ..._engine.kind import Unstorable
-from . import dtypes, layout, sparse, torch_private
+from ..._file.strides import c_strides
+from . import dtypes, sparse, torch_private
 
 Components = dict[str, torch.Tensor]
 
@@ -135,7 +136,7 @@ def _join_quantized(attrs: dict[str, Any], components: Components) -> torch.Tens
     if _QUANTIZED[attrs["dtype"]][1] == 1:
         strides = values.stride()
     else:
-        strides = layout.c_strides(shape)
+        strides = c_strides(shape)
         if values.storage_offset() or not values.is_contiguous():
             values = values.clone(memory_format=torch.contiguous_format)
     empty = (0,) * len(shape) or (0,)

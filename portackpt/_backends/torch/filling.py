@@ -21,6 +21,7 @@ from ..._file import paths
 from ..._file.dtypes import keeps_kind
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node
+from ..._file.strides import c_strides, overlapping_runs, span
 from ..python import context
 from . import copies, dtypes, identity, layout, subclasses, torch_private
 from .identity import PLAIN_CLASSES
@@ -85,7 +86,7 @@ def check_target(tensor: torch.Tensor, path: str) -> None:
             "portackpt.distributed.StorageReader"
         )
     if _has_memory(tensor) and tensor.numel():
-        end = tensor.storage_offset() + layout.span(tensor.shape, tensor.stride())
+        end = tensor.storage_offset() + span(tensor.shape, tensor.stride())
         if end * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise UnsupportedError(
                 f"{paths.shown(path)} has no memory, since its storage was freed, as offloading "
@@ -209,7 +210,7 @@ def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
         i: place for i in firsts(range(len(fills)), id) if (place := _place(matcher, fills[i]))
     }
     indices = list(places)
-    for run in layout.overlapping_runs(list(places.values())):
+    for run in overlapping_runs(list(places.values())):
         distinct = firsts(sorted(indices[position] for position in run), layout.view_key)
         distinct = sorted(
             (i for i in distinct if fills[i].entry.stored.is_dense), key=places.__getitem__
@@ -236,9 +237,9 @@ def _place(matcher: Matcher, fill: Fill) -> tuple[int, int, int] | None:
 def _check_expanded(matcher: Matcher, fill: Fill) -> None:
     """Elements that share their memory can only take values that were shared as well."""
     node, tensor = fill.entry.stored, fill.array
-    saved = node.attrs.get("strides") or layout.c_strides(node.shape)
+    saved = node.attrs.get("strides") or c_strides(node.shape)
     steps = list(zip(tensor.shape, tensor.stride(), saved, strict=False))
-    room = layout.span(tensor.shape, tensor.stride())
+    room = span(tensor.shape, tensor.stride())
     is_folded = room < math.prod(size for size, own, _ in steps if own) and saved != tensor.stride()
     if is_folded or any(size > 1 and not own and theirs for size, own, theirs in steps):
         matcher.findings.refuse(

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,9 +11,9 @@ import torch
 
 from ... import _core
 from ..._engine.leaf import CPU, Memory, Spec
+from ..._file.strides import Shape, c_strides, span
+from ..._file.strides import overlaps as overlapping_arrays
 from . import dtypes, torch_private
-
-Shape = tuple[int, ...]
 
 _HUGE_PAGE = 2 << 20
 _MOST_WASTE, _MOST_WASTE_IN_ALL = 64 << 10, 64 << 20
@@ -27,22 +25,6 @@ class Place(NamedTuple):
     space: int
     begin: int
     end: int
-
-
-@functools.lru_cache(maxsize=1024)
-def c_strides(shape: Shape) -> Shape:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= max(size, 1)
-    return tuple(reversed(strides))
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from the first to the last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def spec_of(tensor: torch.Tensor) -> Spec:
@@ -82,42 +64,14 @@ def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     return place_of(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride(), flags
 
 
-def overlapping_runs(places: Sequence[tuple[int, int, int]]) -> Iterator[list[int]]:
-    """The indices of the places that overlap, run by run."""
-    begins, ends = (sorted(map(operator.itemgetter(side), places)) for side in (1, 2))
-    if all(map(operator.le, ends, begins[1:])):
-        return  # the usual case, found at a fraction of the cost
-    run: list[int] = []
-    run_space = run_end = -1
-    for index in sorted(range(len(places)), key=places.__getitem__):
-        space, begin, end = places[index]
-        if space != run_space or begin >= run_end:
-            if len(run) > 1:
-                yield run
-            run, run_space, run_end = [], space, end
-        run.append(index)
-        if end > run_end:
-            run_end = end
-    if len(run) > 1:
-        yield run
-
-
 def overlaps(
     places: Sequence[tuple[int, int, int]], tensor_at: Callable[[int], torch.Tensor]
 ) -> dict[int, tuple[int, int]]:
-    """For each tensor that overlaps another, by index: a storage number and an element offset."""
-    found = {}
-    # Numbered in the tree's order, since addresses differ from run to run.
-    for number, run in enumerate(sorted(overlapping_runs(places), key=min)):
-        tensors = {index: tensor_at(index) for index in run}
-        sizes = {index: tensors[index].element_size() for index in run}
-        base = places[run[0]][1]
-        base -= base % max(sizes.values())
-        for index, size in sizes.items():
-            offset, misaligned = divmod(places[index][1] - base, size)
-            if not (misaligned or tensors[index].is_conj() or tensors[index].is_neg()):
-                found[index] = number, offset
-    return found
+    def element_of(index: int) -> tuple[int, bool]:
+        tensor = tensor_at(index)
+        return tensor.element_size(), tensor.is_conj() or tensor.is_neg()
+
+    return overlapping_arrays(places, element_of)
 
 
 def wrap(capsule: Any, dtype: str) -> torch.Tensor:

@@ -17,6 +17,7 @@ from ..._engine.survey import Survey
 from ..._file import names, paths
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node
+from ..._file.strides import c_strides
 from ..python import context, objects
 from . import dtypes, identity, layout, torch_private
 
@@ -94,7 +95,7 @@ class Subclass(Value):
             if not all(isinstance(each, torch.Tensor) for each in parts.items.values()):
                 raise TypeError("it can only be made of torch's tensors")
             shape = attrs["shape"]
-            strides = attrs.get("strides") or layout.c_strides(shape)
+            strides = attrs.get("strides") or c_strides(shape)
             rest = parts.extras["context"]
             made = cls.__tensor_unflatten__(parts.items, rest, torch.Size(shape), strides)
         if attrs.get("parameter") and not isinstance(made, nn.Parameter):

@@ -16,6 +16,7 @@ from ..._engine.kind import Unstorable
 from ..._errors import LimitError, UnsupportedError
 from ..._file import paths
 from ..._file.node import Node
+from ..._file.strides import Shape, c_strides
 from ..._file.writer import InMemory, Staged
 from . import composite, dtypes, identity, layout, subclasses, torch_private
 from .writing import STAGER
@@ -54,7 +55,7 @@ class TensorTable:
         if encoder is not None:
             encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.usual))
             encoder.agenda.add(Pass.END, self._note_overlaps)
-        self._patterns: dict[tuple[Any, ...], tuple[Node, layout.Shape]] = {}
+        self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
         self.subclasses: dict[Node | None, Node] = {}  # by their first inner tensors
@@ -144,7 +145,7 @@ class TensorTable:
             place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
         else:
             place = layout.place_of(tensor)
-        if tensor.stride() != layout.c_strides(shape):
+        if tensor.stride() != c_strides(shape):
             node.attrs = {**attrs, "strides": tensor.stride()}
         if place[0] == 0:
             end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]

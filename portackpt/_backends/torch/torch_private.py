@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -340,26 +340,6 @@ def swap(tensor: torch.Tensor, new: torch.Tensor) -> None:
 
 
 # The files of torch.save.
-
-
-def unpickle_weights(
-    pickled: IO[bytes], storage_for: Callable[[str, torch.dtype, int, str], torch.UntypedStorage]
-) -> Any:
-    """As a weights-only `torch.load`, with memory from `storage_for(key, dtype, count, device)`."""
-    from torch import _weights_only_unpickler
-
-    def persistent_load(saved: Any) -> Any:
-        _, cls, key, device, count = saved
-        dtype = torch.uint8 if cls is torch.UntypedStorage else cls.dtype
-        storage = storage_for(key, dtype, count, device)
-        return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
-
-    unpickler: Any = _weights_only_unpickler.Unpickler(pickled, encoding="utf-8")
-    unpickler.persistent_load = persistent_load
-    try:
-        return unpickler.load()
-    finally:
-        torch._utils._validate_loaded_sparse_tensors()  # type: ignore[no-untyped-call]
 
 
 def storage_class(dtype: torch.dtype) -> type | None:

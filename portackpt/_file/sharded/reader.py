@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from ... import _core
 from ..._storage.folders import Folder
 from ..._storage.progress import Advance
 from .. import dtypes
+from ..capsules import address_of
 from ..node import Node
 from . import boxes, shards
 from .boxes import Axis, Box
@@ -19,15 +19,6 @@ from .index import Index, Tensor
 from .shards import Shard
 from .tiling import Point
 from .transfer import Request, Transfer
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _address_of(capsule: Any) -> int:
-    """A DLPack tensor starts with the pointer to its data."""
-    return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0
 
 
 class _Part(NamedTuple):
@@ -110,7 +101,7 @@ class ShardedReader:
             damaged += self._blame(shard, [owners[each] for each in failed])
         capsules = _core.allocate([(node.dtype, node.shape) for node in pieced])
         made.update(zip((node.id for node in pieced), capsules, strict=True))
-        requests = [(node.id, 0, node.nbytes, _address_of(made[node.id])) for node in pieced]
+        requests = [(node.id, 0, node.nbytes, address_of(made[node.id])) for node in pieced]
         damaged += self.read_into(requests, verify, keep_cached, progress)
         return [made[each] for each in ids], damaged
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from . import terminal
 
-_FILE = "a checkpoint: a path or an fsspec URL"
+_FILE = "a path or a URL: a checkpoint, a torch, safetensors or .npz file, or a model's folder"
 _EXIT_STATUS = (
     "Exit status: 0 for success, 1 if diff finds a difference or verify finds damage, "
     "2 for any other failure."
@@ -90,7 +90,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
     convert = command("convert", "convert from or to torch, safetensors and NumPy files")
     convert.add_argument("source", metavar="SRC", help="recognised by its content")
-    convert.add_argument("destination", metavar="DST", help="its extension chooses the format")
+    convert.add_argument(
+        "destination",
+        metavar="DST",
+        help="its extension chooses the format; a final / makes a folder for from_pretrained",
+    )
     convert.add_argument(
         "--subtree",
         default="",
@@ -101,7 +105,14 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--shard-size",
         type=_size,
         metavar="SIZE",
-        help="the largest shard, such as 500MB or 2GiB, if DST ends in .safetensors.index.json",
+        help="the largest shard, such as 500MB or 2GiB, if DST ends in .index.json or /",
+    )
+    convert.add_argument(
+        "--trusted",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the class or the package of a model's config, if that is not Transformers' own",
     )
     convert.add_argument(
         "--old-format", action="store_true", help="write the format of torch before 1.6"
@@ -113,13 +124,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             action="store_true",
             help="also read HDF5 that another program wrote or edited, through h5py",
         )
-    for each in (inspect, verify, diff):
+    for each in (inspect, verify, diff, convert):
         each.add_argument(
             "--base",
             metavar="BASE",
             help="the base of an incremental checkpoint, or its folder, if it is not beside it",
         )
-    for each in (inspect, verify, diff, convert):
         each.add_argument(
             "--progress",
             action=argparse.BooleanOptionalAction,

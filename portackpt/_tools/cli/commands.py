@@ -13,6 +13,7 @@ from ..._file import paths
 from ..._file.collector import collector_paused
 from ..._file.entry import Entry
 from ..._file.file import File
+from ..._formats import open_file
 from ..._storage import streams
 from ..listing.matches import matches, pruned
 from . import terminal
@@ -35,7 +36,7 @@ def _about(file: str) -> Iterator[None]:
 def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
-        opened = File(file, foreign=options.foreign, only_lists=only_lists, base=options.base)
+        opened = open_file(file, foreign=options.foreign, only_lists=only_lists, base=options.base)
     opened.verifies = not opened.is_foreign
     return opened
 
@@ -131,6 +132,8 @@ def _convert(options: Namespace) -> int:
         subtree=options.subtree,
         shard_size=options.shard_size,
         old_format=options.old_format,
+        trusted=options.trusted,
+        base=options.base,
         progress=_wants_bar(options),
     )
     for line in notes:

@@ -1,1 +1,1 @@
-"""`portackpt convert`. Every other format is read into a checkpoint, or written from one."""
+"""`portackpt convert`. Whatever `load` opens is read as entries, and written in any format."""

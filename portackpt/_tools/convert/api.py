@@ -1,18 +1,19 @@
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 
-from ..._errors import FormatError, UnsupportedError, naming
+from ..._engine.trust import Trusted
+from ..._errors import UnsupportedError, naming
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from ..._file.writer import write_tree
+from ..._formats import STREAMED, open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, indexes, npz, safetensors_files, sources, torch_files
+from . import checkpoints, hub, indexes, npz, safetensors_files, subtrees, torch_files
 
 _TARGETS = {
     "checkpoint": (".h5", ".hdf5"),
@@ -20,58 +21,61 @@ _TARGETS = {
     "safetensors": (".safetensors",),
     "shards": (indexes.EXTENSION,),
     "npz": (".npz",),
+    "folder": tuple(dict.fromkeys(("/", os.sep))),
 }
+_SEVERAL_FILES = ("shards", "folder")
 
 
 def convert(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
     *,
-    subtree: str = "",
+    subtree: str | None = None,
     shard_size: int | None = None,
     old_format: bool = False,
+    trusted: Trusted = (),
     progress: Progress = None,
+    storage_options: streams.StorageOptions = None,
+    base: streams.FileLike | None = None,
 ) -> list[str]:
-    """Convert a file, known by its content, to the format that `destination`'s extension names.
+    """Convert whatever `load` opens to the format that `dst`'s extension names.
 
-    Returns a line for each thing that the result does not hold as the source did. With
-    `subtree`, what is at that path takes the place of the whole.
+    A `dst` that ends in "/" becomes a folder for Transformers' `from_pretrained`; only a config
+    class from outside Transformers has to be `trusted`. With `subtree`, what is at that path takes
+    the place of the whole. Returns a line for each thing that the result does not hold as the
+    source did.
     """
-    source, destination = os.fspath(source), os.fspath(destination)
+    source, destination = (streams.with_options(os.fspath(f), storage_options) for f in (src, dst))
+    base, subtree = streams.with_options(base, storage_options), (subtree or "").strip("/")
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
-        if subtree.strip("/") and target == "checkpoint":
-            raise UnsupportedError(
-                "a subtree can only be exported to another format; for a checkpoint of it, run "
-                f"portackpt.save(portackpt.open(source).load({subtree!r}, rebuild=False), ...)"
-            )
     pending.queue.wait_for(source)
     pending.queue.wait_for(destination)
-    folder, losses, edits = _folder_of(destination), Notes(), Notes()
-    with naming(streams.name_of(source)), contextlib.ExitStack() as stack:
-        opened = _open(source)
-        if isinstance(opened, File):
-            top = _subtree(stack.enter_context(opened), subtree)
-            checkpoints.accept_edits(opened, edits)
-            checkpoints.note_foreign_losses(opened, losses)
-            root, parts = checkpoints.copy_of(opened), _files_in(source)
-        else:
-            importer = sources.Importer(stack, folder, losses, progress)
-            root, parts = importer.root_of(opened), importer.shards
-        _protect(
-            source, parts, destination, is_lossless=target == "checkpoint" and not losses.lines()
-        )
+    _check_place(destination, is_folder=target == "folder")
+    with (
+        naming(streams.name_of(source)),
+        open_file(source, STREAMED, foreign=True, base=base) as file,
+    ):
+        top, edits = _subtree(file, subtree), Notes()
+        checkpoints.accept_edits(file, edits)
+        losses = file.other.notes if file.other else Notes()
+        checkpoints.note_foreign_losses(file, losses)
+        is_lossless = target == "checkpoint" and not (subtree or losses.lines())
+        _protect(source, _parts_of(file, source), destination, is_lossless=is_lossless)
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
-            write_tree(root, destination, True, progress, label)
+            root = subtrees.root_of(top, losses) if subtree else file.root
+            write_tree(checkpoints.copy_of(file, root), destination, True, progress, label)
             return edits.lines() + losses.lines()
-        if not isinstance(opened, File):
-            between = stack.enter_context(output.scratch_file(folder))
-            write_tree(root, between, False, progress, "Reading")
-            top = _subtree(stack.enter_context(File(between)), subtree)
-        reader = PieceReader(top.file)
-        with tracking(progress, label, reader.nbytes) as top.file.advance:
-            _export(top, reader, destination, target, losses, shard_size, old_format)
+        reader, size = PieceReader(file), shard_size or indexes.SHARD_SIZE
+        path = _local(destination) or destination
+        with tracking(progress, label, reader.nbytes) as file.advance:
+            if target == "folder":
+                hub.write(top, reader, path, size, losses, trusted, None if subtree else source)
+            elif target == "shards":
+                indexes.write(top, reader, path, size, losses)
+            else:
+                _write_file(top, reader, destination, target, losses, old_format)
     return edits.lines() + losses.lines()
 
 
@@ -81,19 +85,9 @@ def _subtree(file: File, path: str) -> Entry:
     return found.selected(as_state_dict=True)
 
 
-def _export(
-    top: Entry,
-    reader: PieceReader,
-    destination: str,
-    target: str,
-    notes: Notes,
-    shard_size: int | None,
-    old_format: bool,
+def _write_file(
+    top: Entry, reader: PieceReader, destination: str, target: str, notes: Notes, old_format: bool
 ) -> None:
-    if target == "shards":
-        path = _local(destination) or destination
-        indexes.write(top, reader, path, shard_size or indexes.SHARD_SIZE, notes)
-        return
     with output.replacing(destination) as out:
         if target == "torch":
             torch_files.write(top, reader, out, notes, is_old=old_format)
@@ -108,14 +102,15 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
     if target is None:
         known = ", ".join(end for ends in _TARGETS.values() for end in ends)
         raise UnsupportedError(f"the extension chooses the format; end the name in one of {known}")
-    if shard_size is not None and (target != "shards" or shard_size < 1):
+    if shard_size is not None and (target not in _SEVERAL_FILES or shard_size < 1):
         raise UnsupportedError(
-            f"shards need a size above zero, and a destination that ends in {indexes.EXTENSION}"
+            f"shards need a size above zero, and a destination that ends in {indexes.EXTENSION} "
+            "or /"
         )
     if old_format and target != "torch":
         raise UnsupportedError("only torch has an old format; end the name in .pt")
-    if target == "shards" and _local(destination) is None:
-        raise UnsupportedError("shards are written to a local folder; upload them afterwards")
+    if target in _SEVERAL_FILES and _local(destination) is None:
+        raise UnsupportedError("several files are written only locally; upload them afterwards")
     if target == "torch":
         torch_files.check_can_write()
     return target
@@ -126,40 +121,25 @@ def _local(name: str) -> str | None:
     return os.fsdecode(place) if isinstance(place, bytes) else None
 
 
-def _folder_of(destination: str) -> str | None:
-    """Temporary files go there too, since the system's folder for them is often small."""
+def _check_place(destination: str, *, is_folder: bool) -> None:
     path = _local(destination)
     if path is None:
-        return None
-    folder = os.path.dirname(os.path.realpath(path))
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(errno.ENOENT, "the folder does not exist; create it first", folder)
-    if os.path.isdir(path):
+        return
+    above = os.path.dirname(os.path.realpath(path))
+    if not os.path.isdir(above):
+        raise FileNotFoundError(errno.ENOENT, "the folder does not exist; create it first", above)
+    if os.path.isdir(path) and not is_folder:
         raise IsADirectoryError(errno.EISDIR, "this is a folder; name a file in it", path)
     if os.path.exists(path) and not os.access(path, os.W_OK):  # a rename would not ask
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-    return folder
 
 
-def _files_in(source: str) -> list[str]:
+def _parts_of(file: File, source: str) -> list[str]:
+    """The other files that it is read from."""
     path = _local(source)
-    return [each.path for each in os.scandir(path)] if path and os.path.isdir(path) else []
-
-
-def _open(source: str) -> File | bytes | streams.Source:
-    """A checkpoint, or the bytes of a file in one of the other formats."""
-    try:
-        return File(source, foreign=True)
-    except (FormatError, IsADirectoryError):
-        if inside := sorted(_files_in(source)):
-            for end in (".index.json", ".safetensors", ".bin"):
-                if found := next((each for each in inside if each.endswith(end)), None):
-                    raise FormatError(f"this is a folder; name a file, such as {found}") from None
-            raise
-        other = streams.open_source(source)
-        if sources.format_of(sources.head_of(other)) is None:
-            raise
-        return other
+    if file.sharded and path:
+        return [each.path for each in os.scandir(path)]
+    return file.other.shards if file.other else []
 
 
 def _protect(source: str, parts: list[str], destination: str, *, is_lossless: bool) -> None:

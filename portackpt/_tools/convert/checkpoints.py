@@ -11,7 +11,7 @@ from ..._file.streaming import PieceReader
 from ..._file.writer import Streamed
 
 
-def copy_of(file: File) -> Node:
+def copy_of(file: File, top: Node) -> Node:
     """The same tree, of nodes that a writer can number."""
     reader = PieceReader(file)
     copies: dict[Node, Node] = {}
@@ -28,7 +28,7 @@ def copy_of(file: File) -> Node:
                 copies[node] = Node(node.attrs, None, node.dtype, node.shape, node.nbytes, data)
         return copies[node]
 
-    root = copy(file.root)
+    root = copy(top)
     root.attrs = {name: v for name, v in root.attrs.items() if name not in OF_THE_FILE}
     return root
 

@@ -14,6 +14,10 @@ from ..._file.node import KEYS, METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS,
 from ..._file.notes import Notes
 
 NOT_STATE = "left out, as it is no part of its module's state dict"
+_CLASSES = "objects lost their classes and settings"
+_FLAGS = "being a Parameter or requiring a gradient is not kept"
+_MARKS = "a tensor's own class or attributes are not kept"
+OF_OBJECTS = (_CLASSES, _FLAGS, _MARKS)
 
 _NAME_OF_THE_ROOT = "value"
 
@@ -89,14 +93,14 @@ def _leaves(file: File, top: Node, notes: Notes) -> Iterator[tuple[str, Node]]:
 
 def _note_group(path: str, node: Node, notes: Notes) -> None:
     if node.get(OBJECT) or "class" in node.attrs:
-        notes.add("objects lost their classes and settings", paths.shown(path))
+        notes.add(_CLASSES, paths.shown(path))
     elif not any(node.items()) and path:
         notes.add("left out, as it is empty", path)
     elif path or node.type not in ("dict", "ordered_dict"):
         notes.add("nesting became names joined by dots", paths.shown(path))
     for name, record in (node.get(TENSORS) or Node({})).items():
         if record.children or "class" in record.attrs:
-            notes.add("a tensor's own class or attributes are not kept", paths.join(path, name))
+            notes.add(_MARKS, paths.join(path, name))
     if node.at(".attributes/_metadata"):
         notes.add("a state dict's module versions (_metadata) are not kept", paths.shown(path))
 
@@ -105,7 +109,7 @@ def _note_annotations(key: str, node: Node, notes: Notes) -> None:
     if node.device != "cpu":
         notes.add(f"the saved device {node.device} is not kept", key)
     if node.attrs.keys() & {"parameter", "requires_grad"}:
-        notes.add("being a Parameter or requiring a gradient is not kept", key)
+        notes.add(_FLAGS, key)
     if node.attrs.keys() & {"strides", "storage", "order"}:
         notes.add("stored in C order and in memory of its own, unlike the original", key)
 

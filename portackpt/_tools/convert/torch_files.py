@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from ..._engine import registry
 from ..._engine.trust import Trust
@@ -12,25 +12,13 @@ from ..._file.file import File
 from ..._file.node import OBJECT, PLAIN
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._storage.progress import Progress
 from . import flat
-
-if TYPE_CHECKING:
-    from ..._backends.torch.files.reader import TorchReader
 
 
 def check_can_write() -> None:
     if registry.lacking("torch"):
         otherwise = "convert to .safetensors or .npz"
         raise registry.not_installed("writing a torch file", "torch", otherwise)
-
-
-def new_reader(scratch: str | None, notes: Notes, progress: Progress) -> TorchReader:
-    if registry.lacking("torch"):
-        raise registry.not_installed("reading a torch file", "torch")
-    from ..._backends.torch.files.reader import TorchReader
-
-    return TorchReader(scratch, notes, progress)
 
 
 def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:

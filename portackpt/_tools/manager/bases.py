@@ -128,5 +128,5 @@ class Bases:
 
 def _rewrite(path: str, earlier: Earlier | None) -> None:
     with naming(streams.name_of(path)), File(path) as file:
-        refer(root := copy_of(file), path, earlier)
+        refer(root := copy_of(file, file.root), path, earlier)
         write_tree(root, path, True, None)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import portackpt
-from portackpt._backends.torch import layout
 from portackpt._engine.trust import DEFAULT
+from portackpt._file import strides
 
 from .samples import TRUSTED
 
@@ -73,7 +73,7 @@ def _check_tensor(tensor):
     if tensor.layout != torch.strided:
         _check_sparse(tensor)
     elif tensor.numel():
-        end = tensor.storage_offset() + layout.span(tensor.shape, tensor.stride())
+        end = tensor.storage_offset() + strides.span(tensor.shape, tensor.stride())
         in_a_byte = {torch.quint4x2: 2, torch.quint2x4: 4}.get(tensor.dtype, 1)
         if end * tensor.element_size() > in_a_byte * tensor.untyped_storage().nbytes():
             raise Finding("a tensor reaches outside its memory")

@@ -1,1 +1,1 @@
-"""The files of `torch.save`, which `convert` reads and writes a piece at a time."""
+"""Writes the files of `torch.save`, a piece at a time."""

@@ -21,7 +21,7 @@ from ...._errors import UnsupportedError
 from ...._file import names, paths
 from ...._file.entry import Entry
 from ...._file.node import INFO, OBJECT
-from ... import accelerate
+from ... import accelerate, transformers
 from ...python.comparison import Originals
 from ...state_dicts import as_dict
 from .. import dtypes, filling, torch_private
@@ -92,7 +92,12 @@ class _ModuleMatch:
             self._matcher.coverage.consume(reference)
         self._match_attributes()
         self._refuse_unloadable()
+        is_state_dict = self._keys.groups[""].type != "module"
+        if is_state_dict:
+            self._pass_by_obsolete_keys()
         outcome = self._compare()
+        if is_state_dict and (outcome.missing or outcome.unexpected):
+            self._matcher.findings.advice.add(transformers.advice_on(self._site.obj))
         metadata = self._metadata() if self._code.exists else {}
         if self._code.exists and (outcome.missing or outcome.unexpected or outcome.misfits):
             state = {key: self._placeholder(key, entry) for key, entry in self._saved.items()}
@@ -136,6 +141,12 @@ class _ModuleMatch:
             beside = next(iter(structure.state_tensors(module).values()), first)
             site = Site(module, path, None, entry, self._keys.nearest(prefix), beside=beside)
             attributes.match(matcher, self._kind, site, as_state[prefix], mode=not is_repeat)
+
+    def _pass_by_obsolete_keys(self) -> None:
+        for key in [key for key in self._saved if key not in self._expected]:
+            if transformers.is_obsolete(self._site.obj, key):
+                self._matcher.coverage.excuse(entry := self._saved.pop(key))
+                self._matcher.findings.report.skipped.append(entry.path)
 
     def _refuse_unloadable(self) -> None:
         others = {key: value for key, value in self._expected.items() if key not in self._tensors}

@@ -8,6 +8,7 @@ from torch import nn
 
 from ...._file import names
 from ...._file.entry import Entry
+from ... import transformers
 from .. import torch_private
 from . import structure
 
@@ -23,6 +24,21 @@ class SavedKeys:
         self.groups: dict[str, Entry] = {}  # by prefix
         self.references: list[Entry] = []  # those that were followed
         self._add(entry, root, "")
+        if entry.type != "module" and (base := transformers.base_prefix(root)):
+            self._match_base_model(f"{base}.", has_head=base in torch_private.submodules(root))
+
+    def _match_base_model(self, step: str, *, has_head: bool) -> None:
+        """Transformers saves a base model without the step that a model with a head has for it."""
+        if any(key.startswith(step) for key in self.leaves) == has_head:
+            return
+
+        def moved(key: str) -> str:
+            if not has_head:
+                return key.removeprefix(step)
+            return key if key in self._expected else step + key
+
+        self.leaves = {moved(key): entry for key, entry in self.leaves.items()}
+        self.groups.update({moved(prefix): entry for prefix, entry in self.groups.items()})
 
     def _add(self, entry: Entry, module: nn.Module | None, prefix: str) -> None:
         entry = self.groups[prefix] = self._unwrapped(entry, module, prefix)

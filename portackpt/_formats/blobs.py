@@ -1,0 +1,261 @@
+"""Runs of bytes in a file, a zip archive or memory: fetching them, and summing their CRC-32."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import itertools
+import threading
+import zipfile
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from .. import _core
+from .._errors import CorruptError, LimitError
+from .._file import streaming
+from .._storage import archives, streams
+from .._storage.progress import Advance
+
+_BUFFER = 128 << 10
+_SUMMED_AT_ONCE = 4 << 20
+_CHECKED_AT_ONCE = 32 << 20
+
+
+def cut_short(what: str) -> CorruptError:
+    return CorruptError(
+        f"the file is damaged or cut short ({what}); finish the copy or download, or use another "
+        "copy"
+    )
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, ranges: _core.Ranges) -> None:
+        self._ranges, self._position = ranges, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._ranges.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(0, min(len(buffer), self._ranges.size - self._position))
+        if size:
+            address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+            self._ranges.read([(self._position, size, address)], True, None)
+        self._position += size
+        return size
+
+
+class _Buffered(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        """The size may be a stranger's word, and is set aside before anything is read."""
+        raw: Any = self.raw
+        return super().read(size and min(size, raw._ranges.size))
+
+
+class Part:
+    """One of the files that are read together."""
+
+    def __init__(self, source: bytes | streams.Source, name: str = "", location: str = "") -> None:
+        self.name, self.location = name, location  # of a shard, or a file in a folder
+        self.ranges = _core.Ranges(source)
+        self.size = self.ranges.size
+        self.is_sequential = getattr(source, "parallelism", 0) == 1
+        self.stream: IO[bytes] = _Buffered(_Stream(self.ranges), _BUFFER)
+        self.members: dict[str, Blob] = {}  # if it is a zip archive
+        self._lock = threading.Lock()
+        self._inflating: tuple[Blob, IO[bytes], int] | None = None
+
+    def records(self, offsets: Sequence[int], size: int) -> list[bytes]:
+        """A few bytes at each offset, fetched in parallel."""
+        room = np.empty((len(offsets), size), np.uint8)
+        addresses = itertools.count(room.ctypes.data, size)
+        self.ranges.read(list(zip(offsets, itertools.repeat(size), addresses)), True, None)
+        return [row.tobytes() for row in room]
+
+    def unzip(self) -> None:
+        with archives.reading():
+            self._archive = zipfile.ZipFile(self.stream)
+            archives.check_directory(self._archive, self.size)
+        members = self._archive.infolist()
+        has_sums = any(member.CRC for member in members)  # torch can be told not to compute them
+        for member in members:
+            crc = member.CRC if has_sums else None
+            self.members[member.filename] = Blob(self, None, member.file_size, crc, member)
+            del member.CRC  # or zipfile would check it, whatever `verify` says
+            self.is_sequential |= self.members[member.filename].is_compressed
+
+    def locate(self, blobs: Iterable[Blob]) -> None:
+        """Where a member's bytes start is known only to its own header."""
+        members = {blob: blob.member for blob in blobs if blob.offset is None and blob.member}
+        starts = [member.header_offset for member in members.values()]
+        headers = self.records(starts, archives.LOCAL_HEADER.size)
+        for (blob, member), header in zip(members.items(), headers, strict=True):
+            with archives.reading():
+                blob.offset = archives.data_offset(member, header)
+
+    def inflate(self, request: Request) -> None:
+        """A request that goes on from the one before does not start the member again."""
+        blob, start, size, address = request
+        with self._lock, archives.reading():
+            last, self._inflating = self._inflating, None
+            if last is None or last[0] is not blob or last[2] > start:
+                last = blob, self._archive.open(blob.member or ""), 0
+            _, file, position = last
+            deque(streaming.read_pieces(file, start - position), 0)
+            for piece in streaming.read_pieces(file, size):
+                ctypes.memmove(address, piece, len(piece))
+                address += len(piece)
+            self._inflating = blob, file, start + size
+
+
+class Blob:
+    """`home` is a file, or an array of the bytes. `offset` is None until a member is located."""
+
+    __slots__ = ("crc", "home", "is_sound", "member", "offset", "size")
+
+    def __init__(
+        self,
+        home: Part | np.ndarray[Any, Any],
+        offset: int | None,
+        size: int,
+        crc: int | None = None,
+        member: zipfile.ZipInfo | None = None,
+    ) -> None:
+        self.home, self.offset, self.size, self.crc, self.member = home, offset, size, crc, member
+        self.is_sound = crc is None  # nothing is left to check
+
+    @classmethod
+    def of(cls, data: Any) -> Blob:
+        """Bytes, or an array in C order."""
+        is_array = isinstance(data, np.ndarray)
+        array = data.reshape(-1).view(np.uint8) if is_array else np.frombuffer(data, np.uint8)
+        return cls(array, 0, array.size)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.member is not None and self.member.compress_type != zipfile.ZIP_STORED
+
+    @property
+    def name(self) -> str:
+        shard = self.home.name if isinstance(self.home, Part) else ""
+        return "/".join(filter(None, (shard, self.member.filename if self.member else "")))
+
+    def read(self, start: int = 0, size: int | None = None) -> np.ndarray[Any, Any]:
+        room = np.empty(self.size - start if size is None else size, np.uint8)
+        fetch([Request(self, start, room.size, room.ctypes.data)], True, None)
+        return room
+
+    def contents(self, *, is_parsed: bool = True) -> bytes:
+        """Always checked. Parsing takes far more time and memory for a byte than copying does."""
+        if is_parsed and self.member and self.size > (1 << 18) + 32 * self.member.compress_size:
+            raise LimitError(
+                f"the {self.member.compress_size:,} bytes of {self.name} expand to {self.size:,}; "
+                "if that is meant, unpack the archive and zip it again without compression"
+            )
+        room = self.read()
+        if failing([Request(self, 0, self.size, room.ctypes.data)]):
+            raise cut_short(f"{self.name} fails its checksum")
+        return room.tobytes()
+
+
+class Request(NamedTuple):
+    blob: Blob
+    start: int
+    size: int
+    address: int
+
+
+def fetch(requests: Iterable[Request], keep_cached: bool | None, progress: Advance) -> None:
+    stored: defaultdict[Part, list[Request]] = defaultdict(list)
+    for request in requests:
+        blob, start, size, address = request
+        if isinstance(blob.home, Part) and not blob.is_compressed:
+            stored[blob.home].append(request)
+            continue
+        if isinstance(blob.home, Part):
+            blob.home.inflate(request)
+        else:
+            ctypes.memmove(address, blob.home.ctypes.data + (blob.offset or 0) + start, size)
+        if progress:
+            progress(size)
+    for part, some in stored.items():
+        part.locate(request.blob for request in some)
+        ranges = [((blob.offset or 0) + start, size, at) for blob, start, size, at in some]
+        part.ranges.read(ranges, keep_cached, progress)
+
+
+def failing(requests: Sequence[Request]) -> set[Blob]:
+    """Of blobs that have just been read whole."""
+    return _judge(_add_sums({}, requests))
+
+
+def check(blobs: Iterable[Blob], keep_cached: bool | None, progress: Advance = None) -> set[Blob]:
+    """Reads them only for their checksums. Returns those that fail."""
+    summed = [blob for blob in blobs if blob.crc is not None]
+    room = np.empty(min(_CHECKED_AT_ONCE, sum(blob.size for blob in summed)), np.uint8)
+    sums = dict.fromkeys(summed, 0)
+    for requests in _windows(summed, room.ctypes.data, room.size):
+        fetch(requests, keep_cached, progress)
+        _add_sums(sums, requests)
+    return _judge(sums)
+
+
+def _windows(blobs: list[Blob], address: int, room: int) -> Iterator[list[Request]]:
+    requests: list[Request] = []
+    used = 0
+    for blob in blobs:
+        start = 0
+        while size := min(blob.size - start, room - used):
+            requests.append(Request(blob, start, size, address + used))
+            start, used = start + size, used + size
+            if used == room:
+                yield requests
+                requests, used = [], 0
+    yield requests
+
+
+def _add_sums(sums: dict[Blob, int], requests: Sequence[Request]) -> dict[Blob, int]:
+    """Each request goes on from the one before it of the same blob."""
+    pieces = [
+        Request(blob, start + at, min(_SUMMED_AT_ONCE, size - at), address + at)
+        for blob, start, size, address in requests
+        if blob.crc is not None
+        for at in range(0, size, _SUMMED_AT_ONCE)
+    ]
+    if not pieces:
+        return sums
+    from zlib_ng import zlib_ng  # five times as fast as zlib, and it can join sums
+
+    def sum_of(share: list[Request]) -> list[int]:
+        return [zlib_ng.crc32(_at(each.address)[: each.size]) for each in share]
+
+    total = sum(piece.size for piece in pieces)
+    count = min(_core.usable_cores(), 1 + total // _SUMMED_AT_ONCE)
+    shares = [pieces[number::count] for number in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        others = pool.map(sum_of, shares[1:])
+        found = [sum_of(shares[0]), *others]
+    for index, (blob, _, size, _) in enumerate(pieces):
+        more = found[index % count][index // count]
+        sums[blob] = zlib_ng.crc32_combine(sums[blob], more, size) if blob in sums else more
+    return sums
+
+
+def _at(address: int) -> memoryview:
+    return memoryview((ctypes.c_char * _SUMMED_AT_ONCE).from_address(address))
+
+
+def _judge(sums: dict[Blob, int]) -> set[Blob]:
+    for blob, found in sums.items():
+        blob.is_sound = found == blob.crc
+    return {blob for blob in sums if not blob.is_sound}

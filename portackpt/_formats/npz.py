@@ -1,0 +1,52 @@
+"""NumPy's .npz. Arrays of numbers become tensors; others, such as those of text, stay arrays."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any
+
+from numpy.lib import format as npy
+
+from .._core import DTYPES
+from .._file import dtypes, strides
+from .blobs import Blob, Part, cut_short
+from .described import Tensor
+from .pickles.records import sizes
+from .pickles.resolver import Resolver
+from .views import View
+
+EXTENSION = ".npy"
+SHORT_FLOATS = ("bfloat", "float8")
+OWN_DTYPES = [
+    name for name in DTYPES if not name.startswith(SHORT_FLOATS) and dtypes.to_numpy(name)
+]
+
+_LARGEST_HEADER = 10_240  # NumPy reads none that is larger
+
+
+def read(part: Part, resolver: Resolver) -> dict[str, Any]:
+    resolver.allow(len(part.members))
+    part.locate(part.members.values())
+    return {
+        name.removesuffix(EXTENSION): _array(blob, resolver) for name, blob in part.members.items()
+    }
+
+
+def _array(blob: Blob, resolver: Resolver) -> Any:
+    head = io.BytesIO(blob.read(0, min(blob.size, _LARGEST_HEADER)).tobytes())
+    # The third version is the second in UTF-8, which matters only to the names of fields.
+    is_first = npy.read_magic(head) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(head)
+    start, shape = head.tell(), sizes(shape)
+    if dtype.hasobject:
+        return resolver.unpickle(io.BytesIO(blob.contents()[start:]))
+    if start + math.prod(shape) * dtype.itemsize != blob.size:
+        raise cut_short(f"the size of {blob.name} does not fit its shape")
+    if dtype.name not in OWN_DTYPES:
+        resolver.allow(start)
+        whole = io.BytesIO(blob.contents(is_parsed=False))
+        return npy.read_array(whole, allow_pickle=False)
+    steps = strides.c_strides(shape[::-1])[::-1] if is_fortran and 0 not in shape else None
+    return Tensor(View(blob, dtype.name, shape, start, steps, not dtype.isnative))

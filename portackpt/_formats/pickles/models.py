@@ -1,0 +1,86 @@
+"""A whole pickled model, or a TorchScript one, as its state dict."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..._errors import UnsupportedError
+from ..blobs import Blob
+from ..described import Tensor
+from .python_values import modern
+from .records import Record
+from .resolver import OBJECT_RULES, NotKnown, Resolver
+
+# A module's own tensors and its submodules, by name.
+Members = tuple[dict[str, Any], dict[str, Any]]
+
+_CLASS = re.compile(
+    r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
+)
+
+
+def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Members]) -> Any:
+    state: dict[str, Tensor] = OrderedDict()
+
+    def add(module: Any, prefix: str) -> None:
+        tensors, modules = members_of(module)
+        for name, member in (*tensors.items(), *modules.items()):
+            resolver.spend(1 + (len(prefix) + len(name)) // 16)
+            if member is not None and name in modules:
+                add(member, f"{prefix}{name}.")
+            elif isinstance(tensor := resolver.value(member), Tensor):
+                state[prefix + name] = Tensor(tensor.values, tensor.device)
+            elif member is not None:
+                state[prefix + name] = member
+
+    add(top, "")
+    resolver.notes.add("a model became its state dict")
+    return state
+
+
+def _pickled(resolver: Resolver, record: Record) -> Any:
+    def members_of(module: Any) -> Members:
+        if type(module) is not Record:
+            raise NotKnown
+        own = resolver.attributes(modern(resolver, module).state)
+        parameters, buffers, modules = (
+            resolver.of(own.get(table), dict) for table in ("_parameters", "_buffers", "_modules")
+        )
+        transient = resolver.of(own.get("_non_persistent_buffers_set", ()), set, tuple)
+        return {**parameters, **{k: v for k, v in buffers.items() if k not in transient}}, modules
+
+    return _state_dict(resolver, record, members_of)
+
+
+OBJECT_RULES.insert(0, _pickled)
+
+
+def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob]) -> Any:
+    """Only the source in the archive says which attributes are state. It is searched, not run."""
+
+    @functools.cache
+    def classes_in(package: str) -> dict[str, list[str]]:
+        source = archive.get(f"code/{package.replace('.', '/')}.py")
+        found = _CLASS.findall(source.contents().decode() if source else "")
+        return {name: re.findall(r'"([^"]*)"', " ".join(lists)) for name, *lists in found}
+
+    def tensors_of(obj: Any) -> list[str] | None:
+        package, _, name = obj.name.rpartition(".") if type(obj) is Record else ("", "", "")
+        return classes_in(package).get(name)
+
+    def members_of(module: Any) -> Members:
+        own, names = resolver.value(module.state), tensors_of(module)
+        if names is None or not isinstance(own, dict):
+            raise UnsupportedError(
+                f"only the TorchScript code of {module.name} knows its state; if you trust the "
+                "file, pass torch.jit.load(f).state_dict() to portackpt.save"
+            )
+        resolver.spend(len(own) + len(names))
+        modules = {name: each for name, each in own.items() if tensors_of(each) is not None}
+        return {name: own[name] for name in names}, modules
+
+    return _state_dict(resolver, top, members_of)

@@ -1,0 +1,82 @@
+"""NumPy's arrays, scalars and dtypes. Its own unpickling can take bytes for pointers."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ..._backends.numpy import records
+from ..._core import DTYPES
+from .records import Name, Record, sizes
+from .resolver import NotKnown, Resolver, handles
+
+
+def _in_core(*names: str) -> list[str]:
+    return [f"numpy.{core}.{name}" for core in ("core", "_core") for name in names]
+
+
+def _description(resolver: Resolver, record: Any) -> Any:
+    """Without the file's flags."""
+    if type(record) is not Record or record.name != "numpy.dtype":
+        raise NotKnown
+    resolver.spend(1)
+    code = record.args[0]
+    if type(code) is Name and code.text.removeprefix("ml_dtypes.") in DTYPES:
+        return code.text.removeprefix("ml_dtypes.")
+    code, state = resolver.of(code, str), resolver.of(record.state, tuple)
+    _, order, subarray, names, fields, size = state[:6]
+    if subarray is not None:
+        return _description(resolver, subarray[0]), sizes(subarray[1])
+    if names is not None:
+        names = [resolver.of(name, str) for name in resolver.of(names, tuple)]
+        fields = resolver.of(fields, dict)
+        return {
+            "names": names,
+            "formats": [_description(resolver, fields[name][0]) for name in names],
+            "offsets": [fields[name][1] for name in names],
+            "itemsize": size,
+        }
+    if code in ("m8", "M8"):
+        unit, count = state[8][1][:2]
+        code += f"[{sizes([count])[0]}{resolver.raw(unit).decode()}]".replace("[1generic]", "")
+    return ("O" if code.startswith("O") else code) if order != ">" else f">{code}"
+
+
+@handles("numpy.dtype")
+def _dtype(resolver: Resolver, record: Record) -> np.dtype[Any]:
+    return records.dtype_of(_description(resolver, record), itertools.count())
+
+
+def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: Any) -> Any:
+    dtype, shape = resolver.of(dtype, np.dtype), sizes(shape)
+    if dtype.hasobject and dtype.kind != "O":
+        raise NotKnown
+    if dtype.hasobject:  # its items are listed in C order, whatever its own is
+        return records.join(dtype, shape, False, resolver.of(data, list))
+    array = records.join(dtype, shape[::-1] if is_fortran else shape, False, resolver.raw(data))
+    return array.T if is_fortran else array
+
+
+@handles(*_in_core("multiarray._reconstruct"))
+def _reconstruct(resolver: Resolver, record: Record) -> Any:
+    if getattr(record.args[0], "text", "") != "numpy.ndarray":
+        raise NotKnown
+    shape, dtype, is_fortran, data = resolver.of(record.state, tuple)[-4:]
+    return _array(resolver, dtype, shape, bool(is_fortran), data)
+
+
+@handles(*_in_core("numeric._frombuffer"))
+def _from_buffer(resolver: Resolver, record: Record) -> Any:
+    data, dtype, shape, order, *axes = record.args
+    array = _array(resolver, dtype, shape, order == "F", data)
+    return array.transpose(sizes(axes[0])) if order == "K" and axes else array
+
+
+@handles(*_in_core("multiarray.scalar"))
+def _scalar(resolver: Resolver, record: Record) -> Any:
+    dtype, data = record.args
+    if resolver.of(dtype, np.dtype).hasobject:
+        raise NotKnown
+    return _array(resolver, dtype, (), False, data)[()]

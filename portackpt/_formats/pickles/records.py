@@ -1,0 +1,145 @@
+"""The standard library's unpickler, made to import nothing, call nothing and hash nothing.
+
+It is the one written in Python. The one in C sets memory aside on a file's word, and cannot be
+kept from hashing a key, which can take for ever or overflow the stack.
+"""
+
+from __future__ import annotations
+
+import _compat_pickle
+import pickle
+from collections.abc import Callable, Iterable
+from typing import IO, Any, ClassVar
+
+from ..._core import MAX_RANK
+
+_LONGEST_NAME = 1024
+_Base: Any = pickle._Unpickler
+
+
+class Name:
+    """A class or a function."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class Record:
+    """A call that was not made, and what the pickle then did to its result."""
+
+    __slots__ = ("args", "is_new", "items", "keywords", "maker", "pairs", "state", "value")
+
+    def __init__(self, maker: Any, args: Any = (), *, is_new: bool = False) -> None:
+        if type(args) is not tuple:
+            raise ValueError("a call's arguments are not a tuple")
+        self.maker, self.args = maker, args
+        self.is_new = is_new  # `maker` is a class, whose __init__ would not run
+        self.keywords: Any = None
+        self.state: Any = None
+        self.items: list[Any] = []
+        self.pairs: list[Any] = []  # keys and values in turn
+        self.value: Any = self  # until it is resolved
+
+    @property
+    def name(self) -> str:
+        return self.maker.text if type(self.maker) is Name else ""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.pairs += key, value
+
+    def add(self, item: Any) -> None:
+        self.items.append(item)
+
+    append = add
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.items += items
+
+
+def sizes(values: Any) -> tuple[int, ...]:
+    """A shape, strides or offsets from a file."""
+    is_short = type(values) in (tuple, list) and len(values) <= MAX_RANK
+    if not (is_short and all(type(each) is int and 0 <= each < 2**63 for each in values)):
+        raise ValueError("a size or an offset is not valid")
+    return tuple(values)
+
+
+_DICT, _SET, _FROZENSET = map(Name, ("builtins.dict", "builtins.set", "builtins.frozenset"))
+
+
+class Unpickler(_Base):  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_Base.dispatch)
+
+    def __init__(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None) -> None:
+        super().__init__(file)
+        self._load_persistent = persistent_load
+
+    def persistent_load(self, saved: Any) -> Any:
+        if self._load_persistent is None:
+            return Record(Name("pickle.persistent_load"), (saved,))
+        return self._load_persistent(saved)
+
+    def find_class(self, module: str, name: str) -> Name:
+        if len(module) + len(name) > _LONGEST_NAME:
+            raise ValueError("a class's name is too long")
+        renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name  # since Python 2
+        return Name(".".join(_compat_pickle.NAME_MAPPING.get((module, name), renamed)))
+
+    def get_extension(self, code: int) -> None:
+        self.append(Name(f"copyreg.extension_{code}"))
+
+    def _decode_string(self, raw: bytes) -> str | bytes:
+        """Python 2 had one type for both."""
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return raw
+
+    def _instantiate(self, cls: Any, args: list[Any]) -> None:
+        self.append(Record(cls, tuple(args), is_new=not args))
+
+    def load_reduce(self) -> None:
+        self.stack[-2:] = [Record(self.stack[-2], self.stack[-1])]
+
+    def load_newobj(self) -> None:
+        self.load_reduce()
+        self.stack[-1].is_new = True
+
+    def load_newobj_ex(self) -> None:
+        keywords = self.stack.pop()
+        self.load_newobj()
+        self.stack[-1].keywords = keywords
+
+    def load_build(self) -> None:
+        state = self.stack.pop()
+        if type(self.stack[-1]) is not Record:
+            raise ValueError("a state is given to something that is no object")
+        self.stack[-1].state = state
+
+    def load_empty_dictionary(self) -> None:
+        self.append(Record(_DICT))
+
+    def load_dict(self) -> None:
+        pairs = self.pop_mark()
+        self.load_empty_dictionary()
+        self.stack[-1].pairs = pairs
+
+    def load_empty_set(self) -> None:
+        self.append(Record(_SET))
+
+    def load_frozenset(self) -> None:
+        members = self.pop_mark()
+        self.append(Record(_FROZENSET, (members,)))
+
+    def load_bytearray8(self) -> None:
+        self.load_binbytes8()
+        self.append(Record(Name("builtins.bytearray"), (self.stack.pop(),)))
+
+    def load_readonly_buffer(self) -> None:
+        pass
+
+
+for _code, _step in Unpickler.dispatch.items():
+    Unpickler.dispatch[_code] = getattr(Unpickler, _step.__name__)

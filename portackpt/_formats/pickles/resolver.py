@@ -1,0 +1,136 @@
+"""Gives records their meaning, one level at a time, within a budget that the file's size sets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import IO, Any, TypeVar
+
+from ..._errors import LimitError
+from ..._file.limits import KeyLimits
+from ..._file.notes import Notes
+from ..described import Group, Text
+from .records import Name, Record, Unpickler
+
+Handler = Callable[["Resolver", Record], Any]
+H = TypeVar("H", bound=Handler)
+
+_HANDLERS: dict[str, Handler] = {}
+_FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
+
+# In turn, each may claim a record that has no handler, or a name.
+OBJECT_RULES: list[Handler] = []
+NAME_RULES: list[Callable[[str], Text | None]] = []
+
+
+class NotKnown(Exception):
+    """A record has a name that is known, in a form that is not. It stays a call."""
+
+
+def handles(*names: str) -> Callable[[H], H]:
+    def enter(handler: H) -> H:
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return enter
+
+
+class Resolver:
+    """What it returns may hold records still. So a cycle is no loop, and what is unused is free."""
+
+    def __init__(self, notes: Notes) -> None:
+        self.notes = notes
+        self._left = _FREE_STEPS
+        self._depth = 0
+        self._key_limits = KeyLimits()
+
+    def allow(self, nbytes: int) -> None:
+        self._left += _STEPS_FOR_A_BYTE * nbytes
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise LimitError(
+                "it repeats shared parts so often that it stands for far more than it holds; if "
+                "you trust it, read it with its own library and pass that to portackpt.save"
+            )
+
+    def unpickle(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
+        start = file.tell()
+        found = Unpickler(file, persistent_load).load()
+        if self._depth:  # bytes within a pickle, which that has been given credit for
+            self.spend((file.tell() - start) // 2)
+        else:
+            self.allow(file.tell() - start)
+        return found
+
+    def value(self, obj: Any) -> Any:
+        if type(obj) is Record:
+            if obj.value is obj:
+                self._depth += 1
+                obj.value = self._resolve(obj)
+                self._depth -= 1
+            obj = obj.value
+        if type(obj) is Name:
+            texts = (rule(obj.text) for rule in NAME_RULES)
+            return next(filter(None, texts), None) or Text("callable", obj.text)
+        return obj
+
+    def _resolve(self, record: Record) -> Any:
+        self.spend(1 + len(record.args))
+        known = [_HANDLERS[record.name]] if record.name in _HANDLERS else []
+        for handler in known or OBJECT_RULES:
+            try:
+                return handler(self, record)
+            except NotKnown:
+                continue
+        parts = {
+            "function": record.name or record.maker,
+            "args": record.args,
+            "keywords": record.keywords,
+            "state": record.state,
+            "items": record.items or None,
+            "entries": self.entries(record) or None,
+        }
+        return Group({"type": "call"}, {k: part for k, part in parts.items() if part is not None})
+
+    def of(self, obj: Any, *types: type) -> Any:
+        """The value, which the caller may go through once."""
+        value = self.value(obj)
+        if not isinstance(value, types):
+            raise NotKnown
+        if isinstance(value, (str, bytes, bytearray)):
+            self.spend(len(value) // _BYTES_IN_A_STEP)
+        elif isinstance(value, int):
+            self.spend(value.bit_length() // _BYTES_IN_A_STEP)
+        elif isinstance(value, (dict, list, tuple, set, frozenset)):
+            self.spend(len(value))
+        return value
+
+    def raw(self, obj: Any) -> bytes:
+        """Python 2's bytes have become text, if they could."""
+        value = self.of(obj, str, bytes, bytearray)
+        return value.encode() if isinstance(value, str) else bytes(value)
+
+    def keys(self, saved: Iterable[Any]) -> list[Any]:
+        """Values that may be hashed."""
+        keys = list(map(self._key, saved))
+        self._key_limits.check([key for key in keys if type(key) is not str], "")
+        return keys
+
+    def _key(self, obj: Any) -> Any:
+        self.spend(1)
+        key = self.of(obj, object)
+        return tuple(map(self._key, key)) if type(key) is tuple else key
+
+    def entries(self, record: Record) -> dict[Any, Any]:
+        return dict(zip(self.keys(record.pairs[::2]), record.pairs[1::2], strict=True))
+
+    def attributes(self, state: Any) -> dict[str, Any]:
+        """An object's usual state: its dict, or that and its slots."""
+        state = self.value(state)
+        tables = state if type(state) is tuple and len(state) == 2 else [state]
+        found = {k: v for t in tables if t is not None for k, v in self.of(t, dict).items()}
+        if not all(type(name) is str for name in found):
+            raise NotKnown
+        self.spend(sum(map(len, found)) // _BYTES_IN_A_STEP)
+        return found

@@ -1,0 +1,241 @@
+"""torch's tensors and small values, from the records of the functions that would rebuild them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ..._core import DTYPES
+from ..._file import dtypes, strides
+from ..blobs import Blob, cut_short
+from ..described import Composite, Group, Tensor, Text
+from ..views import View
+from .records import Record, sizes
+from .resolver import NAME_RULES, NotKnown, Resolver, handles
+
+_HOLDERS = {
+    "qint8": "int8",
+    "qint32": "int32",
+    **dict.fromkeys(("quint8", "quint4x2", "quint2x4"), "uint8"),
+}
+_STORAGES = {
+    **{name: name for name in (*_HOLDERS, "bool", "bfloat16")},
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+    "char": "int8",
+    "byte": "uint8",
+    "complexdouble": "complex128",
+    "complexfloat": "complex64",
+    "untyped": "uint8",
+}
+_SPARSE_PARTS = {
+    "coo": ("indices", "values"),
+    **dict.fromkeys(("csr", "bsr"), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys(("csc", "bsc"), ("ccol_indices", "row_indices", "values")),
+}
+_CONSTANTS = {*DTYPES, *_HOLDERS, "per_channel_affine_float_qparams"}
+_CONSTANTS |= {f"per_{a}_{b}" for a in ("tensor", "channel") for b in ("affine", "symmetric")}
+_PARAMETER = "torch.nn.parameter.Parameter"
+_LONGEST_DEVICE = 64
+
+
+@dataclasses.dataclass(eq=False)
+class Storage(Tensor):
+    """In a tree, it stands for a tensor of all its elements."""
+
+    element: str = ""  # which may be a quantized dtype
+
+
+def typed(cls: Any, count: Any) -> tuple[str, int]:
+    """The dtype and the bytes of a storage."""
+    dtype = _STORAGES.get(cls.text.rpartition(".")[2].removesuffix("Storage").lower())
+    if dtype is None:
+        raise cut_short(f"{cls.text} is none of torch's storages")
+    return dtype, sizes([count])[0] * dtypes.item_size(_HOLDERS.get(dtype, dtype))
+
+
+def storage(blob: Blob, start: int, size: int, dtype: str, device: Any, swapped: bool) -> Storage:
+    holder = _HOLDERS.get(dtype, dtype)
+    view = View(blob, holder, (size // dtypes.item_size(holder),), start, None, swapped)
+    return Storage(view, _device(device), element=dtype)
+
+
+def _device(text: Any) -> str:
+    if type(text) is not str or len(text) > _LONGEST_DEVICE:
+        raise ValueError("a device is not valid")
+    return text
+
+
+def _named_constant(name: str) -> Text | None:
+    module, _, short = name.partition(".")
+    return Text("torch_constant", short) if module == "torch" and short in _CONSTANTS else None
+
+
+NAME_RULES.append(_named_constant)
+
+
+def _constant(resolver: Resolver, obj: Any) -> str:
+    return str(resolver.of(obj, Text).text)
+
+
+def _shape(resolver: Resolver, obj: Any) -> tuple[int, ...]:
+    found = resolver.value(obj)
+    return sizes(list(found.items.values()) if isinstance(found, Group) else found)
+
+
+def _dense(resolver: Resolver, args: tuple[Any, ...], dtype: str = "", flags: Any = None) -> Tensor:
+    base: Storage = resolver.of(args[0], Storage)
+    whole: Any = base.values
+    [offset], shape, steps = sizes([args[1]]), _shape(resolver, args[2]), _shape(resolver, args[3])
+    dtype, flags = dtype or whole.dtype, resolver.of(flags, dict, type(None)) or {}
+    if dtype not in DTYPES or len(steps) != len(shape):
+        raise ValueError("a tensor's dtype or strides are not valid")
+    view = View(
+        whole.blob,
+        dtype,
+        shape,
+        whole.start + offset * dtypes.item_size(dtype),
+        None if 0 in shape or steps == strides.c_strides(shape) else steps,
+        whole.is_swapped,
+        bool(flags.get("conj")),
+        bool(flags.get("neg")),
+    )
+    if 0 not in shape and view.end > whole.end:
+        raise cut_short(f"a tensor of {dtypes.describe(dtype, shape)} lies outside its storage")
+    return Tensor(view, base.device)
+
+
+@handles(*(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")))
+def _tensor(resolver: Resolver, record: Record) -> Tensor:
+    more = list(record.args[6:])
+    dtype = _constant(resolver, more.pop(0)) if record.name.endswith("_v3") else ""
+    tensor = _dense(resolver, record.args, dtype, *more)
+    tensor.requires_grad = len(record.args) > 4 and bool(record.args[4])
+    return tensor
+
+
+def _like(resolver: Resolver, obj: Any, **changes: Any) -> Tensor:
+    tensor = resolver.of(obj, Tensor)
+    fields = {field.name: getattr(tensor, field.name) for field in dataclasses.fields(Tensor)}
+    return Tensor(**{**fields, **changes})
+
+
+def _give_state(resolver: Resolver, tensor: Tensor, state: Any) -> Tensor:
+    try:
+        tensor.attributes = resolver.attributes(state)
+    except NotKnown:
+        tensor.state = state
+    return tensor
+
+
+@handles(*(f"torch._utils._rebuild_parameter{end}" for end in ("", "_with_state")))
+def _parameter(resolver: Resolver, record: Record) -> Tensor:
+    data, requires_grad, _, state = (*record.args, None)[:4]
+    made = _like(resolver, data, is_parameter=True, requires_grad=bool(requires_grad))
+    return _give_state(resolver, made, state)
+
+
+@handles(_PARAMETER, "torch.autograd.variable.Variable")
+def _variable(resolver: Resolver, record: Record) -> Tensor:
+    """Before torch 1.0. Before 0.4 the values are in its state."""
+    if record.state is None:
+        data, requires_grad = record.args
+    else:
+        data, _, _, requires_grad, _ = resolver.of(record.state, tuple)
+    is_parameter = record.name == _PARAMETER
+    return _like(resolver, data, is_parameter=is_parameter, requires_grad=bool(requires_grad))
+
+
+@handles(*(f"torch._tensor._rebuild_from_type{version}" for version in ("", "_v2")))
+def _with_class(resolver: Resolver, record: Record) -> Tensor:
+    function, cls, args, state = record.args
+    name = _constant(resolver, cls)
+    made = _like(resolver, Record(function, args))
+    made.is_parameter = name == _PARAMETER
+    made.class_name = None if name in ("torch.Tensor", _PARAMETER) else name
+    return _give_state(resolver, made, state)
+
+
+def _in_memory(values: Any, dtype: str) -> Tensor:
+    array = np.array(values, dtypes.to_numpy(dtype), order="C")
+    return Tensor(View(Blob.of(array), array.dtype.name, array.shape))
+
+
+@handles(
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    "torch._utils._rebuild_xla_tensor",
+)
+def _from_device(resolver: Resolver, record: Record) -> Tensor:
+    """A device without storages, such as XLA, saves a copy."""
+    data, dtype, device, requires_grad = record.args
+    data = resolver.of(data, Tensor, np.ndarray)
+    if isinstance(data, np.ndarray):
+        resolver.spend(data.nbytes // 16)
+        data = _in_memory(data, _constant(resolver, dtype))
+    return _like(resolver, data, device=_device(device), requires_grad=bool(requires_grad))
+
+
+def _composite(attrs: dict[str, Any], parts: dict[str, Tensor]) -> Tensor:
+    if not all(isinstance(part.values, View) for part in parts.values()):
+        raise ValueError("a part of a sparse or quantized tensor is not dense")
+    return Tensor(Composite(attrs, parts), parts["values"].device)
+
+
+@handles("torch._utils._rebuild_sparse_tensor")
+def _sparse(resolver: Resolver, record: Record) -> Tensor:
+    layout = _constant(resolver, record.args[0]).removeprefix("sparse_")
+    data, names = resolver.of(record.args[1], tuple), _SPARSE_PARTS[layout]
+    parts = {name: _like(resolver, part) for name, part in zip(names, data, strict=False)}
+    shape, *flag = data[len(names) :]
+    attrs: dict[str, Any] = {"type": "sparse", "layout": layout, "shape": _shape(resolver, shape)}
+    attrs.update({"coalesced": int(flag == [True])} if layout == "coo" else {})
+    return _composite({**attrs, "dtype": getattr(parts["values"].values, "dtype", "")}, parts)
+
+
+@handles("torch._utils._rebuild_qtensor")
+def _quantized(resolver: Resolver, record: Record) -> Tensor:
+    base, shape = resolver.of(record.args[0], Storage), _shape(resolver, record.args[2])
+    scheme, scale, zero_point, *axis = resolver.of(record.args[4], tuple)
+    attrs = {"type": "quantized", "dtype": base.element, "shape": shape}
+    attrs.update({"axis": sizes(axis)[0]} if axis else {})
+    is_float = _constant(resolver, scheme).endswith("float_qparams")
+
+    def numbers(obj: Any, dtype: str) -> Tensor:
+        found = resolver.of(obj, Tensor, list, int, float)
+        if isinstance(found, list) and not all(type(each) in (int, float) for each in found):
+            raise NotKnown
+        return found if isinstance(found, Tensor) else _in_memory(found, dtype)
+
+    parts = {
+        "values": base if "x" in base.element else _dense(resolver, record.args),
+        "scale": numbers(scale, "float32" if is_float else "float64"),
+        "zero_point": numbers(zero_point, "float32" if is_float else "int64"),
+    }
+    return _composite(attrs, parts)
+
+
+@handles("torch.serialization._get_layout")
+def _layout(resolver: Resolver, record: Record) -> Text:
+    return Text("torch_constant", _device(record.args[0]).removeprefix("torch."))
+
+
+@handles("torch.device")
+def _torch_device(resolver: Resolver, record: Record) -> Text:
+    return Text("device", ":".join([_device(record.args[0]), *map(str, sizes(record.args[1:]))]))
+
+
+@handles("torch.Size")
+def _size(resolver: Resolver, record: Record) -> Group:
+    return Group({"type": "size"}, dict(enumerate(resolver.of(record.args[0], tuple, list))))
+
+
+@handles("torch.torch_version.TorchVersion")
+def _version(resolver: Resolver, record: Record) -> Group:
+    return Group({"type": "scalar_subclass", "class": record.name}, {"value": record.args[0]})

@@ -1,0 +1,157 @@
+"""Files in another format behind the interface of the native reader."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import _core
+from .._errors import OTHER_FORMAT, FormatError, tagged
+from .._file import dtypes
+from .._file.capsules import address_of
+from .._file.node import Node
+from .._file.notes import Notes
+from .._printable import listed
+from .._storage.progress import Advance
+from . import blobs
+from .blobs import Blob, Part, Request
+from .views import View
+
+
+class FormatReader:
+    """A checksum covers a whole blob, so the first read of a part of one reads all of it."""
+
+    def __init__(
+        self, nodes: list[Node], views: dict[int | None, View], parts: list[Part], notes: Notes
+    ) -> None:
+        self._nodes, self._views, self._parts = nodes, views, parts
+        self.notes = notes  # what the file holds and the nodes do not
+        self.shards = [part.location for part in parts if part.name]
+        self.is_sequential = any(part.is_sequential for part in parts)
+        users = Counter(view.blob for view in views.values())
+        # Going back in a compressed blob would inflate it again for each tensor.
+        self._gathered = {
+            key
+            for key, view in views.items()
+            if not view.is_verbatim or (view.blob.is_compressed and users[view.blob] > 1)
+        }
+        self._lock = threading.Lock()
+        self._held: tuple[Blob, Any] | None = None
+
+    def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
+        return self._nodes
+
+    def culprits(self, ids: Iterable[int]) -> str:
+        names = dict.fromkeys(self._views[each].blob.name for each in ids)
+        return f" in {listed(list(names), 5)}"
+
+    def check_the_rest(self) -> None:
+        """What `verify` needs beyond the tensors: checksums at all, and of the other members."""
+        members = [blob for part in self._parts for blob in part.members.values()]
+        if failed := blobs.check((blob for blob in members if not blob.is_sound), False):
+            raise blobs.cut_short(f"{min(blob.name for blob in failed)} fails its checksum")
+        for part in self._parts:
+            if all(blob.crc is None for blob in part.members.values()):
+                message = (
+                    f"{part.name or 'the file'} has no checksums, so damage to its tensors cannot "
+                    "be found; compare its hash with the original's, and make a checkpoint of it "
+                    "with `portackpt convert`"
+                )
+                raise tagged(FormatError(message), OTHER_FORMAT)
+
+    def read_into(
+        self,
+        requests: Sequence[tuple[int | None, int, int, int]],
+        verify: bool,
+        keep_cached: bool | None,
+        progress: Advance,
+    ) -> list[int]:
+        direct: list[Request] = []
+        gathered: defaultdict[Blob, list[tuple[View, int, int, int]]] = defaultdict(list)
+        touched: dict[Blob, None] = {}
+        only_checked = 0
+        for key, start, size, address in requests:
+            view = self._views[key]
+            if min(start, size) < 0 or start + size > view.nbytes:
+                raise IndexError("the read goes past the end of its dataset")
+            if not size:
+                continue
+            touched[view.blob] = None
+            if not address:
+                only_checked += size if isinstance(view.blob.home, Part) else 0
+            elif key in self._gathered:
+                gathered[view.blob].append((view, start, size, address))
+            else:
+                direct.append(Request(view.blob, view.start + start, size, address))
+        blobs.fetch(direct, keep_cached, progress)
+        failed: set[Blob] = set()
+        with self._lock:
+            if verify:
+                whole = {each.blob: each for each in direct if each.size == each.blob.size}
+                failed = blobs.failing(list(whole.values()))
+            for blob, some in gathered.items():
+                failed |= self._gather(blob, some, verify, progress)
+            if verify:
+                rest = (blob for blob in touched if not (blob.is_sound or blob in failed))
+                failed |= blobs.check(rest, keep_cached if only_checked else True)
+        if progress and only_checked:
+            progress(only_checked)
+        return [key or 0 for key, *_ in requests if self._views[key].blob in failed]
+
+    def _gather(
+        self, blob: Blob, wanted: list[tuple[View, int, int, int]], verify: bool, progress: Advance
+    ) -> set[Blob]:
+        """The latest blob is kept, since a large tensor is asked for piece by piece."""
+        if self._held is None or self._held[0] is not blob:
+            self._held = None
+            self._held = blob, blob.read()
+        whole = self._held[1]
+        for view, start, size, address in wanted:
+            found = view.gather(whole, start, size)
+            ctypes.memmove(address, found.ctypes.data, size)
+            if progress:
+                progress(size)
+        is_due = verify and not blob.is_sound
+        return blobs.failing([Request(blob, 0, blob.size, whole.ctypes.data)] if is_due else [])
+
+    def read_new(
+        self,
+        ids: Sequence[int | None],
+        verify: bool,
+        mmap: bool,
+        keep_cached: bool | None,
+        progress: Advance,
+    ) -> tuple[list[Any], list[int]]:
+        mapped = self._map(ids) if mmap else {}
+        views = {key: self._views[key] for key in ids}
+        rest = [key for key in ids if key not in mapped]
+        capsules = _core.allocate([(views[key].dtype, views[key].shape) for key in rest])
+        made = {**mapped, **dict(zip(rest, capsules, strict=True))}
+        requests = [
+            (key, 0, view.nbytes, 0 if key in mapped else address_of(made[key]))
+            for key, view in views.items()
+        ]
+        damaged = self.read_into(requests, verify, mmap or keep_cached, progress)
+        return [made[key] for key in ids], damaged
+
+    def _map(self, ids: Sequence[int | None]) -> dict[int | None, Any]:
+        """Those that lie in a local file as they would in memory."""
+        by_part: defaultdict[Part, dict[int | None, View]] = defaultdict(dict)
+        for key in ids:
+            blob = (view := self._views[key]).blob
+            if isinstance(blob.home, Part) and view.is_verbatim and not blob.is_compressed:
+                by_part[blob.home][key] = view
+        mapped: dict[int | None, Any] = {}
+        for part, views in by_part.items():
+            part.locate(view.blob for view in views.values())
+            places = {
+                key: (view.dtype, view.shape, offset)
+                for key, view in views.items()
+                if (offset := (view.blob.offset or 0) + view.start) % dtypes.item_size(view.dtype)
+                == 0
+            }
+            mapped.update(zip(places, part.ranges.map(list(places.values())), strict=False))
+        return mapped

@@ -1,0 +1,121 @@
+"""The two layouts of `torch.save`, and that of TorchScript. Any other pickle reads too."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Callable
+from typing import IO, Any
+
+from .._errors import FormatError, UnsupportedError
+from .._storage import archives
+from .blobs import Blob, Part, cut_short
+from .pickles import models, torch_values
+from .pickles.records import Name, Record, sizes
+from .pickles.resolver import Resolver, handles
+
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+
+_COUNT_SIZE = 8
+# Under protocol 0, a persistent id is only the text that Python prints for it.
+_PRINTED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '([\w:]+)', (\d+)(?:, None)?\)")
+
+
+def _fields(saved: Any) -> tuple[Any, ...]:
+    if isinstance(saved, str) and (found := _PRINTED.fullmatch(saved)):
+        return "storage", Name(found[1]), found[2], found[3], int(found[4])
+    if type(saved) is not tuple or saved[0] not in ("storage", "module"):
+        raise cut_short("it has a persistent id that is not torch's")
+    return saved
+
+
+def _key(key: Any) -> str:
+    return key if type(key) is str else str(*sizes([key]))
+
+
+def read(part: Part, resolver: Resolver) -> Any:
+    members = {name.partition("/")[2]: blob for name, blob in part.members.items()}
+    if archives.TORCH_PICKLE not in members:
+        raise FormatError(
+            f"this zip archive, which starts with {next(iter(part.members))}, is neither a torch "
+            "file nor an .npz; unpack it, and open the file in it that holds the weights"
+        )
+    is_swapped = "byteorder" in members and members["byteorder"].contents() == b"big"
+
+    def storage(saved: Any) -> Any:
+        _, cls, key, device, count = _fields(saved)
+        dtype, size = torch_values.typed(cls, count)
+        blob = members.get(f"data/{_key(key)}")
+        if blob is None or blob.size < size:
+            raise cut_short(f"the archive lacks the {size:,} bytes of data/{_key(key)}")
+        return torch_values.storage(blob, 0, size, dtype, device, is_swapped)
+
+    tree = resolver.unpickle(io.BytesIO(members[archives.TORCH_PICKLE].contents()), storage)
+    if "constants.pkl" not in members:
+        return tree
+    state = models.scripted_state_dict(resolver, tree, members)
+    if not state and any(name.startswith("constants/") for name in members):
+        raise UnsupportedError(
+            "this TorchScript model is frozen, so its weights have no names; save the state dict "
+            "of the model that it was made from"
+        )
+    return state
+
+
+def read_old(part: Part, resolver: Resolver) -> Any:
+    return _read_pickles(part.stream, part.size, part, part.records, resolver)
+
+
+@handles("torch.storage._load_from_bytes")
+def _nested(resolver: Resolver, record: Record) -> Any:
+    """Outside `torch.save`, each storage is pickled as a whole file of the old layout."""
+    raw = resolver.raw(record.args[0])
+
+    def records(offsets: list[int], size: int) -> list[bytes]:
+        return [raw[offset : offset + size] for offset in offsets]
+
+    return _read_pickles(io.BytesIO(raw), len(raw), Blob.of(raw).home, records, resolver)
+
+
+def _read_pickles(
+    file: IO[bytes],
+    size: int,
+    home: Any,
+    records: Callable[[list[int], int], list[bytes]],
+    resolver: Resolver,
+) -> Any:
+    """The storages follow the pickles, each after the number of its elements."""
+    first = resolver.unpickle(file)
+    if type(first) is not int or first != MAGIC_NUMBER:
+        return first
+    resolver.unpickle(file)  # the layout's version
+    resolver.unpickle(file)  # the writer's byte order, though the data is always little-endian
+    found: dict[str, tuple[Blob, Any]] = {}
+
+    def storage(saved: Any) -> Any:
+        kind, cls, *rest = _fields(saved)
+        if kind == "module":  # a class, followed by its source code
+            return cls
+        key, device, count, window = (*rest, None)[:4]
+        dtype, nbytes = torch_values.typed(cls, count)
+        blob, _ = found.setdefault(_key(key), (Blob(home, None, nbytes), count))
+        start, length = (torch_values.typed(cls, n)[1] for n in (window or (0, 0, count))[1:])
+        if start + length > blob.size:
+            raise cut_short("a storage is larger than its data")
+        return torch_values.storage(blob, start, length, dtype, device, False)
+
+    tree = resolver.unpickle(file, storage)
+    keys = list(map(_key, resolver.unpickle(file)))
+    if sorted(keys) != sorted(found):
+        raise cut_short("its list of storages does not fit its tensors")
+    starts, at = [], file.tell()
+    for blob, _ in map(found.__getitem__, keys):
+        starts.append(at)
+        blob.offset = at + _COUNT_SIZE
+        at = blob.offset + blob.size
+    if at > size:
+        raise cut_short(f"it has {size:,} bytes, where its tensors need {at:,}")
+    counts = [int.from_bytes(raw, "little") for raw in records(starts, _COUNT_SIZE)]
+    if counts != [found[key][1] for key in keys]:
+        raise cut_short("a storage does not have the size that its tensors need")
+    return tree

@@ -1,0 +1,105 @@
+"""Writes a model as the folder that Transformers' `from_pretrained` reads."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from typing import Any
+
+from ..._api.load import load_entry
+from ..._engine import registry
+from ..._engine.trust import Trusted, as_list
+from ..._errors import UnsupportedError
+from ..._file import paths
+from ..._file.entry import Entry
+from ..._file.node import OBJECT
+from ..._file.notes import Notes
+from ..._file.streaming import PieceReader
+from ..._formats.blobs import Part
+from ..._formats.indexes import weights_in
+from ..._storage import output, streams
+from ..._storage.folders import folder_at
+from . import flat, indexes, safetensors_files
+from .safetensors_files import StoredTensor
+
+_CONFIG, _GENERATION = "config", "generation_config"
+_METADATA = {"format": "pt"}
+
+
+def write(
+    top: Entry,
+    reader: PieceReader,
+    folder: str,
+    shard_size: int,
+    notes: Notes,
+    trusted: Trusted,
+    source: str | None,
+) -> None:
+    """`source` may be such a folder itself. The config comes last, so it marks a whole folder."""
+    notes.unsaid = flat.OF_OBJECTS  # the config brings those back
+    tensors = safetensors_files.tensors_of(top, _ties(top), notes)
+    configs = _copied(top, source) or _configs(top, tensors, trusted)
+    there = os.listdir(folder) if os.path.isdir(folder) else []
+    if taken := weights_in(there) or next((name for name in configs if name in there), ""):
+        raise FileExistsError(
+            errno.EEXIST,
+            "a model's files cannot be replaced all at once; remove them, or use another folder",
+            os.path.join(folder, taken),
+        )
+    os.makedirs(folder, exist_ok=True)
+    stem = os.path.join(folder, "model")
+    if len(shards := indexes.split(tensors, shard_size)) > 1:
+        indexes.write_shards(reader, shards, _METADATA, {}, stem + indexes.EXTENSION)
+    else:
+        with output.replacing(f"{stem}.safetensors") as out:
+            safetensors_files.write_tensors(reader, tensors, _METADATA, out)
+            reader.check_unread()
+    for name, text in configs.items():
+        with output.replacing(os.path.join(folder, name)) as out:
+            out.write(text)
+
+
+def _copied(top: Entry, source: str | None) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
+    if source is None or top.file.other is None:
+        return found
+    for name in f"{_GENERATION}.json", f"{_CONFIG}.json":
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            found[name] = Part(streams.open_source(folder_at(source).join(name))).stream.read()
+    return found if f"{_CONFIG}.json" in found else {}
+
+
+def _attribute(model: Entry, name: str) -> Entry | None:
+    return model.follow(f"{OBJECT}/{name}") if model.type == "module" else None
+
+
+def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> dict[str, bytes]:
+    def load(name: str) -> Any:
+        entry = _attribute(top, name)
+        return entry and load_entry(entry, "cpu", ["transformers", *as_list(trusted)], rebuild=True)
+
+    if _attribute(top, _CONFIG) and registry.lacking("transformers"):
+        raise registry.not_installed("writing a model's config", "transformers")
+    config = load(_CONFIG)
+    if not hasattr(config, "to_json_string"):
+        found = (
+            p for p, node in paths.walk(top.stored, top.path) if node.at(f"{OBJECT}/{_CONFIG}")
+        )
+        inner = next((path for path in found if path != top.path), None)
+        remedy = f"pass --subtree {inner}" if inner else "save the model, not its state dict"
+        raise UnsupportedError(
+            f"{paths.shown(top.path)} is not a Transformers model, so it has no config; {remedy}, "
+            "or convert to a file whose name ends in .safetensors"
+        )
+    config.architectures = [str(top.class_name).rpartition(".")[2]]
+    floats = (each.node for each in tensors.values() if "float" in each.node.dtype)
+    config.dtype = next((node.dtype for node in floats if node.attrs.get("parameter")), None)
+    made = {_GENERATION: load(_GENERATION), _CONFIG: config}
+    return {f"{name}.json": each.to_json_string().encode() for name, each in made.items() if each}
+
+
+def _ties(model: Entry) -> dict[str, str]:
+    """Those that `from_pretrained` makes by itself."""
+    listed = _attribute(model, "all_tied_weights_keys")
+    return dict(load_entry(listed)) if listed else {}

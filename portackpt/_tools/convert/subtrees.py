@@ -1,0 +1,96 @@
+"""A part of a checkpoint as a whole one. What names a path in it has to name the new one."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from ..._backends.state_dicts import members_of
+from ..._file import atoms, paths
+from ..._file.entry import Entry
+from ..._file.node import METADATA, TENSORS, VALUE, Node
+from ..._file.notes import Notes
+
+_OF_THE_ROOT = ("torch_version", "flattened")
+_OUTSIDE = "outside the subtree that was converted"
+
+
+def root_of(top: Entry, notes: Notes) -> Node:
+    """Changes the nodes of the open file, which is of no further use but for their data."""
+    file, node = top.file, top.stored
+    root = node
+    if node.is_leaf:
+        records = {TENSORS: Node({}, {VALUE: top.record})} if top.record else {}
+        root = Node({"type": "value"}, {VALUE: node, **records})
+    kept = {name: v for name, v in file.root.attrs.items() if name in _OF_THE_ROOT}
+    root.attrs = {**root.attrs, **kept}
+    children: Any = root.children
+    children.update({METADATA: metadata} if (metadata := file.root.get(METADATA)) else {})
+    referents = {
+        each: Entry(file, each, top.path).referent()
+        for each in _homes(root)
+        if each.type == "reference"
+    }
+    visible: dict[Node, str] = {}
+    for path, each in paths.walk(root):
+        visible[each] = min(path, visible.get(each, path))
+    for each in [each for each in _homes(root) if each.type == "optimizer"]:
+        _rename_members(Entry(file, each, top.path), visible)
+    homes = _homes(root)
+    for group, home in homes.items():
+        for name, child in (group.children or {}).items():
+            if group.children and (found := referents.get(child)):
+                group.children[name] = _link_to(found, homes, paths.join(home, name), notes)
+    return root
+
+
+def _homes(root: Node) -> dict[Node, str]:
+    """A path to each node, through reserved names only where there is no other.
+
+    A tensor's record has the path of the link that it belongs to.
+    """
+    homes, later = {root: ""}, deque([root])
+    while later:
+        group = later.popleft()
+        for name, child in (group.children or {}).items():
+            path = paths.join(homes[group], name)
+            if record := group.record(name):
+                homes[record] = homes.get(record, path)
+                later.append(record)
+            if child not in homes and name != TENSORS:
+                homes[child] = path
+                (later.append if name[0] == "." else later.appendleft)(child)
+    return homes
+
+
+def _link_to(found: Entry, homes: dict[Node, str], path: str, notes: Notes) -> Node:
+    if (home := homes.get(found.record or found.stored)) is not None:
+        return atoms.text("reference", home)
+    if found.stored.is_leaf:
+        return found.stored
+    notes.add(f"left out, as it refers to something {_OUTSIDE}", paths.logical(path))
+    return atoms.text("unsupported", _OUTSIDE)
+
+
+def _rename_members(optimizer: Entry, visible: dict[Node, str]) -> None:
+    node, prefix = optimizer.stored, f"{optimizer.path}/"
+    if "keyed_by" in node.attrs or not node.children or not (members := members_of(optimizer)):
+        return
+    whole, state = Entry(optimizer.file, optimizer.file.root), Node({}, {})
+    lists: list[list[str]] = [[] for _ in node.children["param_groups"].items()]
+    for member in members:
+        parameter = whole.follow(member.key)
+        key = visible.get(parameter.stored) if parameter else None
+        lists[member.group].append(key := key or member.key.removeprefix(prefix))
+        if member.state is not None:
+            *steps, last = key.split("/")
+            children: Any = state.children
+            for step in steps:
+                children = children.setdefault(step, Node({}, {})).children
+            children[last] = member.state.stored
+    node.children["state"] = state
+    for (_, group), keys in zip(node.children["param_groups"].items(), lists, strict=True):
+        items = {str(place): atoms.text("str", key) for place, key in enumerate(keys)}
+        options: Any = group.children
+        packed = atoms.pack("list", keys) if len(keys) >= atoms.SHORTEST_PACKED else None
+        options["params"] = packed or Node({"type": "list"}, items)

@@ -1,0 +1,99 @@
+"""Folders that Transformers writes are read, and those that `convert` writes are read by it."""
+
+import os
+
+import pytest
+import safetensors.torch
+import torch
+from support.trees import assert_same
+
+import portackpt
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+SIZES = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+MODELS = {
+    "GPT2LMHeadModel": {},
+    "BertForMaskedLM": {"intermediate_size": 8},
+    "LlamaForCausalLM": {"intermediate_size": 8},
+    "MixtralForCausalLM": {"intermediate_size": 8, "num_key_value_heads": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def build(name="GPT2LMHeadModel"):
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**SIZES, **MODELS.get(name, {})))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
+@pytest.mark.parametrize("name", list(MODELS)[:3])
+def test_a_folder_is_restored_with_its_ties(name, shard_size):
+    (model := build(name)).save_pretrained("hub", max_shard_size=shard_size)
+    portackpt.restore(fresh := build(name), "hub")
+    assert_same(fresh.state_dict(), model.state_dict())
+    assert portackpt.convert("hub", "copy/") == []
+    assert_same(type(model).from_pretrained("copy").state_dict(), model.state_dict())
+
+
+def test_the_base_models_prefix_is_matched_both_ways():
+    (base := build("GPT2Model")).save_pretrained("base")
+    report = portackpt.restore(model := build(), "base")
+    assert report.renamed["wte.weight"] == "transformer/wte/weight"
+    assert_same(model.transformer.state_dict(), base.state_dict())
+    model.save_pretrained("with head")
+    portackpt.restore(fresh := build("GPT2Model"), "with head")
+    assert_same(fresh.state_dict(), base.state_dict())
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "BertForMaskedLM"])
+def test_other_names_get_the_advice_to_use_from_pretrained(name):
+    build("GPT2Model" if name.startswith("Bert") else name).save_pretrained("hub")
+    with pytest.raises(portackpt.MismatchError, match=rf"{name}\.from_pretrained"):
+        portackpt.restore(build(name), "hub")
+
+
+@pytest.mark.parametrize("shard_size", [None, 2000])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_saved_model_becomes_a_folder_for_from_pretrained(name, shard_size):
+    model = build(name).to(torch.bfloat16)
+    model.gradient_checkpointing_enable()
+    if model.can_generate():
+        model.generation_config.max_length = 77
+    portackpt.save({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, "run.h5")
+    portackpt.convert("run.h5", "hub/", subtree="model", shard_size=shard_size)
+    auto = (
+        transformers.AutoModelForMaskedLM if "Bert" in name else transformers.AutoModelForCausalLM
+    )
+    found, info = auto.from_pretrained("hub", output_loading_info=True)
+    assert type(found) is type(model)
+    assert not any(info.values())
+    assert_same(found.state_dict(), model.state_dict())
+    assert not model.can_generate() or found.generation_config.max_length == 77
+    with pytest.raises(FileExistsError, match="use another folder"):
+        portackpt.convert("run.h5", "hub/", subtree="model")
+
+
+def test_tied_weights_are_written_once_and_no_loss_is_reported():
+    portackpt.save(model := build(), "run.h5")
+    assert portackpt.convert("run.h5", "ours/") == []
+    model.save_pretrained("theirs")
+    assert sorted(os.listdir("ours")) == sorted(os.listdir("theirs"))
+    ours, theirs = (
+        safetensors.torch.load_file(f"{x}/model.safetensors") for x in ("ours", "theirs")
+    )
+    assert ours.keys() == theirs.keys()
+
+
+def test_what_is_no_model_gets_the_subtree_that_is():
+    portackpt.save({"run": {"model": build()}, "flat": build().state_dict()}, "run.h5")
+    with pytest.raises(portackpt.UnsupportedError, match="pass --subtree run/model"):
+        portackpt.convert("run.h5", "hub/")
+    with pytest.raises(portackpt.UnsupportedError, match="save the model, not its state dict"):
+        portackpt.convert("run.h5", "hub/", subtree="flat")
+    assert os.listdir() == ["run.h5"]

@@ -1,0 +1,164 @@
+"""Files in other formats that a stranger could send. The tests and a benchmark share them."""
+
+import io
+import json
+import pickle
+import struct
+import zipfile
+
+import numpy as np
+
+
+def zipped(members, compression=zipfile.ZIP_STORED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def torch_file(body, data=bytes(16), compression=zipfile.ZIP_STORED):
+    return zipped({"a/data.pkl": b"\x80\x04" + body + b".", "a/data/0": data}, compression)
+
+
+def opcodes(value):
+    pickler = pickle.Pickler(file := io.BytesIO(), 3)
+    pickler.fast = True  # without a memo, so that pieces can be joined
+    pickler.dump(value)
+    return file.getvalue()[2:-1]
+
+
+def call(name, *args):
+    module, _, short = name.rpartition(".")
+    return f"c{module}\n{short}\n(".encode() + b"".join(args) + b"tR"
+
+
+def tensor(offset, shape, strides, count=4):
+    saved = (
+        opcodes("storage") + b"ctorch\nFloatStorage\n" + b"".join(map(opcodes, ("0", "cpu", count)))
+    )
+    return call(
+        "torch._utils._rebuild_tensor",
+        b"(" + saved + b"tQ",
+        *map(opcodes, (offset, shape, strides)),
+    )
+
+
+def safetensors_file(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def npy(shape, descr="<f4"):
+    np.lib.format.write_array_header_1_0(
+        file := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
+    )
+    return file.getvalue()
+
+
+def inflating(name, head, size):
+    file = io.BytesIO()
+    with (
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive,
+        archive.open(name, "w") as out,
+    ):
+        out.write(head)
+        out.writelines([bytes(1 << 20)] * (size >> 20))
+    return file.getvalue()
+
+
+def overlapping():
+    raw = zipped({"0.npy": npy((25_000,)) + bytes(100_000)})
+    start, end = raw.index(b"PK\1\2"), raw.index(b"PK\5\6")
+    entries = b"".join(raw[start:end].replace(b"0.npy", b"%c.npy" % n) for n in range(48, 112))
+    return (
+        raw[:start] + entries + struct.pack("<4s4xHHII2x", b"PK\5\6", 64, 64, len(entries), start)
+    )
+
+
+_DOUBLED = b")" + b"2\x86" * 80  # each tuple holds the one before it twice
+_LISTS = b"]" + b"q\x000](h\x00h\x00e" * 80
+_MODULE = b"cm\nM\n)\x81}(" + opcodes("_parameters") + b"}" + opcodes("_buffers") + b"}"
+_MODULES = (
+    b"Nq\x00"
+    + (
+        b"0"
+        + _MODULE
+        + opcodes("_modules")
+        + b"}("
+        + opcodes("a")
+        + b"h\x00"
+        + opcodes("b")
+        + b"h\x00uubq\x00"
+    )
+    * 60
+)
+_LONG_LIST = b"](" + b"K\x01" * 10_000 + b"eq\x000"
+
+# Each makes a file that has to be refused.
+BOMBS = {
+    "deep lists": lambda: torch_file(b"]" * 100_000 + b"a" * 99_999),
+    "a deep key": lambda: torch_file(b"})" + b"\x85" * 200_000 + b"Ns"),
+    "deep calls": lambda: torch_file(
+        b"cbuiltins\nlist\nq\x00" + b"h\x00" * 30_000 + b"]" + b"\x85R" * 30_001
+    ),
+    "deep JSON": lambda: safetensors_file(b'{"a":' * 100_000),
+    "shared lists": lambda: torch_file(_LISTS),
+    "a shared key": lambda: torch_file(b"}" + _DOUBLED + b"Ns"),
+    "a shared member": lambda: torch_file(b"(" + _DOUBLED + b"\x91"),
+    "shared modules": lambda: torch_file(_MODULES),
+    "repeated copies": lambda: torch_file(
+        _LONG_LIST + b"(" + call("builtins.list", b"h\x00") * 2000 + b"l"
+    ),
+    "colliding keys": lambda: torch_file(
+        b"}(" + b"".join(opcodes(n * (2**61 - 1)) + b"N" for n in range(20_000)) + b"u"
+    ),
+    "huge bytes": lambda: torch_file(b"\x8e" + struct.pack("<Q", 2**40)),
+    "a huge bytearray": lambda: b"\x80\x05\x96" + struct.pack("<Q", 2**33) + bytes(99),
+    "a huge frame": lambda: b"\x80\x05\x95" + struct.pack("<Q", 2**40) + bytes(99),
+    "a huge memo": lambda: torch_file(b"Nr\xff\xff\xff\x7f0"),
+    "a bytearray by size": lambda: torch_file(call("builtins.bytearray", opcodes(2**33))),
+    "a huge storage": lambda: torch_file(tensor(0, (2**38,), (1,), count=2**38)),
+    "an expanded tensor": lambda: torch_file(tensor(0, (2**38,), (0,))),
+    "a view past the end": lambda: torch_file(tensor(1, (4,), (1,))),
+    "strides past the end": lambda: torch_file(tensor(0, (2, 2), (2**40, 1))),
+    "a view before the start": lambda: torch_file(tensor(-1, (2,), (1,))),
+    "negative strides": lambda: torch_file(tensor(0, (2,), (-1,))),
+    "a huge header": lambda: struct.pack("<Q", 2**31) + b"{}" * 40,
+    "a huge safetensor": lambda: safetensors_file(
+        {"w": {"dtype": "U8", "shape": [2**40], "data_offsets": [0, 2**40]}}
+    ),
+    "a huge array": lambda: zipped({"w.npy": npy((2**38,))}),
+    "a zip bomb of numbers": lambda: inflating("w.npy", npy((2**26,)), 2**28),
+    "a zip bomb of opcodes": lambda: torch_file(
+        b"(" + b"}" * 20_000_000 + b"l", b"", zipfile.ZIP_DEFLATED
+    ),
+    "overlapping members": overlapping,
+}
+
+_TOUCH = opcodes("open('ran', 'w')")
+# Each would leave the file "ran", or import a module that nothing else does.
+PROGRAMS = {
+    "os.system": call("os.system", opcodes("touch ran")),
+    "eval": call("builtins.eval", _TOUCH),
+    "exec by getattr": call(
+        "builtins.getattr", call("builtins.__import__", opcodes("builtins")), opcodes("exec")
+    )
+    + _TOUCH
+    + b"\x85R",
+    "an import": b"cthis\ns\n",
+    "an import from the stack": opcodes("this") + opcodes("s") + b"\x93",
+    "an instance": b"(" + opcodes(["touch", "ran"]) + b"isubprocess\nPopen\n",
+    "a new object": b"csubprocess\nPopen\n" + opcodes((["touch", "ran"],)) + b"\x81",
+    "a tensor's function": call(
+        "torch._tensor._rebuild_from_type_v2",
+        b"cos\nsystem\n",
+        b"ctorch\nTensor\n",
+        opcodes(("touch ran",)),
+        b"N",
+    ),
+    "a nested pickle": call(
+        "torch.storage._load_from_bytes", opcodes(call("os.system", opcodes("touch ran")) + b".")
+    ),
+    "a factory": call("collections.defaultdict", b"cos\nabort\n"),
+}
