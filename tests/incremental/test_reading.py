@@ -89,6 +89,7 @@ LOSSES = {
     "edited": lambda base: h5py.File(base, "r+").close(),
     "a torch file": lambda base: torch.save(portackpt.load(base), base),
     "a folder": lambda base: (base.unlink(), base.mkdir()),
+    "a pipe": lambda base: (base.unlink(), os.mkfifo(base)),
     "data": lambda base: flip_in(base, "frozen", 300_000),
 }
 

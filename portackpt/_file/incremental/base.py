@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
 from collections.abc import Iterator
 
 from ... import _core
@@ -25,8 +27,6 @@ class Base:
         self.root = self.nodes[-1]
 
     def digest(self) -> str:
-        import hashlib  # slow to import, and most files have no base
-
         return hashlib.sha256(self.reader.metadata()).hexdigest()
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
@@ -46,7 +46,7 @@ def _blaming(name: str) -> Iterator[None]:
 def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -> Base:
     """The base of `f`: beside it, unless the caller has `given` the file or its folder."""
     if given is not None:
-        return _open_pinned(pin, given, may_be_folder=True)
+        return _open_pinned(pin, given, is_given=True)
     failures = []
     for location in places.beside(f, pin.name):
         try:
@@ -61,15 +61,19 @@ def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -
     )
 
 
-def _open_pinned(pin: Pin, location: streams.FileLike, *, may_be_folder: bool = False) -> Base:
+def _open_pinned(pin: Pin, location: streams.FileLike, *, is_given: bool = False) -> Base:
     name = streams.name_of(location)
+    missing = CorruptError(f"the base {name} is missing; {_REMEDY}")
+    # A named pipe would keep us waiting for ever.
+    if not is_given and isinstance(location, str) and not os.path.isfile(location):
+        raise missing
     try:
         with _blaming(name):
             base = Base(location)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-        if may_be_folder and isinstance(error, IsADirectoryError):
+        if is_given and isinstance(error, IsADirectoryError):
             return _open_pinned(pin, places.inside(location, pin.name))
-        raise CorruptError(f"the base {name} is missing; {_REMEDY}") from None
+        raise missing from None
     if base.digest() != pin.digest:
         raise CorruptError(
             f"{name} is not the base {pin.name} that this file was saved against, but another "
