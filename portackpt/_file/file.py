@@ -132,6 +132,8 @@ class File:
 
                 self._reader = IncrementalReader(reader, self.nodes, *self._places)
                 self.incremental = self._reader
+                if not without:  # a manager may delete the base while this file is open
+                    self.incremental.open_base()
         grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
 
     def __enter__(self) -> File:

@@ -45,6 +45,11 @@ def test_convert_makes_the_file_whole(command, tmp_path, destination):
     assert (tmp_path / destination).read_bytes() == (tmp_path / "whole.h5").read_bytes()
 
 
+def test_convert_does_not_replace_the_base_that_other_files_may_need(command):
+    assert "would replace its base" in command("convert", "run.h5", "base.h5").err
+    assert command("verify", "run.h5").status == 0
+
+
 def test_verify_names_a_damaged_base(command):
     flip_in("base.h5", "layers/2")
     outcome = command("verify", "run.h5")
@@ -55,7 +60,11 @@ def test_verify_names_a_damaged_base(command):
 def test_a_missing_base_is_named_and_the_option_says_where_it_is(command):
     os.rename("base.h5", "moved.h5")
     assert "base.h5 is missing" in command("inspect", "run.h5").rows[0]
-    for arguments in (["verify", "run.h5"], ["diff", "run.h5", "whole.h5"]):
+    for arguments in (
+        ["verify", "run.h5"],
+        ["diff", "run.h5", "whole.h5"],
+        *[["convert", "run.h5", name] for name in ("new.h5", "new.safetensors")],
+    ):
         outcome = command(*arguments)
         assert outcome.status
         assert "base.h5 is missing" in outcome.err

@@ -11,7 +11,7 @@ from ..._storage import streams
 from ..._storage.progress import Advance
 from .. import dtypes
 from ..node import Node
-from . import references
+from . import places, references
 from .base import Base, find
 
 Request = tuple[int | None, int, int, int]
@@ -29,22 +29,31 @@ class IncrementalReader:
         if nodes[-1] in found[-1:]:
             raise references.invalid(f"its root is an {references.IN_BASE}")
         self.paths = {node.id: references.take_path(node) for node in found}  # in the base
-        self.problem = ""  # why the base cannot be read
+        self._references, self._places = found, (f, base)
         self._base: Base | None = None
+        self._targets: dict[int | None, int | None] = {}  # the id in the base, by the own one
+        self._problem = ""
+
+    def open_base(self) -> str:
+        """Returns why it cannot be read, if anything. Only the first call looks."""
+        if self._base or self._problem:
+            return self._problem
         try:
-            self._base = find(self.pin, f, base)
+            base = find(self.pin, *self._places)
         except CorruptError as error:
-            self.problem = str(error)
-        self._targets = {node.id: self._target(node) for node in found if self._base}
+            self._problem = str(error)
+            return self._problem
+        self._targets = {node.id: self._target(node, base) for node in self._references}
         if max(Counter(self._targets.values()).values(), default=0) > references.MOST_REFERENCES:
             raise LimitError(
                 f"more than {references.MOST_REFERENCES} tensors refer to one dataset of the base; "
                 "report this to whatever wrote the file"
             )
+        self._base = base
+        return ""
 
-    def _target(self, node: Node) -> int | None:
-        base, path = self._sound_base(), self.paths[node.id]
-        target = base.root.at(path)
+    def _target(self, node: Node, base: Base) -> int | None:
+        target = base.root.at(path := self.paths[node.id])
         is_alike = target and (target.dtype, target.shape) == (node.dtype, node.shape)
         if not (target and is_alike and references.can_be_referred_to(target)):
             described = dtypes.describe(node.dtype, node.shape)
@@ -52,9 +61,13 @@ class IncrementalReader:
         return target.id
 
     def _sound_base(self) -> Base:
+        problem = self.open_base()
         if self._base is None:
-            raise CorruptError(self.problem)
+            raise CorruptError(problem)
         return self._base
+
+    def has_base_at(self, f: streams.FileLike) -> bool:
+        return self._base is not None and places.replaces(f, self._base.location)
 
     def require(self, nodes: Iterable[Node]) -> None:
         if self._base is None and any(node.id in self.paths for node in nodes):
@@ -98,12 +111,13 @@ class IncrementalReader:
         progress: Advance,
     ) -> tuple[list[Any], list[int]]:
         own = [each for each in ids if each not in self.paths]
-        base = self._sound_base() if len(own) < len(ids) else None
         capsules, damaged = self._own.read_new(own, verify, mmap, keep_cached, progress)
         made = dict(zip(own, capsules, strict=True))
+        if len(own) == len(ids):
+            return capsules, damaged
+        base = self._sound_base()
         # Each call maps the base anew, so tensors that are merely equal never share memory.
         for owners in references.in_rounds((i, self._targets[i]) for i in ids if i in self.paths):
-            assert base is not None
             with base.blamed():
                 capsules, failed = base.reader.read_new(
                     list(owners), verify, mmap, keep_cached, progress

@@ -27,7 +27,7 @@ def document(
         "metadata": {} if stored is None else value_of(file, stored, METADATA),
     }
     if incremental := file.incremental:
-        pin, problem = incremental.pin, incremental.problem or None
+        pin, problem = incremental.pin, incremental.open_base() or None
         opening["base"] = {"name": pin.name, "sha256": pin.digest, "problem": problem}
     yield json.dumps(opening)[:-1] + ', "entries": ['
     # Entries are put together from pieces, since `json.dumps` takes all the time `inspect` has.

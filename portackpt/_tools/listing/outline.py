@@ -38,7 +38,8 @@ class Outline:
             self.summary += (
                 f", {size_text(size)} of it in the base {printable(incremental.pin.name)}"
             )
-            self.summary += f" ({printable(incremental.problem)})" if incremental.problem else ""
+            if problem := incremental.open_base():
+                self.summary += f" ({printable(problem)})"
         if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [top], "", "")
         else:
