@@ -16,6 +16,7 @@ from ..._engine.kind import Atom, Kind, Parts, Unstorable
 from ..._engine.leaf import META
 from ..._engine.site import Site
 from ..._engine.trust import DEFAULT
+from ..._errors import warn
 from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
@@ -80,6 +81,14 @@ class Data(Object):
 
     def is_borrowed(self, site: Site) -> bool:
         return True
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
+        if isinstance(obj, torch.utils.data.DataLoader) and not encoder.is_hidden:
+            warn(
+                f"{paths.shown(path)} is a DataLoader, so its whole dataset is saved but not its "
+                "place in the epoch; leave it out, or use torchdata's StatefulDataLoader as in "
+                "the recipe in docs/preemption.md"
+            )
 
 
 class AssigningHook(Object):

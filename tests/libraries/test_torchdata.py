@@ -1,0 +1,213 @@
+"""The expected values are those of a loop that is never saved."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import runpy
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support.processes import TIMEOUT, in_fresh_process
+from support.trees import assert_same
+from torch.utils import data
+
+import portackpt
+
+pytestmark = pytest.mark.slow
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "preemptible_training.py")
+
+
+@pytest.fixture(autouse=True)
+def _needs_torchdata():
+    pytest.importorskip("torchdata")
+
+
+class Noisy(data.Dataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return index + random.random()
+
+
+class Counting(data.IterableDataset):
+    count = 0
+
+    def __iter__(self):
+        while self.count < 12:
+            self.count += 1
+            yield self.count
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def loader_of(dataset=range(10), **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(dataset, batch_size=3, **options)
+
+
+SETTINGS = {
+    "shuffled": lambda: {"shuffle": True},
+    "its own generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(5)},
+    "set_epoch": lambda: {"sampler": data.DistributedSampler(range(10), 1, 0)},
+    "a stream": lambda: {"dataset": Counting()},
+}
+
+
+def go(options, file=None, stop=None):
+    """Three epochs' batches and draws. `stop` counts the batches and the ends of epochs."""
+    loader = loader_of(**options)
+    state = {"rng": portackpt.RNG(), "loader": loader, "epoch": 0, "seen": []}
+    if file and stop is None:
+        portackpt.restore(state, file)
+
+    def steps():
+        while state["epoch"] < 3:
+            getattr(loader.sampler, "set_epoch", id)(state["epoch"])
+            for batch in loader:
+                yield state["seen"].append((batch.tolist(), torch.rand(()).item()))
+            state["epoch"] += 1
+            yield
+
+    list(itertools.islice(steps(), stop))
+    if stop is not None:
+        portackpt.save(state, file)
+    return state["seen"]
+
+
+def assert_goes_on(file, make, stop):
+    def seeded(seed, *arguments):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        return go(make(), *arguments)
+
+    expected = seeded(0)
+    seeded(0, file, stop)
+    assert seeded(1, file) == expected
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5, 7], ids=["early", "last batch", "between", "later"])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+def test_batches_and_streams_go_on_exactly(file, setting, workers, stop):
+    assert_goes_on(file, lambda: setting() | {"num_workers": workers}, stop)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5, 7])
+def test_so_do_persistent_workers_and_draws_in_the_main_process(file, stop):
+    options = {"shuffle": True, "num_workers": 2, "persistent_workers": True}
+    assert_goes_on(file, lambda: options, stop)
+    assert_goes_on(file, lambda: {"shuffle": True, "dataset": Noisy()}, stop)
+
+
+def test_a_run_that_saved_before_its_first_batch_agrees_with_its_resumption(file):
+    loader = loader_of(shuffle=True)
+    portackpt.save({"rng": portackpt.RNG(), "loader": loader}, file)
+    expected = list(loader), torch.rand(2)
+    loader = loader_of(shuffle=True)
+    portackpt.restore({"rng": portackpt.RNG(), "loader": loader}, file)
+    assert_same((list(loader), torch.rand(2)), expected)
+
+
+def test_a_restored_loader_can_be_saved_and_restored_before_it_starts(file):
+    def tree():
+        return {"loader": loader_of(**SETTINGS["its own generator"]())}
+
+    first, second = tree(), tree()
+    batches = iter(first["loader"])
+    next(batches)
+    portackpt.save(first, file)
+    for _ in range(2):
+        portackpt.restore(second, file)
+    portackpt.save(second, file)
+    portackpt.restore(second, file)
+    assert_same([*second["loader"], *second["loader"]], [*batches, *first["loader"]])
+
+
+def test_the_dataset_is_not_saved_and_load_gives_the_state_dict(file):
+    loader = loader_of(data.TensorDataset(torch.randn(1000, 1000)), shuffle=True)
+    batches = iter(loader)
+    next(batches)
+    portackpt.save({"loader": loader}, file)
+    assert file.stat().st_size < 50_000
+    other = loader_of(loader.dataset, shuffle=True)
+    other.load_state_dict(portackpt.load(file)["loader"])
+    assert_same(next(iter(other)), next(batches))
+
+
+@pytest.mark.parametrize(("saved", "now"), [(0, 2), (2, 0), (2, 1)])
+def test_another_number_of_workers_is_refused_before_anything_changes(file, saved, now):
+    portackpt.save({"loader": loader_of(num_workers=saved), "step": 5}, file)
+    target = {"loader": loader_of(num_workers=now), "step": 0}
+    with pytest.raises(portackpt.MismatchError, match=f"{saved} workers in the file.*num_workers"):
+        portackpt.restore(target, file)
+    assert target["step"] == 0
+    portackpt.restore(target, file, strict=False)
+    assert target["step"] == 5
+    assert len(list(target["loader"])) == 4
+
+
+def test_a_sampler_that_forgets_its_order_gets_a_warning(file):
+    loader = loader_of(sampler=data.WeightedRandomSampler([1.0] * 10, 10))
+    with pytest.warns(portackpt.PortackptWarning, match="loader has torch's WeightedRandomSampler"):
+        portackpt.save({"loader": loader}, file)
+
+
+def as_job(directory, workers, signalled, output):
+    os.setpgrp()
+    torch.set_num_threads(1)
+    main = runpy.run_path(EXAMPLE)["main"]
+    lines = []
+
+    def log(line, **options):
+        lines.append(line)
+        if line.startswith(f"step {signalled}:"):
+            output.send(None)
+            output.recv()
+
+    main.__globals__["print"] = log
+    main(directory, workers)
+    output.send(lines)
+
+
+def job(directory, workers, signalled=None):
+    """The example's lines. After a step, all of its processes get SIGTERM, as from a scheduler."""
+    forking = multiprocessing.get_context("fork")
+    here, there = forking.Pipe()
+    child = forking.Process(target=as_job, args=(directory, workers, signalled, there))
+    child.start()
+    there.close()
+    try:
+        while here.poll(TIMEOUT) and (lines := here.recv()) is None:
+            os.killpg(child.pid, signal.SIGTERM)
+            assert not here.poll(0.2)  # time for the workers to die, if they would
+            here.send(None)
+        child.join(TIMEOUT)
+        assert child.exitcode == 0
+    finally:
+        child.kill()
+    return lines
+
+
+def preempted(folder, workers):
+    expected = job(folder / "calm", workers)
+    parts = [job(folder / "preempted", workers, step) for step in (20, 63, 150, None)]
+    assert [len(part) for part in parts] == [20, 43, 87, 102]
+    assert [line for part in parts for line in part] == expected
+    calm, resumed = (folder / name / "step-000000252.h5" for name in ("calm", "preempted"))
+    select = ["model", "optimizer", "rng/torch"]
+    assert_same(*(portackpt.load(file, select=select, rebuild=False) for file in (resumed, calm)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loop_that_gets_sigterm_within_an_epoch_goes_on_bit_for_bit(tmp_path, workers):
+    in_fresh_process(preempted, tmp_path, workers)
