@@ -58,6 +58,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/orbax_peer.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
 	$(BIN)/python benchmarks/incremental.py --folder build
+	$(BIN)/python benchmarks/trainer.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/stats.py --folder build

@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
 # A page whose examples import one of these runs with the slow tests.
 _LIBRARIES = (ROOT / "tests/libraries/requirements.txt").read_text()
-OPTIONAL = {"lightning", *re.findall(r"^\w+", _LIBRARIES.replace("-", "_"), re.MULTILINE)}
+OPTIONAL = {
+    "lightning",
+    "transformers",
+    *re.findall(r"^\w+", _LIBRARIES.replace("-", "_"), re.MULTILINE),
+}
 
 
 def examples_of(page):

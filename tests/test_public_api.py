@@ -18,6 +18,8 @@ import portackpt
 from portackpt.__main__ import main
 
 ROOT = Path(__file__).parents[1]
+# The public modules, and what each needs.
+PUBLIC = {"distributed": "torch", "huggingface": "transformers", "lightning": "lightning"}
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__len__", "__contains__", "__getitem__"}
 
 
@@ -43,7 +45,7 @@ def describe_class(name, cls):
         yield name + signature(cls)
     for member, value in sorted(vars(cls).items()):
         is_own = not any(hasattr(base, member) for base in cls.__bases__)
-        if member in PROTOCOLS or (member[0] != "_" and isinstance(value, property)):
+        if member in PROTOCOLS or (member[0] != "_" and isinstance(value, (property, type(None)))):
             yield f"{name}.{member}"
         elif member[0] != "_" and is_own:
             yield f"{name}.{member}{re.sub(r'self(, )?', '', signature(value))}"
@@ -73,13 +75,12 @@ def describe_command():
 
 def test_no_other_module_is_public():
     found = [module.name for module in pkgutil.iter_modules(portackpt.__path__)]
-    assert [name for name in found if name[0] != "_"] == ["distributed", "lightning"]
+    assert [name for name in found if name[0] != "_"] == list(PUBLIC)
 
 
-@pytest.mark.parametrize("name", ["portackpt", "portackpt.distributed", "portackpt.lightning"])
+@pytest.mark.parametrize("name", ["portackpt", *(f"portackpt.{name}" for name in PUBLIC)])
 def test_python_names_and_signatures_are_as_pinned_and_in_the_reference(name):
-    if name == "portackpt.lightning":
-        pytest.importorskip("lightning")
+    pytest.importorskip(PUBLIC.get(name.partition(".")[2], "torch"))
     module = importlib.import_module(name)
     assert list(describe_module(module)) == pinned(name)
     reference = (ROOT / "docs/api.md").read_text()

@@ -1,0 +1,1 @@
+"""portackpt inside the Hugging Face `Trainer`."""

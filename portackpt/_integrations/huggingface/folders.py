@@ -1,0 +1,154 @@
+"""A run's `checkpoint-N` folders: which are sound, which to resume from, and which may go.
+
+`trainer_state.json` is written last and deleted first, so it marks a folder as finished. The stock
+Trainer writes it last too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shutil
+import zipfile
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+import safetensors
+from accelerate.utils import gather_object
+
+from ..._errors import CorruptError, Error, warn
+from ..._tools.checkpoint import verify
+from ..._tools.manager.catalog import is_damage
+
+FILE = "state.h5"
+TRAINER_STATE = "trainer_state.json"
+ARGUMENTS = "training_args.bin"
+
+_NAME = re.compile(r"checkpoint-([0-9]+)")
+_STOCK_WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*.index.json")
+_STOCK_OTHERS = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", ARGUMENTS)
+
+
+def is_ours(folder: str | Path) -> bool:
+    return Path(folder, FILE).exists()
+
+
+def _step_of(folder: Path) -> int | None:
+    match = _NAME.fullmatch(folder.name)
+    return int(match[1]) if match and folder.is_dir() else None
+
+
+def _by_step(run: Path) -> dict[int, Path]:
+    found = {_step_of(folder): folder for folder in run.glob("*")}
+    return {step: folder for step, folder in found.items() if step is not None}
+
+
+def stock_files(folder: Path) -> list[Path]:
+    return [file for pattern in _STOCK_WEIGHTS + _STOCK_OTHERS for file in folder.glob(pattern)]
+
+
+def _is_finished(folder: Path) -> bool:
+    return (folder / TRAINER_STATE).exists()
+
+
+def _fault(folder: Path) -> str | None:
+    """Why a run cannot go on from this folder, or None."""
+    if not _is_finished(folder):
+        return f"it is unfinished, having no {TRAINER_STATE}"
+    try:
+        json.loads((folder / TRAINER_STATE).read_bytes())
+    except ValueError as error:
+        return f"its {TRAINER_STATE} is damaged ({error})"
+    if not is_ours(folder):
+        return next(_stock_faults(folder), None)
+    try:
+        verify(folder / FILE)
+    except Error as error:
+        if not is_damage(error):
+            raise
+        return str(error)
+    return None
+
+
+def _stock_faults(folder: Path) -> Iterator[str]:
+    """These formats show only whether a file is whole."""
+    if not any(any(folder.rglob(pattern)) for pattern in _STOCK_WEIGHTS):
+        yield f"it has neither {FILE} nor a model's weights"
+    for file in stock_files(folder):
+        if file.suffix == ".safetensors":
+            try:
+                safetensors.safe_open(file, "pt")
+            except safetensors.SafetensorError as error:
+                yield f"its {file.name} is damaged ({error})"
+        elif file.suffix != ".json" and not zipfile.is_zipfile(file):
+            yield f"its {file.name} is cut short or damaged"
+
+
+def _latest_sound(run: Path, last: int, faulty: dict[Path, str]) -> Path | None:
+    """The latest folder up to the step `last` that every rank can resume from.
+
+    Those that this rank finds fault with are warned of, and added to `faulty`.
+    """
+    folders = _by_step(run)
+    steps = sorted(step for step in folders if step <= last)
+    while True:
+        while steps and (fault := _fault(folders[steps[-1]])):
+            folder = folders[steps.pop()]
+            faulty[folder.resolve()] = fault
+            warn(f"{folder} is passed over: {fault}")
+        # Nodes with disks of their own may have been killed at different points of a save.
+        proposals = gather_object([steps[-1] if steps else -1])
+        if len(set(proposals)) == 1:
+            return folders[steps[-1]] if steps else None
+        while steps and steps[-1] > min(proposals):
+            warn(f"{folders[steps.pop()]} is passed over: another process cannot resume from it")
+
+
+def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path | None:
+    """`asked`, or the latest in `output`, or else an earlier one. None means to start afresh."""
+    run = asked.parent if asked else output
+    last = _step_of(asked) if asked else max(gather_object([max(_by_step(run), default=-1)]))
+    if last is None:  # a folder of another name has no earlier ones
+        if asked and is_ours(asked) and (fault := _fault(asked)):
+            raise CorruptError(f"{asked} cannot be resumed from: {fault}; name another checkpoint")
+        return asked
+    if last < 0:
+        raise ValueError(
+            f"No valid checkpoint found in output directory ({output}); leave out "
+            "`resume_from_checkpoint` to start afresh"
+        )
+    if found := _latest_sound(run, last, faulty):
+        return found
+    if run.resolve() != output.resolve() or any(map(_is_finished, _by_step(run).values())):
+        raise CorruptError(
+            f"{run}: no checkpoint up to step {last} is whole; bring back a copy, or leave out "
+            "`resume_from_checkpoint` to start afresh"
+        )
+    warn(f"{run}: no checkpoint here was ever finished, so training starts afresh")
+    return None
+
+
+def prune(
+    written: list[Path], limit: int | None, best: str | None, faulty: Container[Path]
+) -> None:
+    """Apply `save_total_limit`, now that the last of the folders `written` by this run is durable.
+
+    Folders that cannot be resumed from do not count. Another run's go before this run's.
+    """
+    if limit is None or limit <= 0:
+        return
+    folders, now = _by_step(written[-1].parent), _step_of(written[-1]) or 0
+    for step, folder in list(folders.items()):  # training has gone on, and may have begun another
+        if step > now and not _is_finished(folder) and folder.resolve() not in faulty:
+            del folders[step]
+    order = sorted(folders, key=lambda step: (folders[step] in written, step))
+    spared = {written[-1].name, Path(best or "").name}
+    others = [folders[step] for step in order if folders[step].name not in spared]
+    sound = [each for each in others if _is_finished(each) and each.resolve() not in faulty]
+    kept = sound[::-1][: max(0, limit - (len(folders) - len(others)))]
+    for folder in others:
+        if folder not in kept and not folder.is_symlink():
+            with contextlib.suppress(OSError):
+                (folder / TRAINER_STATE).unlink()
+            shutil.rmtree(folder, ignore_errors=True)

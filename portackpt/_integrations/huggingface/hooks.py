@@ -1,0 +1,165 @@
+"""`TrainerMixin`: the only file that uses the Trainer's private methods.
+
+It has been run with Transformers 5.20.2 and 5.27.1.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from accelerate.utils import gather_object
+
+from ..._backends.rng import RNG
+from ..._errors import UnsupportedError, warn
+from . import contents, folders
+from .run import Run, uploads_checkpoints, why_unsupported
+from .saving import Draft
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_WRAPPED = ("_save_checkpoint", "_get_output_dir", "_run_epoch", "_finalize_training")
+# For a checkpoint of ours, these do not call the next class's.
+_REPLACED = (
+    *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state", "_load_from_checkpoint"),
+    *("_load_optimizer_and_scheduler", "_load_rng_state", "_load_best_model"),
+)
+
+
+def _check_bases(cls: type) -> None:
+    stock, later = transformers.Trainer, cls.__mro__[cls.__mro__.index(TrainerMixin) + 1 :]
+    if stock not in later:
+        raise TypeError(f"write `class {cls.__name__}(TrainerMixin, Trainer)`, in that order")
+    if missing := [name for name in _WRAPPED + _REPLACED if not hasattr(stock, name)]:
+        raise UnsupportedError(
+            f"the Trainer of Transformers {transformers.__version__} has no {', '.join(missing)}, "
+            "which TrainerMixin needs; install transformers==5.27.1, or leave the mixin out"
+        )
+    for base in later[: later.index(stock)]:
+        if skipped := [name for name in _REPLACED if name in vars(base)]:
+            warn(
+                f"TrainerMixin takes the place of {base.__name__}.{skipped[0]}; to run that too, "
+                f"write `class {cls.__name__}({base.__name__}, TrainerMixin, Trainer)`"
+            )
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Makes a `Trainer` keep each checkpoint in one portackpt file, written in the background.
+
+    Write `class MyTrainer(TrainerMixin, Trainer)`. A save blocks if a callback has an `on_save`,
+    which may read the folder; set `background_saves` to True or False to decide for yourself.
+    """
+
+    background_saves: bool | None = None
+    __run: Run | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _check_bases(cls)  # not in __init__, which a Trainer in front of the mixin would not call
+        return object.__new__(cls)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """It passes over faulty checkpoints, and returns once the last one is durable."""
+        if reason := why_unsupported(self):
+            warn(
+                f"TrainerMixin stands aside under {reason}: the Trainer saves and resumes by itself"
+            )
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        with self.__running() as run:
+            return super().train(run.to_resume(resume_from_checkpoint), *args, **kwargs)
+
+    @contextlib.contextmanager
+    def __running(self) -> Iterator[Run]:
+        try:
+            with Run(self) as self.__run:
+                yield self.__run
+        finally:
+            self.__run = None
+
+    def __draft(self, folder: str | None) -> Draft | None:
+        return self.__run.draft_for(folder) if self.__run else None
+
+    def __resumes(self, folder: str | None) -> bool:
+        return bool(folder and folders.is_ours(folder)) and not why_unsupported(self)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.__run or not why_unsupported(self):
+                run = self.__run or stack.enter_context(self.__running())
+                stack.enter_context(run.drafting(self._get_output_dir(trial)))
+            super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """The Trainer's: it writes what `from_pretrained` reads."""
+        draft = self.__draft(output_dir)
+        if self.__run and draft and self.args.should_save:
+            draft.tree["model"], draft.exclude = self.__run.weights.to_save(self.optimizer)
+        if not draft or uploads_checkpoints(self.args):  # the hub gets the weights from the folder
+            super().save_model(output_dir, _internal_call)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if draft := self.__draft(output_dir):
+            draft.tree["optimizer"] = contents.bare(self.optimizer)
+            draft.tree["scheduler"] = self.lr_scheduler.state_dict()
+        else:
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        if not (draft := self.__draft(output_dir)):
+            super()._save_scaler(output_dir)
+        elif self.accelerator.scaler is not None:
+            draft.tree["scaler"] = self.accelerator.scaler.state_dict()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if draft := self.__draft(output_dir):
+            draft.tree["rng"] = gather_object([RNG().state_dict()])
+        else:
+            super()._save_rng_state(output_dir)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.__resumes(resume_from_checkpoint):
+            contents.Weights(self.model if model is None else model).restore(resume_from_checkpoint)
+        else:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        """With the model once more, by whose paths the optimizer's state is known."""
+        if self.__resumes(checkpoint):
+            contents.Weights(self.model).restore(
+                checkpoint,
+                optimizer=contents.bare(self.optimizer),
+                scheduler=self.lr_scheduler,
+                scaler=self.accelerator.scaler,
+            )
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        if self.__resumes(checkpoint):
+            contents.restore_streams(checkpoint, self.args.process_index, self.args.world_size)
+        else:
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if self.__resumes(self.state.best_model_checkpoint):
+            contents.Weights(self.model).restore(self.state.best_model_checkpoint)
+        else:
+            super()._load_best_model()
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Resumed at `max_steps`, the stock Trainer takes one more step before it looks."""
+        if self.__run and self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """It loads the best checkpoint, and may delete the others."""
+        if self.__run:
+            self.__run.wait()
+            self.accelerator.wait_for_everyone()
+        return super()._finalize_training(*args, **kwargs)

@@ -1,0 +1,137 @@
+"""One call of `train`: when its saves block, and what it knows of its folders."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..._errors import warn
+from ..._storage.folders import LocalFolder
+from . import folders
+from .contents import Weights
+from .saving import Draft
+
+
+def why_unsupported(trainer: Any) -> str | None:
+    """What this Trainer runs under, if one process does not hold the whole state there."""
+    accelerator = trainer.accelerator
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed"
+    if trainer.is_fsdp_enabled or trainer.args.fsdp:
+        return "FSDP"
+    if accelerator.distributed_type not in ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU"):
+        return str(accelerator.distributed_type.value)
+    if accelerator.device.type not in ("cpu", "cuda", "xpu", "mps"):  # whose streams RNG knows
+        return f"the device {accelerator.device.type}"
+    if any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters()):
+        return "sharded parameters"
+    return None
+
+
+def uploads_checkpoints(args: Any) -> bool:
+    return bool(args.push_to_hub and args.hub_strategy != "end")
+
+
+class Run:
+    """Leaving a `with` block waits for the last save."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._draft: Draft | None = None
+        self._faulty: dict[Path, str] = {}
+        self._written: list[Path] = []
+        self._pending: Future[None] | None = None
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.wait()
+        except Exception as failure:
+            if error is None:
+                raise
+            warn(f"the last checkpoint failed too: {failure}")
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        """Not before it is needed, since `train` may build the model anew."""
+        return Weights(self._trainer.model)
+
+    def to_resume(self, asked: Any) -> str | None:
+        if not asked:
+            return None
+        path, output = None if asked is True else Path(asked), Path(self._trainer.args.output_dir)
+        found = folders.to_resume(path, output, self._faulty)
+        return str(found) if found else None
+
+    def _saves_in_background(self) -> bool:
+        """Only if nothing is about to read the folder."""
+        trainer = self._trainer
+        if uploads_checkpoints(trainer.args) or trainer.args.save_on_each_node:
+            return False
+        if trainer.background_saves is not None:
+            return bool(trainer.background_saves)
+        hooks = [
+            getattr(each.on_save, "__func__", None) for each in trainer.callback_handler.callbacks
+        ]
+        return all(hook is TrainerCallback.on_save for hook in hooks)
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def draft_for(self, folder: str | None) -> Draft | None:
+        """The checkpoint that is being collected for this folder, if there is one."""
+        draft = self._draft
+        return draft if draft and folder and Path(folder).absolute() == draft.folder else None
+
+    @contextlib.contextmanager
+    def drafting(self, run_folder: str) -> Iterator[None]:
+        """Around the Trainer's own saving, whose last steps are to write its state and to delete.
+
+        The first of these writes the draft instead, and the second waits until that is durable.
+        """
+        self.wait()
+        args, state = self._trainer.args, self._trainer.state
+        draft = Draft(Path(run_folder, f"checkpoint-{state.global_step}"))
+        marker = draft.folder / folders.TRAINER_STATE
+        limit, dump_state = args.save_total_limit, state.save_to_json
+        if args.should_save:
+            LocalFolder(str(draft.folder)).create()
+
+        def write(json_path: str) -> None:
+            if not self._draft or Path(json_path).absolute() != marker:
+                dump_state(json_path)
+                return
+            self._draft = None
+            if self._saves_in_background():
+                best = state.best_model_checkpoint
+                self._pending = draft.start(dump_state, lambda: self._prune(draft, limit, best))
+            else:
+                draft.write(dump_state)
+
+        self._draft, args.save_total_limit, state.save_to_json = draft, None, write
+        try:
+            yield
+            if args.should_save and self._draft and draft.tree:  # a subclass wrote no state
+                write(str(marker))
+        finally:
+            self._draft, args.save_total_limit = None, limit
+            del state.save_to_json
+        if args.save_on_each_node:  # or a node might delete the last step that all of them have
+            self._trainer.accelerator.wait_for_everyone()
+        if args.should_save and draft.tree and self._pending is None:
+            self._prune(draft, limit, state.best_model_checkpoint)
+
+    def _prune(self, draft: Draft, limit: int | None, best: str | None) -> None:
+        self._written.append(draft.folder)
+        self._faulty.pop(draft.folder.resolve(), None)
+        folders.prune(self._written, limit, best, self._faulty)
