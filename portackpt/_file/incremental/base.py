@@ -94,11 +94,9 @@ def whole_file_of(earlier: streams.FileLike) -> Base:
     name = streams.name_of(earlier)
     try:
         base = Base(earlier)
-        return (
-            find(references.take_pin(base.root), earlier)
-            if references.has_base(base.root)
-            else base
-        )
+        if references.has_base(base.root):
+            return find(references.take_pin(base.root), earlier)
+        return base
     except (FormatError, IsADirectoryError) as error:
         problem = str(error).partition(";")[0] if isinstance(error, Error) else "it is a folder"
         raise FormatError(
