@@ -59,6 +59,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/sharded.py --folder build
 	$(BIN)/python benchmarks/incremental.py --folder build
 	$(BIN)/python benchmarks/trainer.py --folder build
+	$(BIN)/python benchmarks/other_formats.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/stats.py --folder build

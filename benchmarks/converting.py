@@ -15,7 +15,7 @@ import torch
 from measuring import interleave, sync
 
 import portackpt
-from portackpt._tools.convert.api import convert
+from portackpt import convert
 
 TENSORS = 8
 

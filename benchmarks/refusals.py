@@ -33,15 +33,19 @@ def refuse(path):
 
 
 def refusals(folder):
-    from support import hollow_files
+    from support import hollow_files, hostile
 
     vectors = sorted((ROOT / "spec/vectors/invalid").glob("*.h5"))
-    portackpt.load(ROOT / "spec/vectors/valid/ties.h5")  # the imports are not the file's cost
+    torch.save(torch.ones(2), folder / "sound.pt")
+    portackpt.load(folder / "sound.pt")  # the imports are not the file's cost
     measure(f"all {len(vectors)} invalid vectors together", lambda: list(map(refuse, vectors)))
     for make in hollow_files.ALL:
         path = folder / f"{make.__name__}.h5"
         make(path)
         measure(f"a sparse file {make.__name__.replace('_', ' ')}", partial(refuse, path))
+    for name, make in hostile.BOMBS.items():
+        path.write_bytes(make())
+        measure(f"{name}, in {path.stat().st_size:,} bytes", partial(refuse, path))
 
 
 def round_trip(what, tree, path):

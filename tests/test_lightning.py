@@ -492,9 +492,8 @@ def test_other_files_and_classes_are_refused_with_a_remedy(file):
         load_from_checkpoint(Task, file)
     with pytest.raises(TypeError, match="LightningModule"):
         load_from_checkpoint(Net, file)
-    torch.save({}, file)
-    with pytest.raises(portackpt.FormatError, match="portackpt convert"):
-        CheckpointIO().load_checkpoint(file)
+    torch.save({"epoch": 3}, file)
+    assert CheckpointIO().load_checkpoint(file) == {"epoch": 3}
 
 
 def test_the_example_resumes_a_transformers_fine_tune_to_the_same_bits(tmp_path):

@@ -10,7 +10,7 @@ from .._file.collector import collector_paused
 from .._file.notes import Notes
 from .._storage import streams
 from .._storage.folders import folder_at
-from . import Growth, blobs, encoding, indexes, npz, safetensors_files, torch_files
+from . import Growth, blobs, encoding, indexes, npz, safetensors_files, torch_files, torch_tars
 from .blobs import Part
 from .described import Contents
 from .pickles.resolver import Resolver
@@ -30,6 +30,8 @@ def _format_of(part: Part) -> str | None:
         return "zip"
     if head.startswith((b"\x80", b"L%d" % torch_files.MAGIC_NUMBER)):
         return "pickle"
+    if head[257:262] == b"ustar":
+        return "tar"
     text = head.decode(json.detect_encoding(head), "ignore")
     return "index" if text.lstrip().startswith("{") else None
 
@@ -63,6 +65,8 @@ class _Opening:
                 return safetensors_files.read(part, self._resolver)
             case "pickle":
                 return Contents(torch_files.read_old(part, self._resolver), {})
+            case "tar":
+                return Contents(torch_tars.read(part, self._resolver), {})
             case "zip":
                 part.unzip()
                 self._check_growth(sum(b.size for p in self._parts for b in p.members.values()))

@@ -46,8 +46,8 @@ def read(part: Part, resolver: Resolver) -> Any:
         _, cls, key, device, count = _fields(saved)
         dtype, size = torch_values.typed(cls, count)
         blob = members.get(f"data/{_key(key)}")
-        if blob is None or blob.size < size:
-            raise cut_short(f"the archive lacks the {size:,} bytes of data/{_key(key)}")
+        if blob is None:
+            raise cut_short(f"the archive lacks data/{_key(key)}")
         return torch_values.storage(blob, 0, size, dtype, device, is_swapped)
 
     tree = resolver.unpickle(io.BytesIO(members[archives.TORCH_PICKLE].contents()), storage)
@@ -100,8 +100,6 @@ def _read_pickles(
         dtype, nbytes = torch_values.typed(cls, count)
         blob, _ = found.setdefault(_key(key), (Blob(home, None, nbytes), count))
         start, length = (torch_values.typed(cls, n)[1] for n in (window or (0, 0, count))[1:])
-        if start + length > blob.size:
-            raise cut_short("a storage is larger than its data")
         return torch_values.storage(blob, start, length, dtype, device, False)
 
     tree = resolver.unpickle(file, storage)

@@ -50,6 +50,8 @@ def check_directory(archive: zipfile.ZipFile, size: int) -> None:
     if len(set(archive.namelist())) < len(members):
         raise zipfile.BadZipFile("two members have one name")
     for member in members:
+        if not 0 <= member.header_offset < size:
+            raise zipfile.BadZipFile(f"{member.filename} lies outside the file")
         is_stored = member.compress_type == zipfile.ZIP_STORED
         if is_stored and member.file_size != member.compress_size:
             raise zipfile.BadZipFile(f"{member.filename} has two sizes")

@@ -244,7 +244,7 @@ def test_a_flipped_bit_that_torch_would_load_is_an_error():
 def test_a_storage_shorter_than_its_tensor_is_an_error():
     torch.save(torch.ones(100), "in.pt")
     rezip("in.pt", lambda name, data: data[:8] if name == "data/0" else data)
-    with pytest.raises(portackpt.CorruptError, match="lacks the 400 bytes of data/0"):
+    with pytest.raises(portackpt.CorruptError, match="lacks the 400 bytes of in/data/0"):
         convert("in.pt", "run.h5")
 
 

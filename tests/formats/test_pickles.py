@@ -19,6 +19,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support import hostile
 from support.trees import assert_same, bits
 from torch import nn
 
@@ -114,6 +115,13 @@ def test_a_file_of_python_2_loads_as_torch_loads_it():
     expected = torch.load("in.pt", weights_only=False, encoding="latin1")
     assert expected["best"] == 0.1
     assert_same(portackpt.load("in.pt"), expected)
+
+
+def test_a_tar_archive_of_the_first_releases_loads_as_torch_loads_it():
+    pathlib.Path("in.pth").write_bytes(hostile.first_torch_file())
+    expected = torch.load("in.pth", weights_only=False)
+    assert expected["w"].tolist() == [[2, 4, 6], [3, 5, 7]]
+    assert_same(portackpt.load("in.pth"), expected)
 
 
 class Net(nn.Module):

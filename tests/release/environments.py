@@ -6,8 +6,15 @@ from typing import NamedTuple
 from native.builds import ROOT, run
 from support.outside import need_program
 
-TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "lightning", "s3fs", "huggingface_hub"]
-# It needs a newer safetensors than our oldest.
+TEST_TOOLS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "lightning",
+    "s3fs",
+    "huggingface_hub",
+    "safetensors",
+]
 TRANSFORMERS = ("transformers>=5.27,<6", "accelerate")
 
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from support import forging
-from support.fuzzing import campaign, libraries, mutations, samples
+from support.fuzzing import campaign, formats, libraries, mutations, samples
 from support.kinds import TYPES
 from support.processes import in_fresh_process
 
@@ -36,6 +36,18 @@ def test_edited_files_of_other_libraries_are_loaded_or_refused(package, tmp_path
     assert totals["successful calls"] > totals["files"] > 180
 
 
+def fuzz_formats(folder):
+    running = formats.FormatCampaign(folder)
+    return list(running.findings(range(500))), running.totals
+
+
+@pytest.mark.slow
+def test_edited_files_of_other_formats_are_loaded_or_refused(tmp_path):
+    findings, totals = in_fresh_process(fuzz_formats, tmp_path)
+    assert findings == []
+    assert totals["successful calls"] > totals["files"] == 500
+
+
 def fuzz_a_load_that_runs_code(folder):
     running = campaign.Campaign(folder)
     portackpt.load = lambda *_, **__: eval("1")
@@ -53,4 +65,5 @@ def test_the_samples_use_every_type():
     roots = [forging.nodes_of(make()) for make in samples.SAMPLES]
     links = [link for root in roots for link in mutations.places(root)]
     used = {group.children[name].type for group, name, _ in links}
-    assert TYPES - used == {"pure_posix_path", "windows_path"}  # as the other two
+    # These paths are as the other two, and only a pickle has a call.
+    assert TYPES - used == {"pure_posix_path", "windows_path", "call"}

@@ -1,8 +1,10 @@
 """Files to refuse. Each has its verdict, and the words by which portackpt gives the reason."""
 
 import struct
+import zipfile
 
 from spec.spec_writer import Dataset, Group, floats, head, integer, message, seal, text, write
+from support import hostile
 
 
 def _sound(**options):
@@ -47,7 +49,7 @@ def not_checkpoints():
     sound = _sound()
     return {
         "empty": ("other", "an empty file", b""),
-        "zip": ("other", "zip archive", b"PK\5\6" + bytes(18)),
+        "zip": ("other", "zip archive", hostile.zipped({zipfile.ZipInfo("notes"): ""})),
         "no-mark": ("unsealed", "no portackpt seal", sound[:48] + bytes(16) + sound[64:-40]),
         "no-seal": ("unsealed", "lost its seal", sound[:-40]),
         "user-block": ("unsealed", "user block", bytes(512) + sound[:-40]),

@@ -74,6 +74,11 @@ def later_additions():
     return write(links, {"x-unknown": "a"})
 
 
+def pickled_call():
+    arguments = Group({"0": text("ls")}, {"type": "tuple"})
+    return write({"x": Group({"args": arguments, "function": text("os.system")}, {"type": "call"})})
+
+
 def sharded():
     """The files of one directory, by name. Each of two shards has one column of `w`."""
     files = {}
@@ -103,7 +108,8 @@ def valid_files():
     files["configs_as_objects"] = vector_libraries.configs_as_objects
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
     files |= {
-        make.__name__: make for make in (bcomplex32, small_floats, other_writer, later_additions)
+        make.__name__: make
+        for make in (bcomplex32, small_floats, other_writer, later_additions, pickled_call)
     }
     return {name.replace("_", "-"): contents for name, contents in files.items()}
 

@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import struct
+import tarfile
 import zipfile
 
 import numpy as np
@@ -162,3 +163,23 @@ PROGRAMS = {
     ),
     "a factory": call("collections.defaultdict", b"cos\nabort\n"),
 }
+
+
+def first_torch_file():
+    """As torch 0.1 wrote a parameter that is the transposed end of a storage. It is sound."""
+    pickled = lambda *values: b"".join(pickle.dumps(each, 2) for each in values)  # noqa: E731
+    storage = b"\x80\2(K\1" + opcodes("cpu") + b"ctorch\nFloatStorage\nt."
+    parameter = call("torch.nn.parameter.Parameter") + b"(" + opcodes("3") + b"QNN\x88\x89tb"
+    members = {
+        "storages": pickled(1)
+        + storage
+        + struct.pack("<q8f", 8, *range(8))
+        + pickled([(2, 1, 1, 7)]),
+        "tensors": pickled(1, (3, 2, None)) + struct.pack("<6q", 2, 2, 3, 1, 2, 1),
+        "pickle": b"\x80\2}" + opcodes("w") + parameter + b"s.",
+    }
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, data in members.items():
+            (member := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return file.getvalue()

@@ -61,6 +61,8 @@ def typed(cls: Any, count: Any) -> tuple[str, int]:
 
 
 def storage(blob: Blob, start: int, size: int, dtype: str, device: Any, swapped: bool) -> Storage:
+    if start + size > blob.size:
+        raise cut_short(f"the file lacks the {start + size:,} bytes of {blob.name or 'a storage'}")
     holder = _HOLDERS.get(dtype, dtype)
     view = View(blob, holder, (size // dtypes.item_size(holder),), start, None, swapped)
     return Storage(view, _device(device), element=dtype)
@@ -89,7 +91,7 @@ def _shape(resolver: Resolver, obj: Any) -> tuple[int, ...]:
     return sizes(list(found.items.values()) if isinstance(found, Group) else found)
 
 
-def _dense(resolver: Resolver, args: tuple[Any, ...], dtype: str = "", flags: Any = None) -> Tensor:
+def dense(resolver: Resolver, args: tuple[Any, ...], dtype: str = "", flags: Any = None) -> Tensor:
     base: Storage = resolver.of(args[0], Storage)
     whole: Any = base.values
     [offset], shape, steps = sizes([args[1]]), _shape(resolver, args[2]), _shape(resolver, args[3])
@@ -115,7 +117,7 @@ def _dense(resolver: Resolver, args: tuple[Any, ...], dtype: str = "", flags: An
 def _tensor(resolver: Resolver, record: Record) -> Tensor:
     more = list(record.args[6:])
     dtype = _constant(resolver, more.pop(0)) if record.name.endswith("_v3") else ""
-    tensor = _dense(resolver, record.args, dtype, *more)
+    tensor = dense(resolver, record.args, dtype, *more)
     tensor.requires_grad = len(record.args) > 4 and bool(record.args[4])
     return tensor
 
@@ -214,7 +216,7 @@ def _quantized(resolver: Resolver, record: Record) -> Tensor:
         return found if isinstance(found, Tensor) else _in_memory(found, dtype)
 
     parts = {
-        "values": base if "x" in base.element else _dense(resolver, record.args),
+        "values": base if "x" in base.element else dense(resolver, record.args),
         "scale": numbers(scale, "float32" if is_float else "float64"),
         "zero_point": numbers(zero_point, "float32" if is_float else "int64"),
     }

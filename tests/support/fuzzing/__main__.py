@@ -8,6 +8,7 @@ import tempfile
 
 from . import libraries
 from .campaign import Campaign
+from .formats import FormatCampaign
 
 parser = argparse.ArgumentParser(description="Fuzz load, open and restore.")
 parser.add_argument("--minutes", type=float, default=1, help="of CPU time")
@@ -16,8 +17,8 @@ parser.add_argument("--cases", type=int, default=10**9, help="1 replays the firs
 parser.add_argument(
     "--samples",
     nargs="+",
-    choices=["own", *libraries.installed()],
-    default=["own", *libraries.installed()],
+    choices=["own", "formats", *libraries.installed()],
+    default=["own", "formats", *libraries.installed()],
     help="whose samples to edit; they share the time, and each numbers its cases from the first",
 )
 options = parser.parse_args()
@@ -25,7 +26,9 @@ options = parser.parse_args()
 
 def fuzz(name):
     with tempfile.TemporaryDirectory() as folder:
-        campaign, kinds = Campaign(folder, () if name == "own" else [name]), collections.Counter()
+        make = FormatCampaign if name == "formats" else Campaign
+        campaign = make(folder, [name] if name in libraries.installed() else ())
+        kinds = collections.Counter()
         numbers = range(options.first, options.first + options.cases)
         seconds = 60 * options.minutes / len(options.samples)
         for kind, number, details in campaign.findings(numbers, seconds):

@@ -43,16 +43,19 @@ class Campaign:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         self._file = Path(folder) / "case.h5"
-        self._samples = libraries.samples_of(packages) if packages else SAMPLES
-        self._corpus = [forging.nodes_of(make(), metadata={"a": [1]}) for make in self._samples]
-        donors = [forging.nodes_of(make()) for make in SAMPLES] if packages else []
-        self._mutator = Mutator([*self._corpus, *donors], libraries.texts_of(packages))
         self._watch = checks.Watch(libraries.imports_of(packages))
         self._check = functools.partial(libraries.check, packages)
         self._forks = libraries.survive_a_fork(packages)
         self._context = multiprocessing.get_context("fork")
         # The case that is running, the files that were written, and the calls that succeeded.
         self._counts = self._context.RawArray("q", 3)
+        self.prepare(packages)
+
+    def prepare(self, packages):
+        self._samples = libraries.samples_of(packages) if packages else SAMPLES
+        self._corpus = [forging.nodes_of(make(), metadata={"a": [1]}) for make in self._samples]
+        donors = [forging.nodes_of(make()) for make in SAMPLES] if packages else []
+        self._mutator = Mutator([*self._corpus, *donors], libraries.texts_of(packages))
         for root, make in zip(self._corpus, self._samples, strict=True):
             forging.write(root, self._file)
             checks.exercise(self._file, make, random.Random(0), self._watch, self._check)

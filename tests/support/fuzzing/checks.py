@@ -18,7 +18,7 @@ from .samples import TRUSTED
 
 _EFFECTS = ("exec", "compile", "open", "os.", "subprocess.", "socket.", "shutil.", "ctypes.dl")
 # These import parts of themselves on first use.
-_OWN_PACKAGES = ("torch", "numpy", "ml_dtypes", "tzdata", "encodings", "portackpt")
+_OWN_PACKAGES = ("torch", "numpy", "ml_dtypes", "tzdata", "encodings", "zlib_ng", "portackpt")
 
 
 class Finding(BaseException):
@@ -44,6 +44,8 @@ class Watch:
         if event == "open" and "zoneinfo" in str(args[0]):
             return
         frame = sys._getframe(1)
+        if event == "compile" and frame.f_back.f_code.co_name == "literal_eval":
+            return  # NumPy parses an array's header, and runs none of it
         while frame and "importlib._bootstrap" not in frame.f_code.co_filename:
             frame = frame.f_back
         if frame is None:  # otherwise this is part of an import that was let through
@@ -124,6 +126,7 @@ def _inspect(file, random, attempt):
     with checkpoint:
         paths = checkpoint.paths()
         attempt(lambda: checkpoint.metadata)
+        attempt(checkpoint.stats, checked=False)
         for path in ["", *random.sample(paths, min(4, len(paths)))]:
             path = random.choice([path, path, path.rpartition("/")[0]])
             info = attempt(functools.partial(checkpoint.info, path), checked=False)
