@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 
 include(cmake/version.cmake)
+include(cmake/flags.cmake)
 project(portackpt VERSION ${portackpt_version} LANGUAGES CXX)
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" is_top_level)
@@ -9,6 +10,10 @@ option(PORTACKPT_BUILD_TESTS "Build the C++ tests" OFF)
 option(PORTACKPT_WERROR "Treat compiler warnings as errors" OFF)
 set(PORTACKPT_SANITIZE "" CACHE STRING "Clang's sanitizers: address,undefined or thread")
 
+if(APPLE AND CMAKE_OSX_DEPLOYMENT_TARGET
+   AND CMAKE_OSX_DEPLOYMENT_TARGET VERSION_LESS portackpt_oldest_macos)
+  message(FATAL_ERROR "portackpt needs CMAKE_OSX_DEPLOYMENT_TARGET ${portackpt_oldest_macos} or later")
+endif()
 if(is_top_level AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -32,9 +37,8 @@ file(GLOB sources CONFIGURE_DEPENDS
      csrc/hdf5/*.cpp csrc/io/*.cpp csrc/checkpoint/*.cpp csrc/library/*.cpp)
 add_library(portackpt STATIC ${sources})
 add_library(portackpt::portackpt ALIAS portackpt)
-target_compile_features(portackpt PUBLIC cxx_std_17)
-target_compile_definitions(portackpt PRIVATE
-                           _FILE_OFFSET_BITS=64 $<$<PLATFORM_ID:Windows>:NOMINMAX>)
+target_compile_features(portackpt PUBLIC cxx_std_${portackpt_cxx_standard})
+target_compile_definitions(portackpt PRIVATE ${portackpt_definitions})
 target_include_directories(portackpt PUBLIC ${headers} PRIVATE csrc)
 target_link_libraries(portackpt PRIVATE Threads::Threads)
 

@@ -1,5 +1,6 @@
 """Builds the extension. Everything else about the package is in pyproject.toml."""
 
+import os
 import re
 import shutil
 import sys
@@ -13,6 +14,9 @@ from setuptools.command.build_py import build_py
 
 CSRC = Path("csrc")
 LAYERS = ("hdf5", "io", "checkpoint", "python")
+FLAGS_FILE = Path("cmake/flags.cmake")
+FLAGS = dict(re.findall(r"(?m)^set\(portackpt_(\w+) (.+)\)", FLAGS_FILE.read_text()))
+IS_MSVC = sysconfig.get_platform().startswith("win")
 
 
 def is_stale(object_file, source):
@@ -21,7 +25,7 @@ def is_stale(object_file, source):
     try:
         built = Path(object_file).stat().st_mtime
         listed = re.findall(r"(?:\\ |[^\s\\])+", rule.read_text().partition(": ")[2])
-        inputs = [__file__, source, *(name.replace("\\ ", " ") for name in listed)]
+        inputs = [__file__, FLAGS_FILE, source, *(name.replace("\\ ", " ") for name in listed)]
         return any(Path(name).stat().st_mtime >= built for name in inputs)
     except FileNotFoundError:
         return True
@@ -48,6 +52,15 @@ class BuildPackage(build_py):
         shutil.copy("CMakeLists.txt", native)
 
 
+def raise_macos_target():
+    """pybind11, Python's own build and conda may each ask for one that is too old."""
+    name = "MACOSX_DEPLOYMENT_TARGET"
+    given = os.environ.get(name) or str(sysconfig.get_config_var(name) or 0)
+    os.environ[name] = max(given, FLAGS["oldest_macos"], key=lambda v: [*map(int, v.split("."))])
+
+
+if sys.platform == "darwin":
+    raise_macos_target()
 ParallelCompile("PORTACKPT_BUILD_JOBS", needs_recompile=is_stale).install()
 setup(
     version=re.search(r'"(.+)"', (CSRC / "include/portackpt/version.hpp").read_text())[1],
@@ -58,9 +71,12 @@ setup(
             sorted(path.as_posix() for layer in LAYERS for path in (CSRC / layer).glob("*.cpp")),
             depends=sorted(path.as_posix() for path in CSRC.rglob("*.hpp")),
             include_dirs=[str(CSRC), str(CSRC / "include")],
-            cxx_std=17,
-            extra_compile_args=["-O2", "-pthread", "-MD"],
-            extra_link_args=["-pthread"],
+            cxx_std=int(FLAGS["cxx_standard"]),
+            extra_compile_args=[
+                *(f"-D{definition}" for definition in FLAGS["definitions"].split()),
+                *([] if IS_MSVC else ["-O2", "-pthread", "-MD"]),
+            ],
+            extra_link_args=[] if IS_MSVC else ["-pthread"],
         )
     ],
 )

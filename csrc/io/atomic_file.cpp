@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cerrno>
 
+#include "io/front_to_back.hpp"
 #include "io/process.hpp"
 #include "io/temporaries.hpp"
 
@@ -19,11 +20,13 @@ auto on_behalf_of(const std::string& path, const Call& call) {
   }
 }
 
+std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+
 class AtomicFile : public Sink {
  public:
-  AtomicFile(FileSystem& file_system, const std::string& path,
+  AtomicFile(FileSystem& file_system, const std::string& path, std::string target,
              const std::optional<FileSystem::Status>& old)
-      : file_system_(file_system), path_(path), target_(file_system.resolve(path)) {
+      : file_system_(file_system), path_(path), target_(std::move(target)) {
     clear_abandoned(file_system, folder());  // first, since this file may need their room
     while (!file_) {
       temporary_ = temporary_path(file_system, folder());
@@ -76,7 +79,7 @@ class AtomicFile : public Sink {
   }
 
  private:
-  std::string folder() const { return target_.substr(0, target_.rfind('/') + 1); }
+  std::string folder() const { return folder_of(target_); }
 
   FileSystem& file_system_;
   std::string path_;
@@ -88,12 +91,45 @@ class AtomicFile : public Sink {
   bool renamed_ = false;
 };
 
+// Of the buckets that one kind of mount shows, some can and some cannot. It costs an empty file.
+bool can_rename(FileSystem& file_system, const std::string& folder) {
+  std::string name = temporary_path(file_system, folder);
+  const auto file = file_system.create(name, std::nullopt);
+  file->sync();
+  file->close();
+  bool renamed = false;
+  try {
+    const std::string other = temporary_path(file_system, folder);
+    file_system.rename(name, other);
+    name = other;
+    renamed = true;
+  } catch (const SystemError& error) {
+    if (error.code().value() != ENOSYS) throw;
+  }
+  try {
+    file_system.remove(name);
+  } catch (const SystemError&) {
+    // The mount may forbid deleting.
+  }
+  return renamed;
+}
+
 }  // namespace
 
 std::unique_ptr<Sink> replace_atomically(FileSystem& file_system, const std::string& path) {
   const auto existing = file_system.status(path);
   if (existing && !existing->regular) return file_system.open_stream(path);
-  return std::make_unique<AtomicFile>(file_system, path, existing);
+  const std::string target = file_system.resolve(path);
+  auto sink = file_system.upload(target, existing.has_value());
+  if (!sink) return std::make_unique<AtomicFile>(file_system, path, target, existing);
+  if (existing && on_behalf_of(path, [&] { return can_rename(file_system, folder_of(target)); })) {
+    sink = std::make_unique<AtomicFile>(file_system, path, target, existing);
+  } else if (existing) {
+    warn(path +
+         ": this mount cannot rename, so the file is overwritten, and a kill during the save would "
+         "leave neither checkpoint; save under a new name, or to the bucket's URL");
+  }
+  return front_to_back(file_system, std::move(sink));
 }
 
 }  // namespace portackpt::io

@@ -75,10 +75,11 @@ Descriptor::Medium Descriptor::medium() const {
   switch (static_cast<std::uint32_t>(status.f_type)) {
     case 0x01021994:  // tmpfs
       return Medium::memory;
+    case kFuse:
+      return Medium::fuse;
     case 0x00006969:  // NFS
     case 0xff534d42:  // CIFS
     case 0xfe534d42:  // SMB2
-    case 0x65735546:  // FUSE, and so mounted buckets and virtiofs
     case 0x01021997:  // 9P
     case 0x00c36400:  // Ceph
     case 0x0bd00bd0:  // Lustre

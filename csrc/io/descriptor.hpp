@@ -23,6 +23,13 @@ constexpr std::size_t kLargestCall = 1 << 30;
 // Syncing or freeing this much can take a disk seconds, and no signal breaks into either.
 constexpr std::uint64_t kSlowToWaitFor = 256 << 20;
 
+// Linux's number for every file system in user space, and so for mounted buckets and virtiofs.
+constexpr std::uint32_t kFuse = 0x65735546;
+
+constexpr const char* kMayNotOverwrite =
+    "this mount will not replace the file, so the old one is kept; close its readers and mount "
+    "with --allow-overwrite, or save under another name";
+
 template <typename Call>
 auto uninterrupted(const Call& call) {
   auto result = call();
@@ -61,7 +68,7 @@ class Descriptor {
   int fd() const { return fd_; }
   const std::string& path() const { return path_; }
 
-  enum class Medium { disk, memory, network };
+  enum class Medium { disk, memory, network, fuse };
   Medium medium() const;
 
   // False if this kind of file, or its file system, cannot be synced.
@@ -87,5 +94,6 @@ std::unique_ptr<Source> open_posix_source(const std::string& path);
 std::unique_ptr<Sink> create_posix_file(const std::string& path,
                                         const std::optional<FileSystem::Status>& like);
 std::unique_ptr<Sink> open_posix_stream(const std::string& path);
+std::unique_ptr<Sink> open_mountpoint_upload(const std::string& path, bool exists);
 
 }  // namespace portackpt::io

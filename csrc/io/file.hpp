@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -37,6 +38,11 @@ class SystemError : public std::system_error {
 // Called during a wait that may be long, such as for a pipe's reader or a large sync. A program
 // that acts on signals later, as Python does, sets it once to a function that may throw.
 inline void (*check_signals)() = [] {};
+
+// Tells the user of a risk before it is taken. Python sets its own, which may throw.
+inline void (*warn)(const std::string& message) = [](const std::string& message) {
+  static_cast<void>(std::fprintf(stderr, "portackpt: warning: %s\n", message.c_str()));
+};
 
 // The best way to read a source whose bytes are not in memory. Zero means as for a local disk.
 struct ReadHints {
@@ -76,6 +82,7 @@ class Sink {
   virtual std::size_t write_some(std::uint64_t offset, std::string_view bytes) = 0;
   // The counterpart of Source::read_direct.
   virtual bool write_direct(std::uint64_t /*offset*/, std::string_view /*bytes*/) { return false; }
+  // Comes before any write, and only if the writer will not go back.
   virtual void reserve(std::uint64_t /*size*/) {}
   // May be called more than once, and beside writes.
   virtual void sync() {}
@@ -100,6 +107,11 @@ class FileSystem {
                                        const std::optional<Status>& like) = 0;
   // For a pipe or a device.
   virtual std::unique_ptr<Sink> open_stream(const std::string& path) = 0;
+  // Null, except in a bucket that takes a file only from front to back and may be unable to rename.
+  // There it writes `path` itself, which changes on close() or if the process is killed.
+  virtual std::unique_ptr<Sink> upload(const std::string& /*path*/, bool /*exists*/) {
+    return nullptr;
+  }
   // Of a destination, following links: nothing if it is absent, an error if it may not be written.
   virtual std::optional<Status> status(const std::string& path) = 0;
   // The absolute path that a write would reach, also through a link to a file that is not there.

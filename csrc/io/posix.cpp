@@ -55,6 +55,9 @@ class PosixFileSystem : public FileSystem {
   std::unique_ptr<Sink> open_stream(const std::string& path) override {
     return open_posix_stream(path);
   }
+  std::unique_ptr<Sink> upload(const std::string& path, bool exists) override {
+    return open_mountpoint_upload(path, exists);
+  }
 
   std::optional<Status> status(const std::string& path) override {
     struct stat status {};
@@ -95,6 +98,7 @@ class PosixFileSystem : public FileSystem {
         !look_at(from)) {
       return;
     }
+    if (number == EEXIST) throw SystemError(number, to, kMayNotOverwrite);
     if (number != EBUSY) throw SystemError(number, to);
     throw SystemError(EBUSY, to,
                       "a file that is mounted on its own cannot be replaced, so the old one is "

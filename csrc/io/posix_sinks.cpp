@@ -30,20 +30,23 @@ bool sync_cancellably(const std::shared_ptr<Descriptor>& file) {
   return synced.get();
 }
 
+// FUSE may be a bucket. That streams a file which comes in order, stages or refuses any other, and
+// may upload or seal it at each sync. So there the one sync waits for close().
 class PosixFile : public Sink {
  public:
   // Private until it has the old file's group. What the system refuses to keep is let go: only root
   // can give a file away, and some file systems have no modes.
   PosixFile(const std::string& path, const std::optional<FileSystem::Status>& like)
       : file_(std::make_shared<Descriptor>(path, O_WRONLY | O_CREAT | O_EXCL,
-                                           like ? like->mode & 0700U : 0666U)) {
+                                           like ? like->mode & 0700U : 0666U)),
+        medium_(file_->medium()) {
     if (!like) return;
     uninterrupted([&] { return fchown(file_->fd(), static_cast<uid_t>(-1), like->group); });
     uninterrupted([&] { return fchmod(file_->fd(), static_cast<mode_t>(like->mode)); });
     uninterrupted([&] { return fchown(file_->fd(), like->owner, static_cast<gid_t>(-1)); });
   }
 
-  bool concurrent() const override { return true; }
+  bool concurrent() const override { return medium_ != Descriptor::Medium::fuse; }
 
   std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
     return static_cast<std::size_t>(checked(file_->path(), [&] {
@@ -64,7 +67,7 @@ class PosixFile : public Sink {
   // memory, where reserving takes as long as writing and Ctrl-C would have to wait for it.
   void reserve([[maybe_unused]] std::uint64_t size) override {
 #ifdef __linux__
-    if (file_->medium() == Descriptor::Medium::memory) return;
+    if (medium_ == Descriptor::Medium::memory) return;
     const int number = fallocate(file_->fd(), 0, 0, static_cast<off_t>(size)) < 0 ? errno : 0;
     if (number == ENOSPC || number == EDQUOT || number == EFBIG || number == EIO) {
       throw SystemError(number, file_->path());
@@ -73,17 +76,29 @@ class PosixFile : public Sink {
   }
 
   void sync() override {
-    // Direct writes may have got no further than the disk's own cache.
-    const bool is_slow = unsynced_direct_.exchange(0) >= kSlowToWaitFor;
+    if (medium_ == Descriptor::Medium::fuse) {
+      owes_sync_ = true;
+    } else {
+      // Direct writes may have got no further than the disk's own cache.
+      sync_now(unsynced_direct_.exchange(0) >= kSlowToWaitFor);
+    }
+  }
+  void close() override {
+    if (owes_sync_) sync_now(true);
+    file_->close();
+  }
+
+ private:
+  void sync_now(bool is_slow) {
     if (is_slow ? sync_cancellably(file_) : file_->sync()) return;
     throw SystemError(ENOTSUP, file_->path(),
                       "this file system cannot sync a file; save with fsync turned off");
   }
-  void close() override { file_->close(); }
 
- private:
   std::shared_ptr<Descriptor> file_;
+  Descriptor::Medium medium_;
   std::atomic<std::uint64_t> unsynced_direct_{0};
+  bool owes_sync_ = false;
 };
 
 class PosixStream : public Sink {

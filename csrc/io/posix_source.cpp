@@ -57,7 +57,10 @@ class PosixSource : public Source {
     // Not st_size, which is 0 for a block device.
     size_ =
         static_cast<std::uint64_t>(checked(path, [&] { return lseek(file_.fd(), 0, SEEK_END); }));
-    if (file_.medium() == Descriptor::Medium::network) hints_.request_size = 8 << 20;
+    const auto medium = file_.medium();
+    if (medium == Descriptor::Medium::network || medium == Descriptor::Medium::fuse) {
+      hints_.request_size = 8 << 20;
+    }
     hints_.reads_ahead = hints_.request_size == 0;
 #ifdef __linux__
     // To a process that may not write a file, mincore reports every page, even one past the end.

@@ -1,6 +1,7 @@
 #include "python/streams.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "io/atomic_file.hpp"
 #include "python/gil.hpp"
@@ -28,6 +29,7 @@ class Method {
   std::size_t operator()(std::uint64_t offset, const py::object& bytes) const {
     return call_python(method_, offset, bytes).cast<std::size_t>();
   }
+  void operator()(std::uint64_t size) const { call_python(method_, size); }
 
  private:
   py::handle method_;
@@ -68,7 +70,14 @@ class ObjectSource : public io::Source {
 
 class ObjectSink : public io::Sink {
  public:
-  explicit ObjectSink(const py::object& sink) : write_at_(sink, "write_at") {}
+  explicit ObjectSink(const py::object& sink) : write_at_(sink, "write_at") {
+    if (py::hasattr(sink, "reserve")) reserve_.emplace(sink, "reserve");
+  }
+
+  void reserve(std::uint64_t size) override {
+    const WithGil gil;
+    if (reserve_) (*reserve_)(size);
+  }
 
   std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
     const WithGil gil;
@@ -78,6 +87,7 @@ class ObjectSink : public io::Sink {
 
  private:
   Method write_at_;
+  std::optional<Method> reserve_;
 };
 
 }  // namespace

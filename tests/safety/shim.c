@@ -1,6 +1,7 @@
 // Preloaded into a test's own process, this records the system calls that portackpt's core makes
 // and lets shim.py spoil them. Calls from Python, torch or anything else pass through.
 #define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64  // as in the core, since it renames most of these functions
 #undef _FORTIFY_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>
@@ -78,6 +79,55 @@ static void leave(const struct rule* rule) {
   errno = number;
 }
 
+// The folder that plays a mounted bucket, by Mountpoint's rules. One file at a time is uploaded, to
+// BUCKET.upload. It appears when it is synced or closed, and takes no write after that. A write out
+// of order aborts it. BUCKET.mounts stands in for the mount table.
+char shim_bucket[4096];
+long shim_may_overwrite;
+static struct {
+  int fd, is_over;
+  off_t end;
+  char path[4200], hidden[4200];
+} upload = {.fd = -1};
+
+static int refuse(int number) {
+  errno = number;
+  return -1;
+}
+
+static int bucket_open(const char* path, int flags, mode_t mode) {
+  if (shim_bucket[0] && strcmp(path, "/proc/self/mountinfo") == 0) {
+    char table[4200];
+    sprintf(table, "%s.mounts", shim_bucket);
+    return REAL(open)(table, flags);
+  }
+  if (!shim_bucket[0] || strstr(path, shim_bucket) != path || !(flags & O_WRONLY)) {
+    return REAL(open)(path, flags, mode);
+  }
+  if (access(path, F_OK) == 0 && !(flags & O_TRUNC && shim_may_overwrite)) return refuse(EPERM);
+  strcpy(upload.path, path);
+  sprintf(upload.hidden, "%s.upload", shim_bucket);
+  upload.is_over = upload.end = 0;
+  return upload.fd = REAL(open)(upload.hidden, O_WRONLY | O_CREAT | O_TRUNC, mode);
+}
+
+static ssize_t bucket_pwrite(int fd, const void* bytes, size_t size, off_t at) {
+  if (fd != upload.fd) return REAL(pwrite)(fd, bytes, size, at);
+  if (upload.is_over) return refuse(EIO);
+  if ((upload.is_over = at != upload.end)) return refuse(EINVAL);
+  upload.end += size;
+  return REAL(pwrite)(fd, bytes, size, at);
+}
+
+static int bucket_finish(int fd, int is_closing) {
+  if (fd == upload.fd) {
+    if (!upload.is_over) REAL(rename)(upload.hidden, upload.path);
+    upload.is_over = 1;
+    if (is_closing) upload.fd = -1;
+  }
+  return is_closing ? REAL(close)(fd) : REAL(fsync)(fd);
+}
+
 // The body of a wrapper. `call` may use `rule`, and `failure` is what an error returns.
 #define SPOIL(name, variety, size, failure, call)                           \
   struct rule rule = {0};                                                   \
@@ -115,14 +165,14 @@ int fcntl(int fd, int command, ...) {
 }
 int open(const char* path, int flags, ...) {
   LAST_ARGUMENT(mode_t, flags);
-  SPOIL(open, suffix(flags), 0, -1, REAL(open)(path, flags, last));
+  SPOIL(open, suffix(flags), 0, -1, bucket_open(path, flags, last));
 }
 // What a fortified build calls when it gives no mode.
-int __open_2(const char* path, int flags) {
-  SPOIL(open, suffix(flags), 0, -1, REAL(open)(path, flags));
+int __open64_2(const char* path, int flags) {
+  SPOIL(open, suffix(flags), 0, -1, bucket_open(path, flags, 0));
 }
-int close(int fd) { SPOIL(close, kind(fd), 0, -1, REAL(close)(fd)); }
-int fsync(int fd) { SPOIL(fsync, kind(fd), 0, -1, REAL(fsync)(fd)); }
+int close(int fd) { SPOIL(close, kind(fd), 0, -1, bucket_finish(fd, 1)); }
+int fsync(int fd) { SPOIL(fsync, kind(fd), 0, -1, bucket_finish(fd, 0)); }
 off_t lseek(int fd, off_t at, int from) { SPOIL(lseek, "", 0, -1, REAL(lseek)(fd, at, from)); }
 DIR* opendir(const char* path) { SPOIL(opendir, "", 0, NULL, REAL(opendir)(path)); }
 struct dirent* readdir(DIR* folder) {
@@ -142,7 +192,7 @@ ssize_t pread(int fd, void* into, size_t size, off_t at) {
   SPOIL(pread, kind(fd), size, -1, REAL(pread)(fd, into, SHORT(size), at));
 }
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t at) {
-  SPOIL(pwrite, kind(fd), size, -1, REAL(pwrite)(fd, bytes, SHORT(size), at));
+  SPOIL(pwrite, kind(fd), size, -1, bucket_pwrite(fd, bytes, SHORT(size), at));
 }
 ssize_t preadv2(int fd, const struct iovec* into, int count, off_t at, int flags) {
   SPOIL(preadv2, "", 0, -1, REAL(preadv2)(fd, into, count, at, flags));
@@ -158,4 +208,8 @@ int mincore(void* at, size_t size, unsigned char* into) {
 int fstatfs(int fd, struct statfs* into) {
   SPOIL(fstatfs, "", 0, -1,
         rule.answer ? (into->f_type = rule.answer, 0) : REAL(fstatfs)(fd, into));
+}
+int statfs(const char* path, struct statfs* into) {
+  SPOIL(statfs, "", 0, -1,
+        rule.answer ? (into->f_type = rule.answer, 0) : REAL(statfs)(path, into));
 }

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import os
 import runpy
 import signal
 import traceback
 from typing import NamedTuple
 
 IN_MEMORY, ON_DISK = 1, 2
-_EXT4 = 0xEF53
+_EXT4, _FUSE = 0xEF53, 0x65735546
 
 _FIELDS = (
     "skip",  # so many such calls go well first
@@ -19,7 +20,7 @@ _FIELDS = (
     "at_most",  # they move no more bytes than this
     "delay_ms",
     "signal",  # they send it to this process
-    "answer",  # of fstatfs, the file system's type; of mincore, IN_MEMORY or ON_DISK
+    "answer",  # of statfs and fstatfs, the file system's type; of mincore, IN_MEMORY or ON_DISK
 )
 
 
@@ -70,6 +71,24 @@ def spoiled(*rules):
         for line in _variable(ctypes.c_char * size.value, "log").raw.decode().splitlines():
             name, *numbers = line.split()
             calls.append(Call(name, *map(int, numbers)))
+
+
+@contextlib.contextmanager
+def mounted(folder, driver, *rules, may_overwrite=True):
+    """`spoiled`, while `folder` plays a bucket. `driver` is its type and source, as Linux lists."""
+    device = f"{os.major(folder.stat().st_dev)}:{os.minor(folder.stat().st_dev)}"
+    folder.with_suffix(".mounts").write_text(
+        "40 1 9:999 / /other rw - fuse mountpoint-s3 rw\n" * 100
+        + f"41 1 {device} / {folder} rw,nosuid shared:7 - {driver} rw,user_id=0\n"
+    )
+    bucket = _variable(ctypes.c_char * 4096, "bucket")
+    bucket.value = os.fsencode(f"{folder}")
+    _variable(ctypes.c_long, "may_overwrite").value = may_overwrite
+    try:
+        with spoiled(*rules, Rule("statfs", answer=_FUSE), Rule("fstatfs", answer=_FUSE)) as calls:
+            yield calls
+    finally:
+        bucket.value = b""
 
 
 _globals_of = functools.cache(runpy.run_path)
