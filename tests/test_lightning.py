@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from support.locked import OPTIONS
 from support.processes import in_fresh_process, run_python
 from support.training import Net, state_by_name, weights
 from support.trees import assert_same
@@ -343,6 +344,26 @@ def test_removal_takes_one_file_and_ignores_a_missing_one(tmp_path, monkeypatch,
     plugin.remove_checkpoint(folder + "1.ckpt")
 
 
+@pytest.mark.parametrize("folder", ["", "memory://shards/", "locked://shards/"])
+def test_removal_takes_a_sharded_checkpoint_which_is_a_folder(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    plugin = CheckpointIO(storage_options=OPTIONS if "locked" in folder else None)
+    for name in ["[1].ckpt/meta.pt", "[1].ckpt/deeper/__0_0.distcp", "1.ckpt/meta.pt"]:
+        plugin.save_checkpoint({"name": name}, folder + name)
+    plugin.remove_checkpoint(folder + "[1].ckpt")
+    left = fsspec.filesystem("memory").ls("shards", detail=False) if folder else os.listdir()
+    assert list(map(os.path.basename, left)) == ["1.ckpt"]
+    assert plugin.load_checkpoint(folder + "1.ckpt/meta.pt") == {"name": "1.ckpt/meta.pt"}
+    plugin.remove_checkpoint(folder + "1.ckpt")
+
+
+def test_removal_of_a_link_leaves_the_folder_that_it_leads_to(tmp_path):
+    CheckpointIO().save_checkpoint({}, tmp_path / "best.ckpt/meta.pt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    CheckpointIO().remove_checkpoint(tmp_path / "last.ckpt")
+    assert [path.name for path in sorted(tmp_path.rglob("*"))] == ["best.ckpt", "meta.pt"]
+
+
 def test_storage_options_go_to_save(file):
     options = {"metadata": {"run": 7}, "exclude": "big"}
     CheckpointIO().save_checkpoint({"big": 1, "small": 2}, file, options)
@@ -424,6 +445,63 @@ def test_hyperparameters_come_from_a_file_and_a_misspelt_override_is_refused(tmp
         load_from_checkpoint(Task, file, hparams_file="h.json")
     with pytest.raises(TypeError, match="rate"):
         load_from_checkpoint(Task, file, rate=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("h.csv", "key,value\nlr,0.25\n\n"),
+        ("h.csv", "value,key\n0.25,lr\n"),
+        ("h.csv", "\ufeffValue, Key,note\r\n,,\r\n0.25, lr,tuned\r\n"),
+        ("h.yaml", "\ufeff# tuned\r\nlr: 0.25\r\n"),
+    ],
+)
+def test_a_hyperparameter_file_is_read_as_people_save_it(tmp_path, file, name, text):
+    saved(Task(lr=0.5), file)
+    (tmp_path / name).write_bytes(text.encode())
+    assert load_from_checkpoint(Task, file, hparams_file=tmp_path / name).hparams.lr == 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("h.yaml", b"", "is empty"),
+        ("h.yaml", b"# nothing yet\n", "is empty"),
+        ("h.yaml", b"lr=0.25", "holds no mapping"),
+        ("h.yaml", b"lr: [", "not valid YAML"),
+        ("h.yaml", "lr: 0.25".encode("utf-16"), "not UTF-8"),
+        ("h.csv", b"\n", "is empty"),
+        ("h.csv", b"key;value\nlr;0.25", "'key;value' lacks a column"),
+        ("h.csv", b"key,value\nlr", "'lr' lacks a column"),
+    ],
+)
+def test_a_hyperparameter_file_that_cannot_be_read_says_why(tmp_path, file, name, data, words):
+    saved(Task(lr=0.5), file)
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=f"{name}.* {words}"):
+        load_from_checkpoint(Task, file, hparams_file=tmp_path / name)
+
+
+def test_hyperparameters_that_fall_back_to_the_defaults_are_warned_of(tmp_path, file):
+    saved(Task(lr=0.5), file)
+    (tmp_path / "h.csv").write_text("lr,0.25")
+    for name, words in {"h.csv": "'lr,0.25', is skipped", "absent.yaml": "does not exist"}.items():
+        with pytest.warns(portackpt.PortackptWarning, match=words):
+            assert load_from_checkpoint(Task, file, hparams_file=tmp_path / name).hparams.lr == 0.1
+
+
+def test_storage_options_open_the_urls_unless_they_are_a_hyperparameter(file):
+    class Streaming(Task):
+        def __init__(self, storage_options=None):
+            super().__init__()
+            self.given = storage_options
+
+    saved(Task(lr=0.5), file)
+    memory = fsspec.filesystem("memory")
+    memory.pipe({"hparams/run.h5": file.read_bytes(), "hparams/h.yaml": b"lr: 0.25"})
+    urls = {"checkpoint_path": "locked://hparams/run.h5", "hparams_file": "locked://hparams/h.yaml"}
+    assert load_from_checkpoint(Task, **urls, storage_options=OPTIONS).hparams.lr == 0.25
+    assert load_from_checkpoint(Streaming, file, storage_options={"a": 1}).given == {"a": 1}
 
 
 def test_strict_decides_whether_other_keys_are_an_error(file):

@@ -14,7 +14,8 @@ from typing import IO, Any, NamedTuple
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from .remote import Remote, version_of
+from . import web
+from .remote import Remote, is_a, replaced, version_of
 
 
 class _Connection(NamedTuple):
@@ -25,7 +26,8 @@ class _Connection(NamedTuple):
 
 def _is_thread_safe(system: Any) -> bool:
     """Others may have one socket. A cache answers `async_impl` for what it wraps."""
-    return bool(type(system).async_impl) or isinstance(system, MemoryFileSystem)
+    is_known = isinstance(system, MemoryFileSystem) or is_a(system, "HfFileSystem")
+    return is_known or bool(type(system).async_impl)
 
 
 def _sends_etag(system: Any) -> bool:
@@ -33,15 +35,24 @@ def _sends_etag(system: Any) -> bool:
     return "s3a" in system.protocol
 
 
-def _connect(place: Remote) -> _Connection:
+def _connect(place: Remote, file: Any = None) -> _Connection:
+    """`file` is `place` as the caller opened it, maybe with headers that `info` would lack."""
     system, path = place.system, place.path
+    if type(system).__module__ == "fsspec.implementations.http":  # a subclass may read otherwise
+        return _over_http(web.on_server(system, path, file))
+    if is_a(system, "HfFileSystem"):
+        if place.info()["type"] == "directory":
+            raise IsADirectoryError(path)
+        return _over_http(web.on_hub(system, path))
+    if file is not None:
+        return _through(file, watch=_sends_etag(system))
     if _is_thread_safe(system) and not _sends_etag(system):
         info = place.info()
-        if info["size"] is None:  # a web server that sends the file as it makes it
+        if info["size"] is None and info["type"] != "directory":  # it is sent as it is made
             whole = system.cat_file(path)
             return _Connection({**info, "size": len(whole)}, lambda a, b: whole[a:b], watch=False)
         return _Connection(info, lambda start, end: system.cat_file(path, start=start, end=end))
-    system.invalidate_cache(path)
+    place.forget()
     try:
         file = system.open(path, "rb")
     except (OSError, KeyError) as error:
@@ -49,6 +60,10 @@ def _connect(place: Remote) -> _Connection:
             raise IsADirectoryError(path) from error
         raise
     return _through(file, watch=True) if isinstance(file, AbstractBufferedFile) else _holding(file)
+
+
+def _over_http(file: web.WebFile) -> _Connection:
+    return _Connection(file.info, file.fetch, watch=False)
 
 
 def _through(file: Any, *, watch: bool) -> _Connection:
@@ -76,11 +91,8 @@ class RangedSource:
     request_size = 8 << 20
 
     def __init__(self, place: Remote, file: Any = None) -> None:
-        """`file` is `place` as the caller opened it, maybe with headers that `info` would lack."""
         with place.reporting():
-            self._connection = (
-                _connect(place) if file is None else _through(file, watch=_sends_etag(file.fs))
-            )
+            self._connection = _connect(place, file)
             if self._connection.info["type"] == "directory":
                 raise IsADirectoryError(place.path)
         self._place, self._process = place, os.getpid()
@@ -129,4 +141,4 @@ class RangedSource:
     def _require_same(self, info: dict[str, Any]) -> None:
         fields = zip(version_of(self._connection.info), version_of(info), strict=True)
         if any(old is not None and old != new for old, new in fields):
-            raise OSError(errno.ESTALE, "the file was replaced while it was open; read it again")
+            raise replaced()

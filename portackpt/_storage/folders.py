@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import posixpath
+import shutil
 import stat
 from pathlib import Path
 from typing import NamedTuple
@@ -78,6 +79,14 @@ class LocalFolder:
     def remove(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
 
+    def remove_tree(self, name: str) -> None:
+        """A file or a link, or a folder with all that is in it."""
+        path = self._path / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            self.remove(name)
+
 
 class RemoteFolder:
     def __init__(self, url: str) -> None:
@@ -104,7 +113,7 @@ class RemoteFolder:
         place = self._place()
         try:
             with place.reporting():
-                place.system.invalidate_cache(place.path)
+                place.forget()
                 listing = place.system.ls(place.path, detail=True)
         except FileNotFoundError:  # an object store has no empty folders
             return {}
@@ -125,6 +134,20 @@ class RemoteFolder:
         place = self._place(name)
         with contextlib.suppress(FileNotFoundError), place.reporting():
             place.system.rm_file(place.path)
+
+    def remove_tree(self, name: str) -> None:
+        """Not with fsspec's `rm`, which would take a name such as "epoch[1]" for a glob."""
+        place = self._place(name)
+        with contextlib.suppress(FileNotFoundError), place.reporting():
+            if place.info()["type"] != "directory":
+                place.system.rm_file(place.path)
+                return
+            for folder, _, files in list(place.system.walk(place.path, topdown=False)):
+                for file in files:
+                    place.system.rm_file(posixpath.join(folder, file))
+                if not place.is_object_store:
+                    with contextlib.suppress(FileNotFoundError):  # it went with its last file
+                        place.system.rmdir(folder)
 
 
 Folder = LocalFolder | RemoteFolder

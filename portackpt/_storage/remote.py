@@ -5,17 +5,24 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .._errors import Error
+from .redaction import shows_secrets, without_secrets
 
 # fsspec's own `ukey` will not do: it is constant over HTTP, and holds the access time over SFTP.
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "Last-Modified", "mtime", "created")
-_SECRETS = re.compile(r"(?<=://)[^/@\s]*@")
-_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+_VERSION_KEYS = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "Last-Modified",
+    "mtime",
+    "created",
+    "blob_id",
+)
 _CODES = {
     FileNotFoundError: errno.ENOENT,
     PermissionError: errno.EACCES,
@@ -27,14 +34,18 @@ _CODES = {
 }
 
 
-def without_secrets(text: str) -> str:
-    """A URL's password or signature does not belong in a message."""
-    return _QUERY.sub(r"\1", _SECRETS.sub("", text))
-
-
 def version_of(info: Mapping[str, Any]) -> tuple[object, ...]:
     """What changes in a file's `info` when the file is replaced."""
     return tuple(info.get(key) for key in _VERSION_KEYS)
+
+
+def replaced() -> OSError:
+    return OSError(errno.ESTALE, "the file was replaced while it was open; read it again")
+
+
+def is_a(obj: object, name: str) -> bool:
+    """`isinstance`, for a class of a package that may not be installed."""
+    return any(cls.__name__ == name for cls in type(obj).__mro__)
 
 
 @dataclass(frozen=True)
@@ -46,15 +57,27 @@ class Remote:
     name: str
 
     @property
-    def is_object_store(self) -> bool:
-        """Whether it has no folders, and shows an object only once its upload is committed."""
+    def back_end(self) -> Any:
+        """The file system itself, behind any caches."""
         system = self.system
         while (wrapped := vars(system).get("fs")) is not None:
             system = wrapped
-        return bool(system.async_impl)
+        return system
+
+    @property
+    def is_object_store(self) -> bool:
+        """Whether it has no folders, and shows an object only once its upload is committed."""
+        return bool(self.back_end.async_impl) or is_a(self.back_end, "HfFileSystem")
+
+    def forget(self) -> None:
+        """Drops the listings that would answer for this path in place of the server."""
+        path = self.path.rstrip("/")
+        self.system.invalidate_cache(path)
+        if self.back_end.async_impl:  # adlfs drops only the very name that it is given
+            self.system.invalidate_cache(path.rpartition("/")[0])
 
     def info(self) -> dict[str, Any]:
-        self.system.invalidate_cache(self.path)
+        self.forget()
         return dict(self.system.info(self.path))
 
     @contextlib.contextmanager
@@ -65,17 +88,20 @@ class Remote:
         except (Error, MemoryError):
             raise
         except Exception as error:
-            raise OSError(*self._explain(error), self.name) from error
+            options, (code, text) = self.system.storage_options, self._explain(error)
+            cause = None if shows_secrets(error, options) else error
+            raise OSError(code, without_secrets(text, options), self.name) from cause
 
     def _explain(self, error: BaseException) -> tuple[int, str]:
         # Over HTTP, fsspec calls a file missing whatever went wrong, a refused connection too.
         status = getattr(error.__cause__, "status", None)
         if self.path.startswith(("http://", "https://")) and error.__cause__ and status != 404:
             error = error.__cause__
-        code = getattr(error, "errno", None)
+        is_refusal = getattr(error, "status", None) in (401, 403)
+        code = errno.EACCES if is_refusal else getattr(error, "errno", None)
         if not isinstance(code, int) or code <= 0:
             code = next((c for kind, c in _CODES.items() if isinstance(error, kind)), errno.EIO)
         text = getattr(error, "strerror", None) or str(error)
         if not text or text.strip("/") == self.path.strip("/"):
             text = os.strerror(code)
-        return code, without_secrets(text)
+        return code, text

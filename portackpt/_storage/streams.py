@@ -106,6 +106,12 @@ class _FileSink:
                     raise
 
 
+class _UploadSink(_FileSink):
+    def reserve(self, size: int) -> None:
+        """The core tells the size of the whole file before it writes."""
+        self._file.reserve(size)
+
+
 def is_url(f: object) -> bool:
     if not isinstance(f, (str, bytes, os.PathLike)):
         return False
@@ -137,7 +143,7 @@ def name_of(f: FileLike) -> str:
         name = given if isinstance(given, str) else f"<{type(f).__name__}>"
     if not is_url(name):
         return name
-    from .remote import without_secrets
+    from .redaction import without_secrets
 
     return without_secrets(str(name).partition("?")[0])
 
@@ -151,7 +157,16 @@ def locate(f: FileLike) -> bytes | Remote | None:
         return _local(path)
     import fsspec
 
-    system, inner = fsspec.core.url_to_fs(str(path), **options_of(path))
+    from .redaction import shows_secrets, without_secrets
+
+    options = options_of(path)
+    try:
+        system, inner = fsspec.core.url_to_fs(str(path), **options)
+    except Exception as error:
+        if not shows_secrets(error, options):
+            raise
+        text = without_secrets(f"{type(error).__name__}: {error}", options)
+        raise OSError(getattr(error, "errno", None) or errno.EINVAL, text, name_of(f)) from None
     return _place_on(system, inner, name_of(f))
 
 
@@ -235,4 +250,4 @@ def open_sink(f: FileLike, durable: bool) -> Iterator[bytes | Sink]:
         from .uploads import replacing
 
         with replacing(place) as upload:
-            yield _FileSink(upload)
+            yield _UploadSink(upload)

@@ -1,8 +1,10 @@
+import asyncio
 import errno
-import http.server
 import io
+import random
 import threading
 import time
+import traceback
 import zipfile
 import zlib
 
@@ -10,6 +12,7 @@ import fsspec
 import pytest
 import torch
 from support.trees import assert_same
+from support.web import Handler, serving
 
 import portackpt
 
@@ -25,9 +28,11 @@ def saved(tree):
     return file.getvalue()
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
+class Lax(Handler):
+    """Sends no Content-Range, and may lack ranges and lengths too."""
+
     def do_HEAD(self):
-        self.answer(self.server.status, self.server.data)
+        self.send_head(self.server.status, self.server.data)
 
     def do_GET(self):
         status = self.server.status
@@ -36,31 +41,120 @@ class Handler(http.server.BaseHTTPRequestHandler):
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             status, data = 206, data[first : last + 1]
         self.server.sent += len(data)
-        self.answer(status, data)
+        self.send_head(status, data)
         self.wfile.write(data)
 
-    def answer(self, status, data):
+    def send_head(self, status, data):
         self.send_response(status)
         self.send_header("ETag", f'"{zlib.adler32(self.server.data)}"')
         if self.server.has_length:
             self.send_header("Content-Length", str(len(data)))
         self.end_headers()
 
-    def log_message(self, *arguments):
-        pass
+
+class Signed(Handler):
+    """As for a presigned URL, there is no HEAD. `faults` spoils requests by their number."""
+
+    def do_GET(self):
+        fault = self.server.faults.get(len(self.server.requests))
+        if fault == "cut":
+            self.answer(206, b"a", {"Content-Length": 100})
+        elif fault == "slow down":
+            self.answer(429, headers={"Retry-After": 7})
+        elif fault:
+            self.answer(fault)
+        elif self.headers["Authorization"] != self.server.authorization:
+            self.answer(401)
+        else:
+            self.answer_range(self.server.data)
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that retries would have waited."""
+    seen, sleep = [], asyncio.sleep
+
+    async def skip(seconds):
+        seen.append(seconds)
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: skip(seconds) if seconds else sleep(0))
+    return seen
+
+
+def server_of(handler):
+    pytest.importorskip("aiohttp")
+    pytest.importorskip("fsspec.implementations.http")
+    with serving(handler) as server:
+        server.data, server.status, server.sent = saved(TREE), 200, 0
+        server.has_ranges = server.has_length = True
+        server.faults, server.authorization = {}, None
+        server.url = f"{server.address}/run.h5?signature=secret"
+        yield server
 
 
 @pytest.fixture
 def web():
-    pytest.importorskip("aiohttp")
-    pytest.importorskip("fsspec.implementations.http")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.data, server.status, server.sent = saved(TREE), 200, 0
-        server.has_ranges = server.has_length = True
-        server.url = f"http://127.0.0.1:{server.server_port}/run.h5?signature=secret"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+    yield from server_of(Lax)
+
+
+@pytest.fixture
+def signed():
+    yield from server_of(Signed)
+
+
+def test_a_url_that_refuses_head_takes_one_request_for_each_range(signed):
+    assert_same(portackpt.load(signed.url), TREE)
+    methods, _, ranges = zip(*signed.requests, strict=True)
+    assert set(methods) == {"GET"}
+    assert None not in ranges
+    assert len(set(ranges)) == len(ranges) <= 5
+
+
+@pytest.mark.parametrize("fault", [408, 429, 500, 502, 503, 504, "cut"])
+def test_whichever_request_meets_a_passing_fault_is_repeated(signed, fault):
+    portackpt.load(signed.url)
+    for number in range(1, (count := len(signed.requests)) + 1):
+        signed.requests, signed.faults = [], {number: fault}
+        assert_same(portackpt.load(signed.url), TREE)
+        assert len(signed.requests) == count + 1
+
+
+def test_retries_back_off_heed_the_server_and_end(signed, pauses):
+    streams = random.getstate()
+    signed.faults = dict.fromkeys(range(100), 503)
+    with pytest.raises(OSError, match="503"):
+        portackpt.load(signed.url)
+    assert len(signed.requests) == 6
+    assert pauses == sorted(pauses)
+    assert 3 < sum(pauses) < 8
+    signed.faults = {7: "slow down"}
+    portackpt.load(signed.url)
+    assert pauses[-1] >= 7
+    assert random.getstate() == streams
+
+
+def test_a_refusal_is_not_repeated_and_headers_come_from_the_options(signed):
+    signed.authorization = "Bearer secret"
+    with pytest.raises(PermissionError, match="401"):
+        portackpt.load(signed.url)
+    assert len(signed.requests) == 1
+    options = {"headers": {"Authorization": signed.authorization}}
+    assert_same(portackpt.load(signed.url, storage_options=options), TREE)
+
+
+@pytest.mark.parametrize("new", [OTHER, {"short": 1}])
+def test_a_range_itself_tells_that_the_file_was_replaced(signed, new):
+    with portackpt.open(signed.url, verify=False) as checkpoint:
+        signed.data = saved(new)
+        with pytest.raises(OSError, match="replaced while it was open"):
+            checkpoint["bias"]
+
+
+def test_an_empty_file_on_a_web_server_is_no_checkpoint(signed):
+    signed.data = b""
+    with pytest.raises(portackpt.FormatError, match="empty"):
+        portackpt.load(signed.url)
 
 
 def test_select_fetches_only_its_part_from_a_web_server(web):
@@ -110,7 +204,7 @@ def test_a_web_servers_refusal_is_told_without_the_signature(web, status, words)
     with pytest.raises(OSError, match=rf"{words}.*/run\.h5'") as raised:
         portackpt.load(web.url)
     assert isinstance(raised.value, FileNotFoundError) == (status == 404)
-    assert "secret" not in str(raised.value)
+    assert "secret" not in "".join(traceback.format_exception(raised.value, limit=0))
 
 
 def test_a_web_server_cannot_be_saved_to(web):

@@ -138,7 +138,7 @@ def test_a_cached_listing_does_not_hide_what_another_client_saved(s3, folder):
 
 def save_until(url, how):
     def stop(done, total):
-        if done > 56 * MIB:  # the first part is on the server
+        if done > 56 * MIB:  # the upload has begun
             if how == "exception":
                 raise RuntimeError("stop")
             os.kill(os.getpid(), how)
@@ -175,6 +175,28 @@ def test_credentials_come_from_fsspec_open_or_its_configuration(s3, folder, monk
         portackpt.CheckpointManager(folder).restore_latest(state(0))
     monkeypatch.setitem(fsspec.config.conf, "s3", options)
     assert holds(portackpt.load(url), 1)
+
+
+def test_storage_options_hold_credentials_and_settings_of_the_upload(s3, folder, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    settings = {"ContentType": "application/x-hdf5", "ChecksumAlgorithm": "CRC32"}
+    options = {"key": KEY, "secret": SECRET, "s3_additional_kwargs": settings}
+    manager = portackpt.CheckpointManager(folder, storage_options=options)
+    manager.save(1, layers())
+    assert save_steps(manager, [2]).restore_latest(state(0)) == 2
+    assert {s3.info(manager.path(step))["ContentType"] for step in (1, 2)} == {"application/x-hdf5"}
+    assert_same(portackpt.load(manager.path(1), storage_options=options), layers())
+
+
+def test_the_parts_of_a_save_go_at_once(s3, folder, traffic):
+    portackpt.save(layers(), f"{folder}/run.h5")
+    assert traffic.requests.count("upload_part") == 5
+    assert traffic.most_at_once >= 2
+
+
+def test_a_presigned_url_is_read(s3):
+    options = {"config_kwargs": {"signature_version": "s3v4"}}
+    assert_same(portackpt.load(fsspec.filesystem("s3", **options).url(LARGE)), layers())
 
 
 def test_what_is_missing_is_named(s3, folder):

@@ -1,37 +1,20 @@
 """A back end that refuses whoever lacks its token, behind everything that takes a URL."""
 
 import pickle
+import traceback
 
-import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from fsspec.implementations.memory import MemoryFileSystem
+from support.locked import OPTIONS, TOKEN, Locked
 from support.steps import holds, save_steps, state
 from support.trees import assert_same
 
 import portackpt
 
-TOKEN = "hunter2-hunter2"
-OPTIONS = {"token": TOKEN}
-
-
-class Locked(MemoryFileSystem):
-    protocol = "locked"
-
-    def __init__(self, token=None):
-        super().__init__()
-        if token != TOKEN:
-            raise PermissionError(f"{token} is not the token")
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("locked://"))
-
 
 @pytest.fixture
 def folder(tmp_path):
-    fsspec.register_implementation("locked", Locked, clobber=True)
     yield f"locked://{tmp_path.name}"
     assert not any(TOKEN.encode() in file.getvalue() for file in Locked.store.values())
 
@@ -77,3 +60,29 @@ def test_a_path_ignores_them_and_only_a_mapping_is_taken(file):
     assert holds(portackpt.load(file, storage_options=OPTIONS), 1)
     with pytest.raises(TypeError, match=r"takes a dict, not a str$"):
         portackpt.load(file, storage_options=TOKEN)
+
+
+def shown_by(call, *arguments, **options):
+    with pytest.raises(OSError, match="run") as raised:
+        call(*arguments, **options)
+    return "".join(traceback.format_exception(raised.value, limit=0)), raised.value
+
+
+def test_a_back_end_that_quotes_a_secret_as_it_starts_is_censored(folder):
+    shown, _ = shown_by(portackpt.load, f"{folder}/run.h5", storage_options={"token": "mistyped"})
+    assert "*** is not the token" in shown
+    assert "mistyped" not in shown
+
+
+@pytest.mark.parametrize("quoted", [TOKEN, repr(f"Bearer {TOKEN}\n"), f"https://a/b?sig={TOKEN}"])
+def test_a_failure_that_quotes_a_secret_is_censored_with_its_causes(folder, monkeypatch, quoted):
+    def fail(*arguments, **options):
+        raise RuntimeError("the service is down") from ValueError(quoted)
+
+    monkeypatch.setattr(Locked, "_open", fail)
+    shown, _ = shown_by(portackpt.save, 1, f"{folder}/run.h5", storage_options=OPTIONS)
+    assert "the service is down" in shown
+    assert TOKEN not in shown
+    quoted = "nothing secret"
+    _, error = shown_by(portackpt.save, 1, f"{folder}/run.h5", storage_options=OPTIONS)
+    assert isinstance(error.__cause__, RuntimeError)

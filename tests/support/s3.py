@@ -20,7 +20,7 @@ _FLAGS = [
     "-ip.bind=127.0.0.1",
     "-master.telemetry=false",
     "-master.volumeSizeLimitMB=256",
-    "-volume.max=32",
+    "-volume.max=128",
     "-s3",
     "-s3.config=s3.json",
     "-s3.port.iceberg=0",

@@ -17,6 +17,8 @@ class _Tee:
     def __init__(self, sink, copy):
         self._sink, self._copy = sink, copy
         open(copy, "wb").close()
+        if hasattr(sink, "reserve"):
+            self.reserve = sink.reserve
 
     def write_at(self, offset, data):
         written = self._sink.write_at(offset, data)

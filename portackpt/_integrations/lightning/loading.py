@@ -14,7 +14,7 @@ from ..._engine.placement import MapLocation
 from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UnsupportedError, naming, warn
 from ..._storage import streams
-from . import packages
+from . import hparams_files, packages
 
 T = TypeVar("T")
 
@@ -56,7 +56,10 @@ def load_from_checkpoint(
                 "yourself and use portackpt.restore"
             )
         packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
-        built = _build(cls, checkpoint, hparams_file, overrides)
+        if hparams_file is not None:
+            key = cast(Any, cls).CHECKPOINT_HYPER_PARAMS_KEY
+            checkpoint[key] = hparams_files.read(hparams_file, options)
+        built = _build(cls, checkpoint, overrides)
         if isinstance(built, modules):
             _fill(built, checkpoint, strict, name)
         elif cls.__qualname__ in checkpoint:
@@ -72,14 +75,7 @@ def _take_storage_options(cls: Any, f: object, overrides: dict[str, Any]) -> Any
     return None if is_override else overrides.pop("storage_options", None)
 
 
-def _build(
-    cls: Any,
-    checkpoint: dict[str, Any],
-    hparams_file: str | os.PathLike[str] | None,
-    overrides: dict[str, Any],
-) -> Any:
-    if hparams_file is not None:
-        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = _read_hyperparameters(hparams_file)
+def _build(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> Any:
     saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     named = {parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD}
@@ -108,14 +104,6 @@ def _names_a_class(value: object) -> bool:
     if isinstance(value, Mapping):
         return "class_path" in value or any(map(_names_a_class, value.values()))
     return isinstance(value, (list, tuple)) and any(map(_names_a_class, value))
-
-
-def _read_hyperparameters(path: str | os.PathLike[str]) -> Any:
-    readers = {".yaml": "yaml", ".yml": "yaml", ".csv": "tags_csv"}
-    reader = readers.get(os.path.splitext(path)[1].lower())
-    if reader is None:
-        raise ValueError(f"`hparams_file` takes a .yaml, .yml or .csv file, not {path}")
-    return packages.each(f"core.saving.load_hparams_from_{reader}")[0](path)
 
 
 def _fill(module: Any, checkpoint: dict[str, Any], strict: bool | None, file: str) -> None:

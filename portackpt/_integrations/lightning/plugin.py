@@ -51,7 +51,7 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         folder, name = _split(path, self._options)
-        folder.remove(name)
+        folder.remove_tree(name)  # a sharded checkpoint is a folder
 
 
 def _split(path: str | os.PathLike[str], options: Any) -> tuple[Folder, str]:
