@@ -1,7 +1,9 @@
 """What a user installs, made from a copy of the checkout that holds nothing built."""
 
+import os
 import shutil
 import sys
+from pathlib import Path
 
 from native.builds import ROOT, run
 
@@ -34,7 +36,11 @@ def make_sdist(folder):
 def make_wheel(folder):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, make_sdist(folder))
     [wheel] = folder.glob("*.whl")
-    return wheel
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for patchelf
+    run(sys.executable, "-m", "auditwheel", "repair", "-w", folder / "repaired", wheel, PATH=path)
+    [repaired] = folder.glob("repaired/*manylinux*.whl")
+    print(f"{repaired.name}, {repaired.stat().st_size:,} bytes")
+    return repaired
 
 
 def make_git_url(folder):

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -37,7 +39,11 @@ def test_the_readme_the_command_and_cmake_work_in_a_new_environment(
     monkeypatch.delenv("PYTHONPATH")
     programs = tmp_path / "environment/bin"
     run(sys.executable, "-m", "venv", programs.parent)
-    fetched = install(programs, WAYS[way](tmp_path))
+    distribution, path = WAYS[way](tmp_path), os.environ["PATH"]
+    if way == "wheel":
+        monkeypatch.setenv("PATH", str(programs))
+        assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "clang"]))
+    fetched = install(programs, distribution)
     assert "torch" not in fetched
     assert ("pybind11" in fetched) == (way != "wheel")
     [package] = programs.parent.glob("lib/*/site-packages/portackpt")
@@ -58,4 +64,5 @@ def test_the_readme_the_command_and_cmake_work_in_a_new_environment(
 
     folder = run(command, "--cmake-dir").strip()
     assert folder.startswith(str(package))
+    monkeypatch.setenv("PATH", path)
     assert_serves_a_project(tmp_path, file, portackpt_DIR=folder, WANTED_VERSION="0.1")
