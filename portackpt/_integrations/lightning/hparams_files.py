@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import csv
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..._errors import warn
-from ..._storage import output, streams
+from ..._storage import streams
 from . import packages
 
 _HEADER = ["key", "value"]
@@ -36,8 +37,8 @@ def _on_disk(f: streams.FileLike) -> Iterator[str]:
     if isinstance(source, bytes):
         yield os.fsdecode(source)
         return
-    with output.scratch_file(None) as copy:
-        streams.download(source, copy)
+    with tempfile.TemporaryDirectory() as folder:
+        streams.download(source, copy := os.path.join(folder, "hparams"))
         yield copy
 
 
