@@ -22,7 +22,7 @@ $(VENV)/.dependencies: requirements-dev.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py pyproject.toml
+$(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py cmake/flags.cmake pyproject.toml
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable .
 	touch $@
 
@@ -61,6 +61,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/trainer.py --folder build
 	$(BIN)/python benchmarks/other_formats.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
+	$(BIN)/python benchmarks/uploading.py --folder build
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/stats.py --folder build
 	$(BIN)/python benchmarks/interrupts.py --folder build --gib 2 --rounds 3
@@ -132,6 +133,11 @@ test-cpp test-libtorch test-julia: test-%: build
 test-install: build
 	$(BIN)/pytest tests/release/test_install.py -k sdist
 
+$(VENV)/.release: $(VENV)/.dependencies tests/release/requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
+	  -r tests/release/requirements.txt
+	touch $@
+
 # Here a missing compiler or emulator is a failure, not a skip. docs/cpp.md lists the packages.
-release-check: build
+release-check: build $(VENV)/.release
 	CI=true $(BIN)/pytest -rsP tests/release tests/native/test_platforms.py
