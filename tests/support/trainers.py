@@ -61,7 +61,7 @@ def trainer(cls, folder, model=None, callbacks=(), given=None, **options):
         "logging_steps": 2,
     }
     args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **usual | options)
-    given = given or {"model": model or gpt2()}
+    given = given or {"model": gpt2() if model is None else model}
     data = {"train_dataset": texts(18, seed=1), "eval_dataset": texts(4, seed=2)}
     made = cls(args=args, callbacks=list(callbacks), **data, **given)
     made.remove_callback(transformers.PrinterCallback)
