@@ -212,6 +212,7 @@ NEEDS_TORCH = {
     "clone to a device": "portackpt.clone(tree(1), device='cuda:0')",
     "move to a device": "portackpt.move(tree(1), 'cuda:0')",
     "distributed": "portackpt.distributed",
+    "huggingface": "portackpt.huggingface",
     "lightning": "portackpt.lightning",
     "importing distributed": "import portackpt.distributed",
 }

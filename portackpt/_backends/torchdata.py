@@ -15,8 +15,8 @@ from .._engine.kind import Kind, Parts
 from .._engine.match import Matcher
 from .._engine.site import Site
 from .._errors import warn
-from .._file import paths
-from .._file.node import Node
+from .._file import atoms, paths
+from .._file.node import OBJECT, Node
 from .python.stateful import STATEFUL, Stateful
 from .rng import RNG
 
@@ -32,8 +32,15 @@ class Loader(Stateful):
             return obj.state_dict()
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
-        if not encoder.needs_state(self, obj, path):
-            return super().encode(encoder, obj, path)
+        with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
+            if encoder.needs_state(self, obj, path):
+                encoder.fill(node, Parts(self._to_save(obj, path), {}), path)
+            # Without this, `load` would rebuild its holder with a dict in its place.
+            why = "a StatefulDataLoader, whose data is not saved"
+            encoder.attach(node, OBJECT, atoms.text("unsupported", why))
+        return node
+
+    def _to_save(self, obj: Any, path: str) -> dict[str, Any]:
         sampler = getattr(obj.batch_sampler, "sampler", obj.sampler)
         if type(sampler) in _FORGETFUL:
             warn(
@@ -44,9 +51,7 @@ class Loader(Stateful):
         state = dict(self.state(obj))
         if obj.generator is not None:
             state[_GENERATOR] = obj.generator.get_state()
-        with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
-            encoder.fill(node, Parts(state, {}), path)
-        return node
+        return state
 
     def match_state(self, matcher: Matcher, site: Site) -> None:
         """torchdata would notice another number of workers only when the loop begins."""

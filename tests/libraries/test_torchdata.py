@@ -133,15 +133,27 @@ def test_a_restored_loader_can_be_saved_and_restored_before_it_starts(file):
     assert_same([*second["loader"], *second["loader"]], [*batches, *first["loader"]])
 
 
-def test_the_dataset_is_not_saved_and_load_gives_the_state_dict(file):
+def test_the_dataset_is_not_saved_and_the_state_dict_is_torchdatas(file):
     loader = loader_of(data.TensorDataset(torch.randn(1000, 1000)), shuffle=True)
     batches = iter(loader)
     next(batches)
     portackpt.save({"loader": loader}, file)
     assert file.stat().st_size < 50_000
     other = loader_of(loader.dataset, shuffle=True)
-    other.load_state_dict(portackpt.load(file)["loader"])
+    other.load_state_dict(portackpt.load(file, rebuild=False)["loader"])
     assert_same(next(iter(other)), next(batches))
+
+
+def test_a_module_that_holds_one_is_restored_but_not_rebuilt(file):
+    first, second = torch.nn.Identity(), torch.nn.Identity()
+    first.loader, second.loader = loader_of(shuffle=True), loader_of(shuffle=True)
+    batches = iter(first.loader)
+    next(batches)
+    portackpt.save({"model": first}, file)
+    portackpt.restore({"model": second}, file)
+    assert_same(list(second.loader), list(batches))
+    with pytest.raises(portackpt.UnsupportedError, match="whose data is not saved"):
+        portackpt.load(file, trusted=[type(first.loader)])
 
 
 @pytest.mark.parametrize(("saved", "now"), [(0, 2), (2, 0), (2, 1)])
