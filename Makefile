@@ -2,6 +2,7 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 CORE_SOURCES := $(shell find csrc/hdf5 csrc/io csrc/checkpoint csrc/python csrc/include -type f)
 NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '*.[ch]' -o -name '*.[ch]pp')
 # As system headers, so that their warnings are not ours.
@@ -17,35 +18,37 @@ MAKEFLAGS += --no-print-directory
 .PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
 .PHONY: native test-core test-cpp test-libtorch test-julia test-install release-check
 
-$(VENV)/.dependencies: requirements-dev.txt
+$(VENV)/.made: requirements-demo.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
+	$(INSTALL) -r requirements-demo.txt
 	touch $@
 
-$(VENV)/.built: $(VENV)/.dependencies $(CORE_SOURCES) setup.py cmake/flags.cmake pyproject.toml
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --editable .
+$(VENV)/.built: $(VENV)/.made $(CORE_SOURCES) setup.py cmake/flags.cmake pyproject.toml
+	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-build: $(VENV)/.built
+$(VENV)/.dependencies: requirements-dev.txt | $(VENV)/.built
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+build: $(VENV)/.dependencies $(VENV)/.built
 
 test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
 $(VENV)/.libraries: $(VENV)/.dependencies tests/libraries/requirements.txt
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
-	  -r tests/libraries/requirements.txt
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps timm
+	$(INSTALL) -r requirements-dev.txt -r tests/libraries/requirements.txt
+	$(INSTALL) --no-deps timm
 	touch $@
 
 test-slow: build $(VENV)/.libraries
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
-demo: build
+demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
-	  -r benchmarks/requirements.txt
+	$(INSTALL) -r requirements-dev.txt -r benchmarks/requirements.txt
 	touch $@
 
 bench: build $(VENV)/.peers
@@ -134,8 +137,7 @@ test-install: build
 	$(BIN)/pytest tests/release/test_install.py -k sdist
 
 $(VENV)/.release: $(VENV)/.dependencies tests/release/requirements.txt
-	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt \
-	  -r tests/release/requirements.txt
+	$(INSTALL) -r requirements-dev.txt -r tests/release/requirements.txt
 	touch $@
 
 # Here a missing compiler or emulator is a failure, not a skip. docs/cpp.md lists the packages.
