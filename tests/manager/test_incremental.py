@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 
 import fsspec
+import h5py
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
@@ -160,6 +161,56 @@ def test_a_step_that_cannot_be_removed_or_read_keeps_its_base(
             manager = run(tmp_path, [10], 1, incremental=False)
     assert bases(manager) == {1: None, 2: 1, 10: None}
     assert bases(run(tmp_path, [11], 1)) == {10: None, 11: 10}
+
+
+def fail_to_open(patch, ending, code):
+    original = streams.open_source
+
+    def failing(f):
+        if str(f).endswith(ending):
+            raise OSError(code, os.strerror(code), str(f))
+        return original(f)
+
+    patch.setattr(streams, "open_source", failing)
+
+
+def test_a_step_that_is_listed_but_not_found_for_a_while_keeps_its_base(tmp_path, monkeypatch):
+    run(tmp_path, [1, 2])
+    with monkeypatch.context() as patch:
+        fail_to_open(patch, "02.h5", errno.ENOENT)
+        manager = run(tmp_path, [10], 1)
+    assert bases(manager) == {1: None, 2: 1, 10: None}
+
+
+def test_a_copy_that_cannot_be_read_keeps_its_base_and_says_so(tmp_path, monkeypatch):
+    shutil.copy(run(tmp_path, [1, 2]).path(2), tmp_path / "best.h5")
+    with monkeypatch.context() as patch:
+        fail_to_open(patch, "best.h5", errno.EACCES)
+        with pytest.warns(PortackptWarning, match=r"older files may be left.*best\.h5"):
+            manager = run(tmp_path, [10], 1)
+        with pytest.warns(PortackptWarning), pytest.raises(PermissionError, match=r"best\.h5"):
+            manager.save(1, state(77))
+        with pytest.warns(PortackptWarning):
+            assert 5 in run(tmp_path, [5], 1).steps()
+    assert_same(portackpt.load(tmp_path / "best.h5"), state(2))
+
+
+def test_a_step_that_was_edited_keeps_its_base_until_it_is_sealed(tmp_path):
+    with h5py.File(edited := run(tmp_path, [1, 2]).path(2), "r+") as file:
+        file.attrs["note"] = "looked at"
+    manager = run(tmp_path, [10], 1)
+    with pytest.warns(PortackptWarning), pytest.raises(OSError, match="seal it with"):
+        manager.save(1, state(77))
+    portackpt.convert(edited, edited)
+    assert_same(portackpt.load(edited), state(2))
+    assert bases(run(tmp_path, [11], 1)) == {10: None, 11: 10}
+
+
+def test_a_new_file_in_the_place_of_a_lost_base_does_not_bring_its_steps_back(directory):
+    remove(run(directory, [1, 2, 3]).path(1))
+    with pytest.warns(PortackptWarning, match="step 1 is being saved"):
+        CheckpointManager(directory, background=False).save(1, state(1))
+    assert bases(CheckpointManager(directory)) == {1: None}
 
 
 def test_a_reader_whose_step_goes_with_its_base_takes_the_next(tmp_path, monkeypatch):

@@ -48,13 +48,13 @@ class CheckpointManager:
         incremental: bool = False,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
-        self._background, self._incremental = background, incremental
+        self._background = background
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         # While a save is pending, the catalog and the complaints belong to its thread.
         self._pending: Future[None] | None = None
         self._catalog = Catalog(self._folder)
-        self._bases = Bases(self._catalog)
+        self._bases = Bases(self._catalog, is_incremental=incremental)
         self._complaints: list[str] = []
         self._step: int | None = None  # the last to be saved or restored
         self._report: RestoreReport | None = None
@@ -103,7 +103,7 @@ class CheckpointManager:
             score = self._catalog.metrics([step]).get(step)
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score)}
         path, tidy = self._catalog.path(step), functools.partial(self._tidy, step)
-        earlier = self._bases.choose(step) if self._incremental else None
+        earlier = self._bases.choose(step)
         if self._background:
             self._pending = start_save(obj, path, signed, exclude, True, None, tidy, earlier)
         else:
@@ -217,10 +217,10 @@ class CheckpointManager:
             for each in self._catalog.refresh():
                 with self._tolerating(step):
                     metrics |= self._catalog.metrics([each] if each <= step else [])
-        surplus = self._retention.surplus(metrics)
-        for each in self._bases.unneeded(surplus, is_incremental=self._incremental):
-            with self._tolerating(step):
-                self._catalog.remove(each)
+        with self._tolerating(step):
+            for each in self._bases.unneeded(self._retention.surplus(metrics)):
+                with self._tolerating(step):
+                    self._catalog.remove(each)
 
     @contextlib.contextmanager
     def _tolerating(self, step: int) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -25,14 +24,16 @@ _LEAST_SHARE = 0.5
 class Bases:
     """It goes by the catalog's last listing."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, *, is_incremental: bool) -> None:
+        self._catalog, self._is_incremental = catalog, is_incremental
         self._others: dict[tuple[str, object], str | None] = {}  # by name and version
         self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one step
 
     def choose(self, step: int) -> Earlier | None:
         """The base of the latest sound step before this one, or that step itself."""
         catalog = self._catalog
+        if not self._is_incremental:
+            return None
         try:
             for each in sorted((each for each in catalog.steps if each < step), reverse=True):
                 if catalog.metrics([each]):
@@ -52,49 +53,56 @@ class Bases:
         digests = self._digests[version] if is_remote else None
         return Earlier(self._catalog.path(step), _LEAST_SHARE, digests)
 
-    def unneeded(self, surplus: list[int], *, is_incremental: bool) -> Iterator[int]:
+    def unneeded(self, surplus: list[int]) -> Iterator[int]:
         """The caller removes each before it asks for the next, so bases outlast dependents."""
         whole = [step for step in surplus if self._catalog.record(step).base is None]
         yield from (step for step in surplus if step not in whole)
         if not whole:
             return
         dependents, failures = self._dependents()
-        # A file that cannot be read may need any step before its own.
-        doubts: list[float] = [step_of(name) or 0 for name in failures]
-        if is_incremental and None in map(step_of, failures):
-            doubts.append(math.inf)
-        for step in whole:
-            if step >= max(doubts, default=0) and file_name(step) not in dependents:
-                yield step
+        self._raise_for_copies(failures)
+        # A step that cannot be read may need any step before its own.
+        unread = max((step_of(name) or 0 for name in failures), default=0)
+        yield from (step for step in whole if step >= unread and file_name(step) not in dependents)
 
     def release(self, step: int) -> None:
-        """Lets the files that need this step do without it, since it is about to be replaced."""
+        """Lets the files that need this step do without it, since it is about to be replaced.
+
+        If it is lost already, they are noted as damaged, or the new file would pass for their base.
+        """
         catalog = self._catalog
-        if step not in catalog.steps:
+        if step > max(catalog.steps, default=-1):
             return
         dependents, failures = self._dependents()
-        for name, failure in failures.items():
-            if (step_of(name) or 0) > step:
-                raise failure
         names = dependents.get(file_name(step), [])
-        steps = [step_of(name) for name in names]
-        for name, each in zip(names, steps, strict=True):
-            if each is None or not catalog.record(each).is_own:
+        own = {n: s for n in names if (s := step_of(n)) is not None and catalog.record(s).is_own}
+        if step in catalog.steps:
+            self._raise_for_copies(failures)
+            for name, failure in failures.items():
+                if (step_of(name) or 0) > step:
+                    raise failure
+            if others := [name for name in names if name not in own]:
                 reason = (
-                    f"{name} needs this file as its base; make that whole with "
+                    f"{others[0]} needs this file as its base; make that whole with "
                     "`portackpt convert`, or save another step"
                 )
                 raise FileExistsError(errno.EEXIST, reason, streams.name_of(catalog.path(step)))
         earlier = None
-        for each in sorted(filter(None, steps)):
+        for each in sorted(own.values()):
             try:
                 _rewrite(catalog.path(each), earlier)
             except CorruptError as error:
                 catalog.found(each, str(error))
             else:
                 earlier = earlier or Earlier(catalog.path(each), _LEAST_SHARE)
-        if steps:
+        if own:
             catalog.refresh()
+
+    def _raise_for_copies(self, failures: dict[str, OSError]) -> None:
+        """A file without a step's name that cannot be read may need any step."""
+        for name, failure in failures.items():
+            if self._is_incremental and step_of(name) is None:
+                raise failure
 
     def _dependents(self) -> tuple[dict[str, list[str]], dict[str, OSError]]:
         """The names that need each name, and the files that could not be read."""
@@ -114,7 +122,14 @@ class Bases:
         """A copy that somebody keeps here under another name counts too."""
         step, file = step_of(name), self._catalog.listing[name]
         if step is not None and not file.is_link:
-            return self._catalog.record(step).base
+            record = self._catalog.record(step)
+            if record.is_unread and self._is_incremental:
+                reason = (
+                    "this step does not open as a sealed file, and may need an earlier one as its "
+                    "base; seal it with `portackpt convert`, or move it away"
+                )
+                raise OSError(errno.EINVAL, reason, streams.name_of(self._catalog.path(step)))
+            return record.base
         if not (file.size and name.lower().endswith(ENDINGS)):
             return None
         if (name, file.version) not in self._others:

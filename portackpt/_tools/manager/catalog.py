@@ -47,6 +47,7 @@ class Record(NamedTuple):
     metric: float | None = None
     is_damaged: bool = False
     base: str | None = None  # the name of the file that it needs
+    is_unread: bool = False  # it may be sound and need a base, as after an edit with h5py
 
 
 class Catalog:
@@ -140,9 +141,11 @@ class Catalog:
                 signed = metadata_of(opened).get(_KEY)
                 base = opened.incremental.pin.name if opened.incremental else None
         except FileNotFoundError:  # deleted since it was listed
-            return Record(None)
+            return Record(None, is_unread=True)
         except Error as error:
-            return Record(file.version, is_damaged=is_damage(error))
+            if is_damage(error):
+                return Record(file.version, is_damaged=True)
+            return Record(file.version, is_unread=tag_of(error) != OTHER_FORMAT)
         if not isinstance(signed, dict) or signed.get("step") != step:
             return Record(file.version, base=base)
         metric = signed.get("metric")
