@@ -63,7 +63,8 @@ class File:
         self.advance: Advance = None
         self.is_foreign = False
         self.is_sequential = False  # reading it out of order is slow
-        self.edited: frozenset[int] = frozenset()  # datasets of a foreign file, by id
+        # Datasets of a foreign file, by id. Its reader refuses them for as long as they are here.
+        self.edited: set[int] = set()
         self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
         self.incremental: IncrementalReader | None = None
@@ -250,7 +251,7 @@ class File:
         names = self.paths_of(dict.fromkeys(damaged))
         which = listed(names, 20)
         which += self.incremental.culprits(damaged) if self.incremental else ""
-        if self.is_foreign:
+        if self.edited.issuperset(damaged):
             message = (
                 f"the data of {which} does not match the checksum that it was saved with, so it "
                 "was edited or damaged; pass verify=False to accept an edit"

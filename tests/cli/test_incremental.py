@@ -1,6 +1,7 @@
 import json
 import os
 
+import h5py
 import pytest
 import torch
 from support.bases import flip_in
@@ -55,6 +56,14 @@ def test_verify_names_a_damaged_base(command):
     outcome = command("verify", "run.h5")
     assert outcome.status == 1
     assert "layers/2 in the base ./base.h5 fails its checksum" in outcome.err
+
+
+def test_a_damaged_base_is_no_edit_of_a_file_that_was_edited(command):
+    with h5py.File("run.h5", "r+") as edited:
+        edited["layers/4"][0] = 9
+    assert "layers/4" in command("diff", "--foreign", "run.h5", "whole.h5").out
+    flip_in("base.h5", "layers/2")
+    assert "fails its checksum" in command("diff", "--foreign", "run.h5", "whole.h5").err
 
 
 def test_a_missing_base_is_named_and_the_option_says_where_it_is(command):

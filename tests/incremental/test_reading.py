@@ -157,6 +157,25 @@ def test_a_file_that_was_edited_still_finds_its_base(tree, file):
     assert_same(portackpt.load(file, foreign=True, dtype=torch.float32), tree)
 
 
+def test_accepting_an_edit_does_not_accept_damage_in_the_base(tree, base, file, tmp_path):
+    with h5py.File(file, "r+") as edited:
+        edited["adapter"][0] = tree["adapter"][0] = 9
+    copy, whole = shutil.copy(base, tmp_path / "copy"), tmp_path / "whole.h5"
+    flip_in(base, "frozen")
+    with pytest.raises(portackpt.CorruptError, match=r"frozen in the base .* fails its checksum"):
+        portackpt.convert(file, whole)
+    assert not whole.exists()
+    portackpt.convert(file, whole, base=copy)
+    assert_same(portackpt.load(whole), tree)
+
+
+def test_an_array_made_whole_is_stored_as_if_it_had_never_been_in_a_base(base, file):
+    portackpt.save(tree := [np.asfortranarray(np.random.rand(40, 50))], base)
+    portackpt.save(tree, file, base=base)
+    portackpt.convert(file, file)
+    assert file.read_bytes() == base.read_bytes()
+
+
 def naming(name):
     return incremental_files.referring({"w": incremental_files.in_base()}, base_name=name)
 

@@ -3,6 +3,7 @@ import io
 import os
 import re
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
@@ -167,8 +168,12 @@ def test_a_base_behind_a_symlink_is_known_by_its_own_name(tree, file, tmp_path):
 def test_a_save_never_replaces_its_own_base(tree, base, file, tmp_path):
     (link := tmp_path / "link.h5").symlink_to(base)
     portackpt.save(tree, url := f"memory://{tmp_path.name}/base.h5")
-    with base.open("rb") as opened:
-        for f, earlier in [(base, base), (base, file), (link, base), (base, opened), (url, url)]:
+    stream = io.BytesIO(base.read_bytes())
+    with base.open("r+b") as opened, fsspec.open(url) as remote:
+        for f, earlier in [
+            *[(base, base), (base, file), (link, base), (base, opened), (opened, base)],
+            *[(url, url), (f"simplecache::{url}", url), (url, remote), (stream, stream)],
+        ]:
             with pytest.raises(ValueError, match="would replace the base"):
                 portackpt.save(tree, f, base=earlier)
     assert_same(portackpt.load(file), tree)
@@ -220,3 +225,11 @@ def test_both_may_be_file_objects(tree, base):
     stream.seek(0)
     earlier.seek(0)
     assert_same(portackpt.load(stream, base=earlier), tree)
+
+
+def test_a_base_of_the_same_name_in_another_folder_has_to_be_named(tree, base, tmp_path):
+    (tmp_path / "later").mkdir()
+    portackpt.save(tree, later := tmp_path / "later" / base.name, base=base)
+    with pytest.raises(portackpt.CorruptError, match="of the same name; say where it is"):
+        portackpt.load(later)
+    assert_same(portackpt.load(later, base=tmp_path), tree)

@@ -22,7 +22,7 @@ class ForeignReader:
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
     def __init__(self, copy: _core.Reader, edited: Iterable[int], dropped: list[str]) -> None:
-        self._copy, self.edited, self.dropped = copy, frozenset(edited), dropped
+        self._copy, self.edited, self.dropped = copy, set(edited), dropped
 
     def nodes(self, node_class: type[Node], without: str) -> list[Node]:
         nodes = self._copy.nodes(node_class, without)

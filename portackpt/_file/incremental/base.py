@@ -49,6 +49,8 @@ def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -
         return _open_pinned(pin, given, is_given=True)
     failures = []
     for location in places.beside(f, pin.name):
+        if places.is_same(location, f):
+            continue
         try:
             return _open_pinned(pin, location)
         except CorruptError as error:
@@ -56,8 +58,8 @@ def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -
     if failures:
         raise failures[-1]
     raise CorruptError(
-        f"the base {pin.name} cannot be looked for beside a file object; say where it is with "
-        "`base`"
+        f"the base {pin.name} cannot lie beside a file object, or a file of the same name; say "
+        "where it is with `base` (--base in the command)"
     )
 
 

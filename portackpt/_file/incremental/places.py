@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import urllib.parse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..._storage import streams
 
@@ -44,14 +44,20 @@ def bare_name(f: streams.FileLike) -> str:
     return real_name if real_folder == os.path.realpath(folder) else name
 
 
-def replaces(destination: streams.FileLike, f: streams.FileLike) -> bool:
-    """Whether saving to `destination` would take the place of `f`."""
-    new, old = streams.locate(destination), streams.locate(f) or os.fsencode(streams.name_of(f))
-    return new is not None and _identity(new) == _identity(old)
+def is_same(one: streams.FileLike, other: streams.FileLike) -> bool:
+    """Whether these are one file, be they paths, URLs behind a cache or file objects."""
+    return _identity(one) == _identity(other)
 
 
-def _identity(place: bytes | Remote) -> object:
-    return os.path.realpath(place) if isinstance(place, bytes) else (type(place.system), place.path)
+def _identity(f: Any) -> object:
+    place = streams.locate(f)
+    if place is not None and not isinstance(place, bytes):
+        return type(getattr(place.system, "fs", place.system)), place.path
+    try:
+        status = os.stat(f.fileno() if place is None else place)
+    except (AttributeError, OSError):
+        return (type(f.fs), f.path) if hasattr(f, "fs") and hasattr(f, "path") else id(f)
+    return status.st_dev, status.st_ino
 
 
 def _is_http(place: Remote) -> bool:

@@ -67,7 +67,7 @@ class IncrementalReader:
         return self._base
 
     def has_base_at(self, f: streams.FileLike) -> bool:
-        return self._base is not None and places.replaces(f, self._base.location)
+        return self._base is not None and places.is_same(f, self._base.location)
 
     def require(self, nodes: Iterable[Node]) -> None:
         if self._base is None and any(node.id in self.paths for node in nodes):

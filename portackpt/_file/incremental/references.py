@@ -86,7 +86,7 @@ def take_path(group: Node) -> str:
     if len(shape) > _core.MAX_RANK or dtypes.item_size(dtype) * math.prod(shape) > _MOST_BYTES:
         raise LimitError(f"{path} is larger than the format allows; use another checkpoint")
     attrs = {name: v for name, v in group.attrs.items() if name not in _OWN_ATTRIBUTES}
-    group.attrs = attrs if kind is None else {**attrs, "type": kind}
+    group.attrs = attrs if kind is None else {"type": kind, **attrs}
     group.children, group.dtype, group.shape = None, dtype, shape
     group.nbytes = dtypes.item_size(dtype) * math.prod(shape)
     return path

@@ -45,7 +45,7 @@ def refer(root: Node, f: streams.FileLike, earlier: Earlier | None) -> None:
 
 def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> None:
     name = places.bare_name(base.location)
-    if places.replaces(f, base.location):
+    if places.is_same(f, base.location):
         raise ValueError(
             f"{streams.name_of(f)}: saving here would replace the base, {base.name}; save under "
             "another name, or without `base`"

@@ -37,7 +37,7 @@ def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
         opened = open_file(file, foreign=options.foreign, only_lists=only_lists, base=options.base)
-    opened.verifies = not opened.is_foreign
+    opened.edited.clear()
     return opened
 
 

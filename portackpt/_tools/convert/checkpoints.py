@@ -36,9 +36,9 @@ def copy_of(file: File, top: Node) -> Node:
 def accept_edits(file: File, notes: Notes) -> None:
     """In a file that an HDF5 program has written to, a stale checksum is most likely an edit."""
     if file.edited:
-        file.verifies = False
         what = "changed since it was saved, by an edit or by damage, and taken as it is now"
         notes.add(what, *file.paths_of(sorted(file.edited)))
+        file.edited.clear()  # all else is still verified, such as the data in a base
 
 
 def note_foreign_losses(file: File, notes: Notes) -> None:
