@@ -150,9 +150,9 @@ class Blob:
         shard = self.home.name if isinstance(self.home, Part) else ""
         return "/".join(filter(None, (shard, self.member.filename if self.member else "")))
 
-    def read(self, start: int = 0, size: int | None = None) -> np.ndarray[Any, Any]:
-        room = np.empty(self.size - start if size is None else size, np.uint8)
-        fetch([Request(self, start, room.size, room.ctypes.data)], True, None)
+    def read(self) -> np.ndarray[Any, Any]:
+        room = np.empty(self.size, np.uint8)
+        fetch([Request(self, 0, room.size, room.ctypes.data)], True, None)
         return room
 
     def contents(self, *, is_parsed: bool = True) -> bytes:
@@ -192,6 +192,15 @@ def fetch(requests: Iterable[Request], keep_cached: bool | None, progress: Advan
         part.locate(request.blob for request in some)
         ranges = [((blob.offset or 0) + start, size, at) for blob, start, size, at in some]
         part.ranges.read(ranges, keep_cached, progress)
+
+
+def heads(blobs: Iterable[Blob], size: int) -> list[bytes]:
+    """The start of each, fetched in parallel."""
+    rooms = {blob: np.empty(min(size, blob.size), np.uint8) for blob in blobs}
+    fetch(
+        [Request(blob, 0, room.size, room.ctypes.data) for blob, room in rooms.items()], True, None
+    )
+    return [room.tobytes() for room in rooms.values()]
 
 
 def failing(requests: Sequence[Request]) -> set[Blob]:

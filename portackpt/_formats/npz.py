@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from .._core import DTYPES
 from .._file import dtypes, strides
-from .blobs import Blob, Part, cut_short
+from .blobs import Blob, Part, cut_short, heads
 from .described import Tensor
 from .pickles.records import sizes
 from .pickles.resolver import Resolver
@@ -23,18 +23,20 @@ OWN_DTYPES = [
 ]
 
 _LARGEST_HEADER = 10_240  # NumPy reads none that is larger
+_HEADERS_AT_ONCE = 1000
 
 
 def read(part: Part, resolver: Resolver) -> dict[str, Any]:
     resolver.allow(len(part.members))
-    part.locate(part.members.values())
-    return {
-        name.removesuffix(EXTENSION): _array(blob, resolver) for name, blob in part.members.items()
-    }
+    members, tree = list(part.members.items()), {}
+    for at in range(0, len(members), _HEADERS_AT_ONCE):
+        some = dict(members[at : at + _HEADERS_AT_ONCE])
+        for name, head in zip(some, heads(some.values(), _LARGEST_HEADER), strict=True):
+            tree[name.removesuffix(EXTENSION)] = _array(some[name], io.BytesIO(head), resolver)
+    return tree
 
 
-def _array(blob: Blob, resolver: Resolver) -> Any:
-    head = io.BytesIO(blob.read(0, min(blob.size, _LARGEST_HEADER)).tobytes())
+def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:
     # The third version is the second in UTF-8, which matters only to the names of fields.
     is_first = npy.read_magic(head) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0

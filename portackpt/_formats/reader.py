@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
 from .._errors import OTHER_FORMAT, FormatError, tagged
@@ -21,6 +21,17 @@ from .blobs import Blob, Part, Request
 from .views import View
 
 
+def _own(key: int | None) -> int:
+    return max(key or 0, ~(key or 0))
+
+
+class Permuted(NamedTuple):
+    """A dataset with its axes in another order, in which its bytes need no rearranging."""
+
+    id: int  # the complement of the dataset's own
+    axes: list[int]
+
+
 class FormatReader:
     """A checksum covers a whole blob, so the first read of a part of one reads all of it."""
 
@@ -31,15 +42,21 @@ class FormatReader:
         self.notes = notes  # what the file holds and the nodes do not
         self.shards = [part.location for part in parts if part.name]
         self.is_sequential = any(part.is_sequential for part in parts)
-        users = Counter(view.blob for view in views.values())
+        self._users: defaultdict[Blob, list[int | None]] = defaultdict(list)
+        self.permuted: dict[int | None, Permuted] = {}  # such as those in channels_last
+        for key, view in list(views.items()):
+            self._users[view.blob].append(key)
+            if view.strides and (found := view.in_blob_order())[0].is_verbatim:
+                self.permuted[key] = Permuted(~(key or 0), found[1])
+                views[self.permuted[key].id] = found[0]
         # Going back in a compressed blob would inflate it again for each tensor.
         self._gathered = {
             key
             for key, view in views.items()
-            if not view.is_verbatim or (view.blob.is_compressed and users[view.blob] > 1)
+            if not view.is_verbatim or (view.blob.is_compressed and len(self._users[view.blob]) > 1)
         }
         self._lock = threading.Lock()
-        self._held: tuple[Blob, Any] | None = None
+        self._held: dict[Blob, tuple[Any, set[int | None]]] = {}  # bytes, and unread datasets
 
     def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
         return self._nodes
@@ -70,7 +87,7 @@ class FormatReader:
         progress: Advance,
     ) -> list[int]:
         direct: list[Request] = []
-        gathered: defaultdict[Blob, list[tuple[View, int, int, int]]] = defaultdict(list)
+        gathered: defaultdict[Blob, list[tuple[int | None, int, int, int]]] = defaultdict(list)
         touched: dict[Blob, None] = {}
         only_checked = 0
         for key, start, size, address in requests:
@@ -83,7 +100,7 @@ class FormatReader:
             if not address:
                 only_checked += size if isinstance(view.blob.home, Part) else 0
             elif key in self._gathered:
-                gathered[view.blob].append((view, start, size, address))
+                gathered[view.blob].append((key, start, size, address))
             else:
                 direct.append(Request(view.blob, view.start + start, size, address))
         blobs.fetch(direct, keep_cached, progress)
@@ -99,18 +116,26 @@ class FormatReader:
                 failed |= blobs.check(rest, keep_cached if only_checked else True)
         if progress and only_checked:
             progress(only_checked)
-        return [key or 0 for key, *_ in requests if self._views[key].blob in failed]
+        return [_own(key) for key, *_ in requests if self._views[key].blob in failed]
 
     def _gather(
-        self, blob: Blob, wanted: list[tuple[View, int, int, int]], verify: bool, progress: Advance
+        self,
+        blob: Blob,
+        wanted: list[tuple[int | None, int, int, int]],
+        verify: bool,
+        progress: Advance,
     ) -> set[Blob]:
-        """The latest blob is kept, since a large tensor is asked for piece by piece."""
-        if self._held is None or self._held[0] is not blob:
-            self._held = None
-            self._held = blob, blob.read()
-        whole = self._held[1]
-        for view, start, size, address in wanted:
-            found = view.gather(whole, start, size)
+        """The latest blob is kept, since a large tensor is asked for piece by piece.
+
+        So is one whose other tensors are still to come, or it would be read again for each.
+        """
+        if blob not in self._held:
+            self._held = {other: held for other, held in self._held.items() if held[1]}
+            self._held[blob] = blob.read(), self._gathered.intersection(self._users[blob])
+        whole, unread = self._held[blob]
+        for key, start, size, address in wanted:
+            unread.discard(_own(key))
+            found = self._views[key].gather(whole, start, size)
             ctypes.memmove(address, found.ctypes.data, size)
             if progress:
                 progress(size)

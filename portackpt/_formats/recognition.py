@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 
 from .._errors import Error, FormatError, LimitError, naming
 from .._file.collector import collector_paused
@@ -17,6 +18,11 @@ from .pickles.resolver import Resolver
 from .reader import FormatReader
 
 _HEAD_SIZE = 512
+# Before protocol 2 a pickle has no mark, so it is known by a first container or class.
+_PICKLE = re.compile(
+    rb"\x80|L%d|(\([dl]|c[\w.]+\n\w+\n)p\d+\n|([]}]|c[\w.]+\n\w+\n)q[\0\1]"
+    % torch_files.MAGIC_NUMBER
+)
 
 
 def _format_of(part: Part) -> str | None:
@@ -28,7 +34,7 @@ def _format_of(part: Part) -> str | None:
         return "safetensors"
     if head.startswith(b"PK"):
         return "zip"
-    if head.startswith((b"\x80", b"L%d" % torch_files.MAGIC_NUMBER)):
+    if _PICKLE.match(head):
         return "pickle"
     if head[257:262] == b"ustar":
         return "tar"

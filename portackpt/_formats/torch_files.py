@@ -87,6 +87,8 @@ def _read_pickles(
     """The storages follow the pickles, each after the number of its elements."""
     first = resolver.unpickle(file)
     if type(first) is not int or first != MAGIC_NUMBER:
+        if file.tell() < size:
+            resolver.notes.add("left out, as it follows the first pickle", f"byte {file.tell()} on")
         return first
     resolver.unpickle(file)  # the layout's version
     resolver.unpickle(file)  # the writer's byte order, though the data is always little-endian

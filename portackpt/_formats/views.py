@@ -44,6 +44,13 @@ class View(NamedTuple):
         steps = zip(self.shape, self.strides, strides.c_strides(self.shape), strict=True)
         return all(size == 1 or stride == usual for size, stride, usual in steps)
 
+    def in_blob_order(self) -> tuple[View, list[int]]:
+        """With its axes from the longest stride to the shortest, and those axes."""
+        steps = self.strides or strides.c_strides(self.shape)
+        axes = sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
+        shape, steps = (tuple(each[axis] for axis in axes) for each in (self.shape, steps))
+        return self._replace(shape=shape, strides=steps), axes
+
     def gather(self, whole: np.ndarray[Any, Any], start: int, size: int) -> np.ndarray[Any, Any]:
         """Some bytes of the dataset, given all those of the blob."""
         item = dtypes.item_size(self.dtype)

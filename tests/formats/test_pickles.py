@@ -224,3 +224,13 @@ def test_a_constant_that_is_used_often_is_not_mistaken_for_a_bomb():
     names, text = tuple(f"class {number}" for number in range(1000)), "x" * 100_000
     tree = {"names": [names] * 900, "texts": [text] * 900}
     assert portackpt.load(saved(tree)) == tree
+
+
+@PROTOCOLS
+@pytest.mark.parametrize("tree", [{"a": ...}, [np.ones(2)], collections.OrderedDict(a=1)])
+def test_a_plain_pickle_is_known_in_every_protocol(tree, protocol):
+    pathlib.Path("in.pkl").write_bytes(pickle.dumps(tree, protocol))
+    assert_same(portackpt.load("in.pkl"), tree)
+    assert portackpt.convert("in.pkl", "run.h5") == []
+    pathlib.Path("in.pkl").write_bytes(pickle.dumps(tree, protocol) * 2)
+    assert "follows the first pickle" in portackpt.convert("in.pkl", "run.h5")[0]

@@ -202,3 +202,48 @@ def test_an_index_is_read_as_an_editor_saved_it(encoding):
     text = json.dumps(json.loads(index.read_text()), indent=4)
     index.write_text(f"\n{text}\n", encoding, newline="\r\n")
     assert_same(portackpt.load(index), state)
+
+
+def test_inspect_does_not_make_up_what_wrote_the_file(state, capsys):
+    assert main(["inspect", "--json", "weights"]) == 0
+    assert json.loads(capsys.readouterr().out)["torch_version"] is None
+
+
+@pytest.fixture
+def storages_read(monkeypatch):
+    """Whole, in order to rearrange them."""
+    found, read = [], blobs.Blob.read
+    monkeypatch.setattr(blobs.Blob, "read", lambda blob: found.append(blob.name) or read(blob))
+    return lambda: [name for name in found if "/data/" in name]
+
+
+def test_permuted_tensors_are_read_straight_into_their_like(storages_read):
+    tree = {
+        "last": torch.randn(4, 3, 2, 5).to(memory_format=torch.channels_last),
+        "cycled": torch.randn(9, 3, 4, 5)[2].permute(1, 2, 0),
+    }
+    torch.save(tree, "in.pt")
+    portackpt.restore(like := {key: torch.zeros_like(each) for key, each in tree.items()}, "in.pt")
+    assert_same(portackpt.load("in.pt"), tree)
+    assert_same(like, tree)
+    assert storages_read() == []
+    unlike = {"last": torch.zeros(4, 3, 2, 5), "cycled": torch.zeros(5, 4, 3).transpose(0, 1)}
+    portackpt.restore(unlike, "in.pt")
+    assert all(map(torch.equal, unlike.values(), tree.values()))
+
+
+def test_storages_whose_tensors_take_turns_are_read_once(storages_read):
+    bases = torch.randn(3000, 4), torch.randn(3000, 4)
+    torch.save(tree := [base[:, column] for column in range(4) for base in bases], "in.pt")
+    with portackpt.open("in.pt") as opened:
+        assert all(torch.equal(opened.tensor(str(at)), each) for at, each in enumerate(tree))
+    assert storages_read() == ["in/data/0", "in/data/1"]
+
+
+def test_the_headers_of_an_npz_are_fetched_together(monkeypatch):
+    np.savez("in.npz", *map(np.ones, range(1, 1002)))
+    calls, fetch = [], blobs.fetch
+    monkeypatch.setattr(blobs, "fetch", lambda *args: calls.append(fetch(*args)))
+    with portackpt.open("in.npz") as opened:
+        assert len(calls) == 2
+        assert opened.info("arr_1000").shape == (1001,)

@@ -97,3 +97,29 @@ def test_what_is_no_model_gets_the_subtree_that_is():
     with pytest.raises(portackpt.UnsupportedError, match="save the model, not its state dict"):
         portackpt.convert("run.h5", "hub/", subtree="flat")
     assert os.listdir() == ["run.h5"]
+
+
+def test_adapters_are_copied_under_their_own_names_and_never_passed_over():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(build("LlamaForCausalLM"), config)
+    model.save_pretrained("adapter")
+    portackpt.convert("adapter", "copy/")
+    found = peft.PeftModel.from_pretrained(build("LlamaForCausalLM"), "copy")
+    assert_same(*map(peft.get_peft_model_state_dict, (found, model)))
+    portackpt.save(model, "run.h5")
+    for subtree in None, "base_model/model":
+        with pytest.raises(portackpt.UnsupportedError, match="merge_and_unload"):
+            portackpt.convert("run.h5", "hub/", subtree=subtree)
+    portackpt.save(merged := model.merge_and_unload(), "run.h5")
+    portackpt.convert("run.h5", "hub/")
+    assert_same(type(merged).from_pretrained("hub").state_dict(), merged.state_dict())
+
+
+@pytest.mark.parametrize("stem", ["diffusion_pytorch_model", "pytorch_model"])
+def test_weights_keep_the_name_that_their_library_looks_for(stem):
+    build().config.save_pretrained("hub")
+    torch.save({"w": torch.ones(2)}, f"hub/{stem}.bin")
+    portackpt.convert("hub", "copy/")
+    expected = "model" if stem == "pytorch_model" else stem
+    assert sorted(os.listdir("copy")) == ["config.json", f"{expected}.safetensors"]

@@ -148,7 +148,9 @@ class Stateful(HasState, Object):
         return False
 
     def builder_for(self, node: Node) -> Kind | None:
-        return self if self is STATEFUL and node.type == "optimizer" else super().builder_for(node)
+        """A pickle does not say whether an object's class has a state dict."""
+        is_own = node.type == "object" or (self is STATEFUL and node.type == "optimizer")
+        return self if is_own else super().builder_for(node)
 
     def takes(self, obj: Any, node: Node) -> bool:
         if node.type == "optimizer":

@@ -77,8 +77,12 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
             continue
         if tensor.shape != node.shape:
             raise AssertionError("a tensor was resized while it was waiting to be filled")
-        if tensor.dtype is dtypes.to_torch(node.dtype) and layout.is_addressable(tensor):
+        is_alike = tensor.dtype is dtypes.to_torch(node.dtype)
+        permuted = file.other.permuted.get(node.id) if is_alike and file.other else None
+        if is_alike and layout.is_addressable(tensor):
             direct.append((node.id, 0, node.nbytes, tensor.data_ptr()))
+        elif permuted and layout.is_addressable(torch_private.bare(tensor).permute(permuted.axes)):
+            direct.append((permuted.id, 0, node.nbytes, tensor.data_ptr()))
         elif (
             (node.dtype, tensor.dtype) == _ROUNDED
             and file.can_round

@@ -1,4 +1,4 @@
-"""A whole pickled model, or a TorchScript one, as its state dict."""
+"""A whole pickled model, optimizer or scheduler, or a TorchScript model, as its state dict."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._errors import UnsupportedError
 from ..blobs import Blob
-from ..described import Tensor
+from ..described import Group, Tensor
 from .python_values import modern
 from .records import Record
 from .resolver import OBJECT_RULES, NotKnown, Resolver
@@ -18,6 +18,7 @@ from .resolver import OBJECT_RULES, NotKnown, Resolver
 # A module's own tensors and its submodules, by name.
 Members = tuple[dict[str, Any], dict[str, Any]]
 
+_PACKED = "torch.ScriptObject"  # quantized weights, whose keys only their module's code knows
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
@@ -42,11 +43,19 @@ def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Member
     return state
 
 
-def _pickled(resolver: Resolver, record: Record) -> Any:
+def _attributes(resolver: Resolver, obj: Any) -> dict[str, Any]:
+    if type(obj) is not Record:
+        raise NotKnown
+    return resolver.attributes(modern(resolver, obj).state)
+
+
+def _model(resolver: Resolver, record: Record) -> Any:
     def members_of(module: Any) -> Members:
-        if type(module) is not Record:
+        own = _attributes(resolver, module)
+        if any(
+            type(each) is Record and modern(resolver, each).name == _PACKED for each in own.values()
+        ):
             raise NotKnown
-        own = resolver.attributes(modern(resolver, module).state)
         parameters, buffers, modules = (
             resolver.of(own.get(table), dict) for table in ("_parameters", "_buffers", "_modules")
         )
@@ -56,7 +65,41 @@ def _pickled(resolver: Resolver, record: Record) -> Any:
     return _state_dict(resolver, record, members_of)
 
 
-OBJECT_RULES.insert(0, _pickled)
+def _optimizer(resolver: Resolver, record: Record) -> Any:
+    own = _attributes(resolver, record)
+    if own.keys() != {"defaults", "state", "param_groups"}:
+        raise NotKnown
+    groups, places = [], dict[Tensor, int]()
+    for each in resolver.of(own["param_groups"], list):
+        group = resolver.of(each, dict)
+        tensors = [resolver.of(member, Tensor) for member in resolver.of(group.get("params"), list)]
+        groups.append({**group, "params": [places.setdefault(t, len(places)) for t in tensors]})
+    state = resolver.of(own["state"], dict, Group)
+    state = resolver.of(state.items if isinstance(state, Group) else state, dict)
+    resolver.notes.add("an optimizer became its state dict")
+    return {"state": {places.get(k, k): v for k, v in state.items()}, "param_groups": groups}
+
+
+def _scheduler(resolver: Resolver, record: Record) -> Any:
+    own = _attributes(resolver, record)
+    if not own.keys() >= {"optimizer", "last_epoch"} or not own.keys() & {"base_lrs", "_last_lr"}:
+        raise NotKnown
+
+    def schedule(function: Any) -> Any:
+        """Only a callable object has state."""
+        found = resolver.value(function)
+        return found.items if isinstance(found, Group) and "class" in found.attrs else None
+
+    state = {name: each for name, each in own.items() if name not in ("optimizer", "_scale_fn_ref")}
+    if "lr_lambdas" in state:
+        state["lr_lambdas"] = list(map(schedule, resolver.of(state["lr_lambdas"], list)))
+    if "_scale_fn_custom" in state:
+        state["_scale_fn_custom"] = schedule(state["_scale_fn_custom"])
+    resolver.notes.add("a scheduler became its state dict")
+    return state
+
+
+OBJECT_RULES[:0] = _model, _optimizer, _scheduler
 
 
 def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob]) -> Any:

@@ -9,8 +9,14 @@ import numpy as np
 
 from ..._backends.numpy import records
 from ..._core import DTYPES
+from ..described import Group
 from .records import Name, Record, sizes
 from .resolver import NotKnown, Resolver, handles
+
+_GENERATORS = {
+    "numpy.random._pickle.__generator_ctor": "numpy_generator",
+    "numpy.random._pickle.__randomstate_ctor": "numpy_random_state",
+}
 
 
 def _in_core(*names: str) -> list[str]:
@@ -80,3 +86,12 @@ def _scalar(resolver: Resolver, record: Record) -> Any:
     if resolver.of(dtype, np.dtype).hasobject:
         raise NotKnown
     return _array(resolver, dtype, (), False, data)[()]
+
+
+@handles(*_GENERATORS)
+def _generator(resolver: Resolver, record: Record) -> Group:
+    """Since NumPy 2, a Generator's state is with its bit generator, beside the seed."""
+    state = record.state
+    if state is None:
+        state = resolver.of(getattr(record.args[0], "state", None), tuple)[0]
+    return Group({"type": _GENERATORS[record.name]}, resolver.of(state, dict))

@@ -12,7 +12,7 @@ from typing import Any
 from ..._engine import registry
 from ..described import Group
 from .records import Name, Record
-from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
+from .resolver import NAME_RULES, OBJECT_RULES, NotKnown, Resolver, handles
 
 _PLAIN = (type(None), int, float, str, dt.timedelta)
 # Each is cheap and harmless, whatever plain values it is given.
@@ -149,6 +149,12 @@ def _uuid(resolver: Resolver, record: Record) -> Any:
     return uuid.UUID(int=resolver.of(resolver.attributes(record.state).get("int"), int))
 
 
+@handles("random.Random")
+def _generator(resolver: Resolver, record: Record) -> Any:
+    state = zip(("version", "words", "gauss"), resolver.of(record.state, tuple), strict=True)
+    return Group({"type": "python_generator"}, dict(state))
+
+
 @handles(*_NAMESPACES)
 def _namespace(resolver: Resolver, record: Record) -> Any:
     return Group({"type": _NAMESPACES[record.name]}, resolver.attributes(record.state))
@@ -213,4 +219,5 @@ def _instance(resolver: Resolver, record: Record) -> Any:
         return Group(attrs, {}, {"state": record.state})
 
 
+NAME_RULES.append({"builtins.Ellipsis": ...}.get)
 OBJECT_RULES.extend((_time_zone, _instance))

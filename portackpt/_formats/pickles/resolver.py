@@ -19,7 +19,7 @@ _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
 
 # In turn, each may claim a record that has no handler, or a name.
 OBJECT_RULES: list[Handler] = []
-NAME_RULES: list[Callable[[str], Text | None]] = []
+NAME_RULES: list[Callable[[str], Any]] = []
 
 
 class NotKnown(Exception):

@@ -223,6 +223,20 @@ def _quantized(resolver: Resolver, record: Record) -> Tensor:
     return _composite(attrs, parts)
 
 
+@handles(*(f"torch.nn.parameter.Uninitialized{kind}" for kind in ("Parameter", "Buffer")))
+def _uninitialized(resolver: Resolver, record: Record) -> Tensor:
+    """Its dtype and its device are not pickled."""
+    values = Composite({"type": "uninitialized", "dtype": "float32"}, {})
+    return Tensor(values, "cpu", record.name.endswith("Parameter"), bool(record.args[0]))
+
+
+@handles("torch._C.Generator")
+def _generator(resolver: Resolver, record: Record) -> Group:
+    seed, _, state = resolver.of(record.state, tuple)
+    items = {"device": _constant(resolver, record.args[0]), "seed": seed, "state": state}
+    return Group({"type": "torch_generator"}, items)
+
+
 @handles("torch.serialization._get_layout")
 def _layout(resolver: Resolver, record: Record) -> Text:
     return Text("torch_constant", _device(record.args[0]).removeprefix("torch."))

@@ -39,7 +39,7 @@ def write(
     """`source` may be such a folder itself. The config comes last, so it marks a whole folder."""
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
     tensors = safetensors_files.tensors_of(top, _ties(top), notes)
-    configs = _copied(top, source) or _configs(top, tensors, trusted)
+    stem, configs = _copied(top, source) or ("model", _configs(top, tensors, trusted))
     there = os.listdir(folder) if os.path.isdir(folder) else []
     if taken := weights_in(there) or next((name for name in configs if name in there), ""):
         raise FileExistsError(
@@ -48,7 +48,7 @@ def write(
             os.path.join(folder, taken),
         )
     os.makedirs(folder, exist_ok=True)
-    stem = os.path.join(folder, "model")
+    stem = os.path.join(folder, stem)
     if len(shards := indexes.split(tensors, shard_size)) > 1:
         indexes.write_shards(reader, shards, _METADATA, {}, stem + indexes.EXTENSION)
     else:
@@ -60,14 +60,18 @@ def write(
             out.write(text)
 
 
-def _copied(top: Entry, source: str | None) -> dict[str, bytes]:
+def _copied(top: Entry, source: str | None) -> tuple[str, dict[str, bytes]] | None:
+    """The name that the folder's library gives its weights, and its configs."""
     found: dict[str, bytes] = {}
     if source is None or top.file.other is None:
-        return found
-    for name in f"{_GENERATION}.json", f"{_CONFIG}.json":
+        return None
+    folder = folder_at(source)
+    for name in f"{_GENERATION}.json", f"adapter_{_CONFIG}.json", f"{_CONFIG}.json":
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            found[name] = Part(streams.open_source(folder_at(source).join(name))).stream.read()
-    return found if f"{_CONFIG}.json" in found else {}
+            found[name] = Part(streams.open_source(folder.join(name))).stream.read()
+    if not found.keys() - {f"{_GENERATION}.json"}:
+        return None
+    return weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_"), found
 
 
 def _attribute(model: Entry, name: str) -> Entry | None:
@@ -79,6 +83,11 @@ def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> 
         entry = _attribute(top, name)
         return entry and load_entry(entry, "cpu", ["transformers", *as_list(trusted)], rebuild=True)
 
+    if any(node.at(f"{OBJECT}/peft_config") for _, node in paths.walk(top.stored)):
+        raise UnsupportedError(
+            "the model has peft's adapters, whose keys from_pretrained would pass over; save what "
+            "its merge_and_unload() returns, or restore it and call its save_pretrained()"
+        )
     if _attribute(top, _CONFIG) and registry.lacking("transformers"):
         raise registry.not_installed("writing a model's config", "transformers")
     config = load(_CONFIG)
@@ -87,7 +96,8 @@ def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> 
             p for p, node in paths.walk(top.stored, top.path) if node.at(f"{OBJECT}/{_CONFIG}")
         )
         inner = next((path for path in found if path != top.path), None)
-        remedy = f"pass --subtree {inner}" if inner else "save the model, not its state dict"
+        remedy = "give portackpt.save the model, not its state dict, or name a whole hub folder"
+        remedy = f"pass --subtree {inner}" if inner else remedy
         raise UnsupportedError(
             f"{paths.shown(top.path)} is not a Transformers model, so it has no config; {remedy}, "
             "or convert to a file whose name ends in .safetensors"
