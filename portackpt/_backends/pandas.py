@@ -264,11 +264,14 @@ def _join_series(fields: Fields) -> Any:
     return _finish(series, fields, index)
 
 
+def _has_named_columns(frame: Any) -> bool:
+    return all(type(label) is str for label in frame.columns) and bool(frame.columns.is_unique)
+
+
 def _split_frame(frame: Any) -> Fields:
-    labels = list(frame.columns)
     data: Any = [_split_column(column, f"column {label!r}") for label, column in frame.items()]
-    if all(type(label) is str for label in labels) and len(set(labels)) == len(labels):
-        data = dict(zip(labels, data, strict=True))
+    if _has_named_columns(frame):
+        data = dict(zip(frame.columns, data, strict=True))
     columns = _split_index(frame.columns, "columns")
     return {"data": data, "columns": columns, **_split_labelled(frame)}
 
@@ -338,6 +341,11 @@ class Table(Kind):
 
     def is_stored_once(self, parts: Parts) -> bool:
         return not self.opaque
+
+    def may_lack(self, obj: Any, below: str) -> bool:
+        field, *rest = below.split("/")
+        is_column = self is _FRAME and field == "data" and len(rest) == 1
+        return field == "attrs" or (is_column and _has_named_columns(obj))
 
     def copies_itself(self, obj: Any) -> bool:
         return True

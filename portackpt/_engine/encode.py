@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .. import _core
-from .._errors import LimitError, UnsupportedError
+from .._errors import LimitError, MismatchError, UnsupportedError
 from .._file import atoms, names, paths
 from .._file.limits import KeyLimits
 from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
@@ -63,8 +63,7 @@ class Encoder:
         self._allowed = Markers.NONE
         # It holds each object, so that the id stays that object's own.
         self._memo: dict[int, tuple[Node, str, Any]] = {}
-        self._open: set[Node] = set()
-        self._whole: str | None = None  # the path of the outermost Value that is stored now
+        self._open: dict[Node, tuple[Kind, Any, str]] = {}  # those being stored, outermost first
         self._state_values: dict[str, Any] = {}
         self._key_limits = KeyLimits()
         self._markers: dict[Node, tuple[Any, Unstorable]] = {}
@@ -83,9 +82,9 @@ class Encoder:
 
     def add_metadata(self, root: Node, metadata: Any) -> None:
         if metadata is not None:
-            self._open.add(root)  # the metadata may hold the tree itself
+            self._open[root] = Kind(), None, ""  # the metadata may hold the tree itself
             self.link(root, METADATA, metadata, METADATA)
-            self._open.remove(root)
+            del self._open[root]
 
     def finish(self, root: Node) -> None:
         self.exclusion.check_ties(self.known)
@@ -124,6 +123,12 @@ class Encoder:
     def link(self, group: Node, name: str, obj: Any, path: str) -> None:
         """Store `obj` as a child of `group`, unless it is excluded."""
         if self.exclusion.active and self.exclusion.leaves_out(path, obj):
+            if (whole := self._whole(path)) is not None:
+                raise MismatchError(
+                    f"`exclude` leaves out {paths.logical(path)}, without which "
+                    f"{paths.shown(paths.logical(whole))} could not be loaded; exclude all of it "
+                    "or none"
+                )
             return
         try:
             # Deep trees leave room for only three frames at each level, so this calls `parts`.
@@ -136,6 +141,13 @@ class Encoder:
         except Unstorable as why:
             node = self._marker(obj, path, why)
         self.attach(group, name, node)
+
+    def _whole(self, path: str) -> str | None:
+        """The path of the outermost object that cannot do without what is stored at `path` now."""
+        for kind, obj, above in self._open.values():
+            if not kind.may_lack(obj, path[len(above) :].lstrip("/")):
+                return above
+        return None
 
     def attach(self, group: Node, name: str, node: Node) -> None:
         children: Any = group.children
@@ -150,7 +162,9 @@ class Encoder:
             marker = atoms.text("unsupported", str(why))
             self._markers[marker] = obj, why
             return marker
-        leave_out = offer_exclusion(path if self._whole is None else self._whole)
+        values = [above for kind, _, above in self._open.values() if isinstance(kind, Value)]
+        wholes = [each for each in (self._whole(path), *values, path) if each is not None]
+        leave_out = offer_exclusion(min(wholes, key=len))
         raise UnsupportedError(
             f"{paths.shown(paths.logical(path))} is {why}; {why.remedy}{leave_out}"
         ) from why.__cause__
@@ -205,12 +219,8 @@ class Encoder:
             self._key_limits.check(parts.items.values(), path)
         if packed := self._packed(kind, obj, parts):
             return self.remember(obj, packed, path) if kind.mutable else packed
-        outer = self._whole
-        if outer is None and isinstance(kind, Value):
-            self._whole = path
         with self.group(kind, obj, path, remember=kind.is_stored_once(parts)) as node:
             self.fill(node, parts, path, sequence=kind.sequence)
-        self._whole = outer
         return node
 
     def _packed(self, kind: Kind, obj: Any, parts: Parts) -> Node | None:
@@ -235,9 +245,9 @@ class Encoder:
         node = Node(attrs, {})
         if remember:
             self.remember(obj, node, path)
-        self._open.add(node)
+        self._open[node] = kind, obj, path
         yield node
-        self._open.remove(node)
+        del self._open[node]
 
     def fill(self, node: Node, parts: Parts, path: str, *, sequence: bool = False) -> None:
         prefix = f"{path}/" if path else ""

@@ -119,6 +119,10 @@ class Kind:
         classes = map(type, parts.items.values())
         return self.mutable or not (self.opaque or atoms.ENCODERS.keys() >= set(classes))
 
+    def may_lack(self, obj: Any, below: str) -> bool:
+        """Whether `exclude` may leave out what lies at this path in it."""
+        return True
+
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node | None:
         """Its node, or None to have it stored as what `split` gives."""
         return None
@@ -208,6 +212,9 @@ class Value(Kind):
 
     mutable = False
     opaque = True
+
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return False
 
 
 class Atom(Value):

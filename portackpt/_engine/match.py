@@ -164,6 +164,8 @@ class Matcher:
             and not (obj or is_unit(entry) or entry.children)
         ):
             self.coverage.consume(entry)  # both are empty
+        elif site.slot is None and site.last_resort:
+            self.replace(site._replace(slot=site.last_resort), convert)
         elif site.slot is None:
             where = " inside a tuple" if site.path else ""
             self.coverage.excuse(entry)

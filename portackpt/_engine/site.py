@@ -94,17 +94,29 @@ class Site(NamedTuple):
     as_attribute: Callable[[Any, Kind, Site], None] | None = None
     beside: Any = None  # an array on whose device new ones are made
     is_value: bool = False  # though it is given, a container here is replaced by a changed copy
+    last_resort: Slot | None = None  # without a slot: its place in a copy of the tuple around it
 
     def child(self, kind: Kind, name: str, key: Any, obj: Any, entry: Entry | None) -> Site:
         # A list in an attribute may well be the caller's batch, but an object there is a part.
         is_value = kind.is_container and (self.is_value or not self.is_given)
-        slot = None
+        slot = last_resort = None
         if kind.mutable and not (is_value and self.slot):
             slot = Slot(kind, key, self.obj)
         elif self.slot is not None and (is_value or not self.is_given):
             slot = Slot(kind, key, parent=self.slot)
+        elif (outer := self.slot or self.last_resort) and not kind.side_attributes(self.obj):
+            last_resort = Slot(kind, key, parent=outer)
         path, above = paths.join(self.path, name), self.entry or self.above
         is_given = self.is_given and kind.is_transparent(self.obj)
         return Site(
-            obj, path, slot, entry, above, is_given, self.as_attribute, self.beside, is_value
+            obj,
+            path,
+            slot,
+            entry,
+            above,
+            is_given,
+            self.as_attribute,
+            self.beside,
+            is_value,
+            last_resort,
         )

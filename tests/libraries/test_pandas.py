@@ -156,6 +156,12 @@ def test_as_an_attribute_it_is_restored_like_an_array(pd, file):
     assert_equal(target.log, saved)
 
 
+@pytest.mark.parametrize(("label", "part"), [("a", "index"), ("a", "data/a/values"), (0, "data/0")])
+def test_what_a_frame_needs_cannot_be_excluded(pd, file, label, part):
+    with pytest.raises(portackpt.MismatchError, match="without which log could not be loaded"):
+        portackpt.save({"log": pd.DataFrame({label: ["x"]})}, file, exclude=f"log/{part}")
+
+
 def test_a_column_can_be_excluded_or_selected(pd, file):
     frame = pd.DataFrame({"a": [1], "b": [2]})
     portackpt.save({"log": frame}, file, exclude="log/data/a")

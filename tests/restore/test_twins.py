@@ -1,5 +1,7 @@
 """What was saved restores into an object that the same code built."""
 
+import collections
+import functools
 import random
 
 import numpy as np
@@ -200,3 +202,53 @@ def test_excluded_frozen_parameters_that_the_optimizer_lists_cause_no_warning(fi
     train(*tree.values())
     portackpt.save(tree, file, exclude="model/a")
     assert_same(in_fresh_process(resume_without_frozen, file, order), train_on(tree))
+
+
+Pair = collections.namedtuple("Pair", "state plain")
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda state, plain: (state, plain),
+        lambda state, plain: Pair(state, plain),
+        lambda state, plain: ((state, plain), (plain, 1), {"n": plain}),
+        lambda state, plain: [(plain, [state])],
+    ],
+)
+def test_a_tuple_gets_its_plain_values_and_keeps_its_other_items(file, around):
+    saved = {"run": around((Net(seed=1), torch.ones(2), np.ones(2)), 3)}
+    portackpt.save(saved, file)
+    own = Net(seed=2), torch.zeros(2), np.zeros(2)
+    portackpt.restore(target := {"run": around(own, 0)}, file)
+    assert_same(target, saved)
+    assert_same(around(own, 3), saved["run"])
+
+
+def test_a_partial_that_holds_a_tensor_is_restored(file):
+    portackpt.save({"f": functools.partial(torch.softmax, torch.ones(2), dim=0)}, file)
+    target = {"f": functools.partial(torch.softmax, own := torch.zeros(2), dim=1)}
+    portackpt.restore(target, file)
+    assert target["f"].args[0] is own
+    assert_same((own, target["f"].keywords), (torch.ones(2), {"dim": 0}))
+
+
+def test_a_tuple_at_the_root_that_its_twin_can_take_causes_no_warning(file):
+    portackpt.save(saved := (Net(seed=1), [3], np.ones(2), (torch.ones(2),)), file)
+    portackpt.restore(target := (Net(seed=2), [], np.zeros(2), (torch.zeros(2),)), file)
+    assert_same(target, saved)
+
+
+class Schedule:
+    def state_dict(self):
+        return {"scale": torch.ones(1), "named": torch.tanh, "decay": lambda step: 0.9}
+
+    def load_state_dict(self, state):
+        raise AssertionError("the target is a dict")
+
+
+def test_a_function_that_could_not_be_stored_is_not_counted_as_restored(file):
+    portackpt.save({"s": Schedule()}, file)
+    target = {"s": {"scale": torch.zeros(1), "named": torch.tanh, "decay": lambda step: 0.5}}
+    assert portackpt.restore(target, file).restored == ["s/scale", "s/named"]
+    assert target["s"]["decay"](0) == 0.5

@@ -1,5 +1,9 @@
+import datetime
+import functools
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support.trees import assert_same
@@ -100,3 +104,44 @@ def test_an_optimizer_whose_state_is_excluded_starts_afresh(file):
         portackpt.load(file)["optimizer"].state_dict(),
         torch.optim.Adam(model.parameters(), lr=0.5).state_dict(),
     )
+
+
+NOON = datetime.datetime(2020, 1, 2, 12, tzinfo=datetime.timezone.utc)
+
+
+@pytest.mark.parametrize(
+    ("value", "part"),
+    [
+        (NOON, "year"),
+        (NOON, "hour"),
+        (NOON, "tzinfo/offset/days"),
+        (range(3), "step"),
+        (np.array(["a"]), "data"),
+        (torch.Size([1, 2]), "0"),
+        (torch.Generator(), "state"),
+        (random.Random(), "words"),
+        (functools.partial(torch.softmax, dim=0), "keywords"),
+        (nn.ReLU().forward, "owner"),
+    ],
+)
+def test_a_part_of_a_value_cannot_be_excluded_alone(file, value, part):
+    tree = {"value": value, "n": 1}
+    with pytest.raises(MismatchError, match=f"value/{part}, without which value could not be"):
+        portackpt.save(tree, file, exclude=f"value/{part}")
+    assert not file.exists()
+    portackpt.save(tree, file, exclude="value")
+    assert portackpt.load(file) == {"n": 1}
+
+
+def test_a_part_of_a_value_in_an_attribute_cannot_be_excluded_alone(file):
+    model = nn.ReLU()
+    model.made = NOON
+    with pytest.raises(MismatchError, match="made/year, without which made could not be loaded"):
+        portackpt.save(model, file, exclude="**/year")
+
+
+def test_a_partial_may_lack_a_keyword_but_not_its_function(file):
+    portackpt.save({"f": functools.partial(torch.softmax, dim=0)}, file, exclude="f/keywords/dim")
+    assert portackpt.load(file)["f"].keywords == {}
+    with pytest.raises(UnsupportedError, match=r"f/function is a lambda.*exclude=\['f'\]"):
+        portackpt.save({"f": functools.partial(lambda: 0)}, file)

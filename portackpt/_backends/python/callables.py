@@ -49,7 +49,8 @@ class Callable(Atom):
             matcher.findings.refuse(f"{paths.shown(site.path)} is the class RNG; write RNG()")
         elif site.entry and site.entry.node and context.is_saved(site.entry, site.obj):
             matcher.coverage.excuse(site.entry)  # the target's own needs no trust
-            matcher.findings.restored(site.path, site.entry.path)
+            if site.entry.type != "unsupported":  # all lambdas leave the same marker
+                matcher.findings.restored(site.path, site.entry.path)
         else:
             matcher.replace(site)
 
@@ -96,6 +97,9 @@ class Partial(Kind):
     def get(self, obj: Any, key: Any) -> Any:
         return self.split(obj).items[key]
 
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return "/" in below
+
     def screen(self, cls: Any, parts: Parts) -> None:
         screening.check_attributes(cls, parts.extras.get("attributes", {}))
 
@@ -117,6 +121,9 @@ class Method(Kind):
 
     def get(self, obj: Any, key: Any) -> Any:
         return self.split(obj).items[key]
+
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return "/" in below
 
     def owns(self, obj: Any, key: Any) -> bool:
         return False

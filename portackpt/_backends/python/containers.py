@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+from ..._engine import registry
 from ..._engine.agenda import Turn
 from ..._engine.decode import Decoder, is_hashable
-from ..._engine.kind import Kind, Parts, Role, Unstorable
+from ..._engine.encode import Encoder
+from ..._engine.kind import Kind, Parts, Role, Unstorable, Value
 from ..._engine.match import Matcher
 from ..._engine.site import Site, Slot
 from ..._engine.survey import Survey
@@ -177,6 +179,14 @@ def _field_names(cls: type) -> list[str]:
     return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []
 
 
+def _is_irreplaceable(item: Any) -> bool:
+    """Whether it is or has a plain value that `restore` could put only in a new tuple."""
+    if isinstance(item, tuple):
+        return any(map(_is_irreplaceable, item))
+    is_plain = isinstance(registry.kind_of(item), (Value, Mapping, Set))
+    return is_plain and not (callable(item) or holds_state(item))
+
+
 class _Items(Kind):
     """All the items of a list at the root, where the list itself cannot be replaced."""
 
@@ -221,6 +231,16 @@ class Sequence(Container):
         limit = [parts.extras["maxlen"]] if "maxlen" in parts.extras else []
         self.base.__init__(blank, values, *limit)
         return self._with_attributes(blank, parts)
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
+        """A tuple of mere data, such as a sample and its label, is meant for `load`."""
+        if path or encoder.is_hidden or self.name != "tuple":
+            return
+        if any(registry.kind_of(item).stateful for item in obj) and _is_irreplaceable(obj):
+            warn(
+                "the root is a tuple with plain values, which `restore` cannot replace there; save "
+                "and restore a dict or a list instead"
+            )
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
         """One that is packed."""

@@ -46,6 +46,9 @@ class Generator(HasState):
             self._load(made, parts.items)
         return made
 
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return isinstance(obj, RNG)  # its streams are independent
+
     def takes(self, obj: Any, node: Node) -> bool:
         return node.type in (self.name, "dict", "ordered_dict")
 

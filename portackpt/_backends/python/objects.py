@@ -265,6 +265,9 @@ class Registered(Value):
     def is_stored_once(self, parts: Parts) -> bool:
         return True
 
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return True  # only `from_state` knows
+
     def match(self, matcher: Matcher, site: Site) -> None:
         matcher.replace(site)  # it can only be made anew
 

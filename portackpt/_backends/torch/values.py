@@ -71,6 +71,11 @@ class Constant(Atom):
         return vars(torch)[name]
 
 
+class Size(Sequence):
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return False
+
+
 class ScriptObject(Object):
     def split(self, obj: Any) -> Parts:
         raise Unstorable(str(torch_private.why_not_rebuildable(obj)))
@@ -122,7 +127,7 @@ BY_BASES: dict[tuple[type, ...], Kind] = {
 KINDS: list[Kind] = [
     Device(),
     CONSTANT,
-    Sequence("size", torch.Size, mutable=False),
+    Size("size", torch.Size, mutable=False),
     Generator(
         "torch_generator",
         torch.Generator,
