@@ -357,7 +357,7 @@ class Config(Kind):
             return
         matcher.coverage.consume(site.entry)
         entry, survey = site.entry.resolved(), matcher.plan.values.survey
-        if not site.entry.is_whole or site.entry.is_rearranged:
+        if not site.entry.is_intact:
             matcher.coverage.excuse(site.entry)
             matcher.findings.refuse(
                 f"{paths.shown(site.path)} is a config, which is restored whole; select or rename "

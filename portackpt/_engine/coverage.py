@@ -60,9 +60,6 @@ class Coverage:
     def enter(self, entry: Entry | None) -> None:
         self._entered.update([entry] if entry else ())
 
-    def is_entered(self, entry: Entry) -> bool:
-        return entry in self._entered
-
     def consume(self, entry: Entry | None) -> None:
         if entry is not None:
             self._consumed.add(entry)

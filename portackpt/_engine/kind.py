@@ -37,6 +37,11 @@ class Parts(NamedTuple):
     items: dict[Any, Any]  # what paths go through
     extras: dict[str, Any]  # what only rebuilding needs; stored under reserved names
 
+    @property
+    def state(self) -> Any:
+        """What `__setstate__` or the like is given."""
+        return self.extras.get("state", self.items)
+
 
 class Role(enum.IntEnum):
     """What `load` may change about an array."""

@@ -115,7 +115,7 @@ class Matcher:
     def match_children(self, kind: Kind, site: Site) -> None:
         """Restore an object's children one by one. One that holds no state is replaced instead."""
         entry = site.entry
-        is_intact = entry is None or (entry.node and entry.is_whole and not entry.is_rearranged)
+        is_intact = entry is None or (entry.node and entry.is_intact)
         if kind.opaque or (site.path and is_intact and not holds_state(site.obj)):
             self.replace(site)
         elif entry and is_unit(entry):

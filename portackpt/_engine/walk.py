@@ -59,9 +59,9 @@ def is_filled(kind: Kind) -> bool:
     return isinstance(kind, Leaf) and kind.mutable
 
 
-def arrays_in(root: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
     """Those that are filled in place and have a device."""
-    return ((visit.path, visit.obj) for visit in walk(root, path) if is_filled(visit.kind))
+    return ((visit.path, visit.obj) for visit in walk(root) if is_filled(visit.kind))
 
 
 def holds_state(obj: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .node import Node
@@ -70,6 +70,10 @@ DECODERS: dict[str, Callable[[Node, bytes], Any]] = {
     "str": read_text,
     "bytes": lambda node, raw: raw,
 }
+
+
+def list_of(items: Iterable[Node]) -> Node:
+    return Node({"type": "list"}, {str(number): item for number, item in enumerate(items)})
 
 
 def pack(kind: str, items: Sequence[Any]) -> Node | None:

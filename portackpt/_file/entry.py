@@ -68,6 +68,11 @@ class Entry:
         return self.selection is None
 
     @property
+    def is_intact(self) -> bool:
+        """Whether neither `select` nor `rename` reaches into it."""
+        return self.is_whole and not self.is_rearranged
+
+    @property
     def is_array(self) -> bool:
         return self.node is not None and self.node.is_array
 

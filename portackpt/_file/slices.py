@@ -11,10 +11,9 @@ import numpy as np
 from . import dtypes
 from .file import File
 from .node import Node
+from .writer import Bytes
 
 _LARGEST_PIECE = 8 << 20
-
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 
 def _ranges(shape: tuple[int, ...], index: Any) -> tuple[list[range], tuple[int, ...]]:

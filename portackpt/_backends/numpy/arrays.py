@@ -16,6 +16,7 @@ from ..._engine.encode import Encoder
 from ..._engine.findings import how_to_replace
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.leaf import Leaf, Memory, Spec
+from ..._engine.walk import is_filled
 from ..._errors import UnsupportedError
 from ..._file import atoms, dtypes, paths
 from ..._file.entry import Entry
@@ -169,8 +170,7 @@ class Arrays(Leaf):
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
         """That of a tensor, if it came from `numpy()`. Other views are not followed."""
         leaf = registry.kind_of(array.base)
-        is_tensors = isinstance(leaf, Leaf) and leaf.mutable
-        return leaf.memory_of(array.base) if is_tensors else (id(array), 0)  # type: ignore[attr-defined]
+        return leaf.memory_of(array.base) if is_filled(leaf) else (id(array), 0)  # type: ignore[attr-defined]
 
     def is_reusable(self, array: Any) -> bool:
         """A view would hold a reference to it."""

@@ -266,8 +266,7 @@ class Sequence(Container):
 
     def match(self, matcher: Matcher, site: Site) -> None:
         entry, items = site.entry, site.obj
-        is_intact = entry is not None and entry.is_whole and not entry.is_rearranged
-        if not (entry and is_intact and {entry.type, self.name} <= {"list", "deque"}):
+        if not (entry and entry.is_intact and {entry.type, self.name} <= {"list", "deque"}):
             super().match(matcher, site)
         elif not holds_state(items):
             matcher.replace(site if site.slot else site._replace(slot=Slot(_Items(), None, items)))

@@ -68,6 +68,12 @@ def _state_of(obj: Any) -> Any:
     return recipe[2] if len(recipe) > 2 else None
 
 
+def attributes_in(state: Any) -> Parts:
+    """For a class without `__setstate__`, whose slots come as the second of a pair."""
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    return Parts({**(attributes or {}), **(slots or {})}, {})
+
+
 class Object(Kind):
     """Rebuilt without `__init__`, from its attributes or through `__setstate__`."""
 
@@ -79,17 +85,15 @@ class Object(Kind):
             if isinstance(state, dict):
                 return Parts(dict(state), {})
             return Parts({}, {"state": state})
-        attributes, slots = state if isinstance(state, tuple) else (state, None)
-        return Parts({**(attributes or {}), **(slots or {})}, {})
+        return attributes_in(state)
 
     def blank(self, cls: Any) -> Any:
         return cls.__new__(cls)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         if hasattr(cls, "__setstate__"):
-            state = parts.extras.get("state", parts.items)
-            if state is not None:
-                cls.__setstate__(blank, state)
+            if parts.state is not None:
+                cls.__setstate__(blank, parts.state)
         else:
             for name, value in parts.items.items():
                 set_attribute(blank, name, value)
@@ -123,9 +127,7 @@ class Object(Kind):
         set_attribute(obj, key, value)
 
     def screen(self, cls: Any, parts: Parts) -> None:
-        state = (
-            parts.extras.get("state", parts.items) if hasattr(cls, "__setstate__") else parts.items
-        )
+        state = parts.state if hasattr(cls, "__setstate__") else parts.items
         if isinstance(state, dict):
             screening.check_attributes(cls, state)
 
@@ -260,7 +262,7 @@ class Registered(Value):
         return Parts(state, {}) if type(state) is dict else Parts({}, {"state": state})
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        return self._from_state(parts.extras.get("state", parts.items))
+        return self._from_state(parts.state)
 
     def is_stored_once(self, parts: Parts) -> bool:
         return True

@@ -32,7 +32,7 @@ def split(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
     """The group's attributes and children."""
     attrs: dict[str, Any] = {
         "device": str(tensor.device),
-        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "dtype": dtypes.name_of(tensor.dtype),
     }
     if nn.parameter.is_lazy(tensor):
         return {"type": "uninitialized", **attrs}, {}
@@ -61,7 +61,7 @@ def _split_sparse(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
 
 def _integers(tensor: torch.Tensor) -> torch.Tensor:
     """A quantized tensor's own memory, as `int_repr` would copy it."""
-    dtype, per_element = _QUANTIZED[str(tensor.dtype).removeprefix("torch.")]
+    dtype, per_element = _QUANTIZED[dtypes.name_of(tensor.dtype)]
     view = torch.empty(0, dtype=dtype, device=tensor.device)
     if per_element > 1:
         if tensor.storage_offset() or not tensor.is_contiguous():

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..._engine.kind import Parts
-from ..python.objects import own_attributes, set_attribute
+from ..python.objects import attributes_in, own_attributes, set_attribute
 from . import torch_private
 
 PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
@@ -47,8 +47,7 @@ def state_of(tensor: torch.Tensor) -> Parts:
     )
     if _overrides(cls, "__setstate__"):
         return Parts({}, {} if state is None else {"state": state})
-    attributes, slots = state if isinstance(state, tuple) else (state, None)
-    return Parts({**(attributes or {}), **(slots or {})}, {})
+    return attributes_in(state)
 
 
 def set_state(tensor: Any, parts: Parts) -> None:

@@ -36,8 +36,8 @@ class Scheduler(Stateful):
 
     def screen(self, cls: Any, parts: Parts) -> None:
         super().screen(cls, parts)
-        if isinstance(state := parts.extras.get("state", parts.items), dict):
-            _check_schedules(cls, state)
+        if isinstance(parts.state, dict):
+            _check_schedules(cls, parts.state)
 
     def takes(self, obj: Any, node: Node) -> bool:
         classes = {str(node.attrs.get("class")), trust.full_name(type(obj))}
@@ -131,7 +131,7 @@ def _check_schedules(cls: type, state: Mapping[Any, Any]) -> None:
 
 class Scaler(Stateful):
     def screen(self, cls: Any, parts: Parts) -> None:
-        if not isinstance(parts.extras.get("state", parts.items), dict):
+        if not isinstance(parts.state, dict):
             raise Unstorable("a scaler whose state is not a dict")
         super().screen(cls, parts)
 

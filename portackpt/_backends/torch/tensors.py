@@ -75,7 +75,7 @@ class Tensors(Leaf):
         return blank
 
     def screen(self, cls: Any, parts: Parts) -> None:
-        state = parts.extras.get("state", parts.items)
+        state = parts.state
         for table in (parts.items, state) if isinstance(state, dict) else (parts.items,):
             screening.check_attributes(cls, table)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import atoms, names, paths
-from ..node import KEYS, OBJECT, TENSOR_GROUPS, VALUE, Node
+from ..node import KEYS, MEMBER_LISTS, OBJECT, SEQUENCES, TENSOR_GROUPS, VALUE, Node
 from . import strings
 
-_NUMBERED = {"list", "tuple", "size", "deque", "set", "frozenset", "hooks", "module"}
+_NUMBERED = SEQUENCES | {"hooks", "module"}
 # What h5py makes of Python's numbers.
 _NUMBERS = {"bool": "bool", "int64": "int", "float64": "float", "complex128": "complex"}
 
@@ -82,9 +82,7 @@ def _reconcile_module(root: Node, module: Node, path: str, added: set[Node]) -> 
     if described is None or described.children is None or described.type != "dict":
         return
     parts = described.children
-    roles = {
-        role: strings.to_list(parts.get(role)) for role in (".parameters", ".buffers", ".modules")
-    }
+    roles = {role: strings.to_list(parts.get(role)) for role in MEMBER_LISTS}
     before = {role: list(keys) for role, keys in roles.items()}
     devices = [item.attrs["device"] for _, item in module.items() if "device" in item.attrs]
     for name, item in module.items():

@@ -21,9 +21,7 @@ def node_of(value: Any) -> Node:
     if not isinstance(value, list):
         return atoms.ENCODERS[type(value)](value)
     items = [_decoded(item) for item in value]
-    return atoms.pack("list", items) or Node(
-        {"type": "list"}, {str(i): node_of(item) for i, item in enumerate(items)}
-    )
+    return atoms.pack("list", items) or atoms.list_of(map(node_of, items))
 
 
 def to_list(node: Node | None) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 from ... import _core
 from ..._errors import FormatError, LimitError, UnsupportedError
 from .. import atoms, dtypes, names
-from ..node import Node, malformed
+from ..node import REQUIRED_FEATURES, Node, malformed
 from .directory import INDEX, SHARD_NAME
 from .tiling import Point, Tiling
 
@@ -41,7 +41,7 @@ class Index:
 
     def __init__(self, nodes: list[Node], raw: Callable[[Node], bytes]) -> None:
         root, self._raw = nodes[-1], raw
-        if root.attrs.get("required_features") != FEATURE:
+        if root.attrs.get(REQUIRED_FEATURES) != FEATURE:
             raise FormatError(
                 f"its {INDEX} is a checkpoint of its own, not an index of shards; pass that file"
             )
@@ -71,7 +71,7 @@ class Index:
                 self.tensors[node.id] = self._tensor(key, node, path)
         if any(node.type == "sharded" for node in nodes):
             raise malformed(TABLE, "it leaves out a sharded tensor")
-        root.attrs = {k: v for k, v in root.attrs.items() if k != "required_features"}
+        root.attrs = {k: v for k, v in root.attrs.items() if k != REQUIRED_FEATURES}
         root.children = {k: v for k, v in (root.children or {}).items() if k != TABLE}
 
     def _lines(self, name: str) -> list[str]:

@@ -37,10 +37,7 @@ def encode(encoder: Encoder, kind: Kind, module: nn.Module, path: str) -> Node:
 
 
 def _strings(values: list[str]) -> Node:
-    packed = atoms.pack("list", values)
-    return packed or Node(
-        {"type": "list"}, {str(i): atoms.text("str", v) for i, v in enumerate(values)}
-    )
+    return atoms.pack("list", values) or atoms.list_of(atoms.text("str", each) for each in values)
 
 
 def descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:

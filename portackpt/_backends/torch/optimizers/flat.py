@@ -41,10 +41,10 @@ def nested_optimizer(matcher: Matcher, node: Node, optimizer: Any, path: str) ->
     for member in sorted(options, key=lambda member: group_of.get(member, len(own))):
         groups[group_of.get(member), _contents(matcher, options[member])].append(member)
     listed = [
-        Node({}, {**options[members[0]], "params": _list([_text(each) for each in members])})
+        Node({}, {**options[members[0]], "params": atoms.list_of(map(_text, members))})
         for members in groups.values()
     ]
-    return Node({}, {"state": state, "param_groups": _list(listed)})
+    return Node({}, {"state": state, "param_groups": atoms.list_of(listed)})
 
 
 def _put(group: Node, steps: list[str], child: Node) -> None:
@@ -66,7 +66,3 @@ def _contents(matcher: Matcher, options: dict[str, Node]) -> tuple[Any, ...]:
 
 def _text(name: str) -> Node:
     return atoms.text("str", names.unescape(name))
-
-
-def _list(items: list[Node]) -> Node:
-    return Node({"type": "list"}, {str(number): item for number, item in enumerate(items)})

@@ -16,7 +16,7 @@ from ...._file.entry import Entry
 from ...._file.node import POSITION, Node, malformed
 from ... import state_dicts
 from .. import torch_private
-from .state import groups_of
+from .state import groups_of, parameters_of
 
 # Factored statistics have a 1 in place of one dimension.
 _FACTORED = frozenset({"row_var", "col_var"})
@@ -81,9 +81,8 @@ class Pairing:
 
     def __init__(self, matcher: Matcher, optimizer: Any, saved: list[Saved], path: str) -> None:
         self._matcher, self.saved, self._path = matcher, saved, path
-        groups = groups_of(optimizer)
-        self.parameters: list[torch.Tensor] = [p for group in groups for p in group["params"]]
-        given = [n for group in groups for n in group.get("param_names", ())]
+        self.parameters = parameters_of(optimizer)
+        given = [n for group in groups_of(optimizer) for n in group.get("param_names", ())]
         self._given = [paths.canonical(names.escape(str(n))) for n in given]
         if len(given) != len(self.parameters):
             self._given = []
