@@ -39,7 +39,7 @@ class Counting(http.server.BaseHTTPRequestHandler):
             got += count
         with self.server.received.get_lock():
             self.server.received.value += got
-        body = b"<Result><UploadId>1</UploadId></Result>" * (self.command == "POST")
+        body = b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>" * (self.command == "POST")
         self.send_response(200)
         self.send_header("ETag", '"1"')
         self.send_header("Content-Length", str(len(body)))
