@@ -1,4 +1,4 @@
-"""Everyday jobs, each as a ratio to the plain verified load of the same bytes, on Linux."""
+"""Everyday jobs, most as a ratio to the plain verified load of the same bytes, on Linux."""
 
 import argparse
 import compileall
@@ -130,7 +130,28 @@ def keeping(path, rounds):
     )
 
 
-JOBS = {job.__name__: job for job in (resume, staged, traffic, first_load, keeping)}
+def plain_data(path, rounds):
+    """A log of 100,000 rows, against pickle in torch's zip. Neither side syncs."""
+    rows = [{"step": n, "loss": 1 / (n + 1), "done": n % 7 == 0} for n in range(100_000)]
+    columns = {key: [each[key] for each in rows] for key in rows[0]}
+    ours, theirs = path.with_name("log.h5"), path.with_name("log.pt")
+    for name, log in (("100,000 dicts", rows), ("The same as three lists", columns)):
+        works = {
+            "save": partial(portackpt.save, log, ours, fsync=False),
+            "torch.save": partial(torch.save, log, theirs),
+            "load": partial(portackpt.load, ours),
+            "torch.load": partial(torch.load, theirs, weights_only=False),
+        }
+        samples = interleave(works, rounds)
+        assert portackpt.load(ours) == log
+        for job in ("save", "load"):
+            a, b = samples[job], samples[f"torch.{job}"]
+            row(f"{name}: {job} / torch's", f"{a} / {b} ms = {a.median / b.median:.2f}")
+        a, b = (file.stat().st_size / 1e6 for file in (ours, theirs))
+        row(f"{name}: size / torch's", f"{a:.1f} / {b:.1f} MB = {a / b:.2f}")
+
+
+JOBS = {job.__name__: job for job in (resume, staged, traffic, first_load, keeping, plain_data)}
 
 
 def main():

@@ -9,7 +9,8 @@ import pytest
 from support.processes import in_fresh_process
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("spec/**/*.md"))]
 # A page whose examples import one of these runs with the slow tests.
 _LIBRARIES = (ROOT / "tests/libraries/requirements.txt").read_text()
 OPTIONAL = {
@@ -66,5 +67,5 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[0].read_text()))
-    assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    listed = re.findall(r"\]\((docs/[\w/-]+\.md)\)", PAGES[0].read_text().partition("## Manual")[2])
+    assert sorted(ROOT / page for page in listed) == MANUAL

@@ -83,7 +83,7 @@ def test_python_names_and_signatures_are_as_pinned_and_in_the_reference(name):
     pytest.importorskip(PUBLIC.get(name.partition(".")[2], "torch"))
     module = importlib.import_module(name)
     assert list(describe_module(module)) == pinned(name)
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     for line in pinned(name):
         if "__" not in line:
             entry = re.sub(r"^class (\w+).*|^\w+\.", r"\1", line)

@@ -2,12 +2,18 @@ import re
 import shlex
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
+import pytest
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_commands_print_what_the_manual_shows(command):
-    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0], {})
-    sessions = re.findall(r"```console\n\$ portackpt (.*?)\n(.*?)```", PAGE, re.DOTALL)
-    assert len(sessions) == 4
+@pytest.mark.parametrize("page", ["tutorial/first-run.md", "recipes/finding-a-nan.md"])
+def test_the_commands_print_what_the_manual_shows(command, page):
+    text = (DOCS / page).read_text()
+    before = text.rpartition("```console")[0]
+    exec("\n".join(re.findall(r"```python\n(.*?)```", before, re.DOTALL)), {})
+    sessions = re.findall(r"^\$ portackpt (.*?)\n(.*?)^(?=\$ |```)", text, re.DOTALL | re.MULTILINE)
+    assert len(sessions) == 2
     for arguments, output in sessions:
-        assert command(*shlex.split(arguments)).out == output
+        outcome = command(*shlex.split(arguments))
+        assert outcome.out + outcome.err == output

@@ -68,6 +68,17 @@ def test_find_package_works_from_an_install(installed, tmp_path, file):
     assert_serves_a_project(tmp_path, file, CMAKE_PREFIX_PATH=installed, WANTED_VERSION="0.1")
 
 
+def test_the_tutorials_program_prints_what_its_script_saved(installed, tmp_path):
+    page = (ROOT / "docs/tutorial/first-run.md").read_text()
+    for language, name in (("python", "run.py"), ("cpp", "peek.cpp"), ("cmake", "CMakeLists.txt")):
+        blocks = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+        (tmp_path / name).write_text("\n".join(blocks))
+    run(sys.executable, "run.py", folder=tmp_path)
+    program = build(tmp_path, tmp_path / "build", CMAKE_PREFIX_PATH=installed) / "peek"
+    weight = portackpt.load(tmp_path / "run.h5", rebuild=False)["model"]["hidden.weight"]
+    assert run(program, folder=tmp_path) == f"step 100: {weight[0, 1]:g}\n"
+
+
 def test_add_subdirectory_works(tmp_path, file):
     assert_serves_a_project(tmp_path, file, CHECKOUT=ROOT)
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::UserWarning:torch|.*test_allowed"
 )
 
-DOCS = Path(__file__).parents[2] / "docs" / "rebuilding.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/rebuilding.md"
 
 
 def classes_in(module, base):

@@ -1,5 +1,5 @@
 // Loads and saves libtorch's modules and optimizers by path. It is all inline, so that the library
-// itself needs no libtorch. docs/cpp.md is its guide.
+// itself needs no libtorch. docs/reference/cpp.md is its guide.
 #pragma once
 
 #include <portackpt/libtorch/module.hpp>

@@ -1,4 +1,4 @@
-// The C++17 library. docs/cpp.md is its guide.
+// The C++17 library. docs/reference/cpp.md is its guide.
 #pragma once
 
 #include <portackpt/dtype.hpp>

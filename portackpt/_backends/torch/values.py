@@ -92,7 +92,7 @@ class Data(Object):
             warn(
                 f"{paths.shown(path)} is a DataLoader, so its whole dataset is saved but not its "
                 "place in the epoch; leave it out, or use torchdata's StatefulDataLoader as in "
-                "the recipe in docs/preemption.md"
+                "docs/recipes/preemption.md"
             )
 
 

@@ -1,4 +1,7 @@
-"""A checkpoint as JSON. docs/command-line.md promises its fields: add to them, never change one."""
+"""A checkpoint as JSON.
+
+docs/reference/command-line.md promises its fields: add to them, never change one.
+"""
 
 from __future__ import annotations
 
