@@ -51,13 +51,16 @@ def test_no_other_module_touches_a_private_name_of_torch():
     theirs.discard("_native")  # also the folder in which a wheel has our C++ sources
     found = []
     for file in set(Path(portackpt.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
+        # In a pickled module these are a file's fields, which no later torch can change.
+        tables = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
+        fields = tables if file.match("_formats/pickles/models.py") else set()
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 uses = node.attr in theirs
             elif isinstance(node, (ast.Import, ast.ImportFrom)):
                 uses = re.match(r"(from|import) torch\b.*\b_[a-zA-Z]", ast.unparse(node))
             else:
-                uses = isinstance(node, ast.Constant) and node.value in theirs
+                uses = isinstance(node, ast.Constant) and node.value in theirs - fields
             found += [f"{file.name}: {ast.unparse(node)}"] if uses else []
     assert found == []
 

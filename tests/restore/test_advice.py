@@ -61,7 +61,13 @@ def test_a_buffer_of_another_length_is_one_mismatch(file, container, at_root, sa
     assert_same(target, tree(container(numbered(saved))))
 
 
-@pytest.mark.parametrize("saved", [numbered(2), numbered(2, size=3), [0.5] * 100])
+def test_a_buffer_of_like_items_is_filled(file):
+    portackpt.save(saved := {"replay": numbered(4)[2:]}, file)
+    portackpt.restore(target := {"replay": numbered(2)}, file)
+    assert_same(target, saved)
+
+
+@pytest.mark.parametrize("saved", [numbered(2, size=3), [0.5] * 100])
 def test_a_buffer_of_other_items_gets_the_same_advice(file, saved):
     portackpt.save({"replay": saved}, file)
     with pytest.raises(MismatchError, match="replay is filled item by item, so empty it first"):
