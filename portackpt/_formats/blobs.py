@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .._errors import CorruptError, LimitError
+from .._errors import CorruptError
 from .._file import streaming
 from .._storage import archives, streams
 from .._storage.progress import Advance
@@ -155,13 +155,8 @@ class Blob:
         fetch([Request(self, 0, room.size, room.ctypes.data)], True, None)
         return room
 
-    def contents(self, *, is_parsed: bool = True) -> bytes:
-        """Always checked. Parsing takes far more time and memory for a byte than copying does."""
-        if is_parsed and self.member and self.size > (1 << 18) + 32 * self.member.compress_size:
-            raise LimitError(
-                f"the {self.member.compress_size:,} bytes of {self.name} expand to {self.size:,}; "
-                "if that is meant, unpack the archive and zip it again without compression"
-            )
+    def contents(self) -> bytes:
+        """Always checked."""
         room = self.read()
         if failing([Request(self, 0, self.size, room.ctypes.data)]):
             raise cut_short(f"{self.name} fails its checksum")

@@ -39,7 +39,8 @@ class Tensor:
     requires_grad: bool = False
     class_name: str | None = None
     attributes: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    state: Any = None  # for its class's `__setstate__`
+    # For its class's `__setstate__`. It has no bound yet, so the label of a key must leave it out.
+    state: Any = dataclasses.field(default=None, compare=False)
 
 
 class Contents(NamedTuple):

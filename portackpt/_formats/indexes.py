@@ -8,7 +8,7 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from pathlib import PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from .._errors import CorruptError, FormatError, UnsupportedError
@@ -80,7 +80,9 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
             "perhaps a download's error message; download it again, or name a file such as "
             f"{_WEIGHTS[1]}"
         )
-    return homes, metadata
+    # One spelling for each file, or it could be read any number of times.
+    spelled = {name: str(PurePosixPath(name)) for name in set(homes.values())}
+    return {key: spelled[name] for key, name in homes.items()}, metadata
 
 
 def _shard(

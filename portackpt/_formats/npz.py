@@ -40,15 +40,18 @@ def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:
     # The third version is the second in UTF-8, which matters only to the names of fields.
     is_first = npy.read_magic(head) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(head)
+    try:
+        shape, is_fortran, dtype = read_header(head)
+    except MemoryError:  # how Python's parser says that a text is nested too deeply
+        raise cut_short(f"the header of {blob.name} is not valid") from None
     start, shape = head.tell(), sizes(shape)
+    resolver.spend_parsing(blob, blob.size if dtype.hasobject else start)
     if dtype.hasobject:
         return resolver.unpickle(io.BytesIO(blob.contents()[start:]))
     if start + math.prod(shape) * dtype.itemsize != blob.size:
         raise cut_short(f"the size of {blob.name} does not fit its shape")
     if dtype.name not in OWN_DTYPES:
         resolver.allow(start)
-        whole = io.BytesIO(blob.contents(is_parsed=False))
-        return npy.read_array(whole, allow_pickle=False)
+        return npy.read_array(io.BytesIO(blob.contents()), allow_pickle=False)
     steps = strides.c_strides(shape[::-1])[::-1] if is_fortran and 0 not in shape else None
     return Tensor(View(blob, dtype.name, shape, start, steps, not dtype.isnative))

@@ -19,28 +19,40 @@ MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _COUNT_SIZE = 8
 # Under protocol 0, a persistent id is only the text that Python prints for it.
 _PRINTED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '([\w:]+)', (\d+)(?:, None)?\)")
+# A pickle can name one id any number of times, so an id must be quick to go through.
+_LONGEST_ID, _MOST_FIELDS = 256, 6
 
 
 def _fields(saved: Any) -> tuple[Any, ...]:
-    if isinstance(saved, str) and (found := _PRINTED.fullmatch(saved)):
+    if (
+        isinstance(saved, str)
+        and len(saved) <= _LONGEST_ID
+        and (found := _PRINTED.fullmatch(saved))
+    ):
         return "storage", Name(found[1]), found[2], found[3], int(found[4])
-    if type(saved) is not tuple or saved[0] not in ("storage", "module"):
+    if (
+        type(saved) is not tuple
+        or len(saved) > _MOST_FIELDS
+        or saved[0] not in ("storage", "module")
+    ):
         raise cut_short("it has a persistent id that is not torch's")
     return saved
 
 
 def _key(key: Any) -> str:
-    return key if type(key) is str else str(*sizes([key]))
+    return key if type(key) is str and len(key) <= _LONGEST_ID else str(*sizes([key]))
 
 
 def read(part: Part, resolver: Resolver) -> Any:
-    members = {name.partition("/")[2]: blob for name, blob in part.members.items()}
-    if archives.TORCH_PICKLE not in members:
+    named = [(*name.partition("/")[::2], blob) for name, blob in part.members.items()]
+    folders = [folder for folder, name, _ in named if name == archives.TORCH_PICKLE]
+    if len(folders) != 1:
         raise FormatError(
             f"this zip archive, which starts with {next(iter(part.members))}, is neither a torch "
             "file nor an .npz; unpack it, and open the file in it that holds the weights"
         )
-    is_swapped = "byteorder" in members and members["byteorder"].contents() == b"big"
+    members = {name: blob for folder, name, blob in named if folder == folders[0]}
+    is_swapped = "byteorder" in members and resolver.read(members["byteorder"]) == b"big"
 
     def storage(saved: Any) -> Any:
         _, cls, key, device, count = _fields(saved)
@@ -50,7 +62,7 @@ def read(part: Part, resolver: Resolver) -> Any:
             raise cut_short(f"the archive lacks data/{_key(key)}")
         return torch_values.storage(blob, 0, size, dtype, device, is_swapped)
 
-    tree = resolver.unpickle(io.BytesIO(members[archives.TORCH_PICKLE].contents()), storage)
+    tree = resolver.unpickle(io.BytesIO(resolver.read(members[archives.TORCH_PICKLE])), storage)
     if "constants.pkl" not in members:
         return tree
     state = models.scripted_state_dict(resolver, tree, members)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import tarfile
 from typing import Any
@@ -13,12 +14,14 @@ from .pickles.records import sizes
 from .pickles.resolver import Resolver
 
 _MEMBERS = ("storages", "tensors", "pickle")
+_MOST_MEMBERS = 16  # tarfile can be sent round in a circle by a size below zero
 
 
 def read(part: Part, resolver: Resolver) -> Any:
     file, found = part.stream, dict[int, Any]()
     with tarfile.open(fileobj=file, mode="r:") as archive:
-        starts = {member.name: member.offset_data for member in archive}
+        members = itertools.islice(archive, _MOST_MEMBERS)
+        starts = {member.name: member.offset_data for member in members}
     if not starts.keys() >= set(_MEMBERS):
         raise FormatError(
             "this tar archive is no torch file; unpack it, and open the file in it that holds the "

@@ -70,6 +70,13 @@ def test_bombs_are_refused_in_200_mb():
     assert in_fresh_process(load_bombs) == {}
 
 
+def test_the_shared_state_of_a_tensor_that_is_a_key_is_not_spelled_out():
+    parts = hostile.tensor(0, (1,), (1,)), b"NN", hostile.DOUBLED
+    key = hostile.call("torch._utils._rebuild_parameter_with_state", *parts)
+    [found] = portackpt.load(io.BytesIO(hostile.torch_file(b"}" + key + b"Ns")))
+    assert found.tolist() == [0]
+
+
 def test_what_expands_too_far_to_be_loaded_can_be_converted():
     torch.save({"w": torch.ones(1, dtype=torch.uint8).expand(2**27 + 2**20)}, "in.pt")
     with pytest.raises(portackpt.LimitError, match="`portackpt convert` first"):

@@ -13,6 +13,7 @@ import re
 import struct
 import types
 import uuid
+import zipfile
 import zoneinfo
 
 import ml_dtypes
@@ -57,6 +58,7 @@ def values():
         "times": (dt.date(2020, 1, 2), dt.time(3, 4), dt.timedelta(1, 2)),
         "zoned": dt.datetime(2020, 1, 2, tzinfo=zoneinfo.ZoneInfo("Europe/Paris")),
         "others": (uuid.UUID(int=7), re.compile("a+", re.I), pathlib.PureWindowsPath("C:/a")),
+        "steps": (range(9, 1, -2), slice(None, 3)),
         "spaces": (argparse.Namespace(a=1), types.SimpleNamespace(b=2)),
         "numpy": (grid, np.asfortranarray(grid), np.float32(2), np.ones(2, ml_dtypes.bfloat16)),
         "torch": (torch.__version__, torch.sparse_coo, torch.qint8),
@@ -213,6 +215,36 @@ def test_a_trusted_class_is_rebuilt_as_from_a_checkpoint():
     with pytest.raises(portackpt.UntrustedError, match="rebuild=False"):
         portackpt.load(saved(tree))
     assert_same(portackpt.load("in.pt", trusted=[Settings, Table, Marked]), tree)
+
+
+class Pair:
+    def __getstate__(self):
+        return {"w": torch.zeros(2)}, {"w": torch.ones(2)}
+
+    def __setstate__(self, state):
+        self.state = state
+
+
+def test_a_state_of_two_like_dicts_keeps_both():
+    assert_same(portackpt.load(saved(Pair()), trusted=[Pair]).state, Pair().__getstate__())
+    assert "form of state are left out" in "".join(portackpt.convert("in.pt", "out.safetensors"))
+
+
+def test_torchs_classes_need_no_more_trust_than_in_a_checkpoint():
+    tree = [nn.ReLU, nn.Linear, torch.optim.AdamW, torch.optim.lr_scheduler.StepLR]
+    assert portackpt.load(saved(tree)) == tree
+    with pytest.raises(portackpt.UntrustedError, match=r"quantized\.modules\.linear\.Linear"):
+        portackpt.load(saved([torch.ao.nn.quantized.Linear]))
+
+
+def test_the_members_of_two_torch_files_are_never_mixed():
+    with zipfile.ZipFile(saved(torch.ones(2))) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["other/data/0"] = bytes(8)
+    assert_same(portackpt.load(io.BytesIO(hostile.zipped(members))), torch.ones(2))
+    members["other/data.pkl"] = members["in/data.pkl"]
+    with pytest.raises(portackpt.FormatError, match="unpack it"):
+        portackpt.load(io.BytesIO(hostile.zipped(members)))
 
 
 def test_a_call_is_not_made_even_if_it_is_trusted():

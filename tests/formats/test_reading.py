@@ -204,6 +204,14 @@ def test_an_index_is_read_as_an_editor_saved_it(encoding):
     assert_same(portackpt.load(index), state)
 
 
+def test_a_shard_is_read_once_however_the_index_spells_it():
+    torch.save(tree := {"a": torch.ones(2), "b": torch.ones(3)}, "shard.bin")
+    index = {"weight_map": {"a": "shard.bin", "b": ".//shard.bin"}}
+    Path("index.json").write_text(json.dumps(index))
+    assert portackpt.convert("index.json", "run.h5") == []
+    assert_same(portackpt.load("run.h5"), tree)
+
+
 def test_inspect_does_not_make_up_what_wrote_the_file(state, capsys):
     assert main(["inspect", "--json", "weights"]) == 0
     assert json.loads(capsys.readouterr().out)["torch_version"] is None

@@ -107,6 +107,9 @@ def test_adapters_are_copied_under_their_own_names_and_never_passed_over():
     portackpt.convert("adapter", "copy/")
     found = peft.PeftModel.from_pretrained(build("LlamaForCausalLM"), "copy")
     assert_same(*map(peft.get_peft_model_state_dict, (found, model)))
+    build("LlamaForCausalLM").save_pretrained("adapter")
+    assert "adapter" in portackpt.convert("adapter", "base/")[-1]
+    assert "adapter_config.json" not in os.listdir("base")
     portackpt.save(model, "run.h5")
     for subtree in None, "base_model/model":
         with pytest.raises(portackpt.UnsupportedError, match="merge_and_unload"):

@@ -1,6 +1,7 @@
 """Files in other formats that a stranger could send. The tests and a benchmark share them."""
 
 import io
+import itertools
 import json
 import pickle
 import struct
@@ -77,7 +78,37 @@ def overlapping():
     )
 
 
-_DOUBLED = b")" + b"2\x86" * 80  # each tuple holds the one before it twice
+def many_inflating(member, count):
+    return zipped({f"{n}.npy": member for n in range(count)}, zipfile.ZIP_DEFLATED)
+
+
+def bare_npy(header):
+    return b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header
+
+
+def looping_tar():
+    """The size of its second member leads back to that member's header."""
+    (member := tarfile.TarInfo("b")).size = -512
+    return tarfile.TarInfo("a").tobuf() + member.tobuf(tarfile.GNU_FORMAT) + bytes(1024)
+
+
+def respelled_source():
+    """Each class is looked for in the same source, since a dot and a slash lead to one file."""
+    packages = ("a".join(marks) for marks in itertools.product("./", repeat=12))
+    members = b"".join(
+        opcodes(each) + f"ca{each}a\nM\n)\x81".encode("latin-1") for each in packages
+    )
+    source = "class M(Module):\n  __parameters__ = []\n" * 5000
+    body = b"\x80\2c" + b"a." * 12 + b"a\nM\n)\x81}(" + members + b"ub."
+    return zipped({"a/data.pkl": body, "a/constants.pkl": b"", f"a/code/{'a/' * 12}a.py": source})
+
+
+def repeated_id(saved):
+    head = pickle.dumps(0x1950A86A20F9469CFC6C, 2) + b"N.N."
+    return head + opcodes(saved) + b"q\0" + b"h\0Q0" * 50_000 + b"."
+
+
+DOUBLED = b")" + b"2\x86" * 80  # each tuple holds the one before it twice
 _LISTS = b"]" + b"q\x000](h\x00h\x00e" * 80
 _MODULE = b"cm\nM\n)\x81}(" + opcodes("_parameters") + b"}" + opcodes("_buffers") + b"}"
 _MODULES = (
@@ -105,8 +136,8 @@ BOMBS = {
     ),
     "deep JSON": lambda: safetensors_file(b'{"a":' * 100_000),
     "shared lists": lambda: torch_file(_LISTS),
-    "a shared key": lambda: torch_file(b"}" + _DOUBLED + b"Ns"),
-    "a shared member": lambda: torch_file(b"(" + _DOUBLED + b"\x91"),
+    "a shared key": lambda: torch_file(b"}" + DOUBLED + b"Ns"),
+    "a shared member": lambda: torch_file(b"(" + DOUBLED + b"\x91"),
     "shared modules": lambda: torch_file(_MODULES),
     "repeated copies": lambda: torch_file(
         _LONG_LIST + b"(" + call("builtins.list", b"h\x00") * 2000 + b"l"
@@ -135,6 +166,28 @@ BOMBS = {
         b"(" + b"}" * 20_000_000 + b"l", b"", zipfile.ZIP_DEFLATED
     ),
     "overlapping members": overlapping,
+    "many small bombs of opcodes": lambda: many_inflating(
+        npy((1,), "|O") + b"(" + b"}" * 250_000 + b"l.", 400
+    ),
+    "many long headers": lambda: many_inflating(
+        bare_npy(
+            b"{'descr':[" + b"0," * 4900 + b"],'descr':'f4','fortran_order':False,'shape':(0,)}"
+        ),
+        2000,
+    ),
+    "a deep header": lambda: zipped({"w.npy": bare_npy(b"-" * 9000 + b"1")}),
+    "a tar that loops": looping_tar,
+    "a source under many names": respelled_source,
+    "a long id": lambda: repeated_id(
+        f"('storage', <class 'torch.FloatStorage'>, '{'0' * 300_000}', 'cpu', 1)"
+    ),
+    "an id of many parts": lambda: repeated_id(("module", *[None] * 300_000)),
+    "a colliding memo": lambda: torch_file(
+        b"N" + b"".join(b"p%d\n" % (n * (2**61 - 1)) for n in range(40_000))
+    ),
+    "a long range": lambda: torch_file(
+        call("builtins.range", *map(opcodes, (0, 2**8_000_000, 2**4_000_000 - 1)))
+    ),
 }
 
 _TOUCH = opcodes("open('ran', 'w')")

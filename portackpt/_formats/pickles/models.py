@@ -13,7 +13,7 @@ from ..blobs import Blob
 from ..described import Group, Tensor
 from .python_values import modern
 from .records import Record
-from .resolver import OBJECT_RULES, NotKnown, Resolver
+from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
 
 # A module's own tensors and its submodules, by name.
 Members = tuple[dict[str, Any], dict[str, Any]]
@@ -65,14 +65,21 @@ def _model(resolver: Resolver, record: Record) -> Any:
     return _state_dict(resolver, record, members_of)
 
 
+@handles(_PACKED)
+def _packed(resolver: Resolver, record: Record) -> Any:
+    """Nothing can rebuild it. As a call, it has paths to the tensors in its state."""
+    raise NotKnown
+
+
 def _optimizer(resolver: Resolver, record: Record) -> Any:
     own = _attributes(resolver, record)
     if own.keys() != {"defaults", "state", "param_groups"}:
         raise NotKnown
     groups, places = [], dict[Tensor, int]()
     for each in resolver.of(own["param_groups"], list):
-        group = resolver.of(each, dict)
-        tensors = [resolver.of(member, Tensor) for member in resolver.of(group.get("params"), list)]
+        group = dict(resolver.of(each, dict))
+        members = resolver.of(group.pop("params", None), list)  # a state dict has them last
+        tensors = [resolver.of(member, Tensor) for member in members]
         groups.append({**group, "params": [places.setdefault(t, len(places)) for t in tensors]})
     state = resolver.of(own["state"], dict, Group)
     state = resolver.of(state.items if isinstance(state, Group) else state, dict)
@@ -106,14 +113,13 @@ def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob
     """Only the source in the archive says which attributes are state. It is searched, not run."""
 
     @functools.cache
-    def classes_in(package: str) -> dict[str, list[str]]:
-        source = archive.get(f"code/{package.replace('.', '/')}.py")
-        found = _CLASS.findall(source.contents().decode() if source else "")
+    def classes_in(source: Blob | None) -> dict[str, list[str]]:
+        found = _CLASS.findall(resolver.read(source).decode() if source else "")
         return {name: re.findall(r'"([^"]*)"', " ".join(lists)) for name, *lists in found}
 
     def tensors_of(obj: Any) -> list[str] | None:
         package, _, name = obj.name.rpartition(".") if type(obj) is Record else ("", "", "")
-        return classes_in(package).get(name)
+        return classes_in(archive.get(f"code/{package.replace('.', '/')}.py")).get(name)
 
     def members_of(module: Any) -> Members:
         own, names = resolver.value(module.state), tensors_of(module)

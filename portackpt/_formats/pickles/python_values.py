@@ -18,7 +18,6 @@ _PLAIN = (type(None), int, float, str, dt.timedelta)
 # Each is cheap and harmless, whatever plain values it is given.
 _SIMPLE: dict[str, Any] = {
     "builtins.complex": complex,
-    "builtins.range": range,
     "datetime.timedelta": dt.timedelta,
     "datetime.timezone": dt.timezone,
 }
@@ -27,6 +26,7 @@ _DATED: dict[str, Any] = {
 }
 # Those whose arguments are the fields of a saved type.
 _FIELDS = {
+    "builtins.range": ("range", "start", "stop", "step"),
     "builtins.slice": ("slice", "start", "stop", "step"),
     "decimal.Decimal": ("decimal", "value"),
     "fractions.Fraction": ("fraction", "numerator", "denominator"),
@@ -186,6 +186,7 @@ def modern(resolver: Resolver, record: Record) -> Record:
             made.args = (contents,)
     else:
         return record
+    resolver.spend(len(record.args) + len(record.pairs) + len(record.items))
     made.state = record.state
     made.pairs += record.pairs
     made.items += record.items

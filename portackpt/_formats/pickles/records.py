@@ -8,12 +8,18 @@ from __future__ import annotations
 
 import _compat_pickle
 import pickle
+import re
 from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
+from ..._backends.allowed import DEFAULT
 from ..._core import MAX_RANK
 
 _LONGEST_NAME = 1024
+# Where torch defines the classes that `save` and `trusted` know by their public names.
+_INNER_MODULE = re.compile(
+    r"(?<=^torch\.nn)\.modules\.\w+$|(?<=^torch\.optim)\.\w+$|\.grad_scaler$"
+)
 _Base: Any = pickle._Unpickler
 
 
@@ -84,6 +90,8 @@ class Unpickler(_Base):  # type: ignore[misc]
     def find_class(self, module: str, name: str) -> Name:
         if len(module) + len(name) > _LONGEST_NAME:
             raise ValueError("a class's name is too long")
+        if (public := f"{_INNER_MODULE.sub('', module)}.{name}") in DEFAULT.homes:
+            return Name(public)
         renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name  # since Python 2
         return Name(".".join(_compat_pickle.NAME_MAPPING.get((module, name), renamed)))
 
@@ -99,6 +107,11 @@ class Unpickler(_Base):  # type: ignore[misc]
 
     def _instantiate(self, cls: Any, args: list[Any]) -> None:
         self.append(Record(cls, tuple(args), is_new=not args))
+
+    def load_put(self) -> None:
+        """Larger numbers could all have one hash."""
+        [place] = sizes([int(self.readline())])
+        self.memo[place] = self.stack[-1]
 
     def load_reduce(self) -> None:
         self.stack[-2:] = [Record(self.stack[-2], self.stack[-1])]

@@ -8,6 +8,7 @@ from typing import IO, Any, TypeVar
 from ..._errors import LimitError
 from ..._file.limits import KeyLimits
 from ..._file.notes import Notes
+from ..blobs import Blob
 from ..described import Group, Text
 from .records import Name, Record, Unpickler
 
@@ -16,6 +17,8 @@ H = TypeVar("H", bound=Handler)
 
 _HANDLERS: dict[str, Handler] = {}
 _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
+# Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
+_FREE_PARSED, _PARSED_FOR_A_BYTE = 1 << 18, 32
 
 # In turn, each may claim a record that has no handler, or a name.
 OBJECT_RULES: list[Handler] = []
@@ -40,6 +43,7 @@ class Resolver:
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
         self._left = _FREE_STEPS
+        self._left_to_parse = _FREE_PARSED
         self._depth = 0
         self._key_limits = KeyLimits()
 
@@ -53,6 +57,21 @@ class Resolver:
                 "it repeats shared parts so often that it stands for far more than it holds; if "
                 "you trust it, read it with its own library and pass that to portackpt.save"
             )
+
+    def spend_parsing(self, blob: Blob, nbytes: int) -> None:
+        """Once for each member of an archive. What is free is shared by all of them."""
+        stored = blob.member.compress_size if blob.member else blob.size
+        self._left_to_parse += _PARSED_FOR_A_BYTE * stored - nbytes
+        if self._left_to_parse < 0:
+            raise LimitError(
+                f"the {stored:,} bytes of {blob.name} expand to {blob.size:,}; if that is meant, "
+                "unpack the archive and zip it again without compression"
+            )
+
+    def read(self, blob: Blob) -> bytes:
+        """A member that is to be parsed whole."""
+        self.spend_parsing(blob, blob.size)
+        return blob.contents()
 
     def unpickle(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
         start = file.tell()
@@ -129,8 +148,9 @@ class Resolver:
         """An object's usual state: its dict, or that and its slots."""
         state = self.value(state)
         tables = state if type(state) is tuple and len(state) == 2 else [state]
-        found = {k: v for t in tables if t is not None for k, v in self.of(t, dict).items()}
-        if not all(type(name) is str for name in found):
+        pairs = [pair for t in tables if t is not None for pair in self.of(t, dict).items()]
+        found = dict(pairs)
+        if len(found) < len(pairs) or not all(type(name) is str for name in found):
             raise NotKnown
         self.spend(sum(map(len, found)) // _BYTES_IN_A_STEP)
         return found

@@ -10,7 +10,17 @@ from ..._errors import UnsupportedError
 from ..._file import dtypes, names, paths
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import KEYS, METADATA, OBJECT, PLAIN, TENSOR_GROUPS, TENSORS, Node
+from ..._file.node import (
+    KEYS,
+    METADATA,
+    OBJECT,
+    PLAIN,
+    STATE,
+    TENSOR_GROUPS,
+    TENSORS,
+    Node,
+    holds_arrays,
+)
 from ..._file.notes import Notes
 
 NOT_STATE = "left out, as it is no part of its module's state dict"
@@ -98,6 +108,8 @@ def _note_group(path: str, node: Node, notes: Notes) -> None:
         notes.add("left out, as it is empty", path)
     elif path or node.type not in ("dict", "ordered_dict"):
         notes.add("nesting became names joined by dots", paths.shown(path))
+    if (state := node.get(STATE)) and holds_arrays(state):
+        notes.add("arrays in an object's own form of state are left out", paths.shown(path))
     for name, record in (node.get(TENSORS) or Node({})).items():
         if record.children or "class" in record.attrs:
             notes.add(_MARKS, paths.join(path, name))

@@ -24,6 +24,7 @@ from . import flat, indexes, safetensors_files
 from .safetensors_files import StoredTensor
 
 _CONFIG, _GENERATION = "config", "generation_config"
+_ADAPTER_CONFIG = "adapter_config.json"
 _METADATA = {"format": "pt"}
 
 
@@ -39,7 +40,7 @@ def write(
     """`source` may be such a folder itself. The config comes last, so it marks a whole folder."""
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
     tensors = safetensors_files.tensors_of(top, _ties(top), notes)
-    stem, configs = _copied(top, source) or ("model", _configs(top, tensors, trusted))
+    stem, configs = _copied(top, source, notes) or ("model", _configs(top, tensors, trusted))
     there = os.listdir(folder) if os.path.isdir(folder) else []
     if taken := weights_in(there) or next((name for name in configs if name in there), ""):
         raise FileExistsError(
@@ -60,18 +61,21 @@ def write(
             out.write(text)
 
 
-def _copied(top: Entry, source: str | None) -> tuple[str, dict[str, bytes]] | None:
+def _copied(top: Entry, source: str | None, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
     """The name that the folder's library gives its weights, and its configs."""
     found: dict[str, bytes] = {}
     if source is None or top.file.other is None:
         return None
     folder = folder_at(source)
-    for name in f"{_GENERATION}.json", f"adapter_{_CONFIG}.json", f"{_CONFIG}.json":
+    for name in f"{_GENERATION}.json", _ADAPTER_CONFIG, f"{_CONFIG}.json":
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             found[name] = Part(streams.open_source(folder.join(name))).stream.read()
     if not found.keys() - {f"{_GENERATION}.json"}:
         return None
-    return weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_"), found
+    stem = weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_")
+    if not stem.startswith("adapter") and found.pop(_ADAPTER_CONFIG, None):
+        notes.add("the adapter that lies beside the model is left out")
+    return stem, found
 
 
 def _attribute(model: Entry, name: str) -> Entry | None:
