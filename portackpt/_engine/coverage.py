@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from typing import Any
 
+from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import OBJECT, Node, holds_arrays
 from . import registry
-from .findings import NOTHING, Findings, describe, describe_node
+from .findings import NOTHING, Findings, describe
 from .kind import Value
 from .plan import Plan
 from .site import Site

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._errors import MismatchError, warn
-from .._file import dtypes, paths
+from .._file import paths
+from .._file.descriptions import with_article
 from .._file.entry import Entry
-from .._file.node import Node
 from .._printable import listed
 from .._report import Difference, RestoreReport
 from . import registry
@@ -19,36 +19,11 @@ from .leaf import Leaf
 NOTHING = "nothing"
 TAKE_SHAPE = "pass attributes=True to take what was saved"
 _HINTS = 30  # finding near names is slow, so only the first few missing ones get one
-_NAMES = {"none": "None", "stateful": "an object with a state dict", "numpy_other": "a NumPy array"}
-
-
-def with_article(noun: str) -> str:
-    return f"{'an' if noun[:1].lower() in 'aeio' else 'a'} {noun}"
 
 
 def how_to_replace(path: str) -> str:
     """For a value in a tuple, or at the root, where a container would change its path."""
     return "hold it in a list, or use `load`" if path else "use `load`"
-
-
-def describe_node(node: Node | None) -> str:
-    if node is not None and node.is_subclass:
-        name = str(node.attrs.get("class")).rpartition(".")[2]
-        inner = {key: describe_node(each) for key, each in node.items() if each.is_array}
-        return describe_subclass(name, node.attrs.get("dtype"), node.tensor_shape, inner)
-    if node is None or not (node.is_tensor or node.type == "ndarray"):
-        kind = node.type if node else "dict"
-        return _NAMES.get(kind) or with_article(kind.replace("_", " "))
-    if node.type == "uninitialized":
-        return "uninitialised"
-    prefix = "" if node.is_dense else f"{node.type} "
-    prefix += f"{node.attrs['key_impl']} keys in " if "key_impl" in node.attrs else ""
-    return prefix + dtypes.describe(node.attrs.get("dtype", node.dtype), node.tensor_shape)
-
-
-def describe_subclass(name: str, dtype: Any, shape: Any, inner: dict[str, str]) -> str:
-    parts = ", ".join(f"{key} {text}" for key, text in inner.items())
-    return f"{name} {dtypes.describe(dtype, shape)}" + (f" ({parts})" if parts else "")
 
 
 def describe(obj: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._file import paths
+from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
 from .._file.renaming import Renaming
@@ -14,7 +15,7 @@ from . import registry
 from .agenda import Agenda, Turn
 from .coverage import Coverage, is_unit
 from .decode import Decoder
-from .findings import Findings, describe, describe_node, how_to_replace
+from .findings import Findings, describe, how_to_replace
 from .kind import Kind, Role
 from .leaf import Leaf
 from .match_arrays import ArrayMatcher

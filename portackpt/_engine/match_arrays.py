@@ -7,11 +7,12 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from .._file import dtypes, paths
+from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
 from . import registry
 from .agenda import Turn
-from .findings import NOTHING, TAKE_SHAPE, describe_node
+from .findings import NOTHING, TAKE_SHAPE
 from .leaf import META, Fill, Leaf
 from .site import Site, Slot
 

@@ -13,7 +13,7 @@ from jax._src.tree_util import _registry
 from ..._engine import registry, trust
 from ..._engine.coverage import is_unit
 from ..._engine.encode import Encoder, Markers
-from ..._engine.findings import TAKE_SHAPE, describe, describe_node
+from ..._engine.findings import TAKE_SHAPE, describe
 from ..._engine.kind import Kind, Parts, Unstorable
 from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
@@ -21,6 +21,7 @@ from ..._engine.site import Site
 from ..._engine.walk import holds_state, walk
 from ..._errors import warn
 from ..._file import paths
+from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node, holds_arrays
 from ..python import context, objects

@@ -12,7 +12,7 @@ from typing import Any
 from ..._engine import registry
 from ..._engine.agenda import Turn
 from ..._engine.coverage import is_stateful, is_unit
-from ..._engine.findings import NOTHING, TAKE_SHAPE, describe, describe_node
+from ..._engine.findings import NOTHING, TAKE_SHAPE, describe
 from ..._engine.kind import Kind
 from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
@@ -20,6 +20,7 @@ from ..._engine.plan import Stage
 from ..._engine.site import Site, Slot
 from ..._engine.walk import holds_only_data, walk
 from ..._file import atoms, names, paths
+from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import Node, holds_arrays
 from . import settings

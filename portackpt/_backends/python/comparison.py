@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._engine import registry
-from ..._engine.findings import TAKE_SHAPE, describe, describe_node
+from ..._engine.findings import TAKE_SHAPE, describe
 from ..._engine.leaf import META
 from ..._engine.match import Matcher
 from ..._engine.site import Site
 from ..._engine.walk import arrays_in, is_filled, walk
 from ..._file import flattened, names, paths
+from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, Node, malformed
 from .. import state_dicts

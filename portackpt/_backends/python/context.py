@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._engine.encode import Encoder, Markers, Pass
-from ..._engine.findings import describe_node
 from ..._file import atoms, paths
+from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, VALUE, Node, datasets_under
 

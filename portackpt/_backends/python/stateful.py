@@ -9,13 +9,13 @@ from typing import Any
 from ..._engine import registry, trust
 from ..._engine.agenda import Turn
 from ..._engine.encode import Encoder, Markers
-from ..._engine.findings import describe_node
 from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.match import Matcher
 from ..._engine.plan import Stage
 from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._file import paths
+from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
 from . import screening

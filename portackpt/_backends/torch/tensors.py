@@ -14,7 +14,6 @@ from torch import nn
 from ..._engine import registry
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder, Pass, is_record
-from ..._engine.findings import describe_subclass
 from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
 from ..._engine.match import Matcher
@@ -27,6 +26,7 @@ from ..._engine.walk import admit_all
 from ..._errors import DeviceError, warn
 from ..._file import dtypes as saved_dtypes
 from ..._file import names, paths
+from ..._file.descriptions import describe_subclass
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import STATE, TENSORS, VALUE, Node, malformed

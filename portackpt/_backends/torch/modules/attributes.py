@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 
 from ...._engine import registry, trust
-from ...._engine.findings import NOTHING, with_article
+from ...._engine.findings import NOTHING
 from ...._engine.kind import Kind
 from ...._engine.leaf import Fill
 from ...._engine.match import Matcher
 from ...._engine.site import Site
 from ...._file import names, paths
+from ...._file.descriptions import with_article
 from ...._file.entry import Entry
 from ...._file.node import OBJECT, holds_arrays
 from ...python import attributes

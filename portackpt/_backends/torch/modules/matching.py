@@ -10,7 +10,7 @@ import torch
 from ...._engine import registry
 from ...._engine.agenda import Turn
 from ...._engine.coverage import is_unit
-from ...._engine.findings import describe, describe_node
+from ...._engine.findings import describe
 from ...._engine.kind import Kind, Role
 from ...._engine.leaf import CPU, Fill
 from ...._engine.match import Matcher
@@ -19,6 +19,7 @@ from ...._engine.site import Site, Slot
 from ...._engine.walk import admit_all, arrays_in
 from ...._errors import UnsupportedError
 from ...._file import names, paths
+from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import INFO, OBJECT
 from ... import accelerate, transformers

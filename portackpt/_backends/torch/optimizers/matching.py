@@ -10,7 +10,7 @@ import torch
 from ...._engine import registry, trust
 from ...._engine.agenda import Turn
 from ...._engine.decode import Decoder
-from ...._engine.findings import describe, describe_node
+from ...._engine.findings import describe
 from ...._engine.kind import Kind
 from ...._engine.match import Matcher
 from ...._engine.placement import COUNTERS
@@ -18,6 +18,7 @@ from ...._engine.plan import Stage
 from ...._engine.site import Site, Slot
 from ...._engine.walk import admit_all
 from ...._file import names, paths
+from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
 from ...python import attributes
