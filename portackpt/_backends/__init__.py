@@ -30,7 +30,6 @@ registry.add_backend("omegaconf", f"{__name__}.omegaconf", _OMEGACONF_TYPES.spli
 registry.add_backend("pandas", f"{__name__}.pandas", _PANDAS_TYPES.split())
 registry.add_backend("transformers", f"{__name__}.transformers")
 registry.add_backend("torchdata", f"{__name__}.torchdata")
-registry.SEQUENCE_TYPES.update(("size", "list_config", "tuple_config"))
 
 
 def _torch_version() -> dict[str, str]:

@@ -9,7 +9,7 @@ from .._file import atoms, names, paths
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.limits import KeyLimits, Nesting
-from .._file.node import KEYS, METADATA, OBJECT, TENSORS, Node, malformed
+from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, malformed
 from . import refusals, registry
 from .kind import Kind, Parts, Unstorable
 from .reading import ArrayReader, Options
@@ -140,7 +140,7 @@ class Decoder:
 
     def _without_library(self, entry: Entry, node: Node) -> Any:
         """Plain data for a value of a library that is not installed."""
-        if node.type in registry.SEQUENCE_TYPES:
+        if node.type in SEQUENCES:
             kind = registry.BY_NAME["tuple"]
             return kind.decode(self, entry) if node.children is None else _FromParts(kind)
         if node.children is None:

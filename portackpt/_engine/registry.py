@@ -19,7 +19,6 @@ Rule = Callable[[type, Kind], Kind]
 BY_NAME: dict[str, Kind] = {}
 BY_CLASS: dict[type, Kind] = {}
 REGISTERED: dict[type, Kind] = {}  # by the user
-SEQUENCE_TYPES: set[str] = set()  # those of the backends, known even where a library is absent
 # Attributes of a file's root that say which libraries took part.
 VERSIONS: list[Callable[[], dict[str, str]]] = []
 

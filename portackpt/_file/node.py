@@ -30,7 +30,9 @@ OF_THE_FILE = WRITTEN_BY_CORE | {REQUIRED_FEATURES}
 
 # Groups that stand for one tensor.
 TENSOR_GROUPS = frozenset({"sparse", "quantized", "uninitialized"})
-SEQUENCES = frozenset({"list", "tuple", "size", "deque", "set", "frozenset"})
+SEQUENCES = frozenset(
+    {"list", "tuple", "size", "deque", "set", "frozenset", "list_config", "tuple_config"}
+)
 
 
 class Node:

@@ -160,6 +160,11 @@ def test_restore_does_not_trust_a_call_whose_argument_the_file_supplies(file):
         portackpt.restore({"config": create({"a": "${spy:${b}}", "b": "ours"})}, file)
 
 
+def test_the_items_of_a_list_config_are_selected_like_those_of_a_list(file):
+    portackpt.save({"config": create(["a", "b"]), "plain": ["a", "b"]}, file)
+    assert portackpt.load(file, select="*/1") == {"config": {1: "b"}, "plain": {1: "b"}}
+
+
 def test_a_config_at_the_root_is_restored_in_place(file):
     portackpt.save(create({"a": 1, "b": {"c": "${a}"}}), file)
     target = create({"old": 0})
