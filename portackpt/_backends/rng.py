@@ -45,7 +45,7 @@ class RNG:
     def apply(self) -> None:
         """Set the streams to the state that was loaded. From then on this RNG follows them."""
         if self._held is not None:
-            self.load_state_dict(self._held)
+            self.load_state_dict(self)
 
     def state_dict(self) -> dict[str, Any]:
         if self._held is not None:
@@ -63,8 +63,8 @@ class RNG:
         """It also takes the RNG that `load` returns."""
         import numpy as np
 
-        if isinstance(state, RNG):
-            state = state.state_dict()
+        if isinstance(state, RNG):  # a stream that was excluded from its file goes on as it is
+            state = RNG().state_dict() | state.state_dict()
         set_python_state(random, state["python"])
         np.random.set_state(checked_numpy_state(state["numpy"]))
         if "torch" in state and registry.lacking("torch"):

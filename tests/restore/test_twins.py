@@ -1,5 +1,6 @@
 """What was saved restores into an object that the same code built."""
 
+import argparse
 import collections
 import functools
 import random
@@ -231,6 +232,15 @@ def test_a_partial_that_holds_a_tensor_is_restored(file):
     portackpt.restore(target, file)
     assert target["f"].args[0] is own
     assert_same((own, target["f"].keywords), (torch.ones(2), {"dim": 0}))
+
+
+@pytest.mark.parametrize("plain", [{"n": 1}, (1,), {1}, argparse.Namespace(lr=0.1)], ids=repr)
+def test_save_warns_of_a_tuple_at_the_root_that_its_twin_cannot_take(file, plain):
+    with pytest.warns(portackpt.PortackptWarning, match="the root is a tuple"):
+        portackpt.save((Net(), plain), file)
+    with pytest.raises(portackpt.MismatchError, match="inside a tuple"):
+        portackpt.restore((Net(), plain), file)
+    portackpt.restore([Net(), plain], file)
 
 
 def test_a_tuple_at_the_root_that_its_twin_can_take_causes_no_warning(file):

@@ -120,6 +120,7 @@ NOON = datetime.datetime(2020, 1, 2, 12, tzinfo=datetime.timezone.utc)
         (torch.Size([1, 2]), "0"),
         (torch.Generator(), "state"),
         (random.Random(), "words"),
+        (portackpt.RNG(), "python/words"),
         (functools.partial(torch.softmax, dim=0), "keywords"),
         (nn.ReLU().forward, "owner"),
     ],
@@ -131,6 +132,21 @@ def test_a_part_of_a_value_cannot_be_excluded_alone(file, value, part):
     assert not file.exists()
     portackpt.save(tree, file, exclude="value")
     assert portackpt.load(file) == {"n": 1}
+
+
+@pytest.mark.parametrize("resume", ["load", "restore"])
+@pytest.mark.parametrize("stream", ["python", "numpy", "torch", "devices"])
+def test_an_excluded_random_stream_goes_on_as_it_is(file, stream, resume):
+    def draw():
+        return {"python": random.random(), "numpy": np.random.rand(), "torch": torch.rand(1).item()}
+
+    portackpt.save({"rng": portackpt.RNG()}, file, exclude=f"rng/{stream}")
+    first = draw()
+    if resume == "load":
+        portackpt.load(file)["rng"].apply()
+    else:
+        portackpt.restore({"rng": portackpt.RNG()}, file)
+    assert {name for name, value in draw().items() if value == first[name]} == set(first) - {stream}
 
 
 def test_a_part_of_a_value_in_an_attribute_cannot_be_excluded_alone(file):

@@ -183,8 +183,10 @@ def _is_irreplaceable(item: Any) -> bool:
     """Whether it is or has a plain value that `restore` could put only in a new tuple."""
     if isinstance(item, tuple):
         return any(map(_is_irreplaceable, item))
-    is_plain = isinstance(registry.kind_of(item), (Value, Mapping, Set))
-    return is_plain and not (callable(item) or holds_state(item))
+    kind = registry.kind_of(item)
+    if isinstance(kind, Value):
+        return kind.name != "callable"
+    return isinstance(kind, (Mapping, Set, objects.Object)) and not holds_state(item)
 
 
 class _Items(Kind):

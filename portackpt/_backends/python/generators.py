@@ -47,7 +47,8 @@ class Generator(HasState):
         return made
 
     def may_lack(self, obj: Any, below: str) -> bool:
-        return isinstance(obj, RNG)  # its streams are independent
+        """An RNG's streams are independent, but each is needed whole."""
+        return isinstance(obj, RNG) and "/" not in below.removeprefix("devices/")
 
     def takes(self, obj: Any, node: Node) -> bool:
         return node.type in (self.name, "dict", "ordered_dict")

@@ -66,7 +66,7 @@ def _following_tensors(streams: dict[str, Any], before: list[str]) -> dict[str, 
             f"on where they were on {', '.join(now)}; seed those devices yourself"
         )
         return streams
-    moved = {new: streams.pop(old) for old, new in zip(before, now, strict=True)}
+    moved = {new: streams.pop(old) for old, new in zip(before, now, strict=True) if old in streams}
     return streams | moved
 
 
