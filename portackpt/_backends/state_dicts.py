@@ -31,6 +31,11 @@ def is_optimizer_state(keys: Container[Any]) -> bool:
     return "state" in keys and "param_groups" in keys
 
 
+def has_own_design(optimizer: Node) -> bool:
+    """Whether its state dict is not laid out as torch's, and so is stored as it is."""
+    return optimizer.attrs.get("keyed_by") == "own"
+
+
 def is_detached_state(mapping: dict[Any, Any]) -> bool:
     """Unlike a module's, these state dicts are copies, at least in part."""
     return any(mapping.keys() >= marks for marks in _MARKS)
@@ -96,7 +101,7 @@ class Member(NamedTuple):
 def members_of(optimizer: Entry) -> list[Member]:
     node = optimizer.stored
     groups, states = node.get("param_groups"), node.get("state")
-    if groups is None or node.attrs.get("keyed_by") == "own":
+    if groups is None or has_own_design(node):
         return []
     members: dict[str, Member] = {}
     for number, (_, group) in enumerate(groups.items()):
@@ -145,7 +150,7 @@ class SavedOptimizer(Kind):
         return Role.EXACT
 
     def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
-        if entry.stored.attrs.get("keyed_by") == "own":
+        if has_own_design(entry.stored):
             return super().decode_state(decoder, entry)
         rest = {names.key_of(n): decoder.decode(e) for n, e in entry.links() if n != "state"}
         members, groups = members_of(entry), rest.pop("param_groups", None)

@@ -118,6 +118,11 @@ class ArrayMatcher:
         elif node.is_dense and dtype != node.dtype:
             differs(paths.join(path, "dtype"), node.dtype, dtype)
 
+    def check_tie(self, one: Fill, other: Fill) -> None:
+        """Two arrays that are the same memory can only take the same values."""
+        if not self._matcher.file.have_same_values(one.entry.stored, other.entry.stored):
+            self._matcher.findings.tied(one.path, other.path)
+
     def is_filled(self, array: Any) -> bool:
         """Also through another object on the same memory."""
         leaf = registry.kind_of(array)

@@ -30,8 +30,10 @@ from . import refusals, registry
 from .kind import Role
 
 # Reserved children whose contents go into the object, rather than they themselves.
-_COPIED = (ATTRIBUTES, INFO, OBJECT, PLAIN, STATE, UNOWNED, *MEMBER_LISTS)
-_COPIED += (".fields", ".hooks", ".non_persistent")  # type: ignore[assignment]
+_COPIED = (
+    *(ATTRIBUTES, INFO, OBJECT, PLAIN, STATE, UNOWNED, *MEMBER_LISTS),
+    *(".fields", ".hooks", ".non_persistent"),
+)
 _READ_AT_EACH_LINK = ("reference", "callable", "device")
 
 

@@ -155,10 +155,7 @@ class Arrays(Leaf):
             ) from error
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        if entry.stored.children is not None:
-            why = f"it is a {entry.type} tensor, which JAX has no array for"
-            raise refusals.cannot_load(entry.path, why, numpy_arrays.AS_TENSOR)
-        return decoder.arrays.loaded[entry.stored]
+        return numpy_arrays.loaded(decoder, entry, "JAX")
 
     def spec(self, array: Any) -> Spec:
         data = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +16,8 @@ from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
 from ..._engine.findings import how_to_replace
 from ..._engine.kind import Kind, Parts, Unstorable, Value
-from ..._engine.leaf import Leaf, Memory, Spec
+from ..._engine.leaf import Fill, Leaf, Memory, Spec
+from ..._engine.match import Matcher
 from ..._engine.walk import is_filled
 from ..._errors import UnsupportedError
 from ..._file import atoms, dtypes, paths
@@ -29,15 +31,13 @@ from .records import OTHER
 Array = np.ndarray[Any, Any]
 
 PIECE_SIZE = 8 << 20
+_AS_TENSOR = 'load it with arrays="torch"'
 
 
 @functools.lru_cache(maxsize=256)
 def _name_of(dtype: np.dtype[Any]) -> str | None:
     """None unless a dataset can hold it."""
     return dtype.name if dtype.isnative and dtypes.to_numpy(dtype.name) is not None else None
-
-
-AS_TENSOR = 'load it with arrays="torch"'
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -56,7 +56,7 @@ def _checked_dtype(file: File, node: Node, name: str) -> np.dtype[Any]:
         return _dtype(name)
     except Unstorable as why:
         path = file.paths_of([node.id or 0])[0]
-        raise refusals.cannot_load(path, f"it is {why}", AS_TENSOR) from None
+        raise refusals.cannot_load(path, f"it is {why}", _AS_TENSOR) from None
 
 
 def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
@@ -69,6 +69,15 @@ def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
         made[node] = np.from_dlpack(exporter).view(dtype).reshape(node.shape)
     file.read_into([(node.id, 0, node.nbytes, array.ctypes.data) for node, array in made.items()])
     return made
+
+
+def loaded(decoder: Decoder, entry: Entry, library: str) -> Any:
+    """The array that was read for a dataset. Only torch has sparse and quantized ones."""
+    node = entry.stored
+    if node.children is not None:
+        why = f"it is a {node.type} tensor, which {library} has no array for"
+        raise refusals.cannot_load(entry.path, why, _AS_TENSOR)
+    return decoder.arrays.loaded[node]
 
 
 class Scalar(Value):
@@ -124,11 +133,7 @@ class Arrays(Leaf):
         return Node(attrs, None, dtype, array.shape, nbytes, data)
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        node = entry.stored
-        if node.children is not None:
-            why = f"it is a {node.type} tensor, which NumPy has no array for"
-            raise refusals.cannot_load(entry.path, why, AS_TENSOR)
-        return decoder.arrays.loaded[node]
+        return loaded(decoder, entry, "NumPy")
 
     def spec(self, array: Any) -> Spec:
         strides = (
@@ -149,22 +154,20 @@ class Arrays(Leaf):
                 f"{paths.shown(path)} is a read-only array; {how_to_replace(path)}"
             )
 
-    def check_fills(self, matcher: Any, fills: list[Any]) -> list[Any]:
+    def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
         """An array is filled only if it cannot be replaced. It has to be like the saved one."""
-        every = [fill for each in matcher.plan.fills.values() for fill in each]
         for entry, array, path, *_ in fills:
-            if (entry.node.dtype, entry.node.shape) != self.spec(array)[:2]:
+            if (entry.stored.dtype, entry.stored.shape) != self.spec(array)[:2]:
                 matcher.findings.refuse(
                     f"{paths.shown(path)} is of another dtype or shape in the file; "
                     f"{how_to_replace(path)}"
                 )
-        first: dict[Any, Any] = {}
-        for fill in every:
+        first: dict[Any, Fill] = {}
+        for fill in itertools.chain(*matcher.plan.fills.values()):  # a tensor may share its memory
             leaf: Any = registry.kind_of(fill.array)
             other = first.setdefault(leaf.memory_of(fill.array) or id(fill), fill)
-            is_ours = self in (leaf, registry.kind_of(other.array))
-            if is_ours and not matcher.file.have_same_values(other.entry.node, fill.entry.node):
-                matcher.findings.tied(other.path, fill.path)
+            if self in (leaf, registry.kind_of(other.array)):
+                matcher.arrays.check_tie(other, fill)
         return fills
 
     def memory_of(self, array: Any) -> tuple[Any, int] | None:

@@ -75,10 +75,21 @@ class Call(Value):
         return Role.FREE
 
 
-class Partial(Kind):
+class _Bound(Kind):
+    """A function with what it is bound to. Only parts of the latter may be left out."""
+
+    mutable = False
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return self.split(obj).items[key]
+
+    def may_lack(self, obj: Any, below: str) -> bool:
+        return "/" in below
+
+
+class Partial(_Bound):
     name = "partial"
     base = functools.partial
-    mutable = False
     item_types = types.MappingProxyType({"args": tuple, "keywords": dict})
 
     def split(self, obj: Any) -> Parts:
@@ -94,12 +105,6 @@ class Partial(Kind):
         vars(made).update(parts.extras.get("attributes", {}))
         return made
 
-    def get(self, obj: Any, key: Any) -> Any:
-        return self.split(obj).items[key]
-
-    def may_lack(self, obj: Any, below: str) -> bool:
-        return "/" in below
-
     def screen(self, cls: Any, parts: Parts) -> None:
         screening.check_attributes(cls, parts.extras.get("attributes", {}))
 
@@ -108,22 +113,15 @@ class Partial(Kind):
         return parts.items if is_data else None
 
 
-class Method(Kind):
+class Method(_Bound):
     name = "method"
     base = types.MethodType
-    mutable = False
 
     def split(self, obj: Any) -> Parts:
         return Parts({"function": obj.__func__, "owner": obj.__self__}, {})
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return types.MethodType(parts.items["function"], parts.items["owner"])
-
-    def get(self, obj: Any, key: Any) -> Any:
-        return self.split(obj).items[key]
-
-    def may_lack(self, obj: Any, below: str) -> bool:
-        return "/" in below
 
     def owns(self, obj: Any, key: Any) -> bool:
         return False

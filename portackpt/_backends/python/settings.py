@@ -59,11 +59,8 @@ def read(matcher: Matcher, entry: Entry) -> Any:
         return OTHER
     try:
         return matcher.read_now(entry)
-    except (
-        FormatError,
-        UnsupportedError,
-    ):  # `load` would refuse it, but it is no part of the state
-        return OTHER
+    except (FormatError, UnsupportedError):
+        return OTHER  # `load` would refuse it, but it is no part of the state
 
 
 def differ(saved: Any, current: Any) -> bool:

@@ -18,6 +18,7 @@ from ..._file import paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
+from ..state_dicts import has_own_design
 from . import screening
 from .comparison import Comparison
 from .objects import Object
@@ -154,7 +155,7 @@ class Stateful(HasState, Object):
 
     def takes(self, obj: Any, node: Node) -> bool:
         if node.type == "optimizer":
-            return node.attrs.get("keyed_by") == "own"
+            return has_own_design(node)
         return node.type != "module" and (node.children is not None or self.name == "stateful")
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:

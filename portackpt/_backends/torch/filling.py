@@ -201,9 +201,7 @@ def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
             if other != index:
                 repeats.add(index)
                 matcher.coverage.excuse(fills[index].entry)
-                nodes = fills[index].entry.stored, fills[other].entry.stored
-                if not matcher.file.have_same_values(*nodes):
-                    matcher.findings.tied(fills[other].path, fills[index].path)
+                matcher.arrays.check_tie(fills[other], fills[index])
         return list(first.values())
 
     places = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -30,9 +29,8 @@ def _has(module: nn.Module, tables: Iterable[str], methods: Iterable[str]) -> bo
 def call_load(module: nn.Module, state: Any) -> tuple[list[str], list[str]]:
     """The missing and the unexpected keys. An override may take no `strict` and return nothing."""
     if _has(module, (), ["load_state_dict"]) or "load_state_dict" in vars(module):
-        parameters = inspect.signature(module.load_state_dict).parameters.values()
-        takes_strict = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-        result = module.load_state_dict(state, **({"strict": False} if takes_strict else {}))
+        keywords = structure.accepted_by(module.load_state_dict, strict=False)
+        result = module.load_state_dict(state, **keywords)
     else:
         result, errors = torch_private.IncompatibleKeys([], []), list[str]()
         _load(module, state, "", state._metadata, result, errors)

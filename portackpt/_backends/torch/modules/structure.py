@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +75,13 @@ def split_key(key: str, prefixes: Container[str]) -> tuple[str, str]:
     return prefix, key[len(prefix) :]
 
 
+def accepted_by(method: Callable[..., Any], **keywords: Any) -> dict[str, Any]:
+    """An override may take fewer arguments than torch's own method."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_any or name in parameters}
+
+
 def state_by_mount(root: nn.Module) -> dict[str, tuple[Mount, dict[str, Any], dict[str, Any]]]:
     """For each of our prefixes: the mount, its own entries of the state dict, and its metadata."""
     # Its state_dict() is a collective, so on one rank alone it would hang.
@@ -83,9 +90,7 @@ def state_by_mount(root: nn.Module) -> dict[str, tuple[Mount, dict[str, Any], di
             f"the {type(root).__name__} is sharded over processes; save it with "
             "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter"
         )
-    parameters = inspect.signature(root.state_dict).parameters.values()
-    keeps = any(p.name == "keep_vars" or p.kind is p.VAR_KEYWORD for p in parameters)
-    flat = root.state_dict(keep_vars=True) if keeps else root.state_dict()
+    flat = root.state_dict(**accepted_by(root.state_dict, keep_vars=True))
     metadata = getattr(flat, "_metadata", {})
     by_key: dict[str, tuple[Mount, dict[str, Any], dict[str, Any]]] = {
         mount.key_prefix: (mount, {}, dict(metadata.get(mount.metadata_prefix[:-1], {})))

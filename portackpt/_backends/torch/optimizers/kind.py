@@ -17,7 +17,7 @@ from ...._engine.site import Site
 from ...._file.node import Node
 from ...python.screening import check_attributes, is_list_of
 from ...python.stateful import STATEFUL, Stateful
-from ...state_dicts import SavedOptimizer, is_optimizer_state
+from ...state_dicts import SavedOptimizer, has_own_design, is_optimizer_state
 from .. import hooks, torch_private
 from . import devices, matching, state, view
 
@@ -44,9 +44,8 @@ class Optimizer(SavedOptimizer):
         if _is_wrapper(cls, items):
             vars(blank).update(items)
         else:
-            cls.__setstate__(
-                blank, {"state": defaultdict(dict), **items}
-            )  # it may have been excluded
+            items.setdefault("state", defaultdict(dict))  # it may have been excluded
+            cls.__setstate__(blank, items)
         if parts.extras.get("scheduled"):
             torch_private.track_steps(blank)
         return blank
@@ -88,7 +87,7 @@ class Optimizer(SavedOptimizer):
             return
         node = site.entry.node if site.entry else None
         if node is None or is_optimizer_state(node.children or ()):
-            is_standard = node is None or node.attrs.get("keyed_by") != "own"
+            is_standard = node is None or not has_own_design(node)
         else:  # only its own code can take a state dict of its own design
             is_standard = type(site.obj).state_dict is torch.optim.Optimizer.state_dict
         if is_standard:
@@ -130,9 +129,7 @@ class Wrapper(Stateful):
 
     def match(self, matcher: Matcher, site: Site) -> None:
         node = site.entry.contents.node if site.entry else None
-        is_standard = (
-            node and is_optimizer_state(node.children or ()) and node.attrs.get("keyed_by") != "own"
-        )
+        is_standard = node and is_optimizer_state(node.children or ()) and not has_own_design(node)
         if not (is_standard and view.has_usual_state_dict(site.obj)):
             super().match(matcher, site)
         elif matcher.begin_stateful(site):

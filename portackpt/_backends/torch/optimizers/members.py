@@ -36,7 +36,7 @@ class Saved(NamedTuple):
 
 def saved_members(entry: Entry, groups: list[dict[str, Any]]) -> list[Saved]:
     node, states = entry.stored, paths.join(entry.path, "state")
-    if node.type == "optimizer" and node.attrs.get("keyed_by") != "own":
+    if node.type == "optimizer" and not state_dicts.has_own_design(node):
         by: Any = node.attrs.get("keyed_by", "path")
         return [
             Saved(
