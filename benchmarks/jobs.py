@@ -54,7 +54,7 @@ def staged(path, rounds):
     """The core rounds to bfloat16 by itself. float16 goes through the buffers, as to a GPU."""
     half = partial(portackpt.load, path, dtype=torch.float16)
     beside_plain("`dtype=torch.float16`", half, path, rounds)
-    with mock.patch.object(staging.Lane, "copy"):
+    with mock.patch.object(staging.Copier, "copy"):
         beside_plain("The same without its copies, which a GPU makes by itself", half, path, rounds)
     beside_plain(
         "`dtype=torch.bfloat16`", partial(portackpt.load, path, dtype=torch.bfloat16), path, rounds

@@ -106,7 +106,7 @@ def construct(module: Any) -> None:
         _model_base().__init__(module, config)
 
 
-class Config(Object):
+class ModelConfig(Object):
     def vet(self, obj: Any) -> None:
         _drop_unsafe_aliases(obj)
         vet(obj)
@@ -163,7 +163,7 @@ def _has_flash_attention() -> bool:
     return torch.cuda.is_available() and importlib.util.find_spec("flash_attn") is not None
 
 
-_CONFIG = Config()
+_CONFIG = ModelConfig()
 
 
 def _choose(cls: type, kind: Kind) -> Kind:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-Stage = TypeVar("Stage", bound=int)
+S = TypeVar("S", bound=int)
 
 
 class Turn(enum.IntEnum):
@@ -23,20 +23,20 @@ class Turn(enum.IntEnum):
     CHECKS = enum.auto()  # they look at the whole plan
 
 
-class Agenda(Generic[Stage]):
+class Agenda(Generic[S]):
     """The earliest stage that has a task always goes next. A task may add others, at any stage."""
 
     def __init__(self) -> None:
-        self._tasks: dict[Stage, deque[Callable[[], object]]] = {}
+        self._tasks: dict[S, deque[Callable[[], object]]] = {}
 
-    def add(self, stage: Stage, task: Callable[..., object], *arguments: Any) -> None:
+    def add(self, stage: S, task: Callable[..., object], *arguments: Any) -> None:
         self._tasks.setdefault(stage, deque()).append(functools.partial(task, *arguments))
 
-    def drop(self, stage: Stage) -> bool:
+    def drop(self, stage: S) -> bool:
         """Returns whether the stage had a task."""
         return bool(self._tasks.pop(stage, None))
 
-    def run(self, until: Stage | None = None) -> None:
+    def run(self, until: S | None = None) -> None:
         while self._tasks and (until is None or min(self._tasks) <= until):
             stage = min(self._tasks)
             task = self._tasks[stage].popleft()

@@ -129,6 +129,6 @@ class Coverage:
 
     def _name(self, entry: Entry, node: Node) -> None:
         path, current, remedy = self._left.get(node, (entry.path, NOTHING, ""))
-        usual = _MAKE_ROOM if current == NOTHING else _OTHER_FORM
-        usual = "build it in the target first" if is_stateful(node) else usual
-        self._findings.lost(path, describe_node(node), current, remedy or usual)
+        default = _MAKE_ROOM if current == NOTHING else _OTHER_FORM
+        default = "build it in the target first" if is_stateful(node) else default
+        self._findings.lost(path, describe_node(node), current, remedy or default)

@@ -109,9 +109,9 @@ class ArrayReader:
             *self.loaded,
         }
         # The latest array that was taken as stored for no reason of its own. Most are just like it.
-        usual, as_stored = Node({}), []
+        pattern, as_stored = Node({}), []
         for node, path in survey.arrays.items():
-            if node.attrs is usual.attrs and node.dtype is usual.dtype and node not in special:
+            if node.attrs is pattern.attrs and node.dtype is pattern.dtype and node not in special:
                 as_stored.append(node)
             elif node not in self.loaded:
                 leaf = self.leaf_for(node, path)
@@ -121,6 +121,6 @@ class ArrayReader:
                     continue
                 batches[leaf][0].append(node)
                 if placement.is_uniform and node not in special:
-                    usual, as_stored = node, batches[leaf][0]
+                    pattern, as_stored = node, batches[leaf][0]
         for leaf, (plain, specs) in batches.items():
             self.loaded.update(leaf.read(survey.file, plain, specs, self._options.memory))

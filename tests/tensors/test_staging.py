@@ -16,7 +16,7 @@ from portackpt._file.pieces import pieces as cut
 SLOT = 1 << 20
 
 
-class LateLane(staging.Lane):
+class LateCopier(staging.Copier):
     """A copy is made only when something waits for it."""
 
     def __init__(self):
@@ -36,7 +36,7 @@ class LateLane(staging.Lane):
     def fence(self):
         def wait(count=len(self.queue)):  # noqa: B008
             for target, source in self.queue[self.done : count]:
-                staging.Lane().copy(target, source)
+                staging.Copier().copy(target, source)
             self.done = max(self.done, count)
 
         return wait
@@ -45,17 +45,17 @@ class LateLane(staging.Lane):
 class Watched(io.BytesIO):
     """Notes how many copies were under way during each transfer of tensor data."""
 
-    def __init__(self, lane, data=b""):
+    def __init__(self, copier, data=b""):
         super().__init__(data)
-        self.lane, self.in_flight = lane, []
+        self.copier, self.in_flight = copier, []
         self.sizes, self.has_read_ahead = [], threading.Event()
 
     def write(self, data):
-        self.in_flight.append(self.lane.in_flight)
+        self.in_flight.append(self.copier.in_flight)
         return super().write(data)
 
     def readinto(self, into):
-        self.in_flight.append(self.lane.in_flight)
+        self.in_flight.append(self.copier.in_flight)
         self.sizes.append(len(into))
         if sum(self.sizes) >= 3 * SLOT:
             self.has_read_ahead.set()
@@ -63,12 +63,12 @@ class Watched(io.BytesIO):
 
 
 @pytest.fixture
-def lane(monkeypatch):
-    lane = LateLane()
-    monkeypatch.setattr(staging, "lane_for", lambda tensors: lane)
+def copier(monkeypatch):
+    copier = LateCopier()
+    monkeypatch.setattr(staging, "copier_for", lambda tensors: copier)
     monkeypatch.setattr(reading, "SLOT_SIZE", SLOT)
     monkeypatch.setattr(writing, "SLOT_SIZE", SLOT)
-    return lane
+    return copier
 
 
 def turned(make):
@@ -77,38 +77,38 @@ def turned(make):
     return [make(shape).t() for shape in shapes]
 
 
-def test_saving_writes_one_buffer_while_the_next_is_being_filled(lane):
-    tensors, file = turned(torch.randn), Watched(lane)
+def test_saving_writes_one_buffer_while_the_next_is_being_filled(copier):
+    tensors, file = turned(torch.randn), Watched(copier)
     tensors.insert(2, torch.randn(1000))
     portackpt.save(tensors, file)
-    assert lane.buffers == [SLOT] * staging.SLOTS
+    assert copier.buffers == [SLOT] * staging.SLOTS
     assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
-    assert lane.in_flight == 0
+    assert copier.in_flight == 0
     with portackpt.open(io.BytesIO(file.getvalue())) as checkpoint:
         assert all(torch.equal(checkpoint.tensor(str(n)), t) for n, t in enumerate(tensors))
 
 
-def test_loading_reads_into_one_buffer_while_the_other_is_being_emptied(lane):
+def test_loading_reads_into_one_buffer_while_the_other_is_being_emptied(copier):
     tensors, saved = [t.contiguous() for t in turned(torch.randn)], io.BytesIO()
     portackpt.save(tensors, saved)
-    file, target = Watched(lane, saved.getvalue()), turned(torch.zeros)
+    file, target = Watched(copier, saved.getvalue()), turned(torch.zeros)
     portackpt.restore(target, file, verify=False)
-    assert lane.buffers == [SLOT] * reading.SLOTS
+    assert copier.buffers == [SLOT] * reading.SLOTS
     assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
     assert_same(target, tensors, strides=False)
 
 
-def test_readers_run_ahead_of_a_copy_that_is_slow(lane):
+def test_readers_run_ahead_of_a_copy_that_is_slow(copier):
     """The first copy does not end until the slots after it have been read."""
     tensors, saved = [torch.randn(SLOT // 4) for _ in range(8)], io.BytesIO()
     portackpt.save(tensors, saved)
-    file, copy = Watched(lane, saved.getvalue()), lane.copy
+    file, copy = Watched(copier, saved.getvalue()), copier.copy
 
     def slow_copy(*pair):
         assert file.has_read_ahead.wait(60)
         copy(*pair)
 
-    lane.copy = slow_copy
+    copier.copy = slow_copy
     assert_same(portackpt.load(file, dtype=torch.float64), [each.double() for each in tensors])
 
 
@@ -121,7 +121,7 @@ def test_a_staged_load_works_while_python_is_exiting(file):
     assert run_python("-c", code).stdout.split() == [str(float(10 << 20))] * 2
 
 
-def test_a_stream_that_may_be_compressed_is_read_in_order(lane):
+def test_a_stream_that_may_be_compressed_is_read_in_order(copier):
     class Stream(io.RawIOBase):
         def seekable(self):
             return True
@@ -138,14 +138,14 @@ def test_a_stream_that_may_be_compressed_is_read_in_order(lane):
     assert starts[-15:] == sorted(starts[-15:])
 
 
-def test_bytes_that_fail_their_checksum_never_leave_the_buffer(lane):
+def test_bytes_that_fail_their_checksum_never_leave_the_buffer(copier):
     saved = io.BytesIO()
     portackpt.save(torch.ones(SLOT), saved)
     damaged = bytearray(saved.getvalue())
     damaged[4096 + 2 * SLOT + 5] ^= 1
     with pytest.raises(portackpt.CorruptError):
         portackpt.load(io.BytesIO(damaged), dtype=torch.float64)
-    assert (len(lane.queue), lane.in_flight) == (2, 0)
+    assert (len(copier.queue), copier.in_flight) == (2, 0)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (50,), (7, 9), (2, 3, 40), (5, 1, 3, 2)])

@@ -66,7 +66,7 @@ class Id(Kind):
         return RemovableHandle(OrderedDict()).id
 
 
-class Table(Kind):
+class Hooks(Kind):
     name = "hooks"
     base = HookTable
     sequence = True
@@ -152,4 +152,4 @@ WEIGHT_NORM_HOOK = Record(
     torch_private.weight_norm_hook,
     {"name": str},
 )
-KINDS: list[Kind] = [Id(), Table(), Handle(), LoadHook(), Function(), WEIGHT_NORM_HOOK]
+KINDS: list[Kind] = [Id(), Hooks(), Handle(), LoadHook(), Function(), WEIGHT_NORM_HOOK]

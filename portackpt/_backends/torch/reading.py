@@ -126,7 +126,7 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
     """
     needed = sum(padded(node.nbytes) for node, _ in targets)
     slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
-    batches, lane = _batches(targets, slot_size), staging.lane_for(t for _, t in targets)
+    batches, copier = _batches(targets, slot_size), staging.copier_for(t for _, t in targets)
     reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
     readers = 1 if file.is_sequential else min(_READERS, _core.usable_cores())
 
@@ -135,7 +135,7 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
         base = slot.data_ptr()
         file.read_quietly([(n.id, piece.start, piece.size, base + at) for n, _, piece, at in batch])
 
-    with staging.Ring(lane, slot_size, SLOTS) as ring, ThreadPoolExecutor(readers) as pool:
+    with staging.Ring(copier, slot_size, SLOTS) as ring, ThreadPoolExecutor(readers) as pool:
         for number, batch in enumerate(batches):
             for ahead in range(number + len(reads), min(number + SLOTS - 1, len(batches))):
                 slot = ring.slot(ahead)
@@ -148,7 +148,7 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
             for node, target, piece, offset in batch:
                 room = slot[offset : offset + piece.size].view(dtypes.to_torch(node.dtype))
                 with torch.inference_mode(target.is_inference()):
-                    lane.copy(piece.of(target), room.view(piece.shape))
+                    copier.copy(piece.of(target), room.view(piece.shape))
             ring.turn()
             if file.advance:
                 file.advance(sum(part.piece.size for part in batch))

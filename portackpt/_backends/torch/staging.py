@@ -19,7 +19,7 @@ SLOTS = 2
 WITH_STREAMS = ("cuda", "xpu")
 
 
-class Lane:
+class Copier:
     """How bytes get between the buffers and the tensors. This one finishes each copy at once."""
 
     def buffer(self, size: int) -> torch.Tensor:
@@ -33,7 +33,7 @@ class Lane:
         return lambda: None
 
 
-class StreamLane(Lane):
+class StreamCopier(Copier):
     """Uses each device's current stream, so copies are ordered with the caller's own work."""
 
     def __init__(self) -> None:
@@ -66,16 +66,16 @@ class StreamLane(Lane):
         return wait
 
 
-def lane_for(tensors: Iterable[torch.Tensor]) -> Lane:
+def copier_for(tensors: Iterable[torch.Tensor]) -> Copier:
     has_streams = any(not each.is_cpu and each.device.type in WITH_STREAMS for each in tensors)
-    return StreamLane() if has_streams else Lane()
+    return StreamCopier() if has_streams else Copier()
 
 
 class Ring:
     """Buffers that are used in turn. A buffer is handed out once its last copies have ended."""
 
-    def __init__(self, lane: Lane, slot_size: int, slots: int = SLOTS) -> None:
-        self.lane, self.slot_size = lane, slot_size
+    def __init__(self, copier: Copier, slot_size: int, slots: int = SLOTS) -> None:
+        self.copier, self.slot_size = copier, slot_size
         self._buffers: dict[int, torch.Tensor] = {}
         self._fences: list[Callable[[], None]] = [lambda: None] * slots
         self._turn = self._used = 0
@@ -84,7 +84,7 @@ class Ring:
         """The buffer of the current turn, or of one that is less than a round ahead."""
         index = turn % len(self._fences)
         if index not in self._buffers:
-            self._buffers[index] = self.lane.buffer(self.slot_size)
+            self._buffers[index] = self.copier.buffer(self.slot_size)
         self._fences[index]()
         self._fences[index] = lambda: None
         return self._buffers[index]
@@ -100,7 +100,7 @@ class Ring:
 
     def turn(self) -> Callable[[], None]:
         """Returns the function that waits for the copies of the buffer that it leaves."""
-        fence = self.lane.fence()
+        fence = self.copier.fence()
         self._fences[self._turn % len(self._fences)] = fence
         self._turn, self._used = self._turn + 1, 0
         return fence
@@ -109,6 +109,6 @@ class Ring:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.lane.fence()()
+        self.copier.fence()()
         for fence in self._fences:
             fence()

@@ -21,7 +21,7 @@ from ..._file.writer import InMemory, Staged
 from . import composite, dtypes, identity, layout, subclasses, torch_private
 from .writing import STAGER
 
-# All that a usual tensor's node depends on, fetched in one call.
+# All that an ordinary tensor's node depends on, fetched in one call.
 _FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_grad")
 
 
@@ -53,7 +53,7 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
 class TensorTable:
     def __init__(self, encoder: Encoder | None = None) -> None:
         if encoder is not None:
-            encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.usual))
+            encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.quick_node))
             encoder.agenda.add(Pass.END, self._note_overlaps)
         self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
@@ -62,7 +62,7 @@ class TensorTable:
         self._nodes: list[Node] = []
         self._places: list[tuple[int, int, int]] = []
 
-    def usual(self, tensor: torch.Tensor) -> Node | None:
+    def quick_node(self, tensor: torch.Tensor) -> Node | None:
         """The node for a tensor that is just like an earlier one, if it has memory of its own.
 
         Every call into torch shows in the time to save many small tensors, so this makes few.
@@ -99,7 +99,7 @@ class TensorTable:
         _check_storable(tensor, path)
         values, is_new = self._any(tensor, path)
         is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
-        # A complex tensor may be conjugated, which `usual` does not ask.
+        # A complex tensor may be conjugated, which `quick_node` does not ask.
         if is_new and is_in_order and tensor.is_leaf and not tensor.is_complex():
             self._patterns[_FACTS(tensor)] = values, tensor.stride()
         cls = identity.class_of(tensor)

@@ -33,8 +33,8 @@ class TensorStager:
                 writer.write(previous[0], advance)
             previous, batch = (batch, fence), []
 
-        lane = staging.lane_for(node.data.owner for node in staged)
-        with staging.Ring(lane, min(needed, SLOT_SIZE)) as ring:
+        copier = staging.copier_for(node.data.owner for node in staged)
+        with staging.Ring(copier, min(needed, SLOT_SIZE)) as ring:
             for node in nodes:
                 if type(node.data) is not Staged:
                     batch.append((node.data.address, node.nbytes))
@@ -44,7 +44,7 @@ class TensorStager:
                     if not ring.has_room(piece.size):
                         turn()
                     room = ring.take(source.dtype, piece)
-                    lane.copy(room, piece.of(source))
+                    copier.copy(room, piece.of(source))
                     batch.append((room.data_ptr(), piece.size))
             turn()
             turn()
@@ -57,10 +57,10 @@ class TensorStager:
         return pinning.exactly(size, device)
 
     def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
-        lane = staging.lane_for(tensor for _, tensor in pairs)
+        copier = staging.copier_for(tensor for _, tensor in pairs)
         for room, tensor in pairs:
-            lane.copy(torch.from_numpy(room).view(tensor.dtype).view(tensor.shape), tensor)
-        lane.fence()()
+            copier.copy(torch.from_numpy(room).view(tensor.dtype).view(tensor.shape), tensor)
+        copier.fence()()
 
 
 STAGER = TensorStager()

@@ -109,7 +109,7 @@ def _chunk(item: Any, planner: SavePlanner, table: TensorTable) -> tuple[Point, 
             f"{list(tensor.shape)}; shard it as torch.chunk would"
         )
     try:
-        node = table.usual(tensor) or table.node(tensor, key)
+        node = table.quick_node(tensor) or table.node(tensor, key)
     except Unstorable as why:
         raise UnsupportedError(f"{key} is {why}; put a plain tensor in the state dict") from None
     node = node.data if is_record(node) else node

@@ -14,7 +14,7 @@ from ...._file.entry import Entry
 from ...._file.node import TENSOR_GROUPS, Node
 from .. import composite, torch_private
 
-Tensors = list[tuple[Node, torch.Tensor]]
+SavedTensors = list[tuple[Node, torch.Tensor]]
 
 
 class MetaTree:
@@ -35,7 +35,7 @@ class MetaTree:
             decoder.arrays.families[node] = registry.leaf("tensor", "a torch file")
         decoder.read()
         # By the identity of a storage. Its tensors are held, so that no other gets that identity.
-        self.tensors_on: dict[int, Tensors] = {}
+        self.tensors_on: dict[int, SavedTensors] = {}
         for node in tensors:
             self._place(node, decoder.arrays.loaded[node])
         self.tree = decoder.decode(top)

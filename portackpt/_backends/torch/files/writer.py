@@ -18,7 +18,7 @@ from ...._file.streaming import PieceReader
 from ...._storage import archives
 from ...rng import RNG
 from .. import reading, torch_private
-from .meta_tree import MetaTree, Tensors
+from .meta_tree import MetaTree, SavedTensors
 
 _PROTOCOL = 2  # the only one that a weights-only load knows
 _OLD_SYSTEM = {
@@ -29,7 +29,7 @@ _OLD_SYSTEM = {
 
 
 class _SavedStorage:
-    def __init__(self, key: str, memory: Any, dtype: torch.dtype, tensors: Tensors) -> None:
+    def __init__(self, key: str, memory: Any, dtype: torch.dtype, tensors: SavedTensors) -> None:
         self.key, self.memory, self.dtype, self.tensors = key, memory, dtype, tensors
         self.device = tensors[0][0].device if tensors else "cpu"
         self.count: int = memory.nbytes() // dtype.itemsize

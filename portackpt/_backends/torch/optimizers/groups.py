@@ -20,13 +20,13 @@ from ..tensors import TENSOR
 from .members import Pairing
 from .state import core_of, groups_of
 
-Options = dict[str, Any]
+GroupOptions = dict[str, Any]
 
 # These say how this process runs the step, or name its parameters, so they stay the target's.
 _OWN_OPTIONS = ("fused", "foreach", "capturable", "param_names")
 
 
-def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> list[Options]:
+def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> list[GroupOptions]:
     """The saved options, and the defaults for those that an older torch did not have."""
     # An option that is a lambda could not be stored, and stays the target's.
     storable = {
@@ -47,7 +47,7 @@ def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> li
     return [{**new, **old} for new, old in zip(upgraded, groups, strict=True)]
 
 
-def lacking_option(groups: list[Options], optimizer: Any) -> str | None:
+def lacking_option(groups: list[GroupOptions], optimizer: Any) -> str | None:
     """One that the optimizer needs and the file has not: a sign of another algorithm."""
     for name, value in groups_of(optimizer)[0].items():
         is_needed = name in getattr(optimizer, "defaults", ()) and name not in (
@@ -116,8 +116,12 @@ class GroupMatch:
 
 
 def merged_options(
-    own: Options, saved: Options, defaults: Options, filled: Container[int], made: dict[int, Any]
-) -> Options:
+    own: GroupOptions,
+    saved: GroupOptions,
+    defaults: GroupOptions,
+    filled: Container[int],
+    made: dict[int, Any],
+) -> GroupOptions:
     """An option that is a tensor stays one. `made` has those of other groups, by saved value."""
     new = {}
     for name, value in saved.items():
@@ -138,7 +142,7 @@ def merged_options(
     return own | {name: value for name, value in new.items() if name not in _OWN_OPTIONS}
 
 
-def _is_private(group: Options, name: str, defaults: Options) -> bool:
+def _is_private(group: GroupOptions, name: str, defaults: GroupOptions) -> bool:
     """Then it is filled, since a captured CUDA graph may have its address."""
     is_default = defaults.get(name) is group[name]
     if is_default:

@@ -195,7 +195,7 @@ class _OptimizerMatch:
             direction is None or not direction.is_tensor or direction.shape == (length,)
         )
 
-    def _plan(self, rest: dict[str, Entry], options: list[groups.Options | None]) -> None:
+    def _plan(self, rest: dict[str, Entry], options: list[groups.GroupOptions | None]) -> None:
         matcher, optimizer, parameters = self._matcher, self._optimizer, self._pairing.parameters
         entries: dict[Any, Entry] = {i: m.state for i, m in self._states.items() if m.state}
         for own in getattr(optimizer, "state", {}).values():
@@ -229,7 +229,7 @@ class _OptimizerMatch:
         member: Saved,
         saved: Node,
         parameter: torch.Tensor,
-        group: groups.Options,
+        group: groups.GroupOptions,
     ) -> None:
         """State goes beside its parameter, and takes that one's memory format."""
         overrides, placement = decoder.arrays.overrides, self._matcher.placement
