@@ -50,10 +50,10 @@ def objects():
 
 def configs_as_objects():
     """As by a writer that has no types for configs."""
-    from portackpt._backends import omegaconf
+    from portackpt._backends.omegaconf import kinds
 
     file = io.BytesIO()
-    with mock.patch.object(omegaconf.Config, "narrow", return_value=omegaconf.OBJECT):
+    with mock.patch.object(kinds.Config, "narrow", return_value=kinds.OBJECT):
         portackpt.save(objects(), file)
     return file.getvalue()
 

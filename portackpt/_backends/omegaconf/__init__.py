@@ -1,0 +1,1 @@
+"""OmegaConf's configs, as plain nested items. Nothing here resolves an interpolation."""

@@ -1,0 +1,232 @@
+"""Enters OmegaConf's kinds."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType
+from typing import Any
+
+from omegaconf._utils import is_structured_config
+
+from ..._engine import registry, trust
+from ..._engine.decode import Decoder
+from ..._engine.encode import Encoder
+from ..._engine.kind import Atom, Kind, Parts, Role
+from ..._engine.match import Matcher
+from ..._engine.reading import Options
+from ..._engine.site import Site, Slot
+from ..._engine.survey import Survey
+from ..._engine.walk import holds_state
+from ..._errors import FormatError, UnsupportedError
+from ..._file import atoms, paths
+from ..._file.entry import Entry
+from ..._file.node import Node
+from ..python import attributes, settings
+from ..python.objects import OBJECT
+from .nodes import (
+    CONFIGS,
+    FLAGS,
+    Class,
+    Keys,
+    class_in,
+    contents_of,
+    from_plain,
+    interpolations,
+    mentioned,
+    nodes_in,
+    place_of,
+    to_plain,
+)
+from .resolvers import hazards_in, held_texts, may_call
+
+
+class _ClassName(Atom):
+    """Unlike the attribute `class`, it is ignored where it is not trusted."""
+
+    name = "config_class"
+    base = Class
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        return atoms.text(self.name, trust.full_name(obj.cls))
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        name = atoms.read_text(entry.stored, decoder.raw(entry.stored))
+        cls = decoder.options.trust.find(name, as_value=False) if decoder.options.rebuild else None
+        is_known = isinstance(cls, type) and (
+            issubclass(cls, enum.Enum) or is_structured_config(cls)
+        )
+        return Class(cls) if is_known else name
+
+
+class _InPlace(Kind):
+    """The contents of a config that cannot itself be replaced, such as the root of the target."""
+
+    def get(self, obj: Any, key: Any) -> Any:
+        return obj
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        vars(obj)["_content"] = vars(value)["_content"]
+        obj._metadata.flags = value._metadata.flags
+        obj._invalidate_flags_cache()
+        for child in (contents_of(obj) or {}).values():
+            child._set_parent(obj)
+
+
+class Config(Kind):
+    """It is replaced whole. Only the outermost config that is saved has this type in the file."""
+
+    mutable = False
+    extra_types = MappingProxyType({"notes": list, "parent": (dict, list, tuple), "place": list})
+
+    def __init__(self, name: str, plain: type) -> None:
+        self.name, self._plain_class, self.sequence = name, plain, plain is not dict
+        # The name that a resolver needs in `trusted`. The package admits it too.
+        self._permit = trust.full_name(CONFIGS[plain]), False
+
+    def narrow(self, obj: Any) -> Kind:
+        is_usual = contents_of(obj) is not None and type(place_of(obj)[0]) in CONFIGS.values()
+        return self if is_usual else OBJECT
+
+    def class_of(self, obj: Any) -> type | None:
+        return None
+
+    def builder_for(self, node: Node) -> Kind | None:
+        return OBJECT if node.type == "object" else None
+
+    def comes_with_package(self, cls: type) -> bool:
+        return True
+
+    def is_stored_once(self, parts: Parts) -> bool:
+        return True
+
+    def copies_itself(self, obj: Any) -> bool:
+        return True
+
+    def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
+        """The values that are objects, such as enums, or tensors under `allow_objects`."""
+        values = (
+            (keys, node._value()) for keys, node in nodes_in(obj) if contents_of(node) is None
+        )
+        return [(keys, value) for keys, value in values if type(value) not in atoms.ENCODERS]
+
+    def replaced(self, obj: Any, changes: dict[Any, Any]) -> Any:
+        for keys, node in nodes_in(obj):
+            if keys in changes:
+                node._val = changes[keys]
+        return obj
+
+    def split(self, obj: Any) -> Parts:
+        notes: list[dict[str, Any]] = []
+        extras: dict[str, Any] = {"notes": notes}
+        root, place = place_of(obj)
+        if place and interpolations(obj) and any(keys == place for keys, _ in nodes_in(root)):
+            parent, kept = to_plain(root, (), notes, place), mentioned(root, place[0])
+            if type(parent) is dict:
+                parent = {key: each for key, each in parent.items() if key in kept}
+            notes[:] = [note for note in notes if kept.issuperset(note["keys"][:1])]
+            extras.update(parent=parent, place=list(place))
+        else:
+            place = ()
+            inherited = {flag: obj._get_flag(flag) for flag in FLAGS if obj is not root}
+            if flags := {flag: state for flag, state in inherited.items() if state is not None}:
+                notes.append({"keys": [], **flags})
+        items = to_plain(obj, place, notes)
+        return Parts(dict(enumerate(items)) if self.sequence else items, extras)
+
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        is_built = node in survey.groups  # a selected part of it is only a dict
+        for below, text in (
+            hazards_in(Entry(survey.file, node, path), survey)[:1] if is_built else ()
+        ):
+            why = "calls a resolver" if text else "is no plain value"
+            where = paths.join(paths.logical(path), below)
+            survey.names.setdefault(self._permit, f"{where}, which {why}")
+        return Role.FREE
+
+    def instead_of_object(self, parts: Parts) -> Any:
+        return self._plain_class(parts.items.values() if self.sequence else parts.items)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        notes: dict[Keys, Any] = {}
+        for note in parts.extras.get("notes", ()):
+            notes.setdefault(tuple(note["keys"]), {}).update(note)
+        place = tuple(parts.extras.get("place", ()))
+        own = {place: self.instead_of_object(parts)}
+        made = from_plain(parts.extras.get("parent"), (), None, notes, own)
+        for key in place:
+            made = (contents_of(made) or {})[key]
+        return made
+
+    def admit(self, allowed: trust.Trust, obj: Any) -> None:
+        """Lets a file name the classes of a config that the target holds."""
+        super().admit(allowed, obj)
+        # A config that is stored as an `object` is not screened for resolvers. It names
+        # `typing.Any`, so a caller who has chosen to restore one has trusted that.
+        admits_nodes = allowed.find("typing.Any", as_value=True) is not None
+        for _, node in nodes_in(place_of(obj)[0]):
+            own = (type(node), type(node._metadata)) if admits_nodes else ()
+            for cls in filter(None, (*own, class_in(node))):
+                allowed.admit(cls)
+
+    def match(self, matcher: Matcher, site: Site) -> None:
+        if site.entry is None:
+            matcher.replace(site)
+            return
+        matcher.coverage.consume(site.entry)
+        entry, survey = site.entry.resolved(), matcher.plan.values.survey
+        if not site.entry.is_intact:
+            matcher.coverage.excuse(site.entry)
+            matcher.findings.refuse(
+                f"{paths.shown(site.path)} is a config, which is restored whole; select or rename "
+                "all of it, or read a part of it with `load`"
+            )
+            return
+        is_alike = entry.type == self.name
+        if site.slot is None and (is_alike or entry.class_name == trust.full_name(type(site.obj))):
+            site = site._replace(slot=Slot(_InPlace(), None, site.obj))
+        self.admit(matcher.trust, site.obj)
+        was_needed = self._permit in survey.names
+        matcher.replace(site._replace(entry=entry))
+        if is_alike and not was_needed and self._permit in survey.names:
+            items, extras = self.split(site.obj)
+            held = {*held_texts(self.instead_of_object(Parts(items, {})), "")}
+            held.update(held_texts(extras.get("parent"), ".parent"))
+            if held.issuperset(hazards_in(entry, survey)):
+                del survey.names[self._permit]
+
+    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+        """As an attribute it is a setting: compared, and taken only on request."""
+        entry: Any = site.entry
+        if entry.type == "object" and not (matcher.takes_attributes and may_call(entry)):
+            attributes.match_all(matcher, OBJECT, site, vars(site.obj), dict(entry.links()))
+        elif matcher.takes_attributes and entry.is_whole:
+            self.match(matcher, site)
+        elif entry.is_whole and entry.type in (self.name, "dict", "list", "tuple"):
+            # `load` would refuse the file, but a setting is no part of the state.
+            with contextlib.suppress(FormatError, UnsupportedError):
+                _compare(matcher, site, entry)
+        return iter(())
+
+
+def _compare(matcher: Matcher, site: Site, entry: Entry) -> None:
+    hazards = hazards_in(entry, Survey(matcher.file, None, rebuild=False))
+    if all(text for _, text in hazards) and not holds_state(site.obj):
+        [saved] = Decoder(matcher.file, Options(rebuild=False)).load(entry)
+        if settings.differ(saved, own := to_plain(site.obj, (), [])):
+            matcher.findings.differs(site.path, saved, own)
+
+
+_BY_PLAIN_CLASS = {
+    plain: Config(f"{plain.__name__}_config", plain) for plain in (tuple, list, dict)
+}
+_KINDS = {CONFIGS[plain]: kind for plain, kind in _BY_PLAIN_CLASS.items()}
+
+
+def _choose(cls: type, kind: Kind) -> Kind:
+    """A rule rather than a `base`, so that `register` takes these classes and outranks it."""
+    return _KINDS.get(cls, kind) if kind is OBJECT else kind
+
+
+registry.add([*_BY_PLAIN_CLASS.values(), _ClassName()], _choose)
