@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import Error
-from .redaction import shows_secrets, without_secrets
+from .redaction import secrets_of, shows_secrets, without_secrets
 
 # fsspec's own `ukey` will not do: it is constant over HTTP, and holds the access time over SFTP.
 _VERSION_KEYS = (
@@ -67,6 +67,8 @@ class Remote:
     @property
     def is_object_store(self) -> bool:
         """Whether it has no folders, and shows an object only once its upload is committed."""
+        if is_a(self.back_end, "SSHFileSystem"):  # asynchronous, but it empties what it opens
+            return False
         return bool(self.back_end.async_impl) or is_a(self.back_end, "HfFileSystem")
 
     def forget(self) -> None:
@@ -88,9 +90,10 @@ class Remote:
         except (Error, MemoryError):
             raise
         except Exception as error:
-            options, (code, text) = self.system.storage_options, self._explain(error)
-            cause = None if shows_secrets(error, options) else error
-            raise OSError(code, without_secrets(text, options), self.name) from cause
+            code, text = self._explain(error)
+            secrets = secrets_of(self.path, self.system.storage_options)
+            cause = None if shows_secrets(error, secrets) else error
+            raise OSError(code, without_secrets(text, secrets), self.name) from cause
 
     def _explain(self, error: BaseException) -> tuple[int, str]:
         # Over HTTP, fsspec calls a file missing whatever went wrong, a refused connection too.

@@ -22,7 +22,6 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 _DOWNLOAD_PIECE = 16 << 20
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 
-
 _F = TypeVar("_F")
 
 
@@ -157,15 +156,16 @@ def locate(f: FileLike) -> bytes | Remote | None:
         return _local(path)
     import fsspec
 
-    from .redaction import shows_secrets, without_secrets
+    from .redaction import secrets_of, shows_secrets, without_secrets
 
     options = options_of(path)
     try:
         system, inner = fsspec.core.url_to_fs(str(path), **options)
     except Exception as error:
-        if not shows_secrets(error, options):
+        secrets = secrets_of(path, options)
+        if not shows_secrets(error, secrets):
             raise
-        text = without_secrets(f"{type(error).__name__}: {error}", options)
+        text = without_secrets(f"{type(error).__name__}: {error}", secrets)
         raise OSError(getattr(error, "errno", None) or errno.EINVAL, text, name_of(f)) from None
     return _place_on(system, inner, name_of(f))
 

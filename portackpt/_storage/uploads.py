@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -88,19 +89,34 @@ class _Renamed:
         self._file.close()
         if system.isdir(new):
             raise IsADirectoryError(new)
-        # The `mv` of gcsfs and that of fsspec itself would take the names for globs.
+        # The `mv` of gcsfs and that of fsspec itself would take the names for globs. The class
+        # cannot tell which it is: sshfs sets its own on the instance, and a cache lends one.
         if is_a(self._file, "ZonalFile"):
             system.mv_file(old, new)
-        elif type(system).mv is AbstractFileSystem.mv:
+        elif getattr(system.mv, "__func__", None) is AbstractFileSystem.mv:
             system.cp_file(old, new)
             system.rm_file(old)
         else:
             system.mv(old, new)
+            system.invalidate_cache(old.rpartition("/")[0])
+            if system.exists(old):  # WebHDFS declines without an error
+                reason = "this back end does not replace a file, so the old one is kept"
+                raise FileExistsError(errno.EEXIST, f"{reason}; save under a new name")
+        if is_a(system, "CachingFileSystem"):  # which knows nothing of the rename
+            _drop_cached_copy(system, old)
+            _drop_cached_copy(system, new)
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):
             self._file.close()
         self._place.system.rm_file(self._temporary)
+
+
+def _drop_cached_copy(cache: Any, path: str) -> None:
+    cache.pop_from_cache(path)
+    # That misses what has no record: any file of simplecache, and one that was only written.
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(os.path.join(cache.storage[-1], cache.hash_name(path)))
 
 
 def _open_uncommitted(system: Any, path: str) -> Any:

@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import signal
+import traceback
 import types
 
 import fsspec
@@ -197,6 +198,12 @@ def test_the_parts_of_a_save_go_at_once(s3, folder, traffic):
 def test_a_presigned_url_is_read(s3):
     options = {"config_kwargs": {"signature_version": "s3v4"}}
     assert_same(portackpt.load(fsspec.filesystem("s3", **options).url(LARGE)), layers())
+
+
+def test_keys_in_a_url_are_not_quoted_as_the_buckets_name(s3):
+    with pytest.raises(OSError, match="Invalid bucket name") as raised:
+        portackpt.save(1, f"s3://{KEY}:{SECRET}@{BUCKET}/run.h5")
+    assert SECRET not in "".join(traceback.format_exception(raised.value, limit=0))
 
 
 def test_what_is_missing_is_named(s3, folder):

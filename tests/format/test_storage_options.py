@@ -6,6 +6,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from fsspec.implementations.memory import MemoryFileSystem
 from support.locked import OPTIONS, TOKEN, Locked
 from support.steps import holds, save_steps, state
 from support.trees import assert_same
@@ -72,6 +73,22 @@ def test_a_back_end_that_quotes_a_secret_as_it_starts_is_censored(folder):
     shown, _ = shown_by(portackpt.load, f"{folder}/run.h5", storage_options={"token": "mistyped"})
     assert "*** is not the token" in shown
     assert "mistyped" not in shown
+
+
+def test_a_password_that_a_back_end_takes_for_a_part_of_the_path_is_censored():
+    shown, _ = shown_by(portackpt.load, f"memory://user:{TOKEN}@bucket/run.h5")
+    assert TOKEN not in shown
+
+
+def test_a_secret_in_bytes_is_censored(monkeypatch):
+    def fail(self, *arguments, **options):
+        raise ValueError(f"bad key: {self.storage_options}")
+
+    monkeypatch.setattr(MemoryFileSystem, "info", fail)
+    options = {"SSECustomerKey": b"\xff" + TOKEN.encode()}
+    shown, _ = shown_by(portackpt.load, "memory://run.h5", storage_options=options)
+    assert "bad key" in shown
+    assert TOKEN not in shown
 
 
 @pytest.mark.parametrize("quoted", [TOKEN, repr(f"Bearer {TOKEN}\n"), f"https://a/b?sig={TOKEN}"])

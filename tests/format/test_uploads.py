@@ -3,6 +3,7 @@ import gc
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from support.steps import names_in
 from support.stores import ObjectStore, Upload
 from support.trees import assert_same
@@ -70,6 +71,58 @@ def test_what_fsspec_open_returns_is_replaced_like_a_url(url):
         portackpt.save(TREE, fsspec.open(url, compression="gzip"))
 
 
+class SSHFileSystem(MemoryFileSystem):
+    """As in sshfs: it is asynchronous, ignores `autocommit`, and has `mv` only on the instance."""
+
+    async_impl, mirror_sync_methods, cachable = True, False, False
+
+    def __init__(self):
+        super().__init__()
+        self.mv = lambda old, new: self.store.update({new: self.store.pop(old)})
+
+    def _open(self, path, mode="rb", **options):
+        return super()._open(path, mode, autocommit=True)
+
+    def cp_file(self, old, new):
+        pytest.fail("a copy over the old file is not atomic")
+
+
+class WebHDFS(MemoryFileSystem):
+    """RENAME answers "false" if the name is taken, and fsspec does not read the answer."""
+
+    def mv(self, old, new):
+        if not self.exists(new):
+            super().mv(old, new)
+
+
+def test_sshfs_gets_a_temporary_file_and_a_rename(tmp_path):
+    file = fsspec.core.OpenFile(SSHFileSystem(), f"/{tmp_path.name}/run.h5")
+    portackpt.save({"step": 1}, file)
+    with pytest.raises(KeyboardInterrupt):
+        portackpt.save(TREE, file, progress=interrupt)
+    assert portackpt.load(file) == {"step": 1}
+    portackpt.save(TREE, file)
+    assert_same(portackpt.load(file), TREE)
+
+
+def test_a_rename_that_is_declined_in_silence_fails_the_save(tmp_path):
+    file = fsspec.core.OpenFile(WebHDFS(), f"/{tmp_path.name}/run.h5")
+    portackpt.save({"step": 1}, file)
+    with pytest.raises(FileExistsError, match=r"save under a new name.*run\.h5"):
+        portackpt.save(TREE, file)
+    assert portackpt.load(file) == {"step": 1}
+    assert names_in(f"memory://{tmp_path.name}") == ["run.h5"]
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "filecache"])
+def test_a_cache_gives_what_was_last_saved_through_it_and_keeps_no_more(cache, tmp_path):
+    url, options = f"{cache}::memory://{tmp_path.name}/run.h5", {"cache_storage": str(tmp_path)}
+    for step in range(3):
+        portackpt.save({"step": step}, url, storage_options=options)
+        assert portackpt.load(url, storage_options=options) == {"step": step}
+    assert len([path for path in tmp_path.iterdir() if path.name != "cache"]) == 1
+
+
 def test_a_missing_file_is_the_systems_error(url):
     with pytest.raises(FileNotFoundError, match=r"No such file.*run \[1\] é\.h5"):
         portackpt.load(url)
@@ -82,8 +135,9 @@ def test_a_folder_is_not_taken_for_a_file(tmp_path):
         portackpt.save(TREE, folder)
 
 
-def test_the_secrets_in_a_url_stay_out_of_messages():
+@pytest.mark.parametrize("password", ["secret", "p@secret"])
+def test_the_secrets_in_a_url_stay_out_of_messages(password):
     with pytest.raises(portackpt.UnsupportedError) as raised:
-        portackpt.save(lambda: 0, "memory://user:secret@bucket/run.h5?signature=secret")
+        portackpt.save(lambda: 0, f"memory://user:{password}@bucket/run.h5?signature=secret")
     assert str(raised.value).startswith("memory://bucket/run.h5: ")
     assert "secret" not in str(raised.value)
