@@ -357,6 +357,13 @@ def test_removal_takes_a_sharded_checkpoint_which_is_a_folder(tmp_path, monkeypa
     plugin.remove_checkpoint(folder + "1.ckpt")
 
 
+def test_removal_of_an_empty_path_spares_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    CheckpointIO().save_checkpoint({}, "1.ckpt")
+    CheckpointIO().remove_checkpoint("")
+    assert os.listdir() == ["1.ckpt"]
+
+
 def test_removal_of_a_link_leaves_the_folder_that_it_leads_to(tmp_path):
     CheckpointIO().save_checkpoint({}, tmp_path / "best.ckpt/meta.pt")
     (tmp_path / "last.ckpt").symlink_to("best.ckpt")
@@ -502,6 +509,18 @@ def test_storage_options_open_the_urls_unless_they_are_a_hyperparameter(file):
     urls = {"checkpoint_path": "locked://hparams/run.h5", "hparams_file": "locked://hparams/h.yaml"}
     assert load_from_checkpoint(Task, **urls, storage_options=OPTIONS).hparams.lr == 0.25
     assert load_from_checkpoint(Streaming, file, storage_options={"a": 1}).given == {"a": 1}
+
+
+def test_storage_options_for_a_remote_hparams_file_do_not_become_a_hyperparameter(file):
+    class Open(Task):
+        def __init__(self, **others):
+            super().__init__()
+            self.given = others
+
+    saved(Task(lr=0.5), file)
+    fsspec.filesystem("memory").pipe("hparams/h.yaml", b"lr: 0.25")
+    remote = {"hparams_file": "locked://hparams/h.yaml", "storage_options": OPTIONS}
+    assert load_from_checkpoint(Open, file, **remote).given == {"lr": 0.25}
 
 
 def test_strict_decides_whether_other_keys_are_an_error(file):

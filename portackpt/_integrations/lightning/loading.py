@@ -39,7 +39,7 @@ def load_from_checkpoint(
 
     `cls` is called with the saved hyperparameters, or those of `hparams_file`, and `overrides`.
     `map_location` and `trusted` are those of `portackpt.load`; `weights_only` changes nothing.
-    So is `storage_options`, for a URL, unless `cls` has an argument of that name.
+    `storage_options` go to the back end of a URL, unless `cls` has an argument of that name.
     """
     modules, data_modules = packages.each("LightningModule"), packages.each("LightningDataModule")
     if not (isinstance(cls, type) and issubclass(cls, modules + data_modules)):
@@ -47,7 +47,7 @@ def load_from_checkpoint(
             f"expected a subclass of LightningModule or LightningDataModule, but got {cls!r}"
         )
     name = streams.name_of(checkpoint_path)
-    options = _take_storage_options(cls, checkpoint_path, overrides)
+    options = _take_storage_options(cls, [checkpoint_path, hparams_file], overrides)
     checkpoint = load(checkpoint_path, map_location, trusted=trusted, storage_options=options)
     with naming(name):
         if not (isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint):
@@ -67,11 +67,11 @@ def load_from_checkpoint(
     return cast(T, built)
 
 
-def _take_storage_options(cls: Any, f: object, overrides: dict[str, Any]) -> Any:
+def _take_storage_options(cls: Any, files: list[object], overrides: dict[str, Any]) -> Any:
     """Data modules often have a hyperparameter of this name, which has to stay an override."""
     own = inspect.signature(cls.__init__).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
-    is_override = "storage_options" in own or (takes_any and not streams.is_url(f))
+    is_override = "storage_options" in own or (takes_any and not any(map(streams.is_url, files)))
     return None if is_override else overrides.pop("storage_options", None)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,14 +26,18 @@ def _names_by_id(module: torch.nn.Module) -> dict[int, list[str]]:
     return names
 
 
+def _names_by_position() -> Iterator[str]:
+    """For the parameters that lie outside the module."""
+    return (f"#{number}" for number in itertools.count())
+
+
 def with_names(state: dict[str, Any], optimizer: Any, module: torch.nn.Module) -> dict[str, Any]:
     """The state dict with torch's `param_names`, by which `restore` matches too."""
     known, groups = _names_by_id(module), state.get("param_groups", [])
     members = [group["params"] for group in optimizer.param_groups]
     if not groups or [len(group["params"]) for group in groups] != list(map(len, members)):
         return state  # a state dict of its own design, or a rank that holds none
-    # What lies outside the module has only its position.
-    strays = (f"#{number}" for number in range(sum(map(len, members))))
+    strays = _names_by_position()
     named = [
         {**group, "param_names": [min(known.get(id(p)) or [next(strays)]) for p in parameters]}
         for group, parameters in zip(groups, members, strict=True)
@@ -49,10 +55,7 @@ def matched(
     state: dict[str, Any], saved: Names, optimizer: Any, module: torch.nn.Module, path: str
 ) -> dict[str, Any]:
     """The state dict that this optimizer would have made, with its parameters in its order."""
-    known = _names_by_id(module)
-    strays = (
-        f"#{number}" for number in range(sum(len(g["params"]) for g in optimizer.param_groups))
-    )
+    known, strays = _names_by_id(module), _names_by_position()
     groups: list[dict[str, Any]] = []
     moved: dict[Any, int] = {}
     for number in range(max(len(saved), len(optimizer.param_groups))):

@@ -50,6 +50,8 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
         return load(path, map_location, trusted=self._trusted, storage_options=self._options)
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        if not path:  # as `best_model_path` is at first; it must not mean the working directory
+            return
         folder, name = _split(path, self._options)
         folder.remove_tree(name)  # a sharded checkpoint is a folder
 
