@@ -89,6 +89,7 @@ def compare(tree, storage_options, check, options):
         with system.open(URL, "wb") as file:
             portackpt.save(tree, file)
 
+    assert fsspec.core.url_to_fs(URL, **storage_options)[0] is system  # or only one is delayed
     system.s3.meta.events.register("before-send.s3", delay)
     works = {
         "an s3fs file": through_a_file,
