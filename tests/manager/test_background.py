@@ -76,6 +76,17 @@ def test_a_failed_save_does_not_hide_the_error_that_ended_the_run(url, monkeypat
         train()
 
 
+def test_an_exit_does_not_hide_a_failed_save(url, monkeypatch):
+    def save_and_leave():
+        with CheckpointManager(url) as manager:
+            manager.save(1, state(1))
+            raise SystemExit
+
+    fail(monkeypatch, "cp_file")
+    with pytest.raises(OSError, match="no room"):
+        save_and_leave()
+
+
 @pytest.mark.parametrize("method", ["rm_file", "cat_file"])
 def test_an_old_file_that_cannot_be_read_or_deleted_only_warns(url, monkeypatch, method):
     save_steps(CheckpointManager(url), [1, 2])

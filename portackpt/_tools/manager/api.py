@@ -20,7 +20,7 @@ from ..._storage.folders import folder_at
 from .bases import Bases
 from .catalog import Catalog, file_name, is_damage, signature
 from .retention import Retention
-from .stopping import StopSignals
+from .stopping import StopSignals, wait_on_exit
 
 
 class CheckpointManager:
@@ -67,11 +67,7 @@ class CheckpointManager:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self.wait()
-        except Exception as failure:
-            if error is None:
-                raise
-            warn(f"the last save failed too: {failure}")
+            wait_on_exit(self.wait, error)
         finally:
             self._stop_signals.release()
 

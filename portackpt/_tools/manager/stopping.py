@@ -1,4 +1,4 @@
-"""Signals that ask a run to stop at its next step's end."""
+"""How a run ends: the signals that ask it to, and the wait for its last save."""
 
 from __future__ import annotations
 
@@ -6,8 +6,20 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from ..._errors import warn
+
+
+def wait_on_exit(wait: Callable[[], None], error: BaseException | None) -> None:
+    """A failed save must not hide the error that ends the run, nor `sys.exit` a failed save."""
+    try:
+        wait()
+    except Exception as failure:
+        if error is None or isinstance(error, SystemExit):
+            raise
+        warn(f"the last save failed too: {failure}")
 
 
 class StopSignals:
