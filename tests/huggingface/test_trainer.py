@@ -97,6 +97,7 @@ def flip(file):
         *[("ours", "trainer_state.json", harm) for harm in (cut, os.remove)],
         *[("stock", name, cut) for name in ("model.safetensors", "optimizer.pt", "rng_state.pth")],
         *[("stock", name, os.remove) for name in ("model.safetensors", "trainer_state.json")],
+        *[("stock", name, os.remove) for name in ("optimizer.pt", "scheduler.pt")],
     ],
 )
 def test_a_faulty_checkpoint_is_passed_over_and_replaced(
@@ -113,6 +114,12 @@ def test_a_faulty_checkpoint_is_passed_over_and_replaced(
         assert {*os.listdir(tmp_path / "checkpoint-10")} - {*OURS} == {
             *("config.json", "generation_config.json")
         }
+
+
+def test_a_folder_that_the_stock_trainer_saved_over_resumes_as_the_stock_one(runs, stock, tmp_path):
+    runs.trained(runs.Ours, tmp_path, max_steps=4, learning_rate=0.5)
+    shutil.copytree(stock[0] / "checkpoint-4", tmp_path / "checkpoint-4", dirs_exist_ok=True)
+    assert_same(runs.outcome(runs.trained(runs.Ours, tmp_path, resume=True)), stock[1])
 
 
 def test_a_faulty_path_leads_to_the_one_before_and_never_to_a_later_one(runs, ours, tmp_path):
@@ -435,6 +442,14 @@ def test_a_subclass_keeps_its_own_saving(runs, stock, tmp_path):
     ahead = type("Ahead", (Theirs, runs.TrainerMixin, runs.Trainer), {})
     assert_same(runs.outcome(runs.trained(ahead, tmp_path)), stock[1])
     assert sorted(os.listdir(tmp_path / "checkpoint-4")) == ["card.md", "critic.pt", *OURS]
+
+
+@pytest.mark.parametrize("name", ["save_model", "_save_optimizer_and_scheduler", "_save_rng_state"])
+def test_a_subclass_that_saves_a_part_by_itself_resumes(runs, stock, tmp_path, name):
+    cls = type("Own", (runs.Ours,), {name: getattr(runs.Trainer, name)})
+    with pytest.raises(runs.StoppedError):
+        runs.trained(cls, tmp_path, None, [runs.At(5, runs.interrupt)])
+    assert_same(runs.outcome(runs.trained(cls, tmp_path, resume=True)), stock[1])
 
 
 def test_a_subclass_that_saves_only_the_model_still_gets_a_checkpoint(runs, tmp_path):

@@ -23,7 +23,12 @@ from ..._tools.checkpoint import Checkpoint
 from .folders import FILE
 
 
-def bare(optimizer: Any) -> Any:
+def holds(folder: str, part: str) -> bool:
+    with Checkpoint(Path(folder, FILE)) as checkpoint:
+        return part in checkpoint
+
+
+def unwrapped(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
@@ -102,10 +107,10 @@ class Weights:
 
 def restore_streams(folder: str, rank: int, ranks: int) -> None:
     with Checkpoint(Path(folder, FILE)) as checkpoint:
-        saved = checkpoint.load("rng") if "rng" in checkpoint else []
+        saved = checkpoint.load("rng")
     if len(saved) == ranks:
         RNG().load_state_dict(saved[rank])
-    elif saved:
+    else:
         warn(
             f"{folder}: it has random streams for {len(saved)} processes but this run has {ranks}, "
             "so they are not restored"

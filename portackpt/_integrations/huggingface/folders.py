@@ -27,11 +27,14 @@ ARGUMENTS = "training_args.bin"
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _STOCK_WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*.index.json")
-_STOCK_OTHERS = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", ARGUMENTS)
+_SCHEDULER = "scheduler.pt"
+_STOCK_OTHERS = ("optimizer.pt", _SCHEDULER, "scaler.pt", "rng_state*.pth", ARGUMENTS)
 
 
 def is_ours(folder: str | Path) -> bool:
-    return Path(folder, FILE).exists()
+    """Not if the stock Trainer has since saved the same step, and left our file lying there."""
+    is_stock = Path(folder, ARGUMENTS).exists() and Path(folder, _SCHEDULER).exists()
+    return Path(folder, FILE).exists() and not is_stock
 
 
 def _step_of(folder: Path) -> int | None:
@@ -75,6 +78,8 @@ def _stock_faults(folder: Path) -> Iterator[str]:
     """These formats show only whether a file is whole."""
     if not any(any(folder.rglob(pattern)) for pattern in _STOCK_WEIGHTS):
         yield f"it has neither {FILE} nor a model's weights"
+    if any(folder.glob("optimizer*")) != (folder / _SCHEDULER).exists():
+        yield "it has only one of the optimizer and the scheduler"  # the Trainer would skip both
     for file in stock_files(folder):
         if file.suffix == ".safetensors":
             try:

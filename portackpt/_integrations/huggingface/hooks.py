@@ -83,8 +83,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __draft(self, folder: str | None) -> Draft | None:
         return self.__run.draft_for(folder) if self.__run else None
 
-    def __resumes(self, folder: str | None) -> bool:
-        return bool(folder and folders.is_ours(folder)) and not why_unsupported(self)
+    def __resumes(self, folder: str | None, part: str = "model") -> bool:
+        """A part that the file lacks is left to the Trainer, since a subclass may have saved it."""
+        if not folder or not folders.is_ours(folder) or why_unsupported(self):
+            return False
+        return part == "model" or contents.holds(folder, part)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:
@@ -97,13 +100,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """The Trainer's: it writes what `from_pretrained` reads."""
         draft = self.__draft(output_dir)
         if self.__run and draft and self.args.should_save:
-            draft.tree["model"], draft.exclude = self.__run.weights.to_save(self.optimizer)
+            self.__run.add_weights(draft)
         if not draft or uploads_checkpoints(self.args):  # the hub gets the weights from the folder
             super().save_model(output_dir, _internal_call)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if draft := self.__draft(output_dir):
-            draft.tree["optimizer"] = contents.bare(self.optimizer)
+            draft.tree["optimizer"] = contents.unwrapped(self.optimizer)
             draft.tree["scheduler"] = self.lr_scheduler.state_dict()
         else:
             super()._save_optimizer_and_scheduler(output_dir)
@@ -131,15 +134,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.__resumes(checkpoint):
             contents.Weights(self.model).restore(
                 checkpoint,
-                optimizer=contents.bare(self.optimizer),
+                optimizer=contents.unwrapped(self.optimizer),
                 scheduler=self.lr_scheduler,
                 scaler=self.accelerator.scaler,
             )
-        else:
+        if not self.__resumes(checkpoint, "optimizer"):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_rng_state(self, checkpoint: str) -> None:
-        if self.__resumes(checkpoint):
+        if self.__resumes(checkpoint, "rng"):
             contents.restore_streams(checkpoint, self.args.process_index, self.args.world_size)
         else:
             super()._load_rng_state(checkpoint)

@@ -11,8 +11,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ..._errors import warn
 from ..._storage.folders import LocalFolder
+from ..._tools.manager.stopping import wait_on_exit
 from . import folders
 from .contents import Weights
 from .saving import Draft
@@ -52,17 +52,15 @@ class Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            self.wait()
-        except Exception as failure:
-            if error is None:
-                raise
-            warn(f"the last checkpoint failed too: {failure}")
+        wait_on_exit(self.wait, error)
 
     @functools.cached_property
-    def weights(self) -> Weights:
+    def _weights(self) -> Weights:
         """Not before it is needed, since `train` may build the model anew."""
         return Weights(self._trainer.model)
+
+    def add_weights(self, draft: Draft) -> None:
+        draft.tree["model"], draft.exclude = self._weights.to_save(self._trainer.optimizer)
 
     def to_resume(self, asked: Any) -> str | None:
         if not asked:
@@ -112,6 +110,8 @@ class Run:
                 dump_state(json_path)
                 return
             self._draft = None
+            if "model" not in draft.tree:  # a subclass has a `save_model` of its own
+                self.add_weights(draft)
             if self._saves_in_background():
                 best = state.best_model_checkpoint
                 self._pending = draft.start(dump_state, lambda: self._prune(draft, limit, best))

@@ -43,9 +43,10 @@ class Draft:
         return start_save(self.tree, file, None, self.exclude, True, None, finish)
 
     def _finish(self, state: bytes, then: Callable[[], None] = lambda: None) -> None:
+        (self.folder / folders.ARGUMENTS).unlink(missing_ok=True)  # from here on, `is_ours` holds
+        for file in folders.stock_files(self.folder):
+            if self._stale.get(file) == file.stat().st_mtime_ns:
+                file.unlink()
         with output.replacing(str(self.folder / folders.TRAINER_STATE)) as marker:
             marker.write(state)
-        for file in folders.stock_files(self.folder):
-            if file.name == folders.ARGUMENTS or self._stale.get(file) == file.stat().st_mtime_ns:
-                file.unlink()
         then()
