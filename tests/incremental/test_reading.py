@@ -1,3 +1,4 @@
+import errno
 import functools
 import http.server
 import os
@@ -111,6 +112,21 @@ def test_a_lost_base_is_named_the_target_is_kept_and_the_remedies_work(
     for read in (portackpt.load, portackpt.verify, sliced, restore):
         read(file, base=copy)
     assert_same(target, tree)
+
+
+def test_a_base_that_is_out_of_reach_is_not_taken_for_lost(tree, base, file, monkeypatch):
+    """A manager would pass over the step, and note it as damaged."""
+
+    def stat(path, original=os.stat, **options):
+        if path == str(base):
+            raise OSError(errno.EIO, "no answer")
+        return original(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat)
+        with pytest.raises(OSError, match="no answer"):
+            portackpt.load(file)
+    assert_same(portackpt.load(file), tree)
 
 
 def test_damage_to_what_the_file_does_not_need_costs_nothing(tree, base, file):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
+import stat
 from collections.abc import Iterator
 
 from ... import _core
@@ -16,6 +18,7 @@ from . import places, references
 from .references import Pin
 
 _REMEDY = "bring it back, or say where a sound copy is with `base` (--base in the command)"
+_NO_SUCH_NAME = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 class Base:
@@ -67,7 +70,7 @@ def _open_pinned(pin: Pin, location: streams.FileLike, *, is_given: bool = False
     name = streams.name_of(location)
     missing = CorruptError(f"the base {name} is missing; {_REMEDY}")
     # A named pipe would keep us waiting for ever.
-    if not is_given and isinstance(location, str) and not os.path.isfile(location):
+    if not is_given and isinstance(location, str) and not _is_regular_file(location):
         raise missing
     try:
         with _blaming(name):
@@ -84,6 +87,18 @@ def _open_pinned(pin: Pin, location: streams.FileLike, *, is_given: bool = False
     if references.has_base(base.root):
         raise references.invalid(f"its base {name} has a base itself")
     return base
+
+
+def _is_regular_file(path: str) -> bool:
+    """`os.path.isfile` would take a disk that does not answer for a base that is lost."""
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except UnicodeError:
+        return False
+    except OSError as error:
+        if error.errno in _NO_SUCH_NAME:
+            return False
+        raise
 
 
 def name_of_base(f: streams.FileLike) -> str | None:
