@@ -27,7 +27,13 @@ _FORGETFUL = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomS
 
 class Loader(Stateful):
     def state(self, obj: Any) -> Any:
-        """A loader that has not begun starts an iterator for this, which draws a seed."""
+        """`state_dict` starts a loader that has not begun, which draws a seed and fixes the order.
+
+        So a restored loader gives back the state that it was given: `set_epoch` may be yet to come.
+        """
+        is_plain = type(obj).state_dict is StatefulDataLoader.state_dict
+        if is_plain and obj.next_iter_state is not None:
+            return obj.next_iter_state
         with torch.random.fork_rng(devices=[]):
             return obj.state_dict()
 

@@ -133,6 +133,19 @@ def test_a_restored_loader_can_be_saved_and_restored_before_it_starts(file):
     assert_same([*second["loader"], *second["loader"]], [*batches, *first["loader"]])
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_saving_a_restored_loader_does_not_start_it_before_set_epoch(file, workers):
+    first, second = (loader_of(**SETTINGS["set_epoch"](), num_workers=workers) for _ in range(2))
+    first.sampler.set_epoch(2)
+    batches = iter(first)
+    next(batches)
+    portackpt.save({"loader": first}, file)
+    portackpt.restore({"loader": second}, file)
+    portackpt.save({"loader": second}, file)
+    second.sampler.set_epoch(2)
+    assert_same(list(second), list(batches))
+
+
 def test_the_dataset_is_not_saved_and_the_state_dict_is_torchdatas(file):
     loader = loader_of(data.TensorDataset(torch.randn(1000, 1000)), shuffle=True)
     batches = iter(loader)
