@@ -35,7 +35,7 @@ class IncrementalReader:
         self._problem = ""
 
     def open_base(self) -> str:
-        """Returns why it cannot be read, if anything. Only the first call looks."""
+        """Returns why the base cannot be read, if anything. Only the first call looks."""
         if self._base or self._problem:
             return self._problem
         try:
@@ -75,10 +75,10 @@ class IncrementalReader:
 
     def culprits(self, ids: Iterable[int]) -> str:
         """Where these datasets were found damaged, for a message."""
-        places = {each in self.paths for each in ids}
-        if True not in places:
+        in_base = [each in self.paths for each in ids]
+        if not any(in_base):
             return ""
-        return f" in {'this file and ' * (False in places)}the base {self._sound_base().name}"
+        return f" in {'' if all(in_base) else 'this file and '}the base {self._sound_base().name}"
 
     def read_into(
         self, requests: Sequence[Request], verify: bool, keep_cached: bool | None, progress: Advance

@@ -62,10 +62,10 @@ def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> Non
     large = list(filter(references.is_plain_array, large))
     if not (candidates := _candidates(large, base, least)):
         return
-    homes, digest = _paths(base.root), base.digest()
+    path_of, digest = _paths(base.root), base.digest()
     digests = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
     pairs = (
-        (n, target.id) for n, target in candidates.items() if len(homes[target]) <= _LONGEST_PATH
+        (n, target.id) for n, target in candidates.items() if len(path_of[target]) <= _LONGEST_PATH
     )
     with base.blamed():
         rounds = references.in_rounds(pairs)
@@ -75,7 +75,7 @@ def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> Non
     if _size(equal) >= least:
         references.put_pin(root, references.Pin(name, digest))
         for node in equal:
-            references.make_reference(node, homes[candidates[node]])
+            references.make_reference(node, path_of[candidates[node]])
 
 
 def _size(nodes: Iterable[Node]) -> int:

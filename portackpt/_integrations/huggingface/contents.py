@@ -39,7 +39,7 @@ def _path(name: str) -> str:
 
 
 def _for_optimizer(tensors: dict[str, Any], kept: set[str], optimizer: Any) -> dict[str, Any]:
-    """Those to be kept, and the frozen ones that the optimizer has too and knows by their paths."""
+    """The tensors in `kept`, and the optimizer's frozen ones, which it needs the paths of."""
     optimized = set(map(id, parameters_of(optimizer)))
     return {name: t for name, t in tensors.items() if name in kept or id(t) in optimized}
 

@@ -130,7 +130,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        """With the model once more, by whose paths the optimizer's state is known."""
+        """The model is restored again, since the optimizer's state is known by its paths."""
         if self.__resumes(checkpoint):
             contents.Weights(self.model).restore(
                 checkpoint,
@@ -161,7 +161,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._run_epoch(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """It loads the best checkpoint, and may delete the others."""
+        """Wait for the last save, since the Trainer now loads the best one and deletes others."""
         if self.__run:
             self.__run.wait()
             self.accelerator.wait_for_everyone()

@@ -93,9 +93,9 @@ class Run:
 
     @contextlib.contextmanager
     def drafting(self, run_folder: str) -> Iterator[None]:
-        """Around the Trainer's own saving, whose last steps are to write its state and to delete.
+        """Wraps the Trainer's saving, which ends by writing its state and deleting old folders.
 
-        The first of these writes the draft instead, and the second waits until that is durable.
+        Writing the state now writes the whole draft, and deleting waits until that is durable.
         """
         self.wait()
         args, state = self._trainer.args, self._trainer.state

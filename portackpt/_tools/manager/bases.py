@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.5
 
 
 class Bases:
-    """It goes by the catalog's last listing."""
+    """Chooses a base for each save, and guards those in use, as of the catalog's last listing."""
 
     def __init__(self, catalog: Catalog, *, is_incremental: bool) -> None:
         self._catalog, self._is_incremental = catalog, is_incremental
