@@ -95,15 +95,13 @@ def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
             writer.close()
 
 
-def write_tree(
-    root: Node, f: streams.FileLike, fsync: bool, progress: Progress, label: str | None = None
-) -> None:
+def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress) -> None:
     name = streams.name_of(f)
     _warn_of_suffix(name)
     with core_writer(f, fsync) as writer:
         awaited = writer.add(root, True)
         total = sum(node.nbytes for node in awaited) if progress else 0
-        with tracking(progress, label or f"Saving {name}", total) as advance:
+        with tracking(progress, f"Saving {name}", total) as advance:
             write_data(writer, awaited, advance)
 
 

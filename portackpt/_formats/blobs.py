@@ -57,7 +57,7 @@ class _Stream(io.RawIOBase):
 
 class _Buffered(io.BufferedReader):
     def read(self, size: int | None = -1) -> bytes:
-        """The size may be a stranger's word, and is set aside before anything is read."""
+        """BufferedReader allocates `size` bytes first, and a file may declare any size."""
         raw: Any = self.raw
         return super().read(size and min(size, raw._ranges.size))
 

@@ -21,7 +21,8 @@ from .blobs import Blob, Part, Request
 from .views import View
 
 
-def _own(key: int | None) -> int:
+def _dataset_of(key: int | None) -> int:
+    """The id of a dataset, given that or the id of its `Permuted` form."""
     return max(key or 0, ~(key or 0))
 
 
@@ -116,7 +117,7 @@ class FormatReader:
                 failed |= blobs.check(rest, keep_cached if only_checked else True)
         if progress and only_checked:
             progress(only_checked)
-        return [_own(key) for key, *_ in requests if self._views[key].blob in failed]
+        return [_dataset_of(key) for key, *_ in requests if self._views[key].blob in failed]
 
     def _gather(
         self,
@@ -134,7 +135,7 @@ class FormatReader:
             self._held[blob] = blob.read(), self._gathered.intersection(self._users[blob])
         whole, unread = self._held[blob]
         for key, start, size, address in wanted:
-            unread.discard(_own(key))
+            unread.discard(_dataset_of(key))
             found = self._views[key].gather(whole, start, size)
             ctypes.memmove(address, found.ctypes.data, size)
             if progress:

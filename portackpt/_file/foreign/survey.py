@@ -24,7 +24,7 @@ class ForeignTree:
     """Only in a file of ours do attributes, escapes and reserved names mean anything."""
 
     def __init__(self, file: Any, size: int) -> None:
-        self._file, self._budget = file, refusals.SizeLimit(size)
+        self._file, self._size_limit = file, refusals.SizeLimit(size)
         self._nodes: dict[Any, Node | None] = {}  # by address; None while a group is being read
         self._is_closed = False  # whether the file is known to have no external link
         self.is_ours = False
@@ -124,7 +124,7 @@ class ForeignTree:
         shape, datatype = dataset.shape, dataset.get_type()
         if shape is None:
             return atoms.ENCODERS[type(None)](None)
-        self._budget.charge(dataset, path)
+        self._size_limit.charge(dataset, path)
         first_block, true_shape = attrs.pop("first_block", None), attrs.pop("shape", None)
         annotation = attrs.pop("dtype", None)
         if datatype.get_class() == h5t.OPAQUE:

@@ -38,7 +38,7 @@ def handles(*names: str) -> Callable[[H], H]:
 
 
 class Resolver:
-    """What it returns may hold records still. So a cycle is no loop, and what is unused is free."""
+    """A value may still hold records, so a cycle needs no care and unused ones cost nothing."""
 
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
@@ -76,7 +76,7 @@ class Resolver:
     def unpickle(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
         start = file.tell()
         found = Unpickler(file, persistent_load).load()
-        if self._depth:  # bytes within a pickle, which that has been given credit for
+        if self._depth:  # a pickle within a pickle, whose bytes have been allowed for already
             self.spend((file.tell() - start) // 2)
         else:
             self.allow(file.tell() - start)

@@ -9,7 +9,6 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._file.writer import write_tree
 from ..._formats import STREAMED, open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
@@ -67,7 +66,7 @@ def convert(
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
             root = subtrees.root_of(top, losses) if subtree else file.root
-            write_tree(checkpoints.copy_of(file, root), destination, True, progress, label)
+            checkpoints.write(file, root, destination, progress, label)
             return edits.lines() + losses.lines()
         reader, size = PieceReader(file), shard_size or indexes.SHARD_SIZE
         path = _local(destination) or destination

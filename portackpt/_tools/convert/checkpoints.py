@@ -1,14 +1,39 @@
-"""A checkpoint as the source: sealed, edited, foreign or sharded."""
+"""Copies an open file into a sealed checkpoint, and notes what an unsealed one loses."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._file.writer import Streamed
+from ..._file.writer import Bytes, Streamed, core_writer
+from ..._storage.progress import Progress, tracking
+
+_SMALLEST_BATCH = 8 << 20
+
+
+def write(file: File, top: Node, destination: str, progress: Progress, label: str) -> None:
+    """Another thread reads the next batch while this one writes."""
+    with core_writer(destination, True) as writer, ThreadPoolExecutor(1) as pool:
+        awaited = writer.add(copy_of(file, top), True)
+        pieces = (piece for node in awaited for piece in node.data.pieces())
+        with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
+            coming = pool.submit(_next_batch, pieces)
+            while batch := coming.result():
+                coming = pool.submit(_next_batch, pieces)
+                writer.write([(piece.ctypes.data, piece.size) for piece in batch], advance)
+
+
+def _next_batch(pieces: Iterator[Bytes]) -> list[Bytes]:
+    batch, size = [], 0
+    while size < _SMALLEST_BATCH and (piece := next(pieces, None)) is not None:
+        batch.append(piece)
+        size += piece.size
+    return batch
 
 
 def copy_of(file: File, top: Node) -> Node:

@@ -90,7 +90,6 @@ def _rename_members(optimizer: Entry, visible: dict[Node, str]) -> None:
             children[last] = member.state.stored
     node.children["state"] = state
     for (_, group), keys in zip(node.children["param_groups"].items(), lists, strict=True):
-        items = {str(place): atoms.text("str", key) for place, key in enumerate(keys)}
         options: Any = group.children
         packed = atoms.pack("list", keys) if len(keys) >= atoms.SHORTEST_PACKED else None
-        options["params"] = packed or Node({"type": "list"}, items)
+        options["params"] = packed or atoms.list_of(atoms.text("str", key) for key in keys)

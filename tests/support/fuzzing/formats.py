@@ -68,6 +68,11 @@ def _trees():
     marked.note = base
     yield {key: each.state_dict() for key, each in run.items()}
     yield {"model": model(), "args": argparse.Namespace(at=pathlib.Path("a"), f=print)}
+    yield {
+        "optimizer": run["optimizer"],
+        "scheduler": torch.optim.lr_scheduler.LambdaLR(run["optimizer"], abs),
+        "others": (torch.Generator(), np.random.default_rng(0), torch.amp.GradScaler("cpu")),
+    }
     yield [base, base.t(), base[1], marked, nn.Parameter(base), base.to(torch.cfloat).conj()]
     yield {
         "sparse": (base.to_sparse(), base.to_sparse_csr()),
