@@ -183,6 +183,10 @@ class Table(dict):
     pass
 
 
+class Ordered(collections.OrderedDict):
+    pass
+
+
 class Mode(enum.Enum):
     FAST = 1
 
@@ -211,22 +215,26 @@ def test_another_object_is_data(protocol):
 
 
 def test_a_trusted_class_is_rebuilt_as_from_a_checkpoint():
-    tree = [Settings(), Table(a=1), torch.ones(2).as_subclass(Marked)]
+    tree = [Settings(), Table(a=1), Ordered(a=1), torch.ones(2).as_subclass(Marked)]
     with pytest.raises(portackpt.UntrustedError, match="rebuild=False"):
         portackpt.load(saved(tree))
-    assert_same(portackpt.load("in.pt", trusted=[Settings, Table, Marked]), tree)
+    assert_same(portackpt.load("in.pt", trusted=[Settings, Table, Ordered, Marked]), tree)
 
 
 class Pair:
+    def __init__(self, second):
+        self.state = {"w": torch.zeros(2)}, second
+
     def __getstate__(self):
-        return {"w": torch.zeros(2)}, {"w": torch.ones(2)}
+        return self.state
 
     def __setstate__(self, state):
         self.state = state
 
 
-def test_a_state_of_two_like_dicts_keeps_both():
-    assert_same(portackpt.load(saved(Pair()), trusted=[Pair]).state, Pair().__getstate__())
+@pytest.mark.parametrize("second", [None, {"w": torch.ones(2)}])
+def test_a_state_that_is_a_pair_is_not_taken_for_attributes_and_slots(second):
+    assert_same(portackpt.load(saved(Pair(second)), trusted=[Pair]).state, Pair(second).state)
     assert "form of state are left out" in "".join(portackpt.convert("in.pt", "out.safetensors"))
 
 

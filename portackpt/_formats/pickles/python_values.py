@@ -209,7 +209,9 @@ def _instance(resolver: Resolver, record: Record) -> Any:
     if record.pairs or record.items:
         attributes = resolver.attributes(record.state)
         items = resolver.entries(record) or dict(enumerate(record.items))
-        attrs = {**({"type": "list"} if record.items else {}), "class": record.name}
+        # Of Python's dicts, only an ordered one is pickled as a call without arguments.
+        kind = "list" if record.items else "" if record.is_new else "ordered_dict"
+        attrs = {**({"type": kind} if kind else {}), "class": record.name}
         return Group(attrs, items, {"attributes": attributes} if attributes else {})
     if not record.is_new:
         raise NotKnown

@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
-from ..._backends.allowed import DEFAULT
 from ..._core import MAX_RANK
+from ..._engine.trust import DEFAULT
 
 _LONGEST_NAME = 1024
 # Where torch defines the classes that `save` and `trusted` know by their public names.

@@ -147,7 +147,8 @@ class Resolver:
     def attributes(self, state: Any) -> dict[str, Any]:
         """An object's usual state: its dict, or that and its slots."""
         state = self.value(state)
-        tables = state if type(state) is tuple and len(state) == 2 else [state]
+        has_slots = type(state) is tuple and len(state) == 2 and state[1] is not None
+        tables = state if has_slots else [state]
         pairs = [pair for t in tables if t is not None for pair in self.of(t, dict).items()]
         found = dict(pairs)
         if len(found) < len(pairs) or not all(type(name) is str for name in found):

@@ -73,7 +73,8 @@ def _copied(top: Entry, source: str | None, notes: Notes) -> tuple[str, dict[str
     if not found.keys() - {f"{_GENERATION}.json"}:
         return None
     stem = weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_")
-    if not stem.startswith("adapter") and found.pop(_ADAPTER_CONFIG, None):
+    if not stem.startswith("adapter") and _ADAPTER_CONFIG in found:
+        del found[_ADAPTER_CONFIG]
         notes.add("the adapter that lies beside the model is left out")
     return stem, found
 
