@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import _core
 from .._errors import CorruptError
-from .._file import streaming
+from .._file import pools, streaming
 from .._storage import archives, streams
 from .._storage.progress import Advance
 
@@ -247,8 +247,8 @@ def _add_sums(sums: dict[Blob, int], requests: Sequence[Request]) -> dict[Blob, 
     count = min(_core.usable_cores(), 1 + total // _SUMMED_AT_ONCE)
     shares = [pieces[number::count] for number in range(count)]
     with ThreadPoolExecutor(count) as pool:
-        others = pool.map(sum_of, shares[1:])
-        found = [sum_of(shares[0]), *others]
+        others = [pools.begin(pool, sum_of, share) for share in shares[1:]]
+        found = [sum_of(shares[0]), *(result() for result in others)]
     for index, (blob, _, size, _) in enumerate(pieces):
         more = found[index % count][index // count]
         sums[blob] = zlib_ng.crc32_combine(sums[blob], more, size) if blob in sums else more

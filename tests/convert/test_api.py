@@ -42,6 +42,13 @@ def test_any_source_under_any_name_converts_to_any_target_in_pieces(kind, monkey
         assert_same(portackpt.load("back.h5"), tree)
 
 
+def test_a_large_file_converts_while_python_is_exiting(monkeypatch):
+    torch.save(tree := [torch.randn(2**20) for _ in range(5)], "in.pt")
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    convert("in.pt", "run.h5")
+    assert_same(portackpt.load("run.h5"), tree)
+
+
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_source_that_is_cut_short_is_an_error(kind):
     WRITERS[kind](weights(), "whole")

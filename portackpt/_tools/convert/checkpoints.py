@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from ..._file import pools
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node
 from ..._file.notes import Notes
@@ -22,9 +23,9 @@ def write(file: File, top: Node, destination: str, progress: Progress, label: st
         awaited = writer.add(copy_of(file, top), True)
         pieces = (piece for node in awaited for piece in node.data.pieces())
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
-            coming = pool.submit(_next_batch, pieces)
-            while batch := coming.result():
-                coming = pool.submit(_next_batch, pieces)
+            coming = pools.begin(pool, _next_batch, pieces)
+            while batch := coming():
+                coming = pools.begin(pool, _next_batch, pieces)
                 writer.write([(piece.ctypes.data, piece.size) for piece in batch], advance)
 
 
