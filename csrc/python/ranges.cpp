@@ -36,7 +36,8 @@ class Ranges {
     std::vector<std::uint32_t> no_sums;
     checkpoint::Differences no_differences;
     const WithoutGil released;
-    checkpoint::read_extents(*source_, extents, checkpoint::kDefaultBlockSize, options, no_sums, no_differences);
+    checkpoint::read_extents(*source_, extents, checkpoint::kDefaultBlockSize, options, no_sums,
+                             no_differences);
   }
 
   py::list map(const std::vector<std::tuple<py::str, py::tuple, std::uint64_t>>& tensors) const {
