@@ -19,7 +19,7 @@ _TRIED = 20  # so many paths are enough to find a prefix
 
 
 def nothing_matches(top: Entry, target: Any, findings: Findings) -> MismatchError:
-    saved = list(_ends(top))
+    saved = [] if top.type == "dict" and not top.children else list(_ends(top))
     # Outside `select` nothing counts as missing, so the target has to say what it has.
     own = findings.report.missing or [
         visit.path

@@ -122,6 +122,8 @@ class Findings:
             problems += (
                 _Problem(f"{p} is in the file but not in the target") for p in report.unexpected
             )
+            if report.missing and report.skipped:
+                self.advice.add(f"the file also has {listed(report.skipped, 5)}")
         lines = [f"{text}; {remedy}" if remedy else text for text, remedy, _ in problems]
         if len(problems) == 1 and not (problems[0].remedy or problems[0].is_refusal):
             skip = ", or pass strict=False to skip it" if report.restored else ", or check the file"

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from .._errors import Error, MismatchError
+from .._printable import listed
 from .node import TENSOR_GROUPS, VALUE, Node
 
 T = TypeVar("T")
@@ -73,10 +74,11 @@ def near(path: str, known: Iterable[str]) -> str:
 
 def _unmatched(argument: str, entries: list[str], known: Iterable[str]) -> Error:
     known = list(known)
-    listed = ", ".join(f"{entry!r}{near(entry, known)}" for entry in entries)
+    wrong = ", ".join(f"{entry!r}{near(entry, known)}" for entry in entries)
+    firsts = list(dict.fromkeys(path.partition("/")[0] for path in known if path))
     return MismatchError(
-        f"nothing matches {listed} in `{argument}`; correct or remove it (paths start at the root "
-        f"of the tree, like {next((path for path in reversed(known) if path), 'model/weight')!r})"
+        f"nothing matches {wrong} in `{argument}`; correct or remove it (paths start at the root "
+        f"of the tree, which has {listed(firsts, 5) or 'nothing under it'})"
     )
 
 

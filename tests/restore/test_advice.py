@@ -174,3 +174,20 @@ def test_the_class_rng_is_refused_in_place_of_an_instance(file):
     portackpt.save({"rng": portackpt.RNG()}, file)
     with pytest.raises(MismatchError, match=r"rng is the class RNG; write RNG\(\)$"):
         portackpt.restore({"rng": portackpt.RNG}, file)
+
+
+def test_a_key_of_another_name_is_pointed_out(file):
+    portackpt.save({"model_state_dict": (saved := Net(seed=1)).state_dict(), "step": 1}, file)
+    target = {"model": Net(seed=2), "step": 0}
+    with pytest.raises(MismatchError, match="root of the tree, which has model_state_dict, step"):
+        portackpt.restore(target, file, select="model")
+    with pytest.raises(MismatchError, match=r"`rename`.*the file also has model_state_dict"):
+        portackpt.restore(target, file)
+    portackpt.restore(target, file, rename={"model_state_dict": "model"})
+    assert_same(target["model"].state_dict(), saved.state_dict())
+
+
+def test_an_empty_file_is_called_so(file):
+    portackpt.Writer(file).commit()
+    with pytest.raises(MismatchError, match="the file has no state"):
+        portackpt.restore(Net(), file)

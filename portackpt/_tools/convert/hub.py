@@ -102,7 +102,7 @@ def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> 
         )
         inner = next((path for path in found if path != top.path), None)
         remedy = "give portackpt.save the model, not its state dict, or name a whole hub folder"
-        remedy = f"pass --subtree {inner}" if inner else remedy
+        remedy = f"pass --subtree {inner} (subtree={inner!r} in Python)" if inner else remedy
         raise UnsupportedError(
             f"{paths.shown(top.path)} is not a Transformers model, so it has no config; {remedy}, "
             "or convert to a file whose name ends in .safetensors"
