@@ -170,7 +170,9 @@ def test_a_zonal_object_is_made_final(clouds):
 
 def test_azure_shows_the_steps_that_another_client_saved(clouds):
     def save_elsewhere(step):
-        other = portackpt.CheckpointManager("fakeaz://c/run", storage_options={"client": 2})
+        # An older fsspec would give a background thread another file system, with no objects.
+        options = {"background": False, "storage_options": {"client": 2}}
+        other = portackpt.CheckpointManager("fakeaz://c/run", **options)
         fsspec.filesystem("fakeaz", client=2).objects = clouds.az.objects
         save_steps(other, [step])
 

@@ -55,6 +55,12 @@ def packed():
     return torch.quantize_per_tensor(torch.arange(8.0), 1.0, 0, torch.quint4x2)
 
 
+def of_an_unknown_dtype():
+    if not hasattr(ml_dtypes, "bcomplex32"):
+        pytest.skip("the format has every dtype of this ml_dtypes")
+    return np.ones(2, ml_dtypes.bcomplex32)
+
+
 def sparse(index):
     return torch.sparse_coo_tensor([[index]], [1.0], (2,), check_invariants=False)
 
@@ -85,12 +91,8 @@ CHANGES = [
     ("call unbind", lambda: torch.nested.nested_tensor([VALUES, VALUES[:2]]), lambda t: t.unbind()),
     ("call to_dense", VALUES.to_mkldnn, lambda t: t.to_dense()),
     ("mend its parts", lambda: sparse(5), lambda _: sparse(1)),
-    ("the tensor that it is a view of", lambda: packed()[2:], lambda _: packed()),
-    (
-        "convert it with astype",
-        lambda: np.ones(2, ml_dtypes.bcomplex32),
-        lambda array: array.astype(np.int8),
-    ),
+    ("the tensor that it is a view of", lambda: packed()[2:4], lambda _: packed()),
+    ("convert it with astype", of_an_unknown_dtype, lambda array: array.astype(np.int8)),
     (
         "store its fields in a dict",
         lambda: np.array([(1, "a")], [("n", "i4"), ("o", "O")]),

@@ -112,7 +112,8 @@ def in_the_tree(graph):
 def on_numpys_memory(graph):
     """Its parts cannot be resized."""
     parts = graph.crow_indices(), graph.col_indices(), graph.values()
-    borrowed = (torch.from_numpy(part.numpy().copy()) for part in parts)
+    # Slices, since an older torch refuses the strides of NumPy's empty arrays.
+    borrowed = (torch.from_numpy(np.resize(part.numpy(), 16))[: len(part)] for part in parts)
     return in_the_tree(torch.sparse_csr_tensor(*borrowed, graph.shape, check_invariants=True))
 
 

@@ -6,6 +6,7 @@ Each name has a test in tests/backends/test_torch_private.py. The keys of state 
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -364,6 +365,13 @@ def reduce_tensor(tensor: torch.Tensor, storage: object, *, is_typed: bool) -> t
     return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, arguments, vars(tensor))
 
 
+def _users_of(storage: torch.UntypedStorage) -> int:
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return int(torch._C._storage_Use_Count(storage._cdata))
+    # torch 2.6 binds that only in its CUDA builds. There the count follows the object's vtable.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
+
+
 def has_private_memory(tensor: torch.Tensor) -> bool:
     """Whether nothing but this Python object leads to the tensor's memory.
 
@@ -372,7 +380,7 @@ def has_private_memory(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     return bool(
         tensor._use_count() == 1  # type: ignore[attr-defined]
-        and torch._C._storage_Use_Count(storage._cdata) == 2  # the tensor and `storage`
+        and _users_of(storage) == 2  # the tensor and `storage`
         and storage.resizable()
         and not (tensor.is_cpu and storage.is_shared())
         and not weakref.getweakrefcount(tensor)
