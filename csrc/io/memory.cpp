@@ -16,8 +16,6 @@ namespace {
 constexpr std::uint64_t kHugePage = 2 << 20;
 constexpr std::uint64_t kLargeBlock = 256 << 10;
 
-std::uint64_t address_of(const char* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
-
 Memory allocate_aligned(std::size_t size, std::size_t alignment) {
   const std::align_val_t aligned{alignment};
   return {static_cast<char*>(::operator new(size, aligned)),
@@ -43,6 +41,8 @@ std::vector<Memory> map_separable_pages(std::size_t count) {
   return pages;
 }
 #else
+std::uint64_t address_of(const char* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
 // Unmapping a hole fails if the process has too many mappings. Then only the addresses stay.
 void unmap(char* start, std::size_t size) {
   if (size != 0 && munmap(start, size) != 0) madvise(start, size, MADV_DONTNEED);
