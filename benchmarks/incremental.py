@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import os
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +14,9 @@ import transformers
 from measuring import evict, interleave, row
 
 import portackpt
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.s3 import BUCKET, s3_server
 
 
 class Run:
@@ -117,6 +122,13 @@ def main():
             managed(f"{name}: manager", *common, background=True)
             managed(f"{name}: manager, background=False", *common, background=False)
             row(f"{name}: bytes", f"{whole:,} | {new:,} | {new / whole:.2%}")
+    if shutil.which("weed"):
+        with (
+            tempfile.TemporaryDirectory(dir=options.folder) as data,
+            s3_server(Path(data).absolute()),
+        ):
+            url = f"s3://{BUCKET}"
+            managed("LoRA: manager, S3", Run(lora=True), url, options.rounds, background=True)
 
 
 if __name__ == "__main__":
