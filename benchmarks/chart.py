@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+import textwrap
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -21,7 +22,7 @@ def draw(axes, title, samples):
         label = f" {median:.0f}" if median >= 10 else f" {median:.1f}"
         axes.text(1.22 * max(medians), position, label, va="center", fontsize=8)
     axes.set_xlim(0, 1.2 * max(medians))
-    axes.set_title(title, fontsize=9, loc="left", weight="bold")
+    axes.set_title(textwrap.fill(title, 30), fontsize=9, loc="left", weight="bold")
     axes.set_xlabel("ms, median and range", fontsize=8)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)

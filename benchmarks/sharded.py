@@ -26,7 +26,7 @@ from torch.distributed.tensor import DTensor, Shard
 import portackpt
 from portackpt.distributed import StorageReader, StorageWriter
 
-OURS, PEER, GOAL = "portackpt", "FileSystemWriter, 1 thread", 1.5
+OURS, PEER = "portackpt", "FileSystemWriter, 1 thread"
 THREADS = {PEER: 1, "FileSystemWriter, 2 threads": 2, "FileSystemWriter, 8 threads": 8}
 READERS = {OURS: (StorageReader, OURS), "FileSystemReader": (dcp.FileSystemReader, PEER)}
 
@@ -89,7 +89,7 @@ def compare(title, works, rounds, before, after=None, needs=0):
             print(f"  {name:30}{1000 * wall:7.0f} ms {spread:14}{1000 * cpu:7.0f} ms of CPU")
         ours = medians.pop(OURS)
         wall, cpu = (min(peer[n] for peer in medians.values()) / ours[n] for n in (0, 1))
-        print(f"  {wall:.2f} times as fast as the best peer (goal {GOAL}); {cpu:.2f} by CPU")
+        print(f"  {wall:.2f} times as fast as the best peer; {cpu:.2f} by CPU")
 
 
 def speed_of(workload, folder, options):
