@@ -19,7 +19,7 @@ from .._engine.match import Matcher
 from .._engine.site import Site
 from .._engine.survey import Survey
 from .._file.entry import Entry
-from .._file.limits import KeyLimits
+from .._file.limits import MOST_VALUES, KeyLimits
 from .._file.node import Node, malformed
 from .python.objects import OBJECT
 
@@ -227,11 +227,30 @@ def _join_index(fields: Any, *, is_table: bool = False) -> Any:
     return index
 
 
+def _checked_attrs(attrs: dict[Any, Any]) -> dict[Any, Any]:
+    """pandas deep-copies them in most operations, and goes through a tuple each time it recurs."""
+    seen: dict[int, Any] = {}
+    pending, repeated = [attrs], 0
+    while pending:
+        obj = pending.pop()
+        if id(obj) in seen:
+            if not isinstance(obj, tuple):
+                continue
+            if (repeated := repeated + len(obj)) > MOST_VALUES:
+                raise Unstorable(
+                    f"a pandas object whose attrs repeat over {MOST_VALUES:,} items of tuples",
+                    "use lists there",
+                )
+        seen[id(obj)], kind = obj, registry.kind_of(obj)
+        pending += () if kind.opaque else (child for _, child in kind.children(obj))
+    return attrs
+
+
 def _split_labelled(obj: Any) -> Fields:
     """What a frame and a series have in common."""
     fields: Fields = {"index": _split_index(obj.index)}
     if obj.attrs:
-        fields["attrs"] = dict(obj.attrs)
+        fields["attrs"] = _checked_attrs(dict(obj.attrs))
     if not obj.flags.allows_duplicate_labels:
         fields["unique_labels"] = True
     return fields
@@ -239,7 +258,7 @@ def _split_labelled(obj: Any) -> Fields:
 
 def _finish(obj: Any, fields: Fields, index: Any) -> Any:
     obj.index = index
-    obj.attrs = _of(dict, fields.get("attrs", {}))
+    obj.attrs = _checked_attrs(_of(dict, fields.get("attrs", {})))
     if fields.get("unique_labels") is True:
         obj.flags.allows_duplicate_labels = False
     return obj

@@ -64,6 +64,16 @@ def arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
     return ((visit.path, visit.obj) for visit in walk(root) if is_filled(visit.kind))
 
 
+def distinct_arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
+    """The same, entering each container once: a small file can have a million paths."""
+    entered: dict[int, Any] = {}
+
+    def is_new(obj: Any) -> bool:
+        return id(obj) not in entered and entered.setdefault(id(obj), obj) is obj
+
+    return ((visit.path, visit.obj) for visit in walk(root, "", is_new) if is_filled(visit.kind))
+
+
 def holds_state(obj: Any) -> bool:
     """Whether something in it is restored by its path, so that it cannot be replaced whole."""
     return any(visit.kind.stateful or visit.kind.is_matched for visit in walk(obj))

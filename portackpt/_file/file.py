@@ -214,6 +214,8 @@ class File:
         )
 
     def text(self, node: Node, path: str) -> str:
+        if node.children is not None:
+            raise malformed(path, "it has a group in place of a text")
         try:
             return atoms.read_text(node, self.raw(node))
         except UnicodeDecodeError:

@@ -123,7 +123,7 @@ class Arrays(Leaf):
         """On the CPU, JAX takes the memory that the core has read into."""
         made: dict[Node, Any] = {}
         for node, spec in specs.items():
-            if spec.device == META:
+            if spec.device == META and dtypes.to_numpy(spec.dtype) is not None:
                 made[node] = jax.ShapeDtypeStruct(node.shape, dtypes.to_numpy(spec.dtype))
         pending = [node for node in (*as_stored, *specs) if node not in made][::-1]
         while pending:

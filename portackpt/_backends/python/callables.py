@@ -69,7 +69,9 @@ class Call(Value):
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
         if survey.rebuild:
             function = node.get("function")
-            name = survey.file.text(function, path) if function and function.is_leaf else "code"
+            name = "code"
+            if function is not None and function.children is None:
+                name = survey.file.text(function, path)
             why = f"it is made by calling {name[:200]}, which portackpt never does"
             raise refusals.cannot_load(path, why, "get it as data from `load` with rebuild=False")
         return Role.FREE

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import linecache
 import sys
 import traceback
 import types
@@ -35,6 +36,9 @@ class Watch:
     def __init__(self, packages=()):
         self.is_on, self._packages = False, (*_OWN_PACKAGES, *packages)
         sys.addaudithook(self._hook)
+        # JAX reads the source of the stack's frames for any error, also one that we catch.
+        read = linecache.updatecache
+        linecache.updatecache = lambda *arguments: [] if self.is_on else read(*arguments)
 
     def _hook(self, event, args):
         if not self.is_on or not (event == "import" or event.startswith(_EFFECTS)):

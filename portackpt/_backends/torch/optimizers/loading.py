@@ -9,7 +9,7 @@ import torch
 
 from ...._engine.kind import Unstorable
 from ...._engine.placement import COUNTERS
-from ...._engine.walk import arrays_in, substitute
+from ...._engine.walk import distinct_arrays_in, substitute
 from ...._file import names
 from ...._file.node import UNOWNED, malformed
 from . import groups, state
@@ -77,6 +77,6 @@ def _copied(saved: Any, parameter: torch.Tensor) -> Any:
     """For a parameter that was tied when it was saved, and is not now."""
     copies = {
         id(t): t.clone() if path in COUNTERS else t.to(parameter.device, copy=True)
-        for path, t in arrays_in(saved)
+        for path, t in distinct_arrays_in(saved)
     }
     return substitute(copy.copy(saved), copies)
