@@ -201,8 +201,6 @@ class Entry:
         found = Entry(self.file, self.file.root).follow(home) if home else Entry.top(self.file)
         if found is None or found.node is None or found.type == "reference":
             raise malformed(self.path, f"it refers to {home!r}, which is not there")
-        if found.record is not None and found.record.type == "reference":  # it may lead back here
-            raise malformed(found.path, "its record is a reference")
         return found
 
     def resolved(self) -> Entry:

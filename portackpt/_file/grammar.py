@@ -62,7 +62,8 @@ def _problem_of_group(group: Node, children: dict[str, Node]) -> str | None:
             return "it has no dtype, or a negative size"
     if any(name in children and children[name].children is None for name in (KEYS, TENSORS)):
         return f"its {KEYS} or {TENSORS} is not a group"
-    for name, record in children[TENSORS].items() if TENSORS in children else ():
+    records = children[TENSORS].children if TENSORS in children else None
+    for name, record in (records or {}).items():  # also those under reserved names
         if record.type != "tensor_object" or record.children is None:
             return f"the record of {name!r} is not a tensor_object"
     name_lists = [children[name] for name in _NAME_LISTS if name in children]

@@ -3,6 +3,7 @@ import io
 import os
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,13 @@ def test_what_expands_too_far_to_be_loaded_can_be_converted():
     assert portackpt.open("run.h5").tensor("w", -1) == 1
     torch.save({"w": torch.ones(1, dtype=torch.uint8).expand(2**27)}, "in.pt")
     assert portackpt.open("in.pt").tensor("w", -1) == 1
+
+
+def test_a_call_of_a_sparse_tensor_is_only_data():
+    sparse = io.BytesIO()
+    torch.save(torch.ones(2).to_sparse(), sparse)
+    with zipfile.ZipFile(sparse) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["archive/data.pkl"] = members["archive/data.pkl"][:-1] + b")R."
+    with pytest.raises(portackpt.UnsupportedError, match="made by calling code"):
+        portackpt.load(io.BytesIO(hostile.zipped(members)))

@@ -259,3 +259,24 @@ def save_registered(file):
 
 def test_a_registration_comes_first(file):
     in_fresh_process(save_registered, file)
+
+
+def test_attrs_that_pandas_could_not_copy_are_refused_both_ways(pd, file):
+    def doubled(container):
+        value = container([1])
+        for _ in range(17):
+            value = container([value, value])
+        return value
+
+    series = pd.Series([1])
+    series.attrs = {"a": doubled(tuple)}
+    with pytest.raises(portackpt.UnsupportedError, match="use lists there"):
+        portackpt.save(series, file)
+    series.attrs = {"a": doubled(list)}
+    portackpt.save(series, file)
+    assert portackpt.load(file).attrs == series.attrs
+    root = forging.nodes_of(series)
+    root.children["attrs"] = forging.group("dict", {"a": forging.doubled("tuple", "attrs/a")})
+    forging.write(root, file)
+    with pytest.raises(portackpt.Error, match="attrs repeat"):
+        portackpt.load(file)

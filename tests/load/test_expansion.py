@@ -260,3 +260,11 @@ def test_layers_that_each_refer_to_the_next_load_however_many_they_are():
     loaded = list(round_trip(layers))
     assert [layer.following for layer in loaded[:-1]] == [[layer] for layer in loaded[1:]]
     assert loaded[-1](1) == 1
+
+
+def test_a_record_that_refers_to_its_own_tensor_is_refused(file):
+    records = group("dict", {".state": reference(".state")})
+    children = {"w": reference(".state"), ".state": torch.ones(2), ".tensors": records}
+    forging.write(group("dict", children), file)
+    with pytest.raises(portackpt.FormatError, match="is not a tensor_object"):
+        portackpt.load(file)

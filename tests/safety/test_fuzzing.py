@@ -36,6 +36,19 @@ def test_edited_files_of_other_libraries_are_loaded_or_refused(package, tmp_path
     assert totals["successful calls"] > totals["files"] > 180
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("package", "number"),
+    [("", 24951), ("jax", 696), ("jax", 41231)],
+    ids=["untied state that expands", "a dtype that JAX lacks", "a weak type that JAX refuses"],
+)
+def test_rare_edits_are_loaded_or_refused(package, number, tmp_path):
+    if package and package not in libraries.installed():
+        pytest.skip(f"{package} is not installed")
+    found, totals = in_fresh_process(fuzz, tmp_path, range(number, number + 1), package.split())
+    assert (found, totals["files"]) == ([], 1)
+
+
 def fuzz_formats(folder):
     running = formats.FormatCampaign(folder)
     return list(running.findings(range(500))), running.totals
