@@ -65,6 +65,10 @@ class Remote:
         return system
 
     @property
+    def is_http(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    @property
     def is_object_store(self) -> bool:
         """Whether it has no folders, and shows an object only once its upload is committed."""
         if is_a(self.back_end, "SSHFileSystem"):  # asynchronous, but it empties what it opens
@@ -98,7 +102,7 @@ class Remote:
     def _explain(self, error: BaseException) -> tuple[int, str]:
         # Over HTTP, fsspec calls a file missing whatever went wrong, a refused connection too.
         status = getattr(error.__cause__, "status", None)
-        if self.path.startswith(("http://", "https://")) and error.__cause__ and status != 404:
+        if self.is_http and error.__cause__ and status != 404:
             error = error.__cause__
         is_refusal = getattr(error, "status", None) in (401, 403)
         code = errno.EACCES if is_refusal else getattr(error, "errno", None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +13,7 @@ import torch
 from ... import _core
 from ..._engine.leaf import Memory, Spec
 from ..._errors import DeviceError
+from ..._file import pools
 from ..._file.file import File, Request
 from ..._file.node import Node
 from ..._file.pieces import Piece, pieces
@@ -139,10 +139,8 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
         for number, batch in enumerate(batches):
             for ahead in range(number + len(reads), min(number + SLOTS - 1, len(batches))):
                 slot = ring.slot(ahead)
-                wait: Callable[[], object] = functools.partial(read, slot, batches[ahead])
-                with contextlib.suppress(RuntimeError):  # no pool takes work once Python is exiting
-                    wait = pool.submit(wait).result if batches[1:] else wait
-                reads.append((slot, wait))
+                work = functools.partial(read, slot, batches[ahead])
+                reads.append((slot, pools.begin(pool, work) if batches[1:] else work))
             slot, wait = reads.popleft()
             wait()
             for node, target, piece, offset in batch:

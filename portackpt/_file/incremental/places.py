@@ -38,7 +38,7 @@ def bare_name(f: streams.FileLike) -> str:
         return os.path.basename(streams.name_of(f))
     if not isinstance(place, bytes):
         name = posixpath.basename(_path(place))
-        return urllib.parse.unquote(name) if _is_http(place) else name
+        return urllib.parse.unquote(name) if place.is_http else name
     folder, name = os.path.split(os.fsdecode(place))
     real_folder, real_name = os.path.split(os.path.realpath(os.fsdecode(place)))
     return real_name if real_folder == os.path.realpath(folder) else name
@@ -60,10 +60,6 @@ def _identity(f: Any) -> object:
     return status.st_dev, status.st_ino
 
 
-def _is_http(place: Remote) -> bool:
-    return place.path.startswith(("http://", "https://"))
-
-
 def _path(place: Remote) -> str:
     return place.path.partition("?")[0]
 
@@ -71,7 +67,7 @@ def _path(place: Remote) -> str:
 def _on(place: Remote, folder: str, name: str) -> streams.FileLike:
     from fsspec.core import OpenFile
 
-    if _is_http(place):  # the query may hold a token for the whole folder
+    if place.is_http:  # the query may hold a token for the whole folder
         name = urllib.parse.quote(name) + place.path.removeprefix(_path(place))
     opened: streams.FileLike = OpenFile(place.system, posixpath.join(folder, name))
     return opened

@@ -26,15 +26,14 @@ def root_of(top: Entry, notes: Notes) -> Node:
     root.attrs = {**root.attrs, **kept}
     children: Any = root.children
     children.update({METADATA: metadata} if (metadata := file.root.get(METADATA)) else {})
+    nodes = list(_homes(root))
     referents = {
-        each: Entry(file, each, top.path).referent()
-        for each in _homes(root)
-        if each.type == "reference"
+        each: Entry(file, each, top.path).referent() for each in nodes if each.type == "reference"
     }
     visible: dict[Node, str] = {}
     for path, each in paths.walk(root):
         visible[each] = min(path, visible.get(each, path))
-    for each in [each for each in _homes(root) if each.type == "optimizer"]:
+    for each in [each for each in nodes if each.type == "optimizer"]:
         _rename_members(Entry(file, each, top.path), visible)
     homes = _homes(root)
     for group, home in homes.items():

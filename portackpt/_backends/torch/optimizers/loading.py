@@ -20,9 +20,8 @@ class OptimizerLoading(NamedTuple):
 
     optimizer: Any
     restored: set[int]  # the indices of the parameters that get the saved state, or none
-    options: list[
-        groups.GroupOptions | None
-    ]  # the saved ones for each group; empty if none are taken
+    # The saved ones for each group; empty if none are taken.
+    options: list[groups.GroupOptions | None]
     filled: set[int]  # the ids of options that are filled, as parts of the tree
 
     def drop_state(self, _: object) -> None:
