@@ -1,5 +1,6 @@
 import contextlib
 import inspect
+import multiprocessing.forkserver
 import os
 import shutil
 from pathlib import Path
@@ -42,6 +43,7 @@ def _judge_every_file(request, tmp_path_factory):
         return
     folder = tmp_path_factory.getbasetemp() / f"spool-{os.urandom(8).hex()}"
     folder.mkdir()
+    multiprocessing.forkserver.ensure_running()  # first, or it would keep this folder for good
     os.environ[spool.VARIABLE] = str(folder)
     yield
     os.environ.pop(spool.VARIABLE, None)
