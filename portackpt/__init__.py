@@ -92,7 +92,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "__version__":
             return importlib.import_module("._core", __name__).VERSION
-        if name in ("distributed", "huggingface", "lightning"):
+        if name in ("distributed", "huggingface", "lightning", "testing"):
             return importlib.import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._file import paths
 from ..._file.entry import Entry
@@ -23,6 +23,7 @@ class Change(NamedTuple):
     path: str
     detail: str
     rank: Rank = UNRANKED
+    is_layout: bool = False  # no value differs: only an order, a tie, or `requires_grad`
 
     def __str__(self) -> str:
         return f"{self.what:7}  {paths.shown(self.path)}: {self.detail}"
@@ -60,9 +61,9 @@ class TreeComparison:
             self._is_taken = bool(patterns and step.is_matched(patterns)) or is_taken
             pending += [(each, self._is_taken) for each in reversed(self._visit(*step))]
 
-    def _note(self, path: str, detail: str, what: str = "changed", rank: Rank = UNRANKED) -> None:
+    def _note(self, path: str, detail: str, what: str = "changed", **more: Any) -> None:
         if self._is_taken or (self._patterns and self._patterns.matches(path)):
-            self.found.append((path, Change(what, path, detail, rank)))
+            self.found.append((path, Change(what, path, detail, **more)))
 
     def _is_repeat(self, *entries: Entry | None) -> bool:
         key = self._is_taken, *(each and (each.stored, each.record) for each in entries)
@@ -132,9 +133,9 @@ class TreeComparison:
                 news.setdefault(second, (first, path)),
             )
             if was[0] is not second:
-                self._note(path, f"no longer {relation} {paths.shown(was[1])}")
+                self._note(path, f"no longer {relation} {paths.shown(was[1])}", is_layout=True)
             if now[0] is not first:
-                self._note(path, f"now {relation} {paths.shown(now[1])}")
+                self._note(path, f"now {relation} {paths.shown(now[1])}", is_layout=True)
             if was[0] is not second or now[0] is not first or not (old.record or new.record):
                 return
 
@@ -146,7 +147,8 @@ class TreeComparison:
         # The axis of a quantized tensor's scales is part of what its values mean.
         for name in ["axis"] if self._values_only else names:
             if before.get(name) != after.get(name):
-                self._note(path, f"{name} {before.get(name)} -> {after.get(name)}")
+                detail = f"{name} {before.get(name)} -> {after.get(name)}"
+                self._note(path, detail, is_layout=name == "requires_grad")
 
     def _compare_datasets(self, path: str, old: Entry, new: Entry) -> None:
         if parts.holds_items(old.stored) and old.stored.dtype == "string":
@@ -171,7 +173,7 @@ class TreeComparison:
             return []
         common = [name for name in olds if name in news]
         if common != [name for name in news if name in olds]:
-            self._note(path, "its items are in another order")
+            self._note(path, "its items are in another order", is_layout=True)
         if any(
             old.stored.attrs.get(name) != new.stored.attrs.get(name) for name in ("type", "class")
         ):
