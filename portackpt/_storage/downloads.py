@@ -15,7 +15,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from . import web
-from .remote import Remote, is_a, replaced, version_of
+from .remote import Remote, is_a
 
 
 class _Connection(NamedTuple):
@@ -139,6 +139,4 @@ class RangedSource:
         return data
 
     def _require_same(self, info: dict[str, Any]) -> None:
-        fields = zip(version_of(self._connection.info), version_of(info), strict=True)
-        if any(old is not None and old != new for old, new in fields):
-            raise replaced()
+        web.require_same(self._connection.info, info)

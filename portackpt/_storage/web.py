@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import functools
 import random
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from fsspec.asyn import sync
 
-from .remote import replaced
+from .remote import replaced, version_of
 
 _PAUSES = (0.25, 0.5, 1, 2, 4)  # the longest, in seconds, before each further try
 _LONGEST_ASKED_PAUSE = 30
 _PASSING = (408, 429, 500, 502, 503, 504)
 _PARTIAL, _PAST_THE_END = 206, 416
+_SPAN = re.compile(r"bytes[ =]*([0-9]{1,20})-([0-9]{1,20})/([0-9]+|\*)", re.IGNORECASE)
+
+
+def require_same(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Of two `info`s. A strong ETag names the bytes, whenever each mirror got its copy of them."""
+    tag = old.get("ETag")
+    if tag and tag == new.get("ETag") and not tag.startswith("W/"):
+        old = {**old, "Last-Modified": None}
+    fields = zip(version_of(old), version_of(new), strict=True)
+    if any(None not in pair and pair[0] != pair[1] for pair in fields):
+        raise replaced()
 
 
 class _Answer(NamedTuple):
@@ -30,6 +43,19 @@ class _Answer(NamedTuple):
         size = {_PARTIAL: None, _PAST_THE_END: 0}.get(self.status, len(self.data))
         versions = {name: self.headers.get(name) for name in ("ETag", "Last-Modified")}
         return {"type": "file", "size": int(total) if total.isdecimal() else size, **versions}
+
+    def require_start(self, start: int) -> None:
+        """A file without checksums would take any bytes of the right length for its weights."""
+        told = self.headers.get("Content-Range")
+        if not told or len(self.data) == self.info["size"]:  # the whole file serves as well
+            return
+        span = _SPAN.fullmatch(told)
+        if not span or (int(span[1]), int(span[2]) + 1) != (start, start + len(self.data)):
+            raise OSError(
+                errno.EIO,
+                f"asked for the bytes from {start} on, but the server sent {len(self.data)} bytes "
+                f"as {told[:80]!r}; download the file whole, and read that copy",
+            )
 
 
 _Get = Callable[[dict[str, str]], _Answer]  # takes the request's headers
@@ -54,11 +80,10 @@ class WebFile:
         if self._whole is not None:  # the server ignores ranges
             return self._whole[start:end]
         answer = self._ask(f"{start}-{end - 1}")
-        if answer.status == _PAST_THE_END or any(
-            None not in (old, new) and old != new
-            for old, new in zip(self.info.values(), answer.info.values(), strict=True)
-        ):
+        if answer.status == _PAST_THE_END:
             raise replaced()
+        require_same(self.info, answer.info)
+        answer.require_start(start)
         return answer.data
 
 

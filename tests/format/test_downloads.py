@@ -1,6 +1,8 @@
 import asyncio
+import email.utils
 import errno
 import io
+import multiprocessing
 import random
 import threading
 import time
@@ -10,6 +12,7 @@ import zlib
 
 import fsspec
 import pytest
+import safetensors.torch
 import torch
 from support.trees import assert_same
 from support.web import Handler, serving
@@ -69,6 +72,27 @@ class Signed(Handler):
             self.answer_range(self.server.data)
 
 
+class Astray(Handler):
+    """`move` gives the first and last byte that it sends, and the range that it calls them."""
+
+    def do_GET(self):
+        data, asked = self.server.data, self.headers["Range"]
+        first, last = map(int, (asked or f"0-{len(data)}").removeprefix("bytes=").split("-"))
+        last, told = min(last, len(data) - 1), None
+        if asked and last - first > 100_000:
+            first, last, told = self.server.move(first, last)
+        told = told or f"bytes {first}-{last}"
+        self.answer(206, data[first : last + 1], {"Content-Range": f"{told}/{len(data)}"})
+
+
+class Mirrors(Handler):
+    """Each request reaches a mirror that got its copy at another time."""
+
+    def do_GET(self):
+        time = email.utils.formatdate(len(self.server.requests), usegmt=True)
+        self.answer_range(self.server.data, **{"Last-Modified": time, **self.server.headers})
+
+
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """The seconds that retries would have waited."""
@@ -101,6 +125,59 @@ def web():
 @pytest.fixture
 def signed():
     yield from server_of(Signed)
+
+
+@pytest.fixture
+def astray():
+    for server in server_of(Astray):
+        server.data = safetensors.torch.save(TREE)
+        yield server
+
+
+@pytest.fixture
+def mirrors():
+    yield from server_of(Mirrors)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda first, last: (first - 4, last - 4, None),
+        lambda first, last: (first + 4, last, None),
+        lambda first, last: (first + 4, last, f"bytes {first}-{last}"),
+        lambda first, last: (first - 4, last - 4, f"items {first}-{last}"),
+    ],
+)
+def test_an_answer_for_another_range_is_an_error_and_a_download_reads(astray, move, file):
+    astray.move = move
+    with pytest.raises(OSError, match=r"server sent .* download the file whole.*run\.h5"):
+        portackpt.load(astray.url, select="weight")
+    fsspec.filesystem("http").get_file(astray.url, file)
+    assert_same(portackpt.load(file)["weight"], TREE["weight"])
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_the_start_of_a_range_or_the_whole_file_is_a_sound_answer(astray, is_whole):
+    end = len(astray.data) - 1
+    astray.move = lambda first, last: (0, end, None) if is_whole else (first, last - 999, None)
+    assert_same(portackpt.load(astray.url, select="weight"), {"weight": TREE["weight"]})
+
+
+def test_mirrors_with_one_etag_serve_one_file_also_to_a_forked_worker(mirrors):
+    mirrors.headers = {}
+    assert_same(portackpt.load(mirrors.url), TREE)
+    with portackpt.open(mirrors.url) as checkpoint:
+        worker = multiprocessing.get_context("fork").Process(target=checkpoint.numpy, args=["bias"])
+        worker.start()
+        worker.join()
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize("tag", ["", 'W/"1"'])
+def test_without_a_strong_etag_another_time_means_another_file(mirrors, tag):
+    mirrors.headers = {"ETag": tag}
+    with pytest.raises(OSError, match="replaced while it was open"):
+        portackpt.load(mirrors.url)
 
 
 def test_a_url_that_refuses_head_takes_one_request_for_each_range(signed):
