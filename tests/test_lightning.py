@@ -460,6 +460,9 @@ def test_hyperparameters_come_from_a_file_and_a_misspelt_override_is_refused(tmp
         ("h.csv", "key,value\nlr,0.25\n\n"),
         ("h.csv", "value,key\n0.25,lr\n"),
         ("h.csv", "\ufeffValue, Key,note\r\n,,\r\n0.25, lr,tuned\r\n"),
+        ("h.csv", "KEY;VALUE\n\nlr;2.5E-01\n"),
+        ("h.csv", "key\tvalue\nlr\t0.25\n"),
+        ("H.YML", "lr: 25e-2"),
         ("h.yaml", "\ufeff# tuned\r\nlr: 0.25\r\n"),
     ],
 )
@@ -478,23 +481,52 @@ def test_a_hyperparameter_file_is_read_as_people_save_it(tmp_path, file, name, t
         ("h.yaml", b"lr: [", "not valid YAML"),
         ("h.yaml", "lr: 0.25".encode("utf-16"), "not UTF-8"),
         ("h.csv", b"\n", "is empty"),
-        ("h.csv", b"key;value\nlr;0.25", "'key;value' lacks a column"),
-        ("h.csv", b"key,value\nlr", "'lr' lacks a column"),
+        ("h.yaml", b"lr: 0.1\nlr: 0.25", "gives lr twice"),
+        ("h.yaml", b"LR: 0.25", "has LR where the checkpoint has lr"),
+        ("h.csv", b"lr,0.25", "starts with 'lr,0.25'.*`key,value`"),
+        ("h.csv", b"key,value\nlr", "line 2.*has 1 of the header's 2 columns"),
+        ("h.csv", b"key,value\n\nlr,0,25", "line 3.*has 3 of the header's 2 columns"),
+        ("h.csv", b"key;value\nlr;0,25", "line 2.*'0,25' for lr.*decimal point"),
+        ("h.csv", b"key,value\nlr,25%", "line 2.*'25%' for lr, which the checkpoint has as 0.5"),
+        ("h.csv", b"key,value\nbias,FALSCH", "'FALSCH' for bias"),
+        ("h.csv", b"key,value\nlr,0.1\nlr,0.25", "gives lr twice"),
     ],
 )
 def test_a_hyperparameter_file_that_cannot_be_read_says_why(tmp_path, file, name, data, words):
     saved(Task(lr=0.5), file)
     (tmp_path / name).write_bytes(data)
-    with pytest.raises(ValueError, match=f"{name}.* {words}"):
+    with pytest.raises(ValueError, match=f"(?s){name}.* {words}"):
         load_from_checkpoint(Task, file, hparams_file=tmp_path / name)
 
 
-def test_hyperparameters_that_fall_back_to_the_defaults_are_warned_of(tmp_path, file):
+def test_a_missing_hyperparameter_file_is_an_error(tmp_path, file):
     saved(Task(lr=0.5), file)
-    (tmp_path / "h.csv").write_text("lr,0.25")
-    for name, words in {"h.csv": "'lr,0.25', is skipped", "absent.yaml": "does not exist"}.items():
-        with pytest.warns(portackpt.PortackptWarning, match=words):
-            assert load_from_checkpoint(Task, file, hparams_file=tmp_path / name).hparams.lr == 0.1
+    with pytest.raises(FileNotFoundError, match=r"absent\.yaml"):
+        load_from_checkpoint(Task, file, hparams_file=tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("h.csv", 'key,value\nlr,1e-3\non,FALSE\nup, true\nall,"[1E3, \'1e3\']"\ntag,no\n'),
+        ("h.yaml", "lr: 1e-3\n'on': FALSE\nup: true\nall: [1.0E3, '1e3']\ntag: 'no'\n"),
+    ],
+)
+def test_flags_and_exponents_become_bools_and_floats(tmp_path, file, name, text):
+    saved(Open(0.5), file)
+    (tmp_path / name).write_text(text)
+    found = dict(load_from_checkpoint(Open, file, hparams_file=tmp_path / name).hparams)
+    expected = {"lr": 0.001, "on": False, "up": True, "all": [1000.0, "1e3"], "tag": "no"}
+    assert repr(found) == repr(expected)
+
+
+def test_the_table_that_lightning_wrote_gives_what_was_saved(tmp_path, file):
+    values = {"lr": 0.5, "clip": float("inf"), "seed": None, "run": "007", "on": "false"}
+    values |= {"betas": (0.9, 0.99), "tags": "1,2"}
+    saved(Open(**values), file)
+    pl.core.saving.save_hparams_to_tags_csv(tmp_path / "h.csv", values)
+    found = load_from_checkpoint(Open, file, hparams_file=tmp_path / "h.csv").hparams
+    assert_same(dict(found), values)
 
 
 def test_storage_options_open_the_urls_unless_they_are_a_hyperparameter(file):

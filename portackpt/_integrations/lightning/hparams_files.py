@@ -2,81 +2,133 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
+import io
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from ..._errors import warn
+import yaml
+
 from ..._storage import streams
 from . import packages
 
-_HEADER = ["key", "value"]
+_HEADER = ("key", "value")
+_SEPARATORS = ",;\t"
+_FLAGS = {"true": True, "false": False}
 
 
-def read(path: str | os.PathLike[str], storage_options: streams.StorageOptions) -> Any:
+class _Loader(yaml.SafeLoader):
+    """With the floats of YAML 1.2. PyYAML alone takes 1e-3 for a string."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)[eE][-+]?[0-9]+$"),
+    list("-+.0123456789"),
+)
+
+
+def read(
+    path: str | os.PathLike[str], storage_options: streams.StorageOptions, saved: Mapping[str, Any]
+) -> Any:
+    """`saved` has the checkpoint's own hyperparameters, which show what each key is meant to be."""
     name = streams.name_of(path)
-    reader = {".yaml": _yaml, ".yml": _yaml, ".csv": _csv}.get(os.path.splitext(name)[1].lower())
-    if reader is None:
+    extension = os.path.splitext(name)[1].lower()
+    if extension not in (".yaml", ".yml", ".csv"):
         raise ValueError(f"`hparams_file` takes a .yaml, .yml or .csv file, not {name}")
-    try:
-        with _on_disk(streams.with_options(path, storage_options)) as local:
-            return reader(local, name)
-    except FileNotFoundError:  # Lightning goes on too
-        warn(f"{name} does not exist, so the class's defaults are used; correct `hparams_file`")
-        return {}
-    except UnicodeDecodeError:
-        raise ValueError(f"{name} is not UTF-8; save it in that encoding") from None
-
-
-@contextlib.contextmanager
-def _on_disk(f: streams.FileLike) -> Iterator[str]:
-    source = streams.open_source(f)
-    if isinstance(source, bytes):
-        yield os.fsdecode(source)
-        return
     with tempfile.TemporaryDirectory() as folder:
-        streams.download(source, copy := os.path.join(folder, "hparams"))
-        yield copy
-
-
-def _yaml(path: str, name: str) -> Any:
-    import yaml
-
-    with open(path, encoding="utf-8") as file:
+        source = streams.open_source(streams.with_options(path, storage_options))
+        copy = Path(folder, "hparams")
+        if not isinstance(source, bytes):
+            streams.download(source, str(copy))
         try:
-            top = yaml.compose(file, yaml.SafeLoader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{name} is not valid YAML; correct it. {error}") from None
+            local = Path(os.fsdecode(source)) if isinstance(source, bytes) else copy
+            text = local.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"{name} is not UTF-8; save it in that encoding") from None
+        if extension == ".csv":
+            return _csv(text, name, saved)
+        copy.write_text(_tagged_yaml(text, name, saved))
+        return packages.each("core.saving.load_hparams_from_yaml")[0](copy)
+
+
+def _tagged_yaml(text: str, name: str, saved: Mapping[str, Any]) -> str:
+    """The same document in ASCII, with a tag on each float that Lightning's loader would miss."""
+    try:
+        top = yaml.compose(text, _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{name} is not valid YAML; correct it. {error}") from None
     if top is None:
         raise _is_empty(name)
     if not isinstance(top, yaml.MappingNode):
         raise ValueError(f"{name} holds no mapping; write a line such as `lr: 0.1` for each value")
-    return packages.each("core.saving.load_hparams_from_yaml")[0](path)
+    _check_keys((str(key.value) for key, _ in top.value), name, saved)
+    return str(yaml.serialize(top))
 
 
-def _csv(path: str, name: str) -> Mapping[str, Any]:
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        rows = [row for row in csv.reader(file) if "".join(row).strip()]
-    if not rows:
-        raise _is_empty(name)
-    titles = [title.strip().lower() for title in rows[0]]
-    has_header = set(_HEADER) <= set(titles)
-    key, value = map(titles.index, _HEADER) if has_header else (0, 1)
-    if short := [row for row in rows[has_header:] if len(row) <= max(key, value)]:
+def _csv(text: str, name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The header tells the separator, and which column is which."""
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(text), delimiter=separator)
+        rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
+        if not rows:
+            raise _is_empty(name)
+        titles = [title.strip().lower() for title in rows[0][1]]
+        if set(_HEADER) <= set(titles):
+            break
+    else:
         raise ValueError(
-            f"{name}: the row {','.join(short[0])!r} lacks a column; start with the line "
-            "`key,value`, and put a comma between each key and its value"
+            f"{name} starts with {text.strip().splitlines()[0][:80]!r}, which is not its header; "
+            "make `key,value` the first line"
         )
-    if not has_header:
-        warn(
-            f"{name}: its first row, {','.join(rows[0])!r}, is skipped as a header, and keys are "
-            "taken from the first column; start with the line `key,value` or `value,key`"
+    key, value = map(titles.index, _HEADER)
+    found = []
+    for line, row in rows[1:]:
+        where = f"{name}: line {line}"
+        if len(row) <= max(key, value) or "".join(row[len(titles) :]).strip():
+            raise ValueError(
+                f"{where} has {len(row)} of the header's {len(titles)} columns; give it a key and "
+                f"a value, in quotes if that holds a {separator!r}"
+            )
+        found.append((row[key].strip(), _value(row[key].strip(), row[value], where, saved)))
+    _check_keys((each for each, _ in found), name, saved)
+    return dict(found)
+
+
+def _value(key: str, cell: str, where: str, saved: Mapping[str, Any]) -> Any:
+    """A table has no types, so a cell that is as Lightning wrote it gives the saved value."""
+    old = saved.get(key)
+    if key in saved and cell == ("" if old is None else str(old)):
+        return old
+    cell = cell.strip()
+    value = _FLAGS.get(cell.lower(), packages.each("core.saving.convert")[0](cell))
+    if isinstance(value, tuple) and not cell.startswith("("):
+        raise ValueError(
+            f"{where} has {cell!r} for {key}; write a number with a decimal point and no other "
+            "mark, or put a tuple in parentheses"
         )
-    convert = packages.each("core.saving.convert")[0]
-    return {row[key].strip(): convert(row[value]) for row in rows[1:]}
+    if isinstance(value, str) and isinstance(old, (int, float)) and cell[:1] not in ("'", '"'):
+        raise ValueError(
+            f"{where} has {cell!r} for {key}, which the checkpoint has as {old!r}; write it in "
+            "that way, or in single quotes if it is meant as text"
+        )
+    return value
+
+
+def _check_keys(keys: Iterable[str], name: str, saved: Mapping[str, Any]) -> None:
+    """A key that the class does not take is dropped, so its default would silently stand in."""
+    counts = Counter(keys)
+    absent = {str(key).lower(): key for key in saved if key not in counts}
+    for key, count in counts.items():
+        if count > 1:
+            raise ValueError(f"{name} gives {key} twice; remove one of the lines")
+        if key not in saved and (meant := absent.get(key.lower())):
+            raise ValueError(f"{name} has {key} where the checkpoint has {meant}; spell it so")
 
 
 def _is_empty(name: str) -> ValueError:

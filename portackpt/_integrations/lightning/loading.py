@@ -58,7 +58,7 @@ def load_from_checkpoint(
         packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
         if hparams_file is not None:
             key = cast(Any, cls).CHECKPOINT_HYPER_PARAMS_KEY
-            checkpoint[key] = hparams_files.read(hparams_file, options)
+            checkpoint[key] = hparams_files.read(hparams_file, options, checkpoint.get(key, {}))
         built = _build(cls, checkpoint, overrides)
         if isinstance(built, modules):
             _fill(built, checkpoint, strict, name)
