@@ -62,6 +62,7 @@ class File:
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
         self.is_foreign = False
+        self.lost_seal = False  # it is foreign, and was a checkpoint
         self.is_sequential = False  # reading it out of order is slow
         # Datasets of a foreign file, by id. Its reader refuses them for as long as they are here.
         self.edited: set[int] = set()
@@ -101,7 +102,7 @@ class File:
 
             self.is_foreign = True
             self._use(copy := read_foreign(source))
-            self.edited, self.dropped = copy.edited, copy.dropped
+            self.edited, self.dropped, self.lost_seal = copy.edited, copy.dropped, copy.lost_seal
         elif not self._open_other(otherwise(self._places[0], source)):
             raise refusal
 

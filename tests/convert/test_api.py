@@ -91,7 +91,7 @@ def test_an_edited_checkpoint_is_sealed_in_place_and_its_edits_are_named():
     with h5py.File("run.h5", "r+") as file:
         file["model/bias"][0] = 7
         file["step"][()] = 2
-    [note] = convert("run.h5", "run.h5")
+    [note] = convert("run.h5", "run.h5", accept_edits=True)
     assert note.startswith("changed since it was saved")
     assert note.endswith(": model/bias")
     model.bias.data[0] = 7
@@ -103,11 +103,30 @@ def test_what_an_edit_added_and_a_checkpoint_cannot_hold_is_reported_and_never_l
     with h5py.File("run.h5", "r+") as file:
         file.attrs["accuracy"] = 0.5
         file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
-    assert convert("run.h5", "sealed.h5") == [
+    assert convert("run.h5", "sealed.h5", accept_edits=True) == [
         "not kept, as a checkpoint cannot hold its kind: the attribute accuracy of the root, table"
     ]
     with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
-        convert("run.h5", "run.h5")
+        convert("run.h5", "run.h5", accept_edits=True)
+
+
+@pytest.mark.parametrize(
+    ("victim", "target", "words"),
+    [
+        ("w", "run.h5", "the data of w was edited or damaged"),
+        ("w", "out.safetensors", "the data of w was edited or damaged"),
+        ("lr", "out.h5", "small values cannot be checked"),
+    ],
+)
+def test_damage_in_a_file_that_h5py_once_opened_is_not_sealed(victim, target, words):
+    portackpt.save(tree := {"w": np.random.rand(900), "lr": 0.123}, "run.h5")
+    h5py.File("run.h5", "r+").close()
+    raw = bytearray(pathlib.Path("run.h5").read_bytes())
+    raw[raw.index(np.asarray(tree[victim]).tobytes())] ^= 1
+    pathlib.Path("run.h5").write_bytes(raw)
+    with pytest.raises(portackpt.CorruptError, match=rf"run\.h5: .*{words}.*accept_edits=True"):
+        convert("run.h5", target)
+    assert {p.name: p.read_bytes() for p in pathlib.Path().iterdir()} == {"run.h5": raw}
 
 
 @pytest.mark.parametrize("source", ["run.h5", "run.pt"])

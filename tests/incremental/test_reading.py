@@ -179,9 +179,9 @@ def test_accepting_an_edit_does_not_accept_damage_in_the_base(tree, base, file, 
     copy, whole = shutil.copy(base, tmp_path / "copy"), tmp_path / "whole.h5"
     flip_in(base, "frozen")
     with pytest.raises(portackpt.CorruptError, match=r"frozen in the base .* fails its checksum"):
-        portackpt.convert(file, whole)
+        portackpt.convert(file, whole, accept_edits=True)
     assert not whole.exists()
-    portackpt.convert(file, whole, base=copy)
+    portackpt.convert(file, whole, base=copy, accept_edits=True)
     assert_same(portackpt.load(whole), tree)
 
 

@@ -27,9 +27,9 @@ def restored(file, **options):
     return target
 
 
-def converted(file):
+def converted(file, *flags):
     new = file.with_name("new.h5")
-    assert main(["convert", str(file), str(new)]) == 0
+    assert main(["convert", str(file), str(new), *flags]) == 0
     return new
 
 
@@ -93,7 +93,7 @@ def test_an_edited_file_is_read_as_foreign_or_sealed_again(file):
     with pytest.raises(CorruptError, match="pass verify=False to accept an edit"):
         portackpt.load(file, foreign=True)
     assert_same(portackpt.load(file, foreign=True, verify=False), edited)
-    assert_same(portackpt.load(converted(file)), edited)
+    assert_same(portackpt.load(converted(file, "--accept-edits")), edited)
 
 
 def with_h5py(file, change):

@@ -29,10 +29,11 @@ _ENVIRONMENT = {
 _REMEDY = "use another copy, or, if you trust this one, read it with h5py and save what you need"
 
 
-def convert(original: str, copy: str) -> tuple[list[int], list[str]]:
+def convert(original: str, copy: str) -> tuple[list[int], list[str], bool]:
     """Write a sealed copy.
 
-    Returns the ids of its datasets that fail their old checksums, and the names of what it lacks.
+    Returns the ids of its datasets that fail their old checksums, the names of what it lacks, and
+    whether the original was once a checkpoint.
     """
     seconds = SECONDS + SECONDS_PER_MIB * os.path.getsize(original) / 2**20
     report = Path(f"{copy}.json")
@@ -62,7 +63,7 @@ def convert(original: str, copy: str) -> tuple[list[int], list[str]]:
         raise _crash(ended.returncode, ended.stderr.decode(errors="replace"))
     outcome = json.loads(report.read_text())
     if "edited" in outcome:
-        return outcome["edited"], outcome["dropped"]
+        return outcome["edited"], outcome["dropped"], outcome["is_ours"]
     if outcome["error"] == "MemoryError":
         raise LimitError(f"reading it with h5py ran out of memory ({MEMORY >> 20} MiB); {_REMEDY}")
     if outcome["error"] == "OSError":

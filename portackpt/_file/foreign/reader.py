@@ -21,8 +21,11 @@ _LAYOUT = ("strides", "storage", "storage_offset")
 class ForeignReader:
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
-    def __init__(self, copy: _core.Reader, edited: Iterable[int], dropped: list[str]) -> None:
+    def __init__(
+        self, copy: _core.Reader, edited: Iterable[int], dropped: list[str], lost_seal: bool
+    ) -> None:
         self._copy, self.edited, self.dropped = copy, set(edited), dropped
+        self.lost_seal = lost_seal
 
     def nodes(self, node_class: type[Node], without: str) -> list[Node]:
         nodes = self._copy.nodes(node_class, without)
@@ -65,5 +68,5 @@ def read_foreign(source: bytes | Source) -> ForeignReader:
             original = os.path.join(folder, "original.h5")
             download(source, original)
         copy = os.path.join(folder, "sealed.h5")
-        edited, dropped = process.convert(original, copy)
-        return ForeignReader(_core.Reader(os.fsencode(copy), references.FEATURE), edited, dropped)
+        found = process.convert(original, copy)
+        return ForeignReader(_core.Reader(os.fsencode(copy), references.FEATURE), *found)

@@ -117,6 +117,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert.add_argument(
         "--old-format", action="store_true", help="write the format of torch before 1.6"
     )
+    convert.add_argument(
+        "--accept-edits",
+        action="store_true",
+        help="take a checkpoint that an HDF5 program has written to as it is, damage and all",
+    )
 
     for each in (inspect, verify, diff):
         each.add_argument(

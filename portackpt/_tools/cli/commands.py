@@ -133,6 +133,7 @@ def _convert(options: Namespace) -> int:
         shard_size=options.shard_size,
         old_format=options.old_format,
         trusted=options.trusted,
+        accept_edits=options.accept_edits,
         base=options.base,
         progress=_wants_bar(options),
     )

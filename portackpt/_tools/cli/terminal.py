@@ -25,7 +25,7 @@ TERMINATED = 143
 _REMEDIES = {
     UNSEALED: "read it with --foreign, or make a sealed copy with `portackpt convert`",
     DAMAGED_DATA: "use another copy of the file",
-    EDITED_DATA: "to accept an edit, seal the file with `portackpt convert`",
+    EDITED_DATA: "to accept an edit, seal the file with `portackpt convert --accept-edits`",
 }
 
 

@@ -36,13 +36,15 @@ def convert(
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
+    accept_edits: bool = False,
 ) -> list[str]:
     """Convert whatever `load` opens to the format that `dst`'s extension names.
 
     A `dst` that ends in "/" becomes a folder for Transformers' `from_pretrained`; only a config
     class from outside Transformers has to be `trusted`. With `subtree`, what is at that path takes
-    the place of the whole. Returns a line for each thing that the result does not hold as the
-    source did.
+    the place of the whole. A checkpoint that an HDF5 program has written to needs `accept_edits`,
+    since its edits cannot be told from damage. Returns a line for each thing that the result does
+    not hold as the source did.
     """
     source, destination = (streams.with_options(os.fspath(f), storage_options) for f in (src, dst))
     base, subtree = streams.with_options(base, storage_options), (subtree or "").strip("/")
@@ -55,6 +57,8 @@ def convert(
         naming(streams.name_of(source)),
         open_file(source, STREAMED, foreign=True, base=base) as file,
     ):
+        if not accept_edits:
+            checkpoints.refuse_edits(file)
         top, edits = _subtree(file, subtree), Notes()
         checkpoints.accept_edits(file, edits)
         losses = file.other.notes if file.other else Notes()

@@ -6,12 +6,14 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from ..._errors import EDITED_DATA, CorruptError, tagged
 from ..._file import pools
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from ..._file.writer import Bytes, Streamed, core_writer
+from ..._printable import listed
 from ..._storage.progress import Progress, tracking
 
 _SMALLEST_BATCH = 8 << 20
@@ -59,8 +61,20 @@ def copy_of(file: File, top: Node) -> Node:
     return root
 
 
+def refuse_edits(file: File) -> None:
+    """Sound tensors are no proof: only the seal vouches for small values, such as a step count."""
+    if not file.lost_seal:
+        return
+    changed = listed(file.paths_of(sorted(file.edited)), 20)
+    found = f"the data of {changed} was edited or damaged" if changed else "its tensors are sound"
+    message = (
+        f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its small "
+        "values cannot be checked; pass accept_edits=True to take it as it is now"
+    )
+    raise tagged(CorruptError(message), EDITED_DATA)
+
+
 def accept_edits(file: File, notes: Notes) -> None:
-    """In a file that an HDF5 program has written to, a stale checksum is most likely an edit."""
     if file.edited:
         what = "changed since it was saved, by an edit or by damage, and taken as it is now"
         notes.add(what, *file.paths_of(sorted(file.edited)))
@@ -68,7 +82,7 @@ def accept_edits(file: File, notes: Notes) -> None:
 
 
 def note_foreign_losses(file: File, notes: Notes) -> None:
-    if file.is_foreign and "torch_version" not in file.root.attrs:
+    if file.is_foreign and not file.lost_seal:
         notes.add("HDF5 attributes that another program set, if any, are not kept")
     if file.dropped:
         notes.add("not kept, as a checkpoint cannot hold its kind", *file.dropped)
