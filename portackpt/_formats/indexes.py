@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -11,7 +12,7 @@ from collections.abc import Callable, Container
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
-from .._errors import CorruptError, FormatError, UnsupportedError
+from .._errors import CorruptError, FormatError, UnsupportedError, naming
 from .._file.notes import Notes
 from .._storage import streams
 from .._storage.folders import folder_at
@@ -36,7 +37,8 @@ def read(
     f: streams.FileLike, index: Part, read_shard: Callable[[str, str], Contents], notes: Notes
 ) -> Contents:
     """Tensors come in the index's order, followed by any that only a shard lists."""
-    homes, metadata = _parse(index)
+    with naming(index.name) if index.name else contextlib.nullcontext():
+        homes, metadata = _parse(index)
     tree: dict[str, Any] = dict.fromkeys(homes)
     versions: list[Any] = []
     metadata.pop(TOTAL, None)
@@ -70,8 +72,9 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
         raise FormatError("the JSON is not in UTF-8; save it in that encoding") from error
     except ValueError as error:
         raise CorruptError(
-            f"the JSON is damaged or cut short ({error}); use another copy"
+            f"the JSON is not valid, or is cut short ({error}); correct it, or use another copy"
         ) from error
+    index = index if isinstance(index, dict) else {}
     homes, metadata = index.get("weight_map"), index.get("metadata") or {}
     is_index = isinstance(homes, dict) and isinstance(metadata, dict)
     if not (is_index and all(isinstance(name, str) for name in homes.values())):

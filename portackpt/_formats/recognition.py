@@ -42,6 +42,11 @@ def _format_of(part: Part) -> str | None:
     return "index" if text.lstrip().startswith("{") else None
 
 
+def _is_named_as_index(f: streams.FileLike, part: Part) -> bool:
+    """So that an index with a comment in front, or an empty one, is refused as bad JSON."""
+    return streams.name_of(f).lower().endswith(".index.json") and not _format_of(part)
+
+
 class _Opening:
     def __init__(self, growth: Growth) -> None:
         self._growth, self._notes = growth, Notes()
@@ -49,7 +54,7 @@ class _Opening:
         self._parts: list[Part] = []
 
     def reader(self, f: streams.FileLike, part: Part) -> FormatReader:
-        if _format_of(part) == "index":
+        if _format_of(part) == "index" or _is_named_as_index(f, part):
             self._resolver.allow(part.size)
             contents = indexes.read(f, part, self._shard, self._notes)
         else:
@@ -108,7 +113,7 @@ def reader_for(
         f = location = folder.join(name)
         source = streams.open_source(location)
     part = Part(source, name, location)
-    if not (name or _format_of(part)):
+    if not (name or _format_of(part) or _is_named_as_index(f, part)):
         return None
     try:
         return _Opening(growth).reader(f, part)

@@ -204,6 +204,23 @@ def test_an_index_is_read_as_an_editor_saved_it(encoding):
     assert_same(portackpt.load(index), state)
 
 
+@pytest.mark.parametrize("path", ["hub", "hub/model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"weight_map": {},}', "not valid.*line 1 column"),
+        ('// mine\n{"weight_map": {}}', "not valid.*line 1 column 1"),
+        ("", "not valid"),
+        ("[]", "without a weight_map"),
+    ],
+)
+def test_an_index_that_cannot_be_read_is_named_with_the_cause(path, text, words):
+    Path("hub").mkdir()
+    Path("hub/model.safetensors.index.json").write_text(text)
+    with pytest.raises(portackpt.Error, match=rf"model\.safetensors\.index\.json: .*{words}"):
+        portackpt.load(path)
+
+
 def test_a_shard_is_read_once_however_the_index_spells_it():
     torch.save(tree := {"a": torch.ones(2), "b": torch.ones(3)}, "shard.bin")
     index = {"weight_map": {"a": "shard.bin", "b": ".//shard.bin"}}
