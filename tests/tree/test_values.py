@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support import forging
 from support.trees import assert_same, round_trip
 
 import portackpt
@@ -250,3 +251,36 @@ def test_nesting_past_the_limit_is_refused_before_anything_is_written(depth):
     with pytest.raises(portackpt.LimitError, match=r"<BytesIO>: .* nested .*; flatten"):
         portackpt.save(nested(depth), file)
     assert file.getvalue() == b""
+
+
+needs_strings = pytest.mark.skipif(np.__version__ < "2", reason="StringDType came with NumPy 2")
+
+
+@needs_strings
+@pytest.mark.parametrize("is_missing", [False, True])
+@pytest.mark.parametrize("missing", [None, math.nan, "n/a", "pandas.NA"])
+def test_strings_keep_their_missing_value(missing, is_missing):
+    missing = pytest.importorskip("pandas").NA if missing == "pandas.NA" else missing
+    dtype = np.dtypes.StringDType(na_object=missing, coerce=is_missing)
+    array = np.array(["a", missing if is_missing else "None"], dtype)
+    for rebuild in True, False:
+        loaded = round_trip(array, rebuild=rebuild)
+        assert (loaded.dtype, repr(loaded)) == (dtype, repr(array))
+
+
+@needs_strings
+@pytest.mark.parametrize("missing", [None, math.nan])
+def test_a_missing_string_is_read_from_a_file_that_does_not_name_the_missing_value(file, missing):
+    array = np.array(["a", missing], np.dtypes.StringDType(na_object=missing))
+    root = forging.nodes_of({"names": array})
+    del root.at("names/dtype").children[".na_object"]
+    forging.write(root, file)
+    assert repr(portackpt.load(file)["names"]) == repr(array)
+
+
+@needs_strings
+def test_a_missing_value_of_another_kind_is_refused_by_save():
+    array = np.array(["a"], np.dtypes.StringDType(na_object=object()))
+    with pytest.raises(portackpt.UnsupportedError, match=r"names.* na_object .*use None"):
+        round_trip({"names": array})
+    assert round_trip(array.astype(np.dtypes.StringDType(na_object=None))).tolist() == ["a"]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import DTYPES, MAX_RANK
-from ..._engine.kind import Unstorable
+from ..._engine.kind import Parts, Unstorable
 from ..._file import dtypes
 from ..python.values import Record
 
@@ -75,6 +75,33 @@ def _description(dtype: np.dtype[Any]) -> dict[str, Any]:
     return {"description": description}
 
 
+def _strings(**options: Any) -> np.dtype[Any]:
+    """NumPy compares and prints a `na_object`, so it cannot be just anything that a file holds."""
+    missing = type(options.get("na_object"))
+    if missing not in (type(None), float, str) and missing.__name__ != "NAType":
+        raise Unstorable(
+            f"a StringDType whose na_object is a {missing.__name__}",
+            "use None, NaN, a string or pandas.NA",
+        )
+    made: np.dtype[Any] = np.dtypes.StringDType(**options)
+    return made
+
+
+class _Dtype(Record):
+    """The options of a StringDType lie under reserved names, which older readers ignore."""
+
+    def split(self, obj: Any) -> Parts:
+        options = {} if getattr(obj, "coerce", True) else {"coerce": False}
+        if hasattr(obj, "na_object"):
+            options["na_object"] = _strings(na_object=obj.na_object).na_object  # type: ignore[attr-defined]
+        return Parts(_description(obj), options)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        dtype = super().build(cls, blank, parts)
+        options = {k: v for k, v in parts.extras.items() if k in ("coerce", "na_object")}
+        return _strings(**options) if dtype.kind == "T" else dtype
+
+
 def _split(value: Any) -> dict[str, Any]:
     array = np.asarray(value)
     fields = {"dtype": array.dtype, "shape": array.shape, "scalar": array is not value}
@@ -95,8 +122,12 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     if dtype.hasobject:
         if dtype.kind == "V":
             raise ValueError("it is a structured array that holds objects")
-        if dtype.kind == "T" and not all(type(item) is str for item in data):
-            raise ValueError("its items are not strings")
+        if dtype.kind == "T" and (missing := [item for item in data if type(item) is not str]):
+            if not hasattr(dtype, "na_object"):  # the first releases did not store it
+                dtype = _strings(na_object=missing[0])
+            marker = dtype.na_object  # type: ignore[attr-defined]
+            if not all(item is marker or type(item) is type(marker) is float for item in missing):
+                raise ValueError("its items are not strings")
         array = np.empty(count, dtype)
         for index, item in enumerate(data):
             array[index] = item
@@ -105,7 +136,7 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
-DTYPE = Record(
+DTYPE = _Dtype(
     "numpy_dtype", None, _description, lambda description: dtype_of(description, itertools.count())
 )
 OTHER = Record(
