@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from support.ranks import on_ranks
 from support.training import Net, assert_same_training, batch, train, trained, weights
 from support.trees import assert_same
 from torch import nn, optim
@@ -150,3 +151,35 @@ def test_a_clone_goes_where_device_says_and_state_follows(accelerator):
 def test_a_prefix_that_matches_nothing_is_an_error():
     with pytest.raises(portackpt.MismatchError, match="'modle'"):
         portackpt.clone(trained(), {"modle": "cpu"})
+
+
+@pytest.mark.parametrize("victim", ["weight", "gradient"])
+def test_a_tensor_whose_storage_was_freed_is_refused_by_its_path(victim):
+    model = nn.Linear(2, 2)
+    model.weight.grad = torch.ones(2, 2)
+    (model.weight if victim == "weight" else model.weight.grad).untyped_storage().resize_(4)
+    with pytest.raises(portackpt.UnsupportedError, match=r"^model/weight: .* freed its storage"):
+        portackpt.clone({"model": model})
+
+
+def clone_under_fsdp():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4)
+    expected = model.weight.detach().clone()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    for _ in range(2):  # the first step leaves the gathered parameters without storage
+        with pytest.raises(portackpt.UnsupportedError, match=r"state_dict\(\)"):
+            portackpt.clone(model)
+        model(torch.ones(4)).sum().backward()
+    copied = portackpt.clone(model.state_dict())
+    model.weight.detach().zero_()
+    assert_same(copied["weight"].full_tensor(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU there")
+def test_an_fsdp2_model_is_refused_and_its_state_dict_is_copied():
+    on_ranks(2, clone_under_fsdp)

@@ -11,8 +11,8 @@ from .._engine.leaf import Leaf
 from .._engine.placement import DeviceSpec, Placement
 from .._engine.registry import kind_of
 from .._engine.walk import arrays_in
-from .._errors import UnsupportedError
-from .._file import atoms
+from .._errors import UnsupportedError, naming
+from .._file import atoms, paths
 from .._file.collector import collector_paused
 
 T = TypeVar("T")
@@ -31,12 +31,18 @@ def clone(obj: T, device: DeviceSpec = None) -> T:
         placement.check_all_matched(where.paths)
         cloner = _Cloner()
         arrays = where.arrays.values()
-        cloner.copy_arrays(
-            {
-                leaf: [(a.array, a.device) for a in arrays if a.leaf is leaf]
-                for leaf in where.leaves()
-            }
-        )
+        try:
+            cloner.copy_arrays(
+                {
+                    leaf: [(a.array, a.device) for a in arrays if a.leaf is leaf]
+                    for leaf in where.leaves()
+                }
+            )
+        except UnsupportedError:
+            for each in arrays:  # a batch does not know the paths, so find the one at fault
+                with naming(paths.shown(each.path)):
+                    each.leaf.duplicate([(each.array, each.device)])
+            raise
         cloned: T = cloner.copy(obj)
         for path, original, kind, _ in where.stateful if device is not None else ():
             kind.settle(cloner.copy(original), path, placement)
@@ -107,8 +113,9 @@ class _Cloner:
         except Exception as error:
             if any(arrays_in(obj)):
                 raise UnsupportedError(
-                    f"a {type(obj).__name__} holds tensors but cannot be copied ({error}); say how "
-                    "to take it apart with portackpt.register"
+                    f"a {type(obj).__name__} holds tensors but cannot be copied ({error}); clone "
+                    "its state_dict() if it has one, or say how to take it apart with "
+                    "portackpt.register"
                 ) from error
             while len(self._memo) > count:
                 self._memo.popitem()  # half-made copies

@@ -12,6 +12,8 @@ from torch import nn
 from ..._engine import registry
 from ..._engine.leaf import Memory, Spec
 from ..._engine.walk import arrays_in
+from ..._errors import UnsupportedError
+from ..._file.strides import span
 from . import identity, layout, subclasses, torch_private
 
 
@@ -24,11 +26,24 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether an ordinary tensor reaches past its storage, so that reading it would crash."""
+    if tensor.is_meta or not tensor.numel() or torch_private.intercepts_operations(type(tensor)):
+        return False
+    end = tensor.storage_offset() + span(tensor.shape, tensor.stride())
+    return bool(end * tensor.itemsize > tensor.untyped_storage().nbytes())
+
+
 def _copy_all(tensors: Sequence[torch.Tensor], devices: Sequence[str]) -> list[torch.Tensor]:
     """Plain tensors without history. A meta tensor has no values, so its copy is uninitialised."""
     sources = [t if subclasses.is_subclass(t) else torch_private.bare(t) for t in tensors]
     indices = [index for index, source in enumerate(sources) if is_ordinary(source)]
     ordinary = [sources[index] for index in indices]
+    if any(map(is_freed, ordinary)):
+        raise UnsupportedError(
+            "a tensor has no data to copy, since FSDP or offloading has freed its storage; copy the "
+            "model's state_dict() instead, or materialise the tensor first"
+        )
     shared = layout.overlaps([layout.place_of(each) for each in ordinary], ordinary.__getitem__)
     specs = []
     for position, (index, source) in enumerate(zip(indices, ordinary, strict=True)):
