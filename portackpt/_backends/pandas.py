@@ -355,6 +355,15 @@ class Table(Kind):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return self._join(parts.items)
 
+    def instead_of_object(self, parts: Parts) -> Any:
+        """Its fields, if a name or a category was an object and has become a dict."""
+        try:
+            self._join(parts.items)
+        except TypeError as error:
+            if "hashable" in str(error):
+                return parts.items
+        return None
+
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         return ()
 

@@ -280,3 +280,22 @@ def test_attrs_that_pandas_could_not_copy_are_refused_both_ways(pd, file):
     forging.write(root, file)
     with pytest.raises(portackpt.Error, match="attrs repeat"):
         portackpt.load(file)
+
+
+class Label:
+    def __init__(self, text):
+        self.text = text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda label: pd.Series([1], name=label),
+        lambda label: pd.Series(pd.Categorical([label])),
+        lambda label: pd.DataFrame({"a": [1]}, pd.Index([1], name=label)),
+        lambda label: pd.MultiIndex.from_tuples([(label, 1)]),
+    ],
+)
+def test_a_table_with_objects_for_names_or_categories_is_read_as_its_fields(file, make):
+    portackpt.save(make(Label("mine")), file)
+    assert "{'text': 'mine'}" in repr(portackpt.load(file, rebuild=False))
