@@ -508,7 +508,7 @@ def test_a_missing_hyperparameter_file_is_an_error(tmp_path, file):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("h.csv", 'key,value\nlr,1e-3\non,FALSE\nup, true\nall,"[1E3, \'1e3\']"\ntag,no\n'),
+        ("h.csv", "key,value\nlr,1e-3\non,FALSE\nup, true\nall,\"[1E3, '1e3']\"\ntag,no\n"),
         ("h.yaml", "lr: 1e-3\n'on': FALSE\nup: true\nall: [1.0E3, '1e3']\ntag: 'no'\n"),
     ],
 )

@@ -313,7 +313,9 @@ def test_an_edit_made_with_h5py_shows_with_foreign(command, diff):
     assert command("inspect", "--foreign", "new.h5").rows[1] == "w float32[4] cpu 16 B"
     status, _, err = command("verify", "--foreign", "new.h5")
     assert (status, "edited or damaged" in err) == (1, True)
-    assert err.endswith("; to accept an edit, seal the file with `portackpt convert --accept-edits`\n")
+    assert err.endswith(
+        "; to accept an edit, seal the file with `portackpt convert --accept-edits`\n"
+    )
 
 
 def test_it_needs_no_torch(diff):

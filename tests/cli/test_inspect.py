@@ -18,6 +18,7 @@ from support.processes import run_python
 from torch import nn
 
 import portackpt
+from portackpt._file.node import Node
 from portackpt._tools.listing.folding import fold
 
 pytestmark = pytest.mark.unjudged
@@ -115,7 +116,9 @@ def test_repeated_layers_fold_but_one_that_differs_stands_out(command):
         "layers/0/weight, layers/1/weight, layers/2/weight, ...",
         "0.40.weight float32[3, 2] cpu tied to layers/40/weight",
     ]
-    assert len(command("inspect", "run.h5", "--all").rows) == 3 + 48 * 3
+    rows = command("inspect", "run.h5", "--all").rows
+    assert sum(row.startswith("weight float32") for row in rows) == 48
+    assert sum(" tied to layers/" in row for row in rows) == 48
 
 
 def test_a_fold_never_passes_one_value_off_as_all(command):
@@ -255,3 +258,28 @@ def test_repeats_show_their_own_values_and_ties_when_nothing_is_folded(command):
     rows = command("inspect", "--all", "run.h5").rows
     assert [row for row in rows if row.startswith("n ")] == ["n int 0", "n int 1", "n int 2"]
     assert rows.count("w float32[1] cpu tied to 0/b/w") == 2
+
+
+def test_all_shows_what_lies_under_reserved_names(command):
+    model = nn.Linear(1, 1, bias=False)
+    model.notes = {"owner": "me"}
+    model.weight.origin = "hub"
+    portackpt.save({"model": model}, "run.h5")
+    assert "me" not in command("inspect", "run.h5").out
+    rows = command("inspect", "--all", "run.h5").rows
+    assert {".object dict", "owner str 'me'", "origin str 'hub'"} <= set(rows)
+    assert "origin str 'hub'" in command("inspect", "--all", "run.h5", "model/weight").rows
+    entries = json.loads(command("inspect", "--all", "--json", "run.h5").out)["entries"]
+    values = {entry["path"]: entry.get("value") for entry in entries}
+    assert values["model/.object/notes/owner"] == "me"
+
+
+@pytest.mark.unjudged
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_shared_groups_under_a_reserved_name_are_shown_once(command, options):
+    root, shared = forging.nodes_of({"a": 1}), Node({}, {})
+    for _ in range(40):
+        shared = Node({}, {".x": shared, ".y": shared})
+    root.children[".object"] = shared
+    forging.write(root, "run.h5")
+    assert 80 < len(command("inspect", "--all", "run.h5", *options).rows) < 100

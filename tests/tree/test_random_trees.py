@@ -1,14 +1,24 @@
 import collections
+import contextlib
+import dataclasses
+import enum
+import functools
 import io
+import json
+import pathlib
+import tempfile
+import types
+import warnings
 
 import numpy as np
 import torch
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 from support.trees import assert_same, bits, round_trip
 
 import portackpt
+from portackpt.__main__ import main
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.complex64]
 
@@ -77,3 +87,156 @@ def test_random_views_see_a_write_to_their_base_as_the_originals_do(data):
     for each in (tree, loaded):
         each[-1].copy_(torch.from_numpy(np.arange(120.0)).view(4, 5, 6))
     assert [bits(view) for view in loaded] == [bits(view) for view in tree]
+
+
+class Plain:
+    def __init__(self, held):
+        self.held = held
+
+    def method(self, *arguments):
+        pass
+
+
+class Pickled(Plain):
+    def __getstate__(self):
+        return [self.held]
+
+    def __setstate__(self, state):
+        [self.held] = state
+
+
+class Stateful(Plain):
+    def state_dict(self):
+        return {"count": 1}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Shows(Stateful):
+    def state_dict(self):
+        return [self.held]
+
+
+class Dotted(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Listing(list):
+    pass
+
+
+class Table(collections.defaultdict):
+    pass
+
+
+class Tagged(str):
+    pass
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    held: object
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def holding(make):
+    def attach(held):
+        made = make()
+        made.held = held
+        return made
+
+    return attach
+
+
+def hooked(held):
+    module = torch.nn.ReLU()
+    module.register_forward_hook(functools.partial(Plain.method, held))
+    return module
+
+
+def trained(held):
+    model = torch.nn.Linear(1, 1)
+    optimizer = holding(lambda: torch.optim.SGD(model.parameters()))(held)
+    return [model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+
+def cyclic(held):
+    made = Plain(held)
+    made.itself = made
+    return made
+
+
+# Each puts a value in another of the places that a file has for one.
+HOLDERS = [
+    *(Plain, Pickled, Stateful, Shows, Frozen, hooked, cyclic),
+    *map(holding, [Listing, Table, collections.OrderedDict, Tagged, torch.nn.Identity]),
+    holding(lambda: torch.ones(1)),
+    holding(lambda: torch.nn.Parameter(torch.ones(1))),
+    lambda held: Pair(held, Colour.RED),
+    lambda held: types.SimpleNamespace(held=held),
+    lambda held: collections.deque([held], 2),
+    lambda held: collections.UserDict(held=held),
+    lambda held: collections.defaultdict(list, held=held),
+    lambda held: functools.partial(max, held),
+    lambda held: Plain(held).method,
+    lambda held: {Plain(held): 1},
+    lambda held: {Plain(held)},
+    lambda held: slice(held),
+    lambda held: np.array([None, Plain(held)]),
+]
+SECRET = "s3cr3t"
+secrets = st.sampled_from(
+    [
+        *(SECRET, SECRET.encode(), "long " * 999 + SECRET, ["a"] * 20 + [SECRET]),
+        *(["long " * 99] * 20 + [SECRET], {SECRET: 1}, {(SECRET, 1): 1}, {SECRET}),
+    ]
+)
+rare_leaves = st.sampled_from(
+    [
+        *(torch.eye(2).to_sparse(), torch.Generator(), torch.float16, range(3), Colour.RED, len),
+        *(np.random.default_rng(0), np.dtype("i4,U2"), np.ma.array([1, 2], mask=[0, 1])),
+        *(np.array(["a", None], object), lambda: 0, portackpt.RNG()),
+    ]
+)
+
+
+def inspected(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["inspect", *arguments]) == 0
+    return out.getvalue()
+
+
+@given(
+    secrets,
+    st.lists(st.sampled_from(HOLDERS), min_size=1, max_size=3),
+    st.recursive(leaves | rare_leaves, containers, max_leaves=3),
+    st.booleans(),
+)
+def test_whatever_is_saved_is_read_as_data_and_inspect_shows_what_it_gives_away(
+    secret, holders, other, is_alone
+):
+    tree = holders[0](secret) if is_alone else holders[0]([secret, other])
+    for holder in holders[1:]:
+        tree = holder(tree)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", portackpt.PortackptWarning)
+        file = pathlib.Path(folder, "run.h5")
+        try:
+            portackpt.save(tree, file)
+        except portackpt.UnsupportedError:
+            reject()
+        portackpt.load(file, rebuild=False)
+        is_given_away = SECRET.encode() in file.read_bytes()
+        assert (SECRET in inspected("--all", str(file))) == is_given_away
+        listing = json.dumps(json.loads(inspected("--all", "--json", str(file)))["entries"])
+        if "long " not in str(secret):  # JSON leaves out values of more than 4 KiB
+            assert (SECRET in listing) == is_given_away

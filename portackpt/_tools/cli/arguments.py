@@ -54,7 +54,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
     inspect = command("inspect", "show paths, dtypes, shapes, devices, ties and sizes")
     inspect.add_argument("file", metavar="FILE", help=_FILE)
-    inspect.add_argument("--all", action="store_true", help="fold no repeats and cut no values")
+    inspect.add_argument(
+        "--all",
+        action="store_true",
+        help="show all that the file gives away: every repeat, whole texts, objects' attributes",
+    )
     inspect.add_argument("--json", action="store_true", help="list every path as JSON, for scripts")
     inspect.add_argument(
         "--stats",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from argparse import Namespace
 from collections import Counter
@@ -13,9 +14,11 @@ from ..._file import paths
 from ..._file.collector import collector_paused
 from ..._file.entry import Entry
 from ..._file.file import File
+from ..._file.node import TENSORS
 from ..._formats import open_file
 from ..._storage import streams
 from ..listing.matches import matches, pruned
+from ..listing.reserved import with_reserved
 from . import terminal
 
 
@@ -52,17 +55,22 @@ def _listing(file: File, options: Namespace) -> Iterable[str]:
     is_glob = any(mark in path for mark in "*?[") and not top.find(path)
     is_pruned = is_glob or len(options.paths) > 1
     if is_pruned:
-        node, path = top.stored, ""
+        path = ""
     else:
-        node = top.require(path, "leave the path out to see what there is").stored
+        top = top.require(path, "leave the path out to see what there is")
+    node = top.stored
     if options.json:
         from ..listing.document import document
 
-        return document(file, matches(node, patterns) if is_pruned else paths.walk(node, path))
+        entries = matches(node, patterns) if is_pruned else paths.walk(node, path)
+        if not options.all:
+            return document(file, entries)
+        record = paths.walk(top.record, paths.join(path, TENSORS)) if top.record else ()
+        return document(file, with_reserved(itertools.chain(entries, record)))
     from ..listing.outline import Outline
 
     node = pruned(node, patterns) if is_pruned else node
-    outline = Outline(file, node, path, whole=options.all, is_pruned=is_pruned)
+    outline = Outline(file, node, path, top.record, whole=options.all, is_pruned=is_pruned)
     return [f"{file.name}: {outline.summary}", *outline.lines()]
 
 
@@ -80,9 +88,9 @@ def _statistics(file: File, options: Namespace) -> Iterable[str]:
 
 @collector_paused()
 def _inspect(options: Namespace) -> int:
-    only_lists = not options.stats
+    only_lists = not (options.stats or options.all)
     with _open(options.file, options, only_lists=only_lists) as file, naming(file.name):
-        terminal.show((_listing if only_lists else _statistics)(file, options))
+        terminal.show((_statistics if options.stats else _listing)(file, options))
         if options.owns_process:
             # All is written, and freeing a large tree would take a tenth of the time.
             os._exit(terminal.OK)

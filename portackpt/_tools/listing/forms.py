@@ -107,7 +107,7 @@ def _group(node: Node, children: dict[str, Form]) -> Form:
     form = Form(short, "", sum([child.nbytes for child in children.values()]))
     kind = node.type
     is_one_line = kind in SEQUENCES or kind in SPELLED or kind in WRAPPERS
-    form.is_value = is_one_line and all(each.is_value for each in children.values())
+    form.is_value = is_one_line and all(c.is_value and n[0] != "." for n, c in children.items())
     if not form.is_value:
         form.children = children
     return form

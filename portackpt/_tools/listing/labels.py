@@ -16,7 +16,7 @@ def kind_of(node: Node) -> str:
     if node.is_tensor or kind in ARRAYS:
         return f"{kind} {dtypes.describe(node.attrs.get('dtype', node.dtype), node.tensor_shape)}"
     if kind in SEQUENCES and "class" not in node.attrs:
-        shape = node.shape if node.children is None else (sum(1 for _ in node.items()),)
+        shape = node.shape if node.children is None else (sum(n[0] != "." for n in node.children),)
         return dtypes.describe(kind, shape)
     return str(node.attrs.get("class", kind))
 

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 from ..._file import paths
 from ..._file.file import File
-from ..._file.node import METADATA, VALUE, Node
+from ..._file.node import METADATA, TENSORS, VALUE, Node
 from ..._printable import printable
 from .folding import fold, unfolded
 from .forms import Form, Forms
 from .labels import counted, size_text
-from .values import preview
+from .reserved import unveiled
+from .values import is_text, preview
 
 # One long name should not push every other row aside.
 _WIDEST = 56
@@ -21,16 +22,27 @@ _Row = tuple[str, str, str, str, str]
 
 
 class Outline:
-    """Of `top`, which lies at `path`. With `whole`, nothing is folded and no value is cut."""
+    """Of `top`, which lies at `path`, and has a `record` if it is a tensor with attributes.
+
+    With `whole`, nothing is folded, no value is cut, and reserved names are shown too.
+    """
 
     def __init__(
-        self, file: File, top: Node, path: str, *, whole: bool = False, is_pruned: bool = False
+        self,
+        file: File,
+        top: Node,
+        path: str,
+        record: Node | None = None,
+        *,
+        whole: bool = False,
+        is_pruned: bool = False,
     ) -> None:
         self._file, self._whole = file, whole
         self._rows: list[_Row] = []
         self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
         self._in_metadata = False
-        self._forms = Forms(top, path, file.incremental.paths if file.incremental else ())
+        shown = unveiled(top) if whole else top
+        self._forms = Forms(shown, path, file.incremental.paths if file.incremental else ())
         form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
         if incremental := file.incremental:
@@ -41,12 +53,19 @@ class Outline:
             if problem := incremental.open_base():
                 self.summary += f" ({printable(problem)})"
         if form.children and not path and "class" not in top.attrs:
-            self._add_children(form, [top], "", "")
+            self._add_children(form, [shown], "", "")
         else:
-            self._add(path or "/", form, [top], "", path)
+            self._add(path or "/", form, [shown], "", path)
+        if whole and record is not None:
+            self._add_apart(TENSORS, record)
         if not (path or is_pruned) and (metadata := file.root.get(METADATA)) is not None:
-            self._forms, self._in_metadata = Forms(metadata, METADATA), True
-            self._add(METADATA, self._forms.top, [metadata], "", METADATA)
+            self._in_metadata = True
+            self._add_apart(METADATA, metadata)
+
+    def _add_apart(self, name: str, node: Node) -> None:
+        node = unveiled(node) if self._whole else node
+        self._forms = Forms(node, name)
+        self._add(name, self._forms.top, [node], "", name)
 
     def lines(self, longest: int | None = None) -> list[str]:
         rows = self._rows[:longest]
@@ -69,7 +88,7 @@ class Outline:
             note = "tied to " + _listed(paths.shown(self._forms.home(node)) for node in nodes)
         elif form.in_base:
             note = "in the base"
-        elif form.is_value or (self._in_metadata and nodes[0].children is None):
+        elif self._shows_value(form, nodes[0]):
             shown = (preview(self._file, node, path, whole=self._whole) for node in nodes)
             note = _listed(shown)
         self._rows.append((indent + label, form.kind, form.device, form.size, note))
@@ -80,6 +99,11 @@ class Outline:
             if not any(row[-1] for row in self._rows[start:]):
                 self._plain_rows[form, indent] = self._rows[start:]
 
+    def _shows_value(self, form: Form, node: Node) -> bool:
+        if form.is_value or node.children is not None:
+            return form.is_value
+        return self._in_metadata or (self._whole and is_text(node))
+
     def _add_children(self, form: Form, nodes: list[Node], indent: str, path: str) -> None:
         names, forms = list(form.children), list(form.children.values())
         folds = unfolded(names) if self._whole or self._in_metadata else fold(names, forms)
@@ -87,7 +111,8 @@ class Outline:
         for label, positions in folds:
             name, child = names[positions[0]], forms[positions[0]]
             below = self._plain_rows.get((child, indent)) if name != VALUE else None
-            has_note = child.is_value or child.is_tie or child.in_base or self._in_metadata
+            has_note = child.is_value or child.is_tie or child.in_base
+            has_note = has_note or self._shows_value(child, groups[0][name])
             if below or not (child.children or has_note):
                 self._rows.append((indent + label, child.kind, child.device, child.size, ""))
                 self._rows += below or ()

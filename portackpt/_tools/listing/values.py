@@ -54,6 +54,11 @@ def is_small_value(node: Node) -> bool:
     return is_at_hand and node.attrs.get("type", "ndarray") != "ndarray"
 
 
+def is_text(node: Node) -> bool:
+    """Or bytes, or a packed list of strings."""
+    return node.dtype == "string" or node.type in ("str", "bytes")
+
+
 def value_of(file: File, node: Node, path: str) -> Any:
     """None, a bool, a finite number, a string, or lists and dicts of these."""
     if node.children is not None:
