@@ -74,8 +74,8 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
         raise CorruptError(
             f"the JSON is not valid, or is cut short ({error}); correct it, or use another copy"
         ) from error
-    index = index if isinstance(index, dict) else {}
-    homes, metadata = index.get("weight_map"), index.get("metadata") or {}
+    fields: Any = index if isinstance(index, dict) else {}
+    homes, metadata = fields.get("weight_map"), fields.get("metadata") or {}
     is_index = isinstance(homes, dict) and isinstance(metadata, dict)
     if not (is_index and all(isinstance(name, str) for name in homes.values())):
         raise FormatError(

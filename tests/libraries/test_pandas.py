@@ -290,12 +290,12 @@ class Label:
 @pytest.mark.parametrize(
     "make",
     [
-        lambda label: pd.Series([1], name=label),
-        lambda label: pd.Series(pd.Categorical([label])),
-        lambda label: pd.DataFrame({"a": [1]}, pd.Index([1], name=label)),
-        lambda label: pd.MultiIndex.from_tuples([(label, 1)]),
+        lambda pd, label: pd.Series([1], name=label),
+        lambda pd, label: pd.Series(pd.Categorical([label])),
+        lambda pd, label: pd.DataFrame({"a": [1]}, pd.Index([1], name=label)),
+        lambda pd, label: pd.MultiIndex.from_tuples([(label, 1)]),
     ],
 )
-def test_a_table_with_objects_for_names_or_categories_is_read_as_its_fields(file, make):
-    portackpt.save(make(Label("mine")), file)
+def test_a_table_with_objects_for_names_or_categories_is_read_as_its_fields(pd, file, make):
+    portackpt.save(make(pd, Label("mine")), file)
     assert "{'text': 'mine'}" in repr(portackpt.load(file, rebuild=False))

@@ -79,6 +79,23 @@ def pickled_call():
     return write({"x": Group({"args": arguments, "function": text("os.system")}, {"type": "call"})})
 
 
+def missing_strings():
+    """A StringDType array of "a" and None."""
+    none = Dataset("uint8", (0,), b"", {"type": "none"})
+
+    def false():
+        return Dataset("bool", (), b"\0", {"type": "bool"}, inline=True)
+
+    options = {"description": text("T"), ".coerce": false(), ".na_object": none}
+    fields = {
+        "data": Group({"0": text("a"), "1": none}, {"type": "list"}),
+        "dtype": Group(options, {"type": "numpy_dtype"}),
+        "scalar": false(),
+        "shape": Group({"0": integer(2)}, {"type": "tuple"}),
+    }
+    return write({"x": Group(fields, {"type": "numpy_other"})})
+
+
 def sharded():
     """The files of one directory, by name. Each of two shards has one column of `w`."""
     files = {}
@@ -107,10 +124,8 @@ def valid_files():
     files = {make.__name__: saved(make) for make in (*trees, *vector_libraries.TREES)}
     files["configs_as_objects"] = vector_libraries.configs_as_objects
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
-    files |= {
-        make.__name__: make
-        for make in (bcomplex32, small_floats, other_writer, later_additions, pickled_call)
-    }
+    forged = bcomplex32, small_floats, other_writer, later_additions, pickled_call, missing_strings
+    files |= {make.__name__: make for make in forged}
     return {name.replace("_", "-"): contents for name, contents in files.items()}
 
 

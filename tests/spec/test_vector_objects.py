@@ -34,6 +34,12 @@ def test_values_and_tensors_come_back_exactly(make):
     assert_same(load(make.__name__), make())
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="StringDType came with NumPy 2")
+def test_strings_come_back_with_their_missing_value():
+    expected = np.array(["a", None], np.dtypes.StringDType(na_object=None, coerce=False))
+    assert_same(load("missing_strings")["x"], expected)
+
+
 def test_twins_and_views_share_their_memory():
     tree = load("ties")
     tree["a"][4] = -1

@@ -22,7 +22,7 @@ _SEPARATORS = ",;\t"
 _FLAGS = {"true": True, "false": False}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """With the floats of YAML 1.2. PyYAML alone takes 1e-3 for a string."""
 
 
