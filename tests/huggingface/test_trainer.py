@@ -1,5 +1,7 @@
 """The expected values are those of the stock Trainer, left alone."""
 
+import contextlib
+import dataclasses
 import errno
 import json
 import os
@@ -60,7 +62,7 @@ def test_a_checkpoint_is_one_file_beside_the_trainers_state(runs, stock, ours, t
     assert steps_in(ours[0]) == steps_in(stock[0])
     mine, theirs = ours[0] / "checkpoint-4", stock[0] / "checkpoint-4"
     assert sorted(os.listdir(mine)) == OURS
-    assert (mine / OURS[1]).read_text() == (theirs / OURS[1]).read_text()
+    assert (mine / OURS[1]).read_text() == (theirs / OURS[1]).read_text() + "\n"
     with portackpt.open(mine / "state.h5") as checkpoint:
         saved = checkpoint["optimizer/state/model/transformer.wpe.weight/exp_avg"]
         assert checkpoint["scheduler"] == torch.load(theirs / "scheduler.pt")
@@ -122,11 +124,32 @@ def test_a_folder_that_the_stock_trainer_saved_over_resumes_as_the_stock_one(run
     assert_same(runs.outcome(runs.trained(runs.Ours, tmp_path, resume=True)), stock[1])
 
 
+@pytest.mark.parametrize("is_expected", [False, True])
+def test_weights_that_the_stock_trainer_saved_alone_over_ours_are_the_ones_resumed(
+    runs, tmp_path, is_expected
+):
+    options = {"max_steps": 2, "logging_steps": 99}  # so both write the same trainer_state.json
+    runs.trained(runs.Ours, tmp_path, learning_rate=0.5, **options)
+    newer = runs.trained(runs.Trainer, tmp_path, save_only_model=True, **options)
+    warning = pytest.warns(PortackptWarning, match="only a model")
+    with contextlib.nullcontext() if is_expected else warning:
+        resumed = runs.trained(
+            runs.Ours, tmp_path, resume=True, save_only_model=is_expected, **options
+        )
+    assert_same(runs.outcome(resumed)["model"], runs.outcome(newer)["model"])
+
+
+def test_weights_that_are_exported_into_a_checkpoint_leave_it_ours(runs, stock, ours, tmp_path):
+    copy_steps(ours[0], tmp_path, 10)
+    runs.trainer(runs.Ours, tmp_path).save_model(tmp_path / "checkpoint-10")
+    assert_same(runs.outcome(runs.trained(runs.Ours, tmp_path, resume=True)), stock[1])
+
+
 def test_a_faulty_path_leads_to_the_one_before_and_never_to_a_later_one(runs, ours, tmp_path):
     copy_steps(ours[0], tmp_path, 6, 8, 10)
     cut(tmp_path / "checkpoint-8/state.h5")
     began, path = [], str(tmp_path / "checkpoint-8")
-    with pytest.warns(PortackptWarning, match="checkpoint-8 is passed over"):
+    with pytest.warns(PortackptWarning, match="checkpoint-8 is passed over|checkpoint-10 of an"):
         runs.trained(runs.Ours, tmp_path, None, [first_step(runs, began)], resume=path)
     assert began == [6]
 
@@ -242,10 +265,18 @@ def test_the_trainers_own_checkpoint_on_a_signal_resumes(runs, stock, tmp_path):
     assert_same(runs.outcome(runs.trained(runs.Ours, tmp_path, resume=True)), stock[1])
 
 
-def test_the_folders_of_an_earlier_run_go_first(runs, ours, tmp_path):
-    copy_steps(ours[0], tmp_path, 10, 12)
-    runs.trained(runs.Ours, tmp_path, max_steps=4, save_total_limit=2)
-    assert steps_in(tmp_path) == [2, 4]
+@pytest.mark.parametrize("resume", [None, "checkpoint-2"], ids=["a second run", "going back"])
+def test_the_later_steps_of_an_earlier_attempt_are_set_aside_whole(runs, ours, tmp_path, resume):
+    copy_steps(ours[0], tmp_path, 2, 4, 10)
+    options = {"max_steps": 4, "save_steps": 4, "learning_rate": 0.5, "save_total_limit": 1}
+    with pytest.warns(PortackptWarning, match="checkpoint-4, checkpoint-10 of .* _set-aside-1"):
+        new = runs.trained(runs.Ours, tmp_path, resume=resume and tmp_path / resume, **options)
+    resumed = runs.trained(runs.Ours, tmp_path, resume=True, **options)
+    assert_same(runs.outcome(resumed), runs.outcome(new))
+    aside = tmp_path / "_set-aside-1"
+    assert steps_in(aside) == [4, 10]
+    back = runs.trained(runs.Ours, tmp_path / "again", resume=aside / "checkpoint-4")
+    assert_same(runs.outcome(back), ours[1])
 
 
 @pytest.mark.parametrize(
@@ -326,7 +357,7 @@ def test_save_model_writes_what_from_pretrained_reads(runs, tmp_path):
     made.save_model(tmp_path / "final")
     loaded = type(made.model).from_pretrained(tmp_path / "final")
     assert_same(dict(loaded.state_dict()), dict(made.model.state_dict()))
-    made = runs.trained(runs.Ours, tmp_path, runs.gpt2(runs.lora()), max_steps=2)
+    made = runs.trained(runs.Ours, tmp_path / "peft", runs.gpt2(runs.lora()), max_steps=2)
     made.save_model(tmp_path / "adapter")
     loaded = runs.peft.PeftModel.from_pretrained(runs.gpt2(), tmp_path / "adapter")
     assert_same(dict(loaded.state_dict()), dict(made.model.state_dict()))
@@ -425,6 +456,105 @@ def test_a_frozen_adapter_and_a_frozen_batch_norms_statistics_are_saved(runs, tm
     assert_same(runs.outcome(resumed), runs.outcome(expected))
 
 
+class Drifting(torch.nn.Module):
+    """A frozen part of a base model that changes as it is trained, as a router's bias does."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.count = where, 0
+        self.register_buffer("buffer", torch.zeros(16))
+        self.parameter = torch.nn.Parameter(torch.zeros(16), requires_grad=False)
+
+    def forward(self, hidden):
+        if self.where == "extra state":
+            self.count += 1
+        elif self.where == "buffer":
+            self.buffer = self.buffer + hidden.detach().mean((0, 1))
+        else:
+            self.parameter.data.add_(hidden.detach().mean((0, 1)))
+        return hidden + self.buffer + self.parameter + self.count / 10
+
+    def get_extra_state(self):
+        return {"count": self.count}
+
+    def set_extra_state(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize("where", ["buffer", "parameter", "extra state"])
+def test_what_training_changes_in_a_peft_base_goes_on_through_two_stops(runs, tmp_path, where):
+    def make():
+        model = runs.gpt2(runs.lora())
+        model.base_model.model.transformer.ln_f = Drifting(where)
+        return model
+
+    expected = runs.trained(runs.Trainer, tmp_path / "stock", make(), save_strategy="no")
+    for step in 5, 9:
+        with pytest.raises(runs.StoppedError):
+            runs.trained(
+                runs.Ours, tmp_path, make(), [runs.At(step, runs.interrupt)], resume=step > 5
+            )
+    resumed = runs.trained(runs.Ours, tmp_path, make(), resume=True)
+    assert_same(runs.outcome(resumed), runs.outcome(expected))
+
+
+def test_the_buffers_of_a_quantized_base_are_left_out(runs, tmp_path):
+    model = runs.gpt2(runs.lora())
+    for name in "qweight", "scales":
+        model.base_model.model.transformer.ln_f.register_buffer(name, torch.ones(2))
+    runs.trained(runs.Ours, tmp_path, model, max_steps=2)
+    assert all(
+        "lora_" in key for key in portackpt.load(tmp_path / "checkpoint-2/state.h5")["model"]
+    )
+
+
+@dataclasses.dataclass
+class Moment:
+    value: torch.Tensor
+
+
+class Boxing(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            moment = self.state[each].setdefault("moment", Moment(torch.zeros_like(each)))
+            each.sub_(moment.value.lerp_(each.grad, 0.1), alpha=self.param_groups[0]["lr"])
+
+
+def test_an_optimizer_whose_state_needs_trust_gets_it_from_the_class(runs, tmp_path):
+    def run(cls, folder, **options):
+        model = runs.gpt2()
+        given = {"model": model, "optimizers": (Boxing(model.parameters()), None)}
+        return runs.outcome(runs.trained(cls, tmp_path / folder, given=given, **options))
+
+    expected, middle = run(runs.Ours, "whole"), tmp_path / "whole/checkpoint-4"
+    with pytest.raises(portackpt.UntrustedError, match=r"(?s)Moment.*`trusted = \[...\]` in its"):
+        run(runs.Ours, "refused", resume=middle)
+    trusting = type("Trusting", (runs.Ours,), {"trusted": [Moment]})
+    assert_same(run(trusting, "resumed", resume=middle), expected)
+
+
+def test_a_trained_parameter_outside_the_model_goes_on(runs, tmp_path):
+    def run(folder, **options):
+        model, scale = runs.gpt2(), torch.nn.Parameter(torch.ones(()))
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * scale)
+        given = {
+            "model": model,
+            "optimizers": (torch.optim.AdamW([*model.parameters(), scale]), None),
+        }
+        clearing = runs.At(None, None)
+        clearing.on_step_end = lambda *_, **__: setattr(scale, "grad", None)
+        made = runs.trained(runs.Ours, tmp_path / folder, None, [clearing], given=given, **options)
+        return runs.outcome(made) | {"scale": scale}
+
+    expected = run("whole")
+    assert expected["scale"] != 1
+    assert_same(run("resumed", resume=tmp_path / "whole/checkpoint-4"), expected)
+
+
 def test_a_subclass_keeps_its_own_saving(runs, stock, tmp_path):
     class Theirs(runs.transformers.Trainer):
         def _save_checkpoint(self, model, trial):
@@ -436,9 +566,12 @@ def test_a_subclass_keeps_its_own_saving(runs, stock, tmp_path):
             torch.save([], os.path.join(output_dir, "critic.pt"))
 
     behind = type("Behind", (runs.TrainerMixin, Theirs), {})
-    with pytest.warns(PortackptWarning, match=r"class Behind\(Theirs, TrainerMixin, Trainer\)"):
-        runs.trained(behind, tmp_path, max_steps=2)
+    with pytest.raises(TypeError, match=r"class Behind\(Theirs, TrainerMixin, Trainer\)"):
+        runs.trainer(behind, tmp_path)
+    behind._save_optimizer_and_scheduler = runs.TrainerMixin._save_optimizer_and_scheduler
+    runs.trained(behind, tmp_path, max_steps=2)
     assert sorted(os.listdir(tmp_path / "checkpoint-2")) == ["card.md", *OURS]
+    shutil.rmtree(tmp_path / "checkpoint-2")
     ahead = type("Ahead", (Theirs, runs.TrainerMixin, runs.Trainer), {})
     assert_same(runs.outcome(runs.trained(ahead, tmp_path)), stock[1])
     assert sorted(os.listdir(tmp_path / "checkpoint-4")) == ["card.md", "critic.pt", *OURS]
@@ -500,3 +633,10 @@ def test_it_stands_aside_at_the_start(runs, tmp_path, engine):
     with pytest.warns(PortackptWarning, match=f"stands aside under {engine}"):
         made.train()
     assert {"model.safetensors", "optimizer.pt"} < set(os.listdir(tmp_path / "checkpoint-2"))
+
+
+def test_our_checkpoint_is_refused_where_the_mixin_stands_aside(runs, ours, tmp_path):
+    made = runs.trainer(runs.Ours, tmp_path)
+    made.is_fsdp_enabled = True
+    with pytest.raises(portackpt.UnsupportedError, match=r"under FSDP; call portackpt\.restore"):
+        made._load_from_checkpoint(str(ours[0] / "checkpoint-4"))

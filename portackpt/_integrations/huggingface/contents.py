@@ -10,16 +10,18 @@ import glob
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import extract_model_from_parallel
 
 from ..._api.restore import restore
 from ..._backends.rng import RNG
 from ..._backends.torch.optimizers.state import parameters_of
-from ..._errors import MismatchError, warn
+from ..._engine.trust import Trusted
+from ..._errors import MismatchError, UntrustedError, warn
 from ..._file.names import escape
 from ..._tools.checkpoint import Checkpoint
+from ..reseeding import reseed
+from .adapters import Adapted
 from .folders import FILE
 
 
@@ -34,6 +36,10 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
+def bare(model: Any) -> Any:
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
 def _path(name: str) -> str:
     return f"model/{escape(name)}"
 
@@ -44,74 +50,70 @@ def _for_optimizer(tensors: dict[str, Any], kept: set[str], optimizer: Any) -> d
     return {name: t for name, t in tensors.items() if name in kept or id(t) in optimized}
 
 
+def outside_of(model: Any, optimizer: Any) -> list[Any]:
+    """What the optimizer trains besides the model, such as a temperature of the loss."""
+    inside = set(map(id, model.parameters()))
+    return [parameter for parameter in parameters_of(optimizer) if id(parameter) not in inside]
+
+
 class Weights:
     """All of a model's state; or, of a peft model, what its base does not bring along."""
 
     def __init__(self, model: Any) -> None:
-        self.model = extract_model_from_parallel(model, keep_torch_compile=False)
-        self._adapters = list(getattr(self.model, "peft_config", None) or ())
-        self._saved_by_peft: set[str] | None = None
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
-
-    def _of_adapters(self) -> set[str]:
-        """peft is asked only once, since it may ask the hub whether the embeddings have grown."""
-        if self._saved_by_peft is None:
-            from peft import get_peft_model_state_dict
-
-            state = self.model.state_dict(keep_vars=True)
-            chosen = [get_peft_model_state_dict(self.model, state, a) for a in self._adapters]
-            ids = {id(tensor) for each in chosen for tensor in each.values()}
-            self._saved_by_peft = {name for name, t in self._tensors().items() if id(t) in ids}
-        return self._saved_by_peft
+        self.model = bare(model)
+        self._adapted = Adapted(self.model) if getattr(self.model, "peft_config", None) else None
 
     def to_save(self, optimizer: Any) -> tuple[dict[str, Any], list[str]]:
         """The state, and the paths in it to exclude."""
-        if not self._adapters:
+        if not (adapted := self._adapted):
             return self.model.state_dict(), []
-        statistics = {  # a frozen BatchNorm still updates these
-            id(buffer)
-            for module in self.model.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers()
-        }
-        changed = statistics | {id(p) for p, state in optimizer.state.items() if state}
-        tensors = self._tensors()
-        kept = {n for n, t in tensors.items() if t.requires_grad or id(t) in changed}
-        kept |= self._of_adapters()
-        state = _for_optimizer(tensors, kept, optimizer)
-        return state, [glob.escape(_path(name)) for name in state if name not in kept]
+        kept = adapted.kept(optimizer)
+        state = _for_optimizer(adapted.tensors(), kept, optimizer)
+        excluded = [glob.escape(_path(name)) for name in state if name not in kept]
+        state |= {key: m.get_extra_state() for key, m in adapted.with_extra_state().items()}
+        return state, excluded
 
-    def restore(self, folder: str, **parts: Any) -> None:
+    def restore(self, folder: str, trusted: Trusted, **parts: Any) -> None:
         """Restore the weights, and each of `parts` that the checkpoint has."""
-        file = Path(folder, FILE)
+        file, model, select, owners = Path(folder, FILE), self.model, None, {}
         with Checkpoint(file) as checkpoint:
             target = {k: part for k, part in parts.items() if part is not None and k in checkpoint}
-            model, select = self.model, None
-            if self._adapters:
-                tensors = self._tensors()
+            if adapted := self._adapted:
+                tensors = adapted.tensors()
                 kept = [n for n, t in tensors.items() if t.requires_grad or _path(n) in checkpoint]
+                adapted.keep(kept)
+                owners = {
+                    k: m for k, m in adapted.with_extra_state().items() if _path(k) in checkpoint
+                }
                 model = _for_optimizer(tensors, set(kept), target.get("optimizer"))
                 if len(model) > len(kept):
-                    select = [*target, *(glob.escape(_path(name)) for name in kept)]
+                    select = [*target, *(glob.escape(_path(name)) for name in (*kept, *owners))]
+                model |= {key: module.get_extra_state() for key, module in owners.items()}
         try:
-            restore({"model": model, **target}, file, select=select)
+            restore({"model": model, **target}, file, select=select, trusted=trusted)
+        except UntrustedError as error:
+            raise UntrustedError(
+                f"{error}\nA Trainer takes that list as a class attribute: write `trusted = [...]` "
+                "in its class"
+            ) from None
         except MismatchError as error:
             raise MismatchError(
                 f"{error}\nA Trainer resumes only what it saved. To start a changed run from these "
                 f"weights, call portackpt.restore({{'model': model}}, {str(file)!r}, strict=False) "
                 "and leave out `resume_from_checkpoint`"
             ) from None
+        for key, module in owners.items():
+            module.set_extra_state(model[key])
 
 
-def restore_streams(folder: str, rank: int, ranks: int) -> None:
+def restore_streams(folder: str, args: Any, step: int) -> None:
     with Checkpoint(Path(folder, FILE)) as checkpoint:
         saved = checkpoint.load("rng")
-    if len(saved) == ranks:
-        RNG().load_state_dict(saved[rank])
-    else:
-        warn(
-            f"{folder}: it has random streams for {len(saved)} processes but this run has {ranks}, "
-            "so they are not restored"
-        )
+    if len(saved) == args.world_size:
+        RNG().load_state_dict(saved[args.process_index])
+        return
+    reseed(step, args.device)
+    warn(
+        f"{folder}: it has random streams for {len(saved)} processes but this run has "
+        f"{args.world_size}, so each gets new ones"
+    )

@@ -7,6 +7,7 @@ Trainer writes it last too.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 import shutil
@@ -18,12 +19,14 @@ import safetensors
 from accelerate.utils import gather_object
 
 from ..._errors import CorruptError, Error, warn
-from ..._tools.checkpoint import verify
+from ..._printable import listed
+from ..._tools.checkpoint import Checkpoint, verify
 from ..._tools.manager.catalog import is_damage
 
 FILE = "state.h5"
 TRAINER_STATE = "trainer_state.json"
 ARGUMENTS = "training_args.bin"
+OUR_ENDING = "\n\n"
 
 _NAME = re.compile(r"checkpoint-([0-9]+)")
 _STOCK_WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*.index.json")
@@ -32,9 +35,24 @@ _STOCK_OTHERS = ("optimizer.pt", _SCHEDULER, "scaler.pt", "rng_state*.pth", ARGU
 
 
 def is_ours(folder: str | Path) -> bool:
-    """Not if the stock Trainer has since saved the same step, and left our file lying there."""
-    is_stock = Path(folder, ARGUMENTS).exists() and Path(folder, _SCHEDULER).exists()
-    return Path(folder, FILE).exists() and not is_stock
+    """Not if the stock Trainer has since saved the same step, and left our file lying there.
+
+    Its weights may also have come from `save_model`, or from a save that was killed. So the folder
+    is of whoever wrote the state last, and ours ends in a blank line.
+    """
+    if not Path(folder, FILE).exists():
+        return False
+    state = Path(folder, TRAINER_STATE)
+    if not (Path(folder, ARGUMENTS).exists() and state.exists()):
+        return True
+    return state.read_text(errors="replace").endswith(OUR_ENDING)
+
+
+def has_optimizer(folder: Path) -> bool:
+    if not is_ours(folder):
+        return (folder / _SCHEDULER).exists()
+    with Checkpoint(folder / FILE) as checkpoint:
+        return "optimizer" in checkpoint or (folder / _SCHEDULER).exists()
 
 
 def _step_of(folder: Path) -> int | None:
@@ -134,22 +152,40 @@ def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path
     return None
 
 
-def prune(
-    written: list[Path], limit: int | None, best: str | None, faulty: Container[Path]
-) -> None:
-    """Apply `save_total_limit`, now that the last of the folders `written` by this run is durable.
+def set_aside(run: Path, now: int, spared: Container[Path]) -> None:
+    """Before a run's first save, at the step `now`, move another attempt's steps out of its way.
 
-    Folders that cannot be resumed from do not count. Another run's go before this run's.
+    The latest goes last, so a kill in between leaves that attempt to be resumed at its end.
+    """
+    later = [folder for step, folder in sorted(_by_step(run).items()) if step >= now]
+    if not (moved := [f for f in later if _is_finished(f) and f.resolve() not in spared]):
+        return
+    # The Trainer does not upload a name that starts with an underscore.
+    names = (run / f"_set-aside-{number}" for number in itertools.count(1))
+    aside = next(name for name in names if not name.exists())
+    aside.mkdir(exist_ok=True)
+    for folder in moved:
+        with contextlib.suppress(FileNotFoundError):  # nodes may share the disk after all
+            folder.rename(aside / folder.name)
+    warn(
+        f"{run}: this run saves step {now}, so {listed([f.name for f in moved], 5)} of an earlier "
+        f"attempt went to {aside.name}; resume from there, move them back, or delete them"
+    )
+
+
+def prune(written: Path, limit: int | None, best: str | None, faulty: Container[Path]) -> None:
+    """Apply `save_total_limit`, now that the folder `written` is durable.
+
+    Folders that cannot be resumed from do not count.
     """
     if limit is None or limit <= 0:
         return
-    folders, now = _by_step(written[-1].parent), _step_of(written[-1]) or 0
+    folders, now = _by_step(written.parent), _step_of(written) or 0
     for step, folder in list(folders.items()):  # training has gone on, and may have begun another
         if step > now and not _is_finished(folder) and folder.resolve() not in faulty:
             del folders[step]
-    order = sorted(folders, key=lambda step: (folders[step] in written, step))
-    spared = {written[-1].name, Path(best or "").name}
-    others = [folders[step] for step in order if folders[step].name not in spared]
+    spared = {written.name, Path(best or "").name}
+    others = [folders[step] for step in sorted(folders) if folders[step].name not in spared]
     sound = [each for each in others if _is_finished(each) and each.resolve() not in faulty]
     kept = sound[::-1][: max(0, limit - (len(folders) - len(others)))]
     for folder in others:

@@ -13,6 +13,7 @@ import transformers
 from accelerate.utils import gather_object
 
 from ..._backends.rng import RNG
+from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, warn
 from . import contents, folders
 from .run import Run, uploads_checkpoints, why_unsupported
@@ -40,11 +41,13 @@ def _check_bases(cls: type) -> None:
             f"the Trainer of Transformers {transformers.__version__} has no {', '.join(missing)}, "
             "which TrainerMixin needs; install transformers==5.27.1, or leave the mixin out"
         )
+    decided = {name for base in cls.__mro__[: -len(later) - 1] for name in vars(base)}
     for base in later[: later.index(stock)]:
-        if skipped := [name for name in _REPLACED if name in vars(base)]:
-            warn(
-                f"TrainerMixin takes the place of {base.__name__}.{skipped[0]}; to run that too, "
-                f"write `class {cls.__name__}({base.__name__}, TrainerMixin, Trainer)`"
+        if skipped := [name for name in _REPLACED if name in vars(base) and name not in decided]:
+            raise TypeError(
+                f"TrainerMixin would take the place of {base.__name__}.{skipped[0]}, and so may "
+                f"lose state; write `class {cls.__name__}({base.__name__}, TrainerMixin, Trainer)` "
+                f"to run both, or `{skipped[0]} = TrainerMixin.{skipped[0]}` in it to skip that"
             )
 
 
@@ -53,10 +56,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     Write `class MyTrainer(TrainerMixin, Trainer)`. A save blocks if a callback has an `on_save`,
     which may read the folder; set `background_saves` to True or False to decide for yourself.
+    `trusted` is that of `portackpt.restore`, for classes in the state of an optimizer or a model.
     """
 
     background_saves: bool | None = None
+    trusted: Trusted = ()
     __run: Run | None = None
+    __tracked: contents.Weights | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         _check_bases(cls)  # not in __init__, which a Trainer in front of the mixin would not call
@@ -75,18 +81,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     @contextlib.contextmanager
     def __running(self) -> Iterator[Run]:
         try:
-            with Run(self) as self.__run:
+            with Run(self, self.__weights) as self.__run:
                 yield self.__run
         finally:
             self.__run = None
+
+    def __weights(self, model: Any = None) -> contents.Weights:
+        """One for each model, however often it is trained. `train` may build the model anew."""
+        model = contents.bare(self.model if model is None else model)
+        if self.__tracked is None or self.__tracked.model is not model:
+            self.__tracked = contents.Weights(model)
+        return self.__tracked
 
     def __draft(self, folder: str | None) -> Draft | None:
         return self.__run.draft_for(folder) if self.__run else None
 
     def __resumes(self, folder: str | None, part: str = "model") -> bool:
         """A part that the file lacks is left to the Trainer, since a subclass may have saved it."""
-        if not folder or not folders.is_ours(folder) or why_unsupported(self):
+        if not folder or not folders.is_ours(folder):
             return False
+        if reason := why_unsupported(self):
+            raise UnsupportedError(
+                f"{folder} was saved by TrainerMixin, which cannot resume under {reason}; call "
+                f"portackpt.restore({{'model': model}}, '{folder}/{folders.FILE}') before you make "
+                "the Trainer, and leave out `resume_from_checkpoint`"
+            )
         return part == "model" or contents.holds(folder, part)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -107,6 +126,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if draft := self.__draft(output_dir):
             draft.tree["optimizer"] = contents.unwrapped(self.optimizer)
+            if others := contents.outside_of(self.model, draft.tree["optimizer"]):
+                draft.tree["parameters"] = others
             draft.tree["scheduler"] = self.lr_scheduler.state_dict()
         else:
             super()._save_optimizer_and_scheduler(output_dir)
@@ -125,16 +146,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.__resumes(resume_from_checkpoint):
-            contents.Weights(self.model if model is None else model).restore(resume_from_checkpoint)
+            self.__weights(model).restore(resume_from_checkpoint, self.trusted)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         """The model is restored again, since the optimizer's state is known by its paths."""
         if self.__resumes(checkpoint):
-            contents.Weights(self.model).restore(
+            optimizer = contents.unwrapped(self.optimizer)
+            self.__weights().restore(
                 checkpoint,
-                optimizer=contents.unwrapped(self.optimizer),
+                self.trusted,
+                parameters=contents.outside_of(self.model, optimizer),
+                optimizer=optimizer,
                 scheduler=self.lr_scheduler,
                 scaler=self.accelerator.scaler,
             )
@@ -143,18 +167,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: str) -> None:
         if self.__resumes(checkpoint, "rng"):
-            contents.restore_streams(checkpoint, self.args.process_index, self.args.world_size)
+            contents.restore_streams(checkpoint, self.args, self.state.global_step)
         else:
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
         if self.__resumes(self.state.best_model_checkpoint):
-            contents.Weights(self.model).restore(self.state.best_model_checkpoint)
+            self.__weights().restore(self.state.best_model_checkpoint, self.trusted)
         else:
             super()._load_best_model()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         """Resumed at `max_steps`, the stock Trainer takes one more step before it looks."""
+        if self.__run:
+            self.__weights()  # it has to see the frozen parameters before training does
         if self.__run and self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:

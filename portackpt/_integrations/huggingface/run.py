@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from ..._errors import warn
 from ..._storage.folders import LocalFolder
 from ..._tools.manager.stopping import wait_on_exit
 from . import folders
@@ -41,11 +41,13 @@ def uploads_checkpoints(args: Any) -> bool:
 class Run:
     """Leaving a `with` block waits for the last save."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, weights: Callable[[], Weights]) -> None:
+        self._weights = weights
         self._trainer = trainer
         self._draft: Draft | None = None
         self._faulty: dict[Path, str] = {}
-        self._written: list[Path] = []
+        self._is_starting = False  # `train` has begun, and has not saved yet
+        self._resumed: list[Path] = []
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Run:
@@ -54,20 +56,27 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         wait_on_exit(self.wait, error)
 
-    @functools.cached_property
-    def _weights(self) -> Weights:
-        """Not before it is needed, since `train` may build the model anew."""
-        return Weights(self._trainer.model)
-
     def add_weights(self, draft: Draft) -> None:
-        draft.tree["model"], draft.exclude = self._weights.to_save(self._trainer.optimizer)
+        draft.tree["model"], draft.exclude = self._weights().to_save(self._trainer.optimizer)
 
     def to_resume(self, asked: Any) -> str | None:
+        self._is_starting = True
         if not asked:
             return None
         path, output = None if asked is True else Path(asked), Path(self._trainer.args.output_dir)
         found = folders.to_resume(path, output, self._faulty)
-        return str(found) if found else None
+        if found is None:
+            return None
+        self._resumed.append(found.resolve())
+        if not (self._trainer.args.save_only_model or folders.has_optimizer(found)):
+            warn(f"{found} holds only a model, so the optimizer and the schedule start afresh")
+        return str(found)
+
+    def _make_way(self, run: Path, step: int) -> None:
+        if self._trainer.args.should_save:
+            folders.set_aside(run, step, {*self._faulty, *self._resumed})
+        self._trainer.accelerator.wait_for_everyone()
+        self._is_starting = False
 
     def _saves_in_background(self) -> bool:
         """Only if nothing is about to read the folder."""
@@ -99,6 +108,8 @@ class Run:
         """
         self.wait()
         args, state = self._trainer.args, self._trainer.state
+        if self._is_starting:
+            self._make_way(Path(run_folder), state.global_step)
         draft = Draft(Path(run_folder, f"checkpoint-{state.global_step}"))
         marker = draft.folder / folders.TRAINER_STATE
         limit, dump_state = args.save_total_limit, state.save_to_json
@@ -132,6 +143,5 @@ class Run:
             self._prune(draft, limit, state.best_model_checkpoint)
 
     def _prune(self, draft: Draft, limit: int | None, best: str | None) -> None:
-        self._written.append(draft.folder)
         self._faulty.pop(draft.folder.resolve(), None)
-        folders.prune(self._written, limit, best, self._faulty)
+        folders.prune(draft.folder, limit, best, self._faulty)

@@ -19,7 +19,7 @@ def _text_of(dump_state: Callable[[str], None]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, folders.TRAINER_STATE)
         dump_state(str(path))
-        return path.read_bytes()
+        return (path.read_text("utf-8").rstrip() + folders.OUR_ENDING).encode()
 
 
 class Draft:
