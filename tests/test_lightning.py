@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 import io
 import os
+import random
 import sys
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 import torch
 from support.locked import OPTIONS
@@ -147,6 +149,111 @@ def test_without_the_callback_a_run_with_dropout_ends_elsewhere(tmp_path):
 def test_every_way_of_saving_at_the_end_of_an_epoch_continues(tmp_path, length, options):
     expected = fit(tmp_path, **length, **options)
     assert_same(fit(tmp_path, "step=6.ckpt", **length, **options), expected)
+
+
+def test_without_saved_streams_a_resumed_run_does_not_repeat_its_first_draws(tmp_path):
+    def first_draws(exact, **options):
+        class Drawing(pl.Callback):
+            def on_train_start(self, trainer, module):
+                draws.extend([torch.rand(1).item(), random.random(), np.random.rand()])
+
+        draws, saver = [], pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        for seed in torch.manual_seed, random.seed, np.random.seed:
+            seed(0)
+        trainer = trainer_of(saver, Drawing(), *exact, max_epochs=3)
+        trainer.fit(Task(), DataLoader(DATA, 4), **options)
+        return draws
+
+    draws = first_draws([])
+    for step in 3, 6:
+        with pytest.warns(portackpt.PortackptWarning, match="gets new random streams"):
+            draws += first_draws([ExactResume()], ckpt_path=tmp_path / f"step={step}.ckpt")
+    assert len(set(draws)) == 9
+
+
+def test_reordered_layers_are_refused_if_the_optimizer_was_saved_without_names(tmp_path):
+    fit(tmp_path, max_epochs=1, exact=False)
+    with pytest.raises(portackpt.MismatchError, match=r"step=3\.ckpt: .*net\.a\.weight where the"):
+        fit(tmp_path, "step=3.ckpt", order="ba", max_epochs=2)
+    with pytest.warns(portackpt.PortackptWarning, match="without ExactResume"):
+        expected = fit(tmp_path, "step=3.ckpt", max_epochs=3)
+    assert_same(fit(tmp_path, "step=6.ckpt", order="ba", max_epochs=3), expected)
+
+
+class Stalling(Task):
+    def on_train_epoch_end(self):
+        self.log("train", 1.0 + self.current_epoch)
+
+    def validation_step(self, batch, index):
+        self.log("loss", 1.0 + self.current_epoch)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        config = {"scheduler": scheduler, **self.hparams.extra}
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 4}, {"max_steps": 16}], ids=str)
+@pytest.mark.parametrize(
+    ("config", "saving", "stops"),
+    [
+        ({"monitor": "loss"}, {}, [4, 8, 12]),
+        ({"monitor": "train", "frequency": 2}, {}, [4, 8, 12]),
+        ({"monitor": "loss"}, {"save_on_train_epoch_end": False}, [4, 8, 12]),
+        ({"monitor": "train"}, {"every_n_train_steps": 2}, [6, 14]),
+    ],
+    ids=str,
+)
+def test_a_plateau_scheduler_misses_no_epoch(tmp_path, length, config, saving, stops):
+    def run(folder, resume):
+        torch.manual_seed(0)
+        saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+        trainer = trainer_of(saver, ExactResume(), **length)
+        loader = ResumableLoader() if "every_n_train_steps" in saving else DataLoader(DATA, 3)
+        trainer.fit(Stalling(extra=config), loader, DataLoader(DATA, 6), ckpt_path=resume)
+        module = trainer.lightning_module
+        return weights(module), module.lr_schedulers().state_dict()
+
+    expected = run(folder := tmp_path / "whole", None)
+    for step in stops:  # each from what the resumed run before it saved
+        resume, folder = folder / f"step={step}.ckpt", tmp_path / str(step)
+        assert_same(run(folder, resume), expected)
+
+
+def sharding(name, **options):
+    """A subclass, since Lightning allows FSDPStrategy itself only on a GPU. It stops at once."""
+
+    def setup_environment(self):
+        raise InterruptedError
+
+    cls = getattr(pl.strategies, name)
+    return type(name, (cls,), {"setup_environment": setup_environment})(**options)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "whole", "sharded"),
+    [
+        ("FSDPStrategy", {}, {"state_dict_type": "sharded"}),
+        ("ModelParallelStrategy", {"save_distributed_checkpoint": False}, {}),
+    ],
+)
+def test_a_strategy_that_could_not_resume_from_the_plug_in_is_refused_at_the_start(
+    name, whole, sharded, is_wrapped
+):
+    def run(plugin, options):
+        plugin = pl.plugins.AsyncCheckpointIO(plugin) if is_wrapped else plugin
+        trainer = trainer_of(plugin=plugin, strategy=sharding(name, **options), devices=1)
+        trainer.fit(Task(), DataLoader(DATA, 4))
+
+    with pytest.raises(
+        portackpt.UnsupportedError, match=f"{name} loads with torch.*leave the plug"
+    ):
+        run(CheckpointIO(), whole)
+    for plugin, options in (pl.plugins.TorchCheckpointIO(), whole), (CheckpointIO(), sharded):
+        with pytest.raises(InterruptedError):
+            run(plugin, options)
 
 
 class ResumableLoader:

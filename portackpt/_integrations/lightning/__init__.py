@@ -1,1 +1,1 @@
-"""What `portackpt.lightning` exports. It uses only what Lightning makes public."""
+"""What `portackpt.lightning` exports. Only `strategies` goes beyond its public interface."""

@@ -10,7 +10,9 @@ import torch
 from ..._backends.rng import RNG
 from ..._errors import naming, warn
 from ..._storage import streams
+from ..reseeding import reseed
 from . import optimizers, packages
+from .plateaus import Plateaus
 
 
 class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
@@ -30,6 +32,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         self._streams: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
         self._names: list[optimizers.Names | None] = []
+        self._step_to_seed: int | None = None
+        self._plateaus = Plateaus()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._is_failing = False
@@ -49,6 +53,9 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             ranks *= trainer.world_size
             torch.distributed.all_gather_object(ranks, own)
         checkpoint["callbacks"][self.state_key] = {"rng": ranks}
+        epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
+        if not self._is_failing and (owed := self._plateaus.to_save(trainer, epochs)):
+            checkpoint["callbacks"][self.state_key]["plateaus"] = owed
         checkpoint["optimizer_states"] = [
             optimizers.with_names(state, optimizer, pl_module)
             for state, optimizer in zip(
@@ -59,27 +66,34 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
-        if self.state_key not in checkpoint["callbacks"]:
-            if trainer.ckpt_path:
-                warn(
-                    f"{_file(trainer)}: it was saved without {self.state_key}, so the random "
-                    "streams are not restored and optimizer state is matched by position"
-                )
-            return
-        ranks = checkpoint["callbacks"][self.state_key]["rng"]
-        if len(ranks) == trainer.world_size:
+        if own := checkpoint["callbacks"].get(self.state_key):
+            self._take(own, trainer, checkpoint)
+        elif trainer.ckpt_path:
+            if any(each.get("state") for each in checkpoint.get("optimizer_states", ())):
+                with naming(_file(trainer)):
+                    optimizers.require_same_order(checkpoint.get("state_dict", {}), pl_module)
+            self._step_to_seed = checkpoint["global_step"]
+            warn(
+                f"{_file(trainer)}: it was saved without {self.state_key}, so this run gets new "
+                "random streams"
+            )
+        if trainer.strategy.restore_checkpoint_after_setup:
+            self.on_fit_start(trainer, pl_module)  # it has been called already
+
+    def _take(self, own: dict[str, Any], trainer: Any, checkpoint: dict[str, Any]) -> None:
+        if len(ranks := own["rng"]) == trainer.world_size:
             self._streams = ranks[trainer.global_rank]
         else:
+            self._step_to_seed = checkpoint["global_step"]
             warn(
                 f"{_file(trainer)}: it has random streams for {len(ranks)} ranks but this run has "
-                f"{trainer.world_size}, so they are not restored"
+                f"{trainer.world_size}, so each gets new ones"
             )
         if trainer.max_steps != -1:
             _close_finished_epoch(checkpoint["loops"]["fit_loop"])
         self._checkpoint = checkpoint
         self._names = list(map(optimizers.take_names, checkpoint.get("optimizer_states", ())))
-        if trainer.strategy.restore_checkpoint_after_setup:
-            self.on_fit_start(trainer, pl_module)  # it has been called already
+        self._plateaus.owed = dict(own.get("plateaus", {}))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -87,6 +101,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             # A generator runs when Lightning loads the state: after every other on_fit_start, in
             # which BaseFinetuning, for one, rebuilds the groups.
             checkpoint["optimizer_states"] = self._matched(checkpoint["optimizer_states"], trainer)
+        if self._step_to_seed is not None:
+            reseed(self._step_to_seed, trainer.strategy.root_device)
         self._set_streams()
 
     def _matched(self, states: list[dict[str, Any]], trainer: Any) -> Iterator[dict[str, Any]]:
@@ -103,7 +119,14 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             self._set_streams()
         self._streams = None
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._plateaus.catch_up(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._plateaus.catch_up(trainer)
+
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._plateaus.end_epoch(trainer)
         self._set_streams()
         self._streams = None
 

@@ -45,6 +45,18 @@ def with_names(state: dict[str, Any], optimizer: Any, module: torch.nn.Module) -
     return {**state, "param_groups": named}
 
 
+def require_same_order(saved: dict[str, Any], module: torch.nn.Module) -> None:
+    """Without names, state goes by position. The keys of the `saved` state dict show the order."""
+    own = dict(module.named_parameters())
+    pairs = zip((k for k in saved if k in own), (k for k in own if k in saved), strict=True)
+    if swapped := next((pair for pair in pairs if pair[0] != pair[1]), None):
+        raise MismatchError(
+            f"its optimizer state has no names, and state_dict has {swapped[0]} where the module "
+            f"has {swapped[1]}; declare the layers in the saved order until ExactResume has saved "
+            "once, or leave ExactResume out to match by position all the same"
+        )
+
+
 def take_names(state: dict[str, Any]) -> Names | None:
     """Removes them, since an optimizer that has names refuses a later group without."""
     names = [group.pop("param_names", None) for group in state.get("param_groups", [])]

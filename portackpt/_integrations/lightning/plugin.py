@@ -12,7 +12,7 @@ from ..._engine.placement import MapLocation
 from ..._engine.trust import Trusted
 from ..._storage import streams
 from ..._storage.folders import Folder, folder_at
-from . import packages
+from . import packages, strategies
 
 
 class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc]
@@ -54,6 +54,9 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
             return
         folder, name = _split(path, self._options)
         folder.remove_tree(name)  # a sharded checkpoint is a folder
+
+
+strategies.refuse_for(CheckpointIO)
 
 
 def _split(path: str | os.PathLike[str], options: Any) -> tuple[Folder, str]:
