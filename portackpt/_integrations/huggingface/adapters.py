@@ -16,7 +16,8 @@ def _fingerprint(tensor: torch.Tensor) -> int | None:
     """The sum of its words, taken on its own device. None if its values are not at hand."""
     if not copies.is_ordinary(tensor) or tensor.is_meta or copies.is_freed(tensor):
         return None
-    raw = tensor.detach().reshape(-1).view(torch.uint8)
+    dense = tensor.detach().resolve_conj().contiguous()
+    raw = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
     if raw.numel() % 4 or raw.storage_offset() % 4:
         return int(raw.sum())
     return int(raw.view(torch.int32).sum(dtype=torch.int32))
