@@ -31,6 +31,9 @@ def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
 def usable_cores() -> int:
     """How many threads this process gives to work that keeps a core busy."""
 
+def fail_at_exit() -> None:
+    """End the process with the status 1 once Python has shut down in its usual way."""
+
 class AtomicFile:
     """Bytes that replace a path all at once, as a `Writer`'s do."""
 

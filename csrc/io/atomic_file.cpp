@@ -120,14 +120,16 @@ std::unique_ptr<Sink> replace_atomically(FileSystem& file_system, const std::str
   const auto existing = file_system.status(path);
   if (existing && !existing->regular) return file_system.open_stream(path);
   const std::string target = file_system.resolve(path);
-  auto sink = file_system.upload(target, existing.has_value());
+  auto sink = file_system.upload(target);
   if (!sink) return std::make_unique<AtomicFile>(file_system, path, target, existing);
-  if (existing && on_behalf_of(path, [&] { return can_rename(file_system, folder_of(target)); })) {
+  if (existing) {
+    if (!on_behalf_of(path, [&] { return can_rename(file_system, folder_of(target)); })) {
+      throw SystemError(
+          EEXIST, path,
+          "this mount cannot rename, so a kill while it replaced the file would leave "
+          "neither checkpoint; save under a new name, or to the bucket's URL");
+    }
     sink = std::make_unique<AtomicFile>(file_system, path, target, existing);
-  } else if (existing) {
-    warn(path +
-         ": this mount cannot rename, so the file is overwritten, and a kill during the save would "
-         "leave neither checkpoint; save under a new name, or to the bucket's URL");
   }
   return front_to_back(file_system, std::move(sink));
 }

@@ -63,6 +63,11 @@ Descriptor::Descriptor(std::string path, int flags, unsigned mode)
       flags_(flags | O_CLOEXEC | O_NOCTTY),
       fd_(cancellable(path_, [&] { return ::open(path_.c_str(), flags_, mode); })) {}
 
+Descriptor::Descriptor(const Descriptor* original)
+    : path_(original->path_),
+      flags_(original->flags_),
+      fd_(checked(path_, [&] { return fcntl(original->fd_, F_DUPFD_CLOEXEC, 0); })) {}
+
 Descriptor::~Descriptor() {
   close_once(direct_);
   close_once(fd_);
@@ -91,6 +96,21 @@ Descriptor::Medium Descriptor::medium() const {
   }
 #endif
   return Medium::disk;
+}
+
+// Of one byte far past the end, since SMB refuses transfers to what another descriptor has locked.
+// Each container may have a FUSE mount of its own, which keeps its locks to itself.
+Descriptor::Lock Descriptor::lock() const {
+#ifdef F_OFD_SETLK
+  if (medium() == Medium::fuse) return Lock::unavailable;
+  struct flock range {};
+  range.l_type = (flags_ & O_ACCMODE) == O_RDONLY ? F_RDLCK : F_WRLCK;
+  range.l_start = off_t{1} << 62;
+  range.l_len = 1;
+  if (uninterrupted([&] { return fcntl(fd_, F_OFD_SETLK, &range); }) == 0) return Lock::taken;
+  if (errno == EAGAIN || errno == EACCES) return Lock::busy;
+#endif
+  return Lock::unavailable;
 }
 
 bool Descriptor::sync() {

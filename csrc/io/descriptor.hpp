@@ -61,6 +61,8 @@ auto cancellable(const std::string& path, const Call& call) {
 class Descriptor {
  public:
   Descriptor(std::string path, int flags, unsigned mode = 0);
+  // A second descriptor of the same open file.
+  explicit Descriptor(const Descriptor* original);
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor();
@@ -70,6 +72,11 @@ class Descriptor {
 
   enum class Medium { disk, memory, network, fuse };
   Medium medium() const;
+
+  // Exclusive if the file is open for writing, and else shared. It lasts until the last descriptor
+  // of this open file is closed, and it never waits.
+  enum class Lock { taken, busy, unavailable };
+  Lock lock() const;
 
   // False if this kind of file, or its file system, cannot be synced.
   [[nodiscard]] bool sync();
@@ -94,6 +101,6 @@ std::unique_ptr<Source> open_posix_source(const std::string& path);
 std::unique_ptr<Sink> create_posix_file(const std::string& path,
                                         const std::optional<FileSystem::Status>& like);
 std::unique_ptr<Sink> open_posix_stream(const std::string& path);
-std::unique_ptr<Sink> open_mountpoint_upload(const std::string& path, bool exists);
+std::unique_ptr<Sink> open_mountpoint_upload(const std::string& path);
 
 }  // namespace portackpt::io

@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -38,11 +37,6 @@ class SystemError : public std::system_error {
 // Called during a wait that may be long, such as for a pipe's reader or a large sync. A program
 // that acts on signals later, as Python does, sets it once to a function that may throw.
 inline void (*check_signals)() = [] {};
-
-// Tells the user of a risk before it is taken. Python sets its own, which may throw.
-inline void (*warn)(const std::string& message) = [](const std::string& message) {
-  static_cast<void>(std::fprintf(stderr, "portackpt: warning: %s\n", message.c_str()));
-};
 
 // The best way to read a source whose bytes are not in memory. Zero means as for a local disk.
 struct ReadHints {
@@ -108,10 +102,9 @@ class FileSystem {
   // For a pipe or a device.
   virtual std::unique_ptr<Sink> open_stream(const std::string& path) = 0;
   // Null, except in a bucket that takes a file only from front to back and may be unable to rename.
-  // There it writes `path` itself, which changes on close() or if the process is killed.
-  virtual std::unique_ptr<Sink> upload(const std::string& /*path*/, bool /*exists*/) {
-    return nullptr;
-  }
+  // There it writes the new file `path` itself, which appears on close() or if the process is
+  // killed.
+  virtual std::unique_ptr<Sink> upload(const std::string& /*path*/) { return nullptr; }
   // Of a destination, following links: nothing if it is absent, an error if it may not be written.
   virtual std::optional<Status> status(const std::string& path) = 0;
   // The absolute path that a write would reach, also through a link to a file that is not there.
@@ -126,8 +119,8 @@ class FileSystem {
   virtual void list(const std::string& folder, const Visit& visit) = 0;
   // Names this host and process, in characters that a file name can hold, without a dot.
   virtual std::string process_tag() = 0;
-  // Whether the process with this tag, which wrote the file, is known to be gone.
-  virtual bool is_abandoned(const std::string& path, std::string_view tag) = 0;
+  // Removes a file that the process with this tag created, if that process has left it for good.
+  virtual void remove_if_abandoned(const std::string& path, std::string_view tag) = 0;
 };
 
 FileSystem& native_file_system();

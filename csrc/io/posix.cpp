@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <climits>
+#include <ctime>
 #include <filesystem>
 #include <thread>
 
@@ -15,6 +16,8 @@
 
 namespace portackpt::io {
 namespace {
+
+constexpr std::time_t kDay = 86'400;
 
 // Of the name itself, not of what it links to.
 std::optional<struct stat> look_at(const std::string& path) {
@@ -55,8 +58,8 @@ class PosixFileSystem : public FileSystem {
   std::unique_ptr<Sink> open_stream(const std::string& path) override {
     return open_posix_stream(path);
   }
-  std::unique_ptr<Sink> upload(const std::string& path, bool exists) override {
-    return open_mountpoint_upload(path, exists);
+  std::unique_ptr<Sink> upload(const std::string& path) override {
+    return open_mountpoint_upload(path);
   }
 
   std::optional<Status> status(const std::string& path) override {
@@ -141,10 +144,19 @@ class PosixFileSystem : public FileSystem {
 
   std::string process_tag() override { return tag_of(this_process()); }
 
-  bool is_abandoned(const std::string& path, std::string_view tag) override {
+  void remove_if_abandoned(const std::string& path, std::string_view tag) override {
     const auto writer = process_tagged(tag);
     const auto status = writer ? look_at(path) : std::nullopt;
-    return writer && status && S_ISREG(status->st_mode) && has_ended(*writer, status->st_mtime);
+    if (!writer || !status || !S_ISREG(status->st_mode)) return;
+    if (has_ended(*writer, status->st_mtime)) return remove(path);
+    // A writer holds a lock on its file. Another container of this machine is sure to see that
+    // lock, but another machine may not.
+    const bool is_stale = std::time(nullptr) - status->st_mtime > kDay;
+    if (!is_stale && !is_in_another_container(*writer)) return;
+    const Descriptor file(path, O_RDONLY);
+    const Descriptor::Lock lock = file.lock();
+    if (lock == Descriptor::Lock::taken || (is_stale && lock != Descriptor::Lock::busy))
+      remove(path);
   }
 };
 

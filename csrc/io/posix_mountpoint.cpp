@@ -57,7 +57,7 @@ bool is_mountpoint(const std::string& /*folder*/) { return false; }
 
 class Upload : public Sink {
  public:
-  Upload(std::string path, bool exists) : path_(std::move(path)), exists_(exists) {}
+  explicit Upload(std::string path) : path_(std::move(path)) {}
   Upload(const Upload&) = delete;
   Upload& operator=(const Upload&) = delete;
 
@@ -67,11 +67,11 @@ class Upload : public Sink {
     if (!file_ || owner_ != process_id()) return;
     uninterrupted([&] { return pwrite(file_->fd(), "", 1, static_cast<off_t>(end_ + 1)); });
     file_.reset();
-    if (!exists_) unlink(path_.c_str());  // with --incremental-upload, a part is there already
+    unlink(path_.c_str());  // with --incremental-upload, a part is there already
   }
 
   std::size_t write_some(std::uint64_t offset, std::string_view bytes) override {
-    if (!file_) open();
+    if (!file_) file_ = std::make_unique<Descriptor>(path_, O_WRONLY | O_CREAT | O_EXCL, 0666U);
     const auto written = static_cast<std::size_t>(checked(path_, [&] {
       return pwrite(file_->fd(), bytes.data(), std::min(bytes.size(), kLargestCall),
                     static_cast<off_t>(offset));
@@ -87,18 +87,7 @@ class Upload : public Sink {
   }
 
  private:
-  void open() {
-    try {
-      const int flags = O_WRONLY | O_CREAT | (exists_ ? O_TRUNC : O_EXCL);
-      file_ = std::make_unique<Descriptor>(path_, flags, 0666U);
-    } catch (const SystemError& error) {
-      if (!exists_ || error.code().value() != EPERM) throw;
-      throw SystemError(EPERM, path_, kMayNotOverwrite);
-    }
-  }
-
   std::string path_;
-  bool exists_;
   std::uint64_t owner_ = process_id();
   std::unique_ptr<Descriptor> file_;
   std::uint64_t end_ = 0;
@@ -106,9 +95,9 @@ class Upload : public Sink {
 
 }  // namespace
 
-std::unique_ptr<Sink> open_mountpoint_upload(const std::string& path, bool exists) {
+std::unique_ptr<Sink> open_mountpoint_upload(const std::string& path) {
   if (!is_mountpoint(path.substr(0, path.rfind('/') + 1) + ".")) return nullptr;
-  return std::make_unique<Upload>(path, exists);
+  return std::make_unique<Upload>(path);
 }
 
 }  // namespace portackpt::io

@@ -40,6 +40,7 @@ class PosixFile : public Sink {
       : file_(std::make_shared<Descriptor>(path, O_WRONLY | O_CREAT | O_EXCL,
                                            like ? like->mode & 0700U : 0666U)),
         medium_(file_->medium()) {
+    hold();
     if (!like) return;
     uninterrupted([&] { return fchown(file_->fd(), static_cast<uid_t>(-1), like->group); });
     uninterrupted([&] { return fchmod(file_->fd(), static_cast<mode_t>(like->mode)); });
@@ -89,6 +90,24 @@ class PosixFile : public Sink {
   }
 
  private:
+  // The lock tells other containers that the file is in use. It has to outlast close(), until the
+  // file is renamed. If one of them came first, the file is gone or about to go.
+  void hold() {
+    const Descriptor::Lock lock = file_->lock();
+    if (lock == Descriptor::Lock::unavailable) return;
+    if (lock == Descriptor::Lock::busy ||
+        (access(file_->path().c_str(), F_OK) < 0 && errno == ENOENT)) {
+      unlink(file_->path().c_str());
+      throw SystemError(EEXIST, file_->path());  // so the caller takes another name
+    }
+    try {
+      lock_ = std::make_unique<Descriptor>(file_.get());
+    } catch (const SystemError&) {
+      unlink(file_->path().c_str());
+      throw;
+    }
+  }
+
   void sync_now(bool is_slow) {
     if (is_slow ? sync_cancellably(file_) : file_->sync()) return;
     throw SystemError(ENOTSUP, file_->path(),
@@ -96,6 +115,7 @@ class PosixFile : public Sink {
   }
 
   std::shared_ptr<Descriptor> file_;
+  std::unique_ptr<Descriptor> lock_;
   Descriptor::Medium medium_;
   std::atomic<std::uint64_t> unsynced_direct_{0};
   bool owes_sync_ = false;

@@ -154,6 +154,12 @@ bool has_ended(const Process& process, std::int64_t last_seen) {
 }
 #endif
 
+bool is_in_another_container(const Process& process) {
+  const Process self = this_process();
+  return self.boot != 0 && process.boot == self.boot &&
+         (process.host != self.host || process.container != self.container);
+}
+
 std::string tag_of(const Process& process) {
   return std::to_string(process.host) + "-" + std::to_string(process.boot) + "-" +
          std::to_string(process.container) + "-" + std::to_string(process.id) + "-" +

@@ -27,6 +27,9 @@ Process this_process();
 // alive, in seconds since 1970.
 bool has_ended(const Process& process, std::int64_t last_seen);
 
+// Whether it ran under this very kernel, but where its id means nothing to us.
+bool is_in_another_container(const Process& process);
+
 // In characters that a file name can hold, without a dot.
 std::string tag_of(const Process& process);
 std::optional<Process> process_tagged(std::string_view tag);

@@ -65,7 +65,7 @@ void clear_abandoned(FileSystem& file_system, const std::string& folder) {
   rest.grant(count / kNamesPerCall);
   for (const std::string& name : ours) {
     try {
-      if (file_system.is_abandoned(folder + name, tag_in(name))) file_system.remove(folder + name);
+      file_system.remove_if_abandoned(folder + name, tag_in(name));
     } catch (const SystemError&) {
       // It is another user's, or another save was quicker.
     }

@@ -220,9 +220,9 @@ class WindowsFileSystem : public FileSystem {
 
   std::string process_tag() override { return tag_of(this_process()); }
 
-  bool is_abandoned(const std::string& /*path*/, std::string_view tag) override {
+  void remove_if_abandoned(const std::string& path, std::string_view tag) override {
     const auto writer = process_tagged(tag);
-    return writer && has_ended(*writer, 0);
+    if (writer && has_ended(*writer, 0)) remove(path);
   }
 };
 

@@ -48,16 +48,9 @@ class AtomicFile {
   std::shared_ptr<io::Sink> sink_;
 };
 
-void warn(const std::string& message) {
-  const WithGil gil;
-  const py::object text = py::module_::import("os").attr("fsdecode")(py::bytes(message));
-  call_python(py::module_::import("portackpt._errors").attr("warn"), text);
-}
-
 }  // namespace
 
 void bind_atomic_file(py::module_& module) {
-  io::warn = warn;
   py::class_<AtomicFile>(module, "AtomicFile")
       .def(py::init<const py::bytes&>())
       .def("write_at", &AtomicFile::write_at)

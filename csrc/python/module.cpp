@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <portackpt/error.hpp>
 #include <portackpt/version.hpp>
@@ -200,6 +202,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("copy", copy);
   module.def("crc32c", crc32c);
   module.def("usable_cores", io::usable_cores);
+  module.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      static_cast<void>(std::fflush(nullptr));
+      std::_Exit(EXIT_FAILURE);
+    });
+  });
   module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
     io::prefer_huge_pages(pointer_to(address), size);
   });

@@ -45,8 +45,8 @@ class FakeDisk : public io::FileSystem {
   void sync_directory(const std::string& path) override;
   void list(const std::string& folder, const Visit& visit) override;
   std::string process_tag() override { return "host-1"; }
-  bool is_abandoned(const std::string& /*path*/, std::string_view tag) override {
-    return ended.count(tag) != 0;
+  void remove_if_abandoned(const std::string& path, std::string_view tag) override {
+    if (ended.count(tag) != 0) remove(path);
   }
 
  private:

@@ -54,7 +54,8 @@ def test_whichever_call_fails_the_path_holds_the_file_that_the_caller_is_told_of
     print(f"{len(endings)} calls failed in turn: {dict(Counter(endings.values()))}")
     assert {"open", "pwrite", "close", "rename"} <= {name for name, _ in endings}
     assert all(ending != "saved" for (name, _), ending in endings.items() if name in VITAL)
-    assert endings[max(key for key in endings if key[0] == "close")] == "refused"
+    *_, of_the_file, of_its_lock = sorted(key for key in endings if key[0] == "close")
+    assert (endings[of_the_file], endings[of_its_lock]) == ("refused", "saved")
     if fsync:
         assert (endings["fsync", 0], endings["fsync_folder", 0]) == ("refused", "in place")
 
@@ -115,6 +116,7 @@ QUIRKS = {
     "direct transfers refused halfway": {n: {"error": errno.EINVAL, "skip": 4} for n in DIRECT},
     "no reserving": failing(errno.EOPNOTSUPP, "fallocate"),
     "no owners or modes": failing(errno.EPERM, "fchown", "fchmod"),
+    "no locks": failing(errno.ENOLCK, "fcntl"),
     "no mapping": failing(errno.ENODEV, "mmap"),
     "no syncing of folders": failing(errno.EINVAL, "fsync_folder"),
     "a drop box": failing(errno.EACCES, "open_folder", "opendir"),

@@ -191,7 +191,7 @@ def read_beside_a_writer(file):
 def test_many_readers_and_one_writer_need_no_locks(shimmed, file):
     histories, locks = shimmed(read_beside_a_writer, file)
     assert all(seen == sorted(seen) for seen in histories)
-    assert not locks
+    assert len(locks) == 20  # each save tries one, for its temporary file
     assert only_generation(file) == 20
 
 

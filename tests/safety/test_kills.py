@@ -18,6 +18,8 @@ from support.processes import TIMEOUT, in_fresh_process
 
 import portackpt
 
+fcntl = pytest.importorskip("fcntl")
+
 pytestmark = [
     pytest.mark.unjudged,
     pytest.mark.skipif(sys.platform != "linux", reason="forks, and knows processes by /proc"),
@@ -126,10 +128,31 @@ def test_a_save_leaves_another_one_of_the_same_process_alone(file):
     assert portackpt.load(file) == {"step": 3}
 
 
-def test_a_container_with_this_hosts_name_keeps_its_temporary_file(file):
+@pytest.mark.parametrize("host_name", ["", "hostname another"])
+def test_a_containers_temporary_file_stays_while_it_runs_and_goes_after_a_restart(file, host_name):
     # Its writer's id is free out here, or is another process's.
-    container = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    container = ["unshare", "--user", "--map-root-user", "--uts", "--pid", "--kill-child"]
+    container += ["--mount-proc", "sh", "-c", f'{host_name}\nexec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.call([*container, "true"], timeout=TIMEOUT):
         pytest.skip("this system does not let a process make namespaces")
-    with saving(file, *container):
+    with saving(file, *container) as process:
         assert left_by_a_save_beside(file) == 1
+        [left] = file.parent.glob(".portackpt.*")
+        process.kill()
+        process.stdout.read()
+        with open(left, "r+b") as opened:
+            fcntl.lockf(opened, fcntl.LOCK_EX)  # waits until the kernel has closed its files
+    with saving(file, *container):
+        assert not left.exists()
+    assert left_by_a_save_beside(file) == 0
+
+
+@pytest.mark.parametrize(("hours", "is_locked", "left"), [(23, 0, 1), (25, 0, 0), (25, 1, 1)])
+def test_another_machines_temporary_file_goes_after_a_day_unless_it_is_locked(
+    file, hours, is_locked, left
+):
+    with open(temporary := file.with_name(".portackpt.1-2-3-4-5.0.tmp"), "wb") as opened:
+        os.utime(temporary, (time.time() - 3600 * hours,) * 2)
+        if is_locked:
+            fcntl.lockf(opened, fcntl.LOCK_EX)
+        assert left_by_a_save_beside(file) == left
