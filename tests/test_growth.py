@@ -17,6 +17,7 @@ from support.training import Net, fresh, trained
 from torch import nn
 
 import portackpt
+from portackpt._storage import pending
 
 pytestmark = pytest.mark.unjudged
 
@@ -145,7 +146,7 @@ def test_a_restored_target_is_freed_without_the_cycle_collector(file, keep_repor
 def is_blocked_in(code):
     """Whether the main thread waits on a lock somewhere below a call of `code`."""
     frame = sys._current_frames()[threading.main_thread().ident]
-    if frame.f_code.co_filename != threading.__file__:
+    if frame.f_code.co_filename != pending.__file__:
         return False
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back

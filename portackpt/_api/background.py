@@ -9,9 +9,9 @@ from typing import Any
 
 from .._errors import naming
 from .._file.collector import collector_paused
-from .._file.incremental.referring import Earlier, refer
+from .._file.incremental.referring import Earlier, referring
 from .._file.snapshot import take_snapshot
-from .._file.writer import write_tree
+from .._file.writer import check_suffix, write_tree
 from .._storage import pending, streams
 from .._storage.progress import Progress
 from .save import encode
@@ -31,8 +31,8 @@ def save_async(
     """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
 
     The future's `result()` waits for the file and raises what went wrong. An error that nobody
-    asked for is raised by the next `save_async`, or printed when the program exits. The program
-    does not exit before the file is written. The copy's memory is kept for the next call.
+    asked for is raised by the next `save_async`, or else is printed and makes the exit status 1.
+    The program does not exit before the file is written. The copy's memory is kept for reuse.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
@@ -49,9 +49,14 @@ def start_save(
     progress: Progress,
     then: Callable[[], None] | None,
     earlier: Earlier | None = None,
+    owner: object = None,
 ) -> concurrent.futures.Future[None]:
-    """`then` runs on the save's thread once the file is in place, under the same future."""
+    """`then` runs on the save's thread once the file is in place, under the same future.
+
+    The queue gives the failure of an `owner`'s save to that owner, who need not hold the future.
+    """
     queue, name = pending.queue, streams.name_of(f)
+    check_suffix(name)
     f = _anchored(f)
     with queue.lock:
         queue.wait_for_room()
@@ -63,13 +68,12 @@ def start_save(
             buffer = take_snapshot(root, idle)
 
         def write() -> None:
-            with naming(name):
-                refer(root, f, earlier)
+            with naming(name), referring(root, f, earlier):
                 write_tree(root, f, fsync, progress)
             if then:
                 then()
 
-        return queue.start(write, f, buffer)
+        return queue.start(write, f, buffer, earlier is not None, owner)
 
 
 def _anchored(f: streams.FileLike) -> streams.FileLike:

@@ -7,9 +7,9 @@ from .._engine.encode import Encoder
 from .._errors import UnsupportedError, naming
 from .._file import paths
 from .._file.collector import collector_paused
-from .._file.incremental.referring import Earlier, refer
+from .._file.incremental.referring import Earlier, referring
 from .._file.node import METADATA, Node
-from .._file.writer import write_tree
+from .._file.writer import check_suffix, write_tree
 from .._storage import pending, streams
 from .._storage.progress import Progress
 
@@ -33,7 +33,7 @@ def save(
     save is faster but may not survive a power cut. `storage_options` go to a URL's back end.
 
     A large tensor whose bytes are those of one in `base`, an earlier checkpoint, is stored as a
-    reference to it. The new file is then of no use without that one.
+    reference to it. The base then stays in the new file's folder for as long as that needs it.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
@@ -49,13 +49,14 @@ def save_now(
     progress: Progress,
     earlier: Earlier | None,
 ) -> None:
+    check_suffix(streams.name_of(f))
     pending.queue.wait_for(f)
     if earlier:
         pending.queue.wait_for(earlier.location)
     with naming(streams.name_of(f)), collector_paused():
         root = encode(obj, metadata, exclude)
-        refer(root, f, earlier)
-        write_tree(root, f, fsync, progress)
+        with referring(root, f, earlier):
+            write_tree(root, f, fsync, progress)
 
 
 def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:

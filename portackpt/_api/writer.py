@@ -12,7 +12,7 @@ from .._engine.encode import Encoder, Pass
 from .._errors import MismatchError, UnsupportedError, naming
 from .._file import names
 from .._file.node import TENSORS, Node, datasets_under
-from .._file.writer import core_writer, write_data
+from .._file.writer import check_suffix, core_writer, write_data
 from .._storage import pending, streams
 from .save import checked_metadata, refuse_objects_in_metadata
 
@@ -29,6 +29,7 @@ class Writer:
     ) -> None:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._name = streams.name_of(f)
+        check_suffix(self._name)
         place = streams.locate(f)
         if not (_can_go_back(f) if place is None else isinstance(place, bytes)):
             raise UnsupportedError(

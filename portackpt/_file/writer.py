@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import _core
-from .._errors import warn
+from .._errors import UnsupportedError
 from .._storage import streams
+from .._storage.bases import Replacement
+from .._storage.folders import places_of
 from .._storage.progress import Advance, Progress, tracking
 from .node import Node
 
@@ -86,18 +88,20 @@ def write_data(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) ->
 @contextlib.contextmanager
 def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
     """Commits if the block ends well."""
+    replacement = Replacement(places_of(f))
     with streams.open_sink(f, fsync) as sink:
         writer = _core.Writer(sink, fsync, _core.BLOCK_SIZE)
         try:
             yield writer
+            replacement.before()
             writer.commit()
         finally:
             writer.close()
+    replacement.after()
 
 
 def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress) -> None:
     name = streams.name_of(f)
-    _warn_of_suffix(name)
     with core_writer(f, fsync) as writer:
         awaited = writer.add(root, True)
         total = sum(node.nbytes for node in awaited) if progress else 0
@@ -105,10 +109,10 @@ def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress)
             write_data(writer, awaited, advance)
 
 
-def _warn_of_suffix(name: str) -> None:
-    """Not for .pt or .ckpt, which scripts and frameworks keep whatever writes them."""
+def check_suffix(name: str) -> None:
+    """Allows .pt and .ckpt, which scripts and frameworks keep whatever writes them."""
     if name.lower().endswith((".safetensors", ".npz")):
-        warn(
-            f"{name}: this is written as HDF5, whatever its name; save to a name that ends in .h5, "
-            "and make the other format from that with `portackpt convert`"
+        raise UnsupportedError(
+            f"{name}: a checkpoint is HDF5, which no reader of this format opens; save to a name "
+            "that ends in .h5, and make the other format from that with `portackpt convert`"
         )

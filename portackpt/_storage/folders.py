@@ -4,37 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import posixpath
 import shutil
 import stat
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import streams
-from .remote import Remote, version_of
+from . import copies, streams
+from .bases import Replacement
+from .remote import Remote, has_tag, is_a, version_of
+
+# The most files that a save reads, unasked, to learn whether they need the one that it replaces.
+FEW_ON_A_DISK, FEW_ON_A_URL = 256, 32
+_CLOCK_TICK = 2 * 10**9  # in nanoseconds, of the coarsest disks
+_large: set[str] = set()  # the folders that have been seen with more
 
 
 class Listed(NamedTuple):
     version: object  # changes when the file does
     is_link: bool
     size: int  # of what a link leads to
-
-
-def _sync_folder(path: str | Path) -> None:
-    with contextlib.suppress(OSError):  # not every system can
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    is_settled: bool  # or else one more change might leave the version as it is
 
 
 class LocalFolder:
     def __init__(self, path: str) -> None:
         # The working directory may change while the run goes on.
-        self._path = Path(path).absolute()
-        self.name = str(self._path)
+        is_plain = os.path.isabs(path) and not path.endswith(os.sep)  # a Path is slow to make
+        self.name = path if is_plain else str(Path(path).absolute())
+
+    @property
+    def _path(self) -> Path:
+        return Path(self.name)
 
     def create(self) -> None:
         missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
@@ -44,10 +48,22 @@ class LocalFolder:
             reason = "expected a folder for checkpoints, but this is none; name a folder"
             raise FileExistsError(errno.EEXIST, reason, error.filename) from None
         for each in missing:
-            _sync_folder(each.parent)  # a file is only as durable as the folders above it
+            copies.sync_folder(each.parent)  # a file is only as durable as the folders above it
 
     def join(self, name: str) -> str:
-        return str(self._path / name)
+        return os.path.join(self.name, name)
+
+    at = join
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.join(name))
+
+    def is_large(self) -> bool:
+        if self.name not in _large:
+            with os.scandir(self.name) as entries:
+                if next(itertools.islice(entries, FEW_ON_A_DISK, None), None):
+                    _large.add(self.name)
+        return self.name in _large
 
     def files(self) -> dict[str, Listed]:
         found: dict[str, Listed] = {}
@@ -63,15 +79,16 @@ class LocalFolder:
         return found
 
     def _look_at(self, name: str) -> Listed | None:
-        path = self._path / name
-        status = path.lstat()
+        path = self.join(name)
+        status = os.lstat(path)
         is_link = stat.S_ISLNK(status.st_mode)
         if is_link and os.path.exists(path):
-            status = path.stat()
+            status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             return None
         size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        return Listed((status.st_ino, size, status.st_mtime_ns), is_link, size)
+        is_settled = time.time_ns() - status.st_mtime_ns > _CLOCK_TICK
+        return Listed((status.st_ino, size, status.st_mtime_ns), is_link, size, is_settled)
 
     def write(self, name: str, data: bytes) -> None:
         (self._path / name).write_bytes(data)
@@ -79,26 +96,39 @@ class LocalFolder:
     def remove(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
 
+    def move(self, name: str, free_name: str) -> None:
+        try:
+            os.rename(self.join(name), self.join(free_name))
+        except OSError as error:
+            if error.errno != errno.ENOSYS:  # a mounted bucket that cannot rename
+                raise
+            copies.copy(self.join(name), self.join(free_name))
+            self.remove(name)
+        copies.sync_folder(self._path)
+
     def remove_tree(self, name: str) -> None:
         """A file or a link, or a folder with all that is in it."""
         path = self._path / name
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
-            self.remove(name)
+            _remove_sparing_bases(self, name)
 
 
 class RemoteFolder:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, place: Remote | None = None) -> None:
+        """With a `place`, the URL serves only for messages."""
+        self._fixed = place
         self._url = url if url.endswith("/") else f"{url}/"
         self._options = streams.options_of(url)
         self.name = streams.name_of(url)
 
     def _place(self, name: str = "") -> Remote:
         """Looked up each time, since fsspec gives each thread its own connection where it must."""
-        place = streams.locate(self.join(name))
+        place = self._fixed or streams.locate(self.join(""))
         assert isinstance(place, Remote)
-        return place
+        path = posixpath.join(place.path, name) if name else place.path
+        return Remote(place.system, path, streams.name_of(self.join(name)))
 
     def create(self) -> None:
         place = self._place()
@@ -108,6 +138,23 @@ class RemoteFolder:
 
     def join(self, name: str) -> str:
         return streams.with_options(self._url + name, self._options)
+
+    def at(self, name: str) -> streams.FileLike:
+        """Takes the name literally, which a URL may not."""
+        return self._place(name).unopened()
+
+    def has(self, name: str) -> bool:
+        place = self._place(name)
+        try:
+            with place.reporting():
+                return bool(place.info()["type"] != "directory")
+        except FileNotFoundError:
+            return False
+
+    def is_large(self) -> bool:
+        if self.name not in _large and len(self.files()) > FEW_ON_A_URL:
+            _large.add(self.name)
+        return self.name in _large
 
     def files(self) -> dict[str, Listed]:
         place = self._place()
@@ -119,7 +166,10 @@ class RemoteFolder:
             return {}
         return {
             posixpath.basename(info["name"]): Listed(
-                version_of(info), info["type"] == "link", info["size"] or 0
+                version_of(info),
+                info["type"] == "link",
+                info["size"] or 0,
+                has_tag(info),
             )
             for info in listing
             if info["type"] != "directory"
@@ -135,13 +185,18 @@ class RemoteFolder:
         with contextlib.suppress(FileNotFoundError), place.reporting():
             place.system.rm_file(place.path)
 
+    def move(self, name: str, free_name: str) -> None:
+        """A kill may leave the file under both names."""
+        copies.copy(self.at(name), self.at(free_name))
+        self.remove(name)
+
     def remove_tree(self, name: str) -> None:
         """Not with fsspec's `rm`, which would take a name such as "epoch[1]" for a glob."""
+        if self.has(name):
+            _remove_sparing_bases(self, name)
+            return
         place = self._place(name)
         with contextlib.suppress(FileNotFoundError), place.reporting():
-            if place.info()["type"] != "directory":
-                place.system.rm_file(place.path)
-                return
             for folder, _, files in list(place.system.walk(place.path, topdown=False)):
                 for file in files:
                     place.system.rm_file(posixpath.join(folder, file))
@@ -157,3 +212,30 @@ def folder_at(directory: str | os.PathLike[str]) -> Folder:
     path = os.fsdecode(directory)
     place = streams.locate(path)
     return LocalFolder(os.fsdecode(place)) if isinstance(place, bytes) else RemoteFolder(path)
+
+
+def places_of(f: streams.FileLike) -> list[tuple[Folder, str]]:
+    """The folder of a file, and its name there. A symlink's target comes after the link itself.
+
+    There are none for a file object, nor on a web server, which lists no folders.
+    """
+    place = streams.locate(f)
+    if isinstance(place, bytes):
+        path = os.fsdecode(place)
+        paths = [path, os.path.realpath(path)] if os.path.islink(path) else [path]
+        return [(LocalFolder(above), name) for above, name in map(os.path.split, paths)]
+    if place is None or place.is_http:
+        return []
+    above, name = posixpath.split(place.path)
+    url = place.name.removesuffix(name)
+    system = place.system
+    while is_a(system, "CachingFileSystem"):  # which would fetch each file whole, or an old copy
+        system = system.fs
+    return [(RemoteFolder(url, Remote(system, above, url)), name)]
+
+
+def _remove_sparing_bases(folder: Folder, name: str) -> None:
+    replacement = Replacement([(folder, name)])
+    replacement.before()
+    folder.remove(name)
+    replacement.after()

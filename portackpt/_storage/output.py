@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .. import _core
-from . import streams
+from . import copies, streams
+from .bases import Replacement
+from .folders import places_of
 
 
 class _SinkFile(io.RawIOBase):
@@ -46,13 +48,11 @@ def _buffered(sink: streams.Sink, *, can_seek: bool) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def replacing(destination: str) -> Iterator[IO[bytes]]:
     """What is written appears at a path or a URL whole, if the block ends well, or not at all."""
-    with streams.open_sink(destination, True) as sink:
-        if not isinstance(sink, bytes):
-            with _buffered(sink, can_seek=False) as file:
-                yield file
-            return
-        is_stream = os.path.exists(sink) and not os.path.isfile(sink)
-        with contextlib.closing(_core.AtomicFile(sink)) as atomic:
-            with _buffered(atomic, can_seek=not is_stream) as file:
-                yield file
-            atomic.commit()
+    place = streams.locate(destination)
+    can_seek = isinstance(place, bytes) and (os.path.isfile(place) or not os.path.exists(place))
+    replacement = Replacement(places_of(destination))
+    with copies.atomic_sink(destination) as sink:
+        with _buffered(sink, can_seek=can_seek) as file:
+            yield file
+        replacement.before()
+    replacement.after()

@@ -7,7 +7,7 @@ import errno
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from .._errors import Error
 from .redaction import secrets_of, shows_secrets, without_secrets
@@ -37,6 +37,11 @@ _CODES = {
 def version_of(info: Mapping[str, Any]) -> tuple[object, ...]:
     """What changes in a file's `info` when the file is replaced."""
     return tuple(info.get(key) for key in _VERSION_KEYS)
+
+
+def has_tag(info: Mapping[str, Any]) -> bool:
+    """Whether even two changes within one tick of the clock give two versions."""
+    return any(info.get(key) for key in ("ETag", "etag", "generation", "blob_id"))
 
 
 def replaced() -> OSError:
@@ -85,6 +90,25 @@ class Remote:
     def info(self) -> dict[str, Any]:
         self.forget()
         return dict(self.system.info(self.path))
+
+    def unopened(self) -> IO[bytes]:
+        """As `fsspec.open` would give it, for whatever takes a file."""
+        from fsspec.core import OpenFile
+
+        file: IO[bytes] = OpenFile(self.system, self.path)
+        return file
+
+    def copy_to(self, other: Remote) -> bool:
+        """Has an object store copy the file by itself. False if it cannot."""
+        if not (self.system is other.system and self.is_object_store):
+            return False
+        if not type(self.system).async_impl:  # a cache in front would miss the change
+            return False
+        with self.reporting(), contextlib.suppress(NotImplementedError):
+            self.system.cp_file(self.path, other.path)
+            other.forget()
+            return True
+        return False
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:

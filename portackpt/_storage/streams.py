@@ -41,7 +41,7 @@ class Sink(Protocol):
     def write_at(self, offset: int, data: bytes) -> int: ...
 
 
-class _FileSource:
+class FileSource:
     """The checkpoint runs from the file object's position to its end."""
 
     def __init__(self, file: Any) -> None:
@@ -210,7 +210,7 @@ def open_source(f: FileLike) -> bytes | Source:
     if place is None:
         _require_binary(f, "read")
         if not hasattr(f, "fs"):
-            return _FileSource(f)
+            return FileSource(f)
     from .downloads import RangedSource, is_at_start_of_remote_file
     from .remote import Remote
 
@@ -219,21 +219,27 @@ def open_source(f: FileLike) -> bytes | Source:
     file: Any = f
     if is_at_start_of_remote_file(file):
         return RangedSource(Remote(file.fs, file.path, name_of(f)), file)
-    return _FileSource(file)
+    return FileSource(file)
+
+
+def pieces_of(source: Source) -> Iterator[tuple[int, memoryview]]:
+    """Each piece comes with its offset, and is valid until the next is asked for."""
+    buffer, offset = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE))), 0
+    while offset < source.size:
+        count = source.read_into(offset, buffer[: source.size - offset])
+        if not count:
+            raise CorruptError(
+                f"the file ended after {offset} of its {source.size} bytes while it was being "
+                "read; try again, or use another copy"
+            )
+        yield offset, buffer[:count]
+        offset += count
 
 
 def download(source: Source, path: str) -> None:
     """For libraries that read only local files."""
-    buffer = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE)))
     with open(path, "wb") as file:
-        while (offset := file.tell()) < source.size:
-            count = source.read_into(offset, buffer[: source.size - offset])
-            if not count:
-                raise CorruptError(
-                    f"the file ended after {offset} of its {source.size} bytes while it was being "
-                    "read; try again, or use another copy"
-                )
-            file.write(buffer[:count])
+        file.writelines(piece for _, piece in pieces_of(source))
 
 
 @contextlib.contextmanager

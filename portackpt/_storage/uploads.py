@@ -163,6 +163,11 @@ def replacing(place: Remote) -> Iterator[_Reporting]:
         yield _Reporting(place, upload)
         with place.reporting():
             upload.commit()
+        if is_a(place.system, "CachingFileSystem"):
+            # fsspec gives each thread a cache of its own, and this may be a background save.
+            for other in list(type(place.system)._cache.values()):
+                if other is not place.system:
+                    _drop_cached_copy(other, place.path)
     except BaseException:
         with contextlib.suppress(Exception):
             upload.discard()

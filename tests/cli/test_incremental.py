@@ -67,7 +67,7 @@ def test_a_damaged_base_is_no_edit_of_a_file_that_was_edited(command):
 
 
 def test_a_missing_base_is_named_and_the_option_says_where_it_is(command):
-    os.rename("base.h5", "moved.h5")
+    os.renames("base.h5", "store/moved.h5")
     assert "base.h5 is missing" in command("inspect", "run.h5").rows[0]
     for arguments in (
         ["verify", "run.h5"],
@@ -78,4 +78,4 @@ def test_a_missing_base_is_named_and_the_option_says_where_it_is(command):
         assert outcome.status
         assert "base.h5 is missing" in outcome.err
         assert "--base" in outcome.err
-        assert command(*arguments, "--base", "moved.h5").status == 0
+        assert command(*arguments, "--base", "store/moved.h5").status == 0

@@ -15,7 +15,7 @@ import torch
 from support.processes import in_fresh_process, run_python
 from support.s3 import BUCKET, KEY, SECRET, s3_server
 from support.sharding import grid, save_cut
-from support.steps import flip_data, holds, names_in, rewrite, save_steps, state
+from support.steps import contents, flip_data, holds, names_in, rewrite, save_steps, state
 from support.trees import assert_same
 
 import portackpt
@@ -233,7 +233,10 @@ def test_a_manager_keeps_skips_and_resumes(folder):
     with pytest.warns(portackpt.PortackptWarning, match="step 6 is damaged"):
         assert manager.restore_latest(target) == 4
     assert holds(target, 4)
-    save_steps(manager, [5, 7])
+    damaged = contents(manager.path(6))
+    with pytest.warns(portackpt.PortackptWarning, match="saving step 5 sets aside"):
+        save_steps(manager, [5, 7])
+    assert contents(f"{folder}/aside-1.step-000000006.h5") == damaged
     assert portackpt.CheckpointManager(folder).steps() == [2, 5, 7]
 
 
@@ -257,6 +260,15 @@ def test_an_incremental_manager_reads_its_base_once_and_reclaims_it(folder, traf
         portackpt.verify(manager.path(4))
     assert saved(5) == [5]
     assert_same(portackpt.load(manager.path(5)), tree)
+
+
+def test_s3_copies_a_base_that_is_replaced_by_itself(folder, traffic):
+    portackpt.save(tree := {"frozen": torch.randn(MIB)}, f"{folder}/last.h5")
+    portackpt.save(tree, f"{folder}/best.h5", base=f"{folder}/last.h5")
+    portackpt.save(1, f"{folder}/last.h5")
+    assert "copy_object" in traffic.requests
+    assert traffic.bytes < 5 * MIB
+    assert_same(portackpt.load(f"{folder}/best.h5"), tree)
 
 
 def test_a_program_that_never_waits_finishes_its_upload(folder):

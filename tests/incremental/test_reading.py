@@ -47,10 +47,14 @@ def test_the_valid_vector_holds_what_its_page_says():
 
 
 @pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])
-def test_a_refused_vector_gets_its_verdict(name, verdict, words):
+def test_a_refused_vector_gets_its_verdict(name, verdict, words, tmp_path):
+    vector = FOLDER / f"{name}.h5"
+    if name == "base-missing":  # beside base.h5, it only has a wrong hint
+        assert_same(portackpt.load(vector), {"w": torch.arange(20.0)})
+        vector = shutil.copy(vector, tmp_path)
     for read in (portackpt.load, portackpt.verify):
         with pytest.raises(ERRORS[verdict], match=f"{name}.h5: .*{re.escape(words)}"):
-            read(FOLDER / f"{name}.h5")
+            read(vector)
 
 
 def test_every_way_of_reading_follows_references(tree, file):
@@ -79,7 +83,8 @@ def test_tensors_that_are_merely_equal_share_no_memory(tree, base, file, mmap):
 def replace(base):
     tree = portackpt.load(base)
     tree["frozen"][0, 0] += 1
-    portackpt.save(tree, base)
+    portackpt.save(tree, new := base.with_name("new.h5"))
+    new.rename(base)
 
 
 LOSSES = {
@@ -99,7 +104,8 @@ LOSSES = {
 def test_a_lost_base_is_named_the_target_is_kept_and_the_remedies_work(
     tree, base, file, tmp_path, loss
 ):
-    copy = shutil.copy(base, tmp_path / "copy")
+    (tmp_path / "backup").mkdir()
+    copy = shutil.copy(base, tmp_path / "backup")
     LOSSES[loss](base)
     restore = functools.partial(portackpt.restore, target := blank())
     unverified = [functools.partial(restore, verify=False)] * (loss != "data")
@@ -208,7 +214,7 @@ def test_a_name_is_taken_literally_wherever_the_file_lies(tmp_path, monkeypatch,
     (folder := tmp_path / "run").mkdir()
     (folder / "run.h5").write_bytes(naming(name))
     for decoy in (tmp_path / "base.h5", folder / "base.h5", folder / "a"):
-        decoy.write_bytes(incremental_files.BASE)
+        decoy.write_bytes(incremental_files.BASE if decoy.parent == tmp_path else b"not the base")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(tmp_path / "base.h5"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")

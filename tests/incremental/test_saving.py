@@ -225,11 +225,3 @@ def test_both_may_be_file_objects(tree, base):
     stream.seek(0)
     earlier.seek(0)
     assert_same(portackpt.load(stream, base=earlier), tree)
-
-
-def test_a_base_of_the_same_name_in_another_folder_has_to_be_named(tree, base, tmp_path):
-    (tmp_path / "later").mkdir()
-    portackpt.save(tree, later := tmp_path / "later" / base.name, base=base)
-    with pytest.raises(portackpt.CorruptError, match="of the same name; say where it is"):
-        portackpt.load(later)
-    assert_same(portackpt.load(later, base=tmp_path), tree)

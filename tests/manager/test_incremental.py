@@ -5,7 +5,6 @@ import random
 import shutil
 import signal
 import time
-import warnings
 from collections import Counter
 
 import fsspec
@@ -15,7 +14,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from support.bases import base_of, change_keeping_crc, flip_in
 from support.processes import TIMEOUT
-from support.steps import contents, names_in
+from support.steps import contents, names_in, rewrite
 from support.trees import assert_same
 
 import portackpt
@@ -64,7 +63,11 @@ def test_a_base_stays_exactly_as_long_as_it_is_needed_across_restarts(directory,
     assert after(4) == {1: None, 3: 1, 4: 1}
     assert after(10) == {1: None, 4: 1, 10: None}
     assert after(11) == {10: None, 11: 10}
-    assert len(names_in(directory)) == 2
+    assert [name[:15] for name in names_in(directory)] == [
+        ".portackpt.base",
+        "step-000000010.",
+        "step-000000011.",
+    ]
 
 
 def test_the_best_step_keeps_its_base_also_under_a_manager_that_makes_none(directory):
@@ -108,37 +111,57 @@ def test_a_run_resumes_from_before_a_damaged_base_and_can_pass_it(directory):
     manager = CheckpointManager(directory, incremental=True)
     with pytest.warns(PortackptWarning, match="is damaged.*step-000000010.h5"):
         assert manager.restore_latest(state(0)) == 2
-    for step in (10, 12):
-        manager.save(step, state(step))
+    with pytest.warns(PortackptWarning, match="sets aside"):
+        manager.save(10, state(10))
+    manager.save(12, state(12))
     assert bases(manager) == {1: None, 2: 1, 10: None, 12: 10}
 
 
-def test_saving_the_step_of_a_base_again_costs_no_other_step(directory):
-    manager = run(directory, [1, 2, 3, 4])
-    with pytest.warns(PortackptWarning, match="step 1 is being saved"):
-        manager.save(1, state(77))
+@pytest.mark.parametrize("step", [1, 2])
+def test_steps_that_are_set_aside_keep_their_base(directory, step):
+    manager = run(directory, [1, 2, 3], 3)
+    with pytest.warns(PortackptWarning, match=f"saving step {step} sets aside"):
+        manager.save(step, state(77))
     manager.wait()
-    assert_same(portackpt.load(manager.path(1)), state(77))
-    assert manager.best_step() == 2
-    remove(manager.path(1))
-    assert bases(manager) == {2: None, 3: 2, 4: 2}
+    assert_same(portackpt.load(manager.path(step)), state(77))
+    run(directory, [80, 90], 1)
+    for each in range(step, 4):
+        assert_same(portackpt.load(f"{directory}/aside-1.step-00000000{each}.h5"), state(each))
 
 
 def test_the_latest_step_can_be_saved_again(directory):
     assert bases(run(directory, [1, 1, 2, 2], 1)) == {1: None, 2: 1}
 
 
-@pytest.mark.parametrize("name", ["best.h5", "step-000000099.h5"])
+@pytest.mark.parametrize("name", ["best.h5", "best", "step-000000003.h5"])
 def test_a_copy_in_the_folder_keeps_its_base(tmp_path, name):
     shutil.copy(run(tmp_path, [1, 2]).path(2), tmp_path / name)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is there already")
-        manager = run(tmp_path, [10], 1)
-        with pytest.raises(FileExistsError, match=f"{name} needs this file.*convert"):
-            manager.save(1, state(77))
-        assert_same(portackpt.load(tmp_path / name), state(2))
-        (tmp_path / name).unlink()
-        assert bases(run(tmp_path, [11], 1)) == {10: None, 11: 10}
+    run(tmp_path, [10], 1)
+    assert_same(portackpt.load(tmp_path / name), state(2))
+    (tmp_path / name).unlink()
+    assert bases(run(tmp_path, [11], 1)) == {10: None, 11: 10}
+
+
+def test_a_base_that_is_renamed_still_serves_and_is_never_deleted(tmp_path):
+    os.rename(run(tmp_path, [1, 2, 3]).path(1), tmp_path / "for good.h5")
+    manager = run(tmp_path, [4], 2)
+    assert (manager.steps(), base_of(manager.path(4))) == ([3, 4], "for good.h5")
+    target = state(0)
+    assert manager.restore_latest(target) == 4
+    assert_same(target, state(4))
+    run(tmp_path, [10], 1)
+    assert names_in(tmp_path) == ["for good.h5", "step-000000010.h5"]
+
+
+def test_a_step_whose_base_is_now_another_checkpoint_is_passed_over_until_that_returns(directory):
+    manager = run(directory, [1, 2, 10])
+    assert manager.best_step() == 2
+    sound, other = contents(manager.path(1)), contents(manager.path(10))
+    rewrite(manager.path(1), lambda _: other)
+    for each in (manager, CheckpointManager(directory)):
+        assert (each.best_step(), each.steps()) == (10, [1, 10])
+    rewrite(manager.path(1), lambda _: sound)
+    assert manager.best_step() == 2
 
 
 @pytest.mark.parametrize(
@@ -178,7 +201,8 @@ def test_a_step_that_is_listed_but_not_found_for_a_while_keeps_its_base(tmp_path
     run(tmp_path, [1, 2])
     with monkeypatch.context() as patch:
         fail_to_open(patch, "02.h5", errno.ENOENT)
-        manager = run(tmp_path, [10], 1)
+        with pytest.warns(PortackptWarning, match="older files may be left"):
+            manager = run(tmp_path, [10], 1)
     assert bases(manager) == {1: None, 2: 1, 10: None}
 
 
@@ -188,27 +212,29 @@ def test_a_copy_that_cannot_be_read_keeps_its_base_and_says_so(tmp_path, monkeyp
         fail_to_open(patch, "best.h5", errno.EACCES)
         with pytest.warns(PortackptWarning, match=r"older files may be left.*best\.h5"):
             manager = run(tmp_path, [10], 1)
-        with pytest.warns(PortackptWarning), pytest.raises(PermissionError, match=r"best\.h5"):
-            manager.save(1, state(77))
         with pytest.warns(PortackptWarning):
-            assert 5 in run(tmp_path, [5], 1).steps()
+            assert run(tmp_path, [20], 1).steps() == [1, 20]
+        portackpt.save(state(77), manager.path(1))
     assert_same(portackpt.load(tmp_path / "best.h5"), state(2))
 
 
 def test_a_step_that_was_edited_keeps_its_base_until_it_is_sealed(tmp_path):
     with h5py.File(edited := run(tmp_path, [1, 2]).path(2), "r+") as file:
         file.attrs["note"] = "looked at"
-    manager = run(tmp_path, [10], 1)
-    with pytest.warns(PortackptWarning), pytest.raises(OSError, match="seal it with"):
-        manager.save(1, state(77))
-    portackpt.convert(edited, edited)
+        file.attrs.update({f"remark {number}": "x" * 200 for number in range(20)})
+    for mark in tmp_path.glob(".portackpt.base-*"):
+        mark.unlink()
+    portackpt.save(state(77), run(tmp_path, [10], 1, incremental=False).path(1))
+    portackpt.convert(edited, edited, accept_edits=True)
     assert_same(portackpt.load(edited), state(2))
+    (tmp_path / "step-000000001.h5").unlink()
     assert bases(run(tmp_path, [11], 1)) == {10: None, 11: 10}
+    assert not list(tmp_path.glob("base-*"))
 
 
 def test_a_new_file_in_the_place_of_a_lost_base_does_not_bring_its_steps_back(directory):
     remove(run(directory, [1, 2, 3]).path(1))
-    with pytest.warns(PortackptWarning, match="step 1 is being saved"):
+    with pytest.warns(PortackptWarning, match="saving step 1 sets aside"):
         CheckpointManager(directory, background=False).save(1, state(1))
     assert bases(CheckpointManager(directory)) == {1: None}
 
@@ -264,9 +290,9 @@ for step in itertools.count(first):
     phase.value = b"saving"
     manager.save(step, state(step))
     manager.wait()
-    if step % 20 == 5:
-        phase.value = b"replacing a base"
-        manager.save(step - 5, state(step - 5))
+    if step % 10 == 0:
+        phase.value = b"saving again"
+        manager.save(step, state(step))
         manager.wait()
 """
 
@@ -297,5 +323,6 @@ def test_after_any_kill_every_listed_step_can_be_restored(tmp_path):
     assert phases["saving"]
     assert phases["deleting"]
     manager = run(tmp_path, [10 * latest, 10 * latest + 1], 1)
-    assert names_in(tmp_path) == [os.path.basename(manager.path(each)) for each in bases(manager)]
-    assert len(names_in(tmp_path)) == 2
+    _mark, *names = names_in(tmp_path)
+    assert names == [os.path.basename(manager.path(each)) for each in bases(manager)]
+    assert len(names) == 2

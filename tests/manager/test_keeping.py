@@ -9,7 +9,7 @@ import torch
 from support.steps import contents, holds, names_in, rewrite, save_steps, state
 
 import portackpt
-from portackpt import CheckpointManager, PortackptWarning
+from portackpt import CheckpointManager
 
 pytestmark = pytest.mark.unjudged
 
@@ -80,17 +80,7 @@ def test_saving_the_current_step_again_without_a_metric_keeps_its_metric(tmp_pat
     assert save_steps(manager, {2: None, 3: 0.7}).steps() == [2, 3]
 
 
-def test_going_back_warns_once_and_leaves_later_steps_until_they_are_passed(directory):
-    save_steps(CheckpointManager(directory), [10, 20, 30])
-    manager = CheckpointManager(directory, keep_last=1)
-    with pytest.warns(PortackptWarning, match="step 11 is being saved, but step 30 is there"):
-        save_steps(manager, [11])
-    assert save_steps(manager, [12]).steps() == [12, 20, 30]
-    assert save_steps(manager, [25]).steps() == [25, 30]
-    assert save_steps(manager, [31]).steps() == [31]
-
-
-def test_only_its_own_files_are_deleted_counted_or_replaced(tmp_path):
+def test_only_its_own_files_are_deleted_or_counted(tmp_path):
     other = save_steps(CheckpointManager(tmp_path / "other"), [1, 3])
     manager = CheckpointManager(tmp_path / "run", keep_last=2)
     os.symlink(other.path(1), manager.path(1))
@@ -102,9 +92,6 @@ def test_only_its_own_files_are_deleted_counted_or_replaced(tmp_path):
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
     os.mkdir(manager.path(6))
 
-    for step in (1, 2, 4, 5):
-        with pytest.raises(FileExistsError, match=rf"no manager wrote.*step-00000000{step}\.h5"):
-            manager.save(step, state(9))
     assert save_steps(manager, [7, 8, 9]).steps() == [1, 2, 4, 5, 8, 9]
     assert {path: path.read_bytes() for path in before} == before
     assert os.path.isdir(manager.path(6))

@@ -100,17 +100,19 @@ def test_a_damaged_file_is_skipped_and_neither_counted_nor_deleted(directory, da
 
 @pytest.mark.parametrize("damage", ["data", "empty"])
 def test_damage_is_remembered_after_a_restart_until_the_step_is_saved_again(directory, damage):
-    manager = save_steps(CheckpointManager(directory), {1: 0.5, 9: 0.1})
-    rewrite(manager.path(9), DAMAGE[damage])
+    manager = save_steps(CheckpointManager(directory), {1: 0.5, 2: 0.1})
+    rewrite(manager.path(2), DAMAGE[damage])
     with pytest.warns(PortackptWarning):
         manager.restore_latest(state(0))
     assert len(names_in(directory)) == 2  # restoring writes nothing
-    save_steps(manager, {2: 0.7})
+    save_steps(manager, {3: 0.7})
 
     manager = CheckpointManager(directory, keep_best=1)
-    assert (manager.steps(), manager.best_step()) == ([1, 2], 1)
-    assert save_steps(manager, {9: 0.3}).best_step() == 9
-    assert names_in(directory) == ["step-000000009.h5"]
+    assert (manager.steps(), manager.best_step()) == ([1, 3], 1)
+    with pytest.warns(PortackptWarning, match="sets aside"):
+        assert save_steps(manager, {2: 0.3}).best_step() == 2
+    asides = ["aside-1.step-000000002.h5", "aside-1.step-000000003.h5"]
+    assert names_in(directory) == [*asides, "step-000000002.h5"]
 
 
 def test_the_note_goes_when_the_damaged_file_is_deleted(tmp_path):
@@ -177,8 +179,9 @@ def test_a_torch_file_under_a_steps_name_is_restored_but_never_replaced(tmp_path
     manager = save_steps(CheckpointManager(tmp_path), [1])
     torch.save(state(2), manager.path(2))
     assert manager.restore_latest(state(0)) == 2
-    with pytest.raises(FileExistsError):
-        manager.save(2, state(2))
+    with pytest.warns(PortackptWarning, match="sets aside"):
+        save_steps(manager, [2])
+    assert holds(torch.load(tmp_path / "aside-1.step-000000002.h5"), 2)
 
 
 def test_a_mismatch_is_never_skipped(tmp_path):

@@ -13,7 +13,7 @@ import torch
 from support.trees import assert_same
 
 import portackpt
-from portackpt import CorruptError, FormatError, LimitError, PortackptWarning, UnsupportedError
+from portackpt import CorruptError, FormatError, LimitError, UnsupportedError
 from portackpt.__main__ import main
 
 pytestmark = pytest.mark.unjudged
@@ -76,8 +76,10 @@ def test_a_file_without_checksums_can_be_verified_once_it_is_converted(file):
 
 def test_another_format_is_made_by_converting(file):
     other = file.with_suffix(".safetensors")
-    with pytest.warns(PortackptWarning, match=r"ends in \.h5, and .* with `portackpt convert`"):
-        portackpt.save(TREE, other)
+    for save in (portackpt.save, portackpt.save_async, lambda _, f: portackpt.Writer(f)):
+        with pytest.raises(portackpt.UnsupportedError, match=r"\.h5, and .* `portackpt convert`"):
+            save(TREE, other)
+    assert not other.exists()
     portackpt.save(TREE, file)
     assert main(["convert", str(file), str(other)]) == 0
     assert_same(safetensors.torch.load_file(other), TREE)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -44,20 +45,18 @@ def save_fail_and_replace(file, mount):
             portackpt.save(generation(1, 3 * MIB), file, progress=interrupt_halfway)
         assert not os.listdir(file.parent)
         portackpt.save(generation(1, 3 * MIB), file)
-        assert not seen
-        with pytest.raises(KeyboardInterrupt):
-            portackpt.save(generation(2, 3 * MIB), file, progress=interrupt_halfway)
-        assert only_generation(file) == 1
-        portackpt.save_async(generation(3, 3 * MIB), file).result()
-    assert only_generation(file) == 3
-    return [str(each.message) for each in seen]
+        if mount != "Mountpoint":
+            with pytest.raises(KeyboardInterrupt):
+                portackpt.save(generation(2, 3 * MIB), file, progress=interrupt_halfway)
+            assert only_generation(file) == 1
+            portackpt.save_async(generation(3, 3 * MIB), file).result()
+    assert not seen
+    return only_generation(file)
 
 
 @pytest.mark.parametrize("mount", MOUNTS)
-def test_a_failure_leaves_the_old_file_and_only_a_mount_without_rename_warns(shimmed, file, mount):
-    seen = shimmed(save_fail_and_replace, file, mount)
-    assert len(seen) == (2 if mount == "Mountpoint" else 0)
-    assert all(str(file) in text and "a kill during the save" in text for text in seen)
+def test_a_failure_leaves_the_old_file_or_none(shimmed, file, mount):
+    assert shimmed(save_fail_and_replace, file, mount) == (1 if mount == "Mountpoint" else 3)
 
 
 def save_a_large_file(file, mount):
@@ -77,22 +76,17 @@ def test_a_file_that_a_disk_would_sync_on_the_way_is_synced_once_at_its_end(shim
 
 def overwrite_in_vain(file):
     portackpt.save(generation(1), file)
-    with mounted(file.parent, *MOUNTS["Mountpoint"]) as calls, warned():
-        warnings.simplefilter("error")
-        with pytest.raises(portackpt.PortackptWarning, match="save under a new name"):
-            portackpt.save(generation(2), file)
+    refused = pytest.raises(FileExistsError, match=r"save under a new name.*run\.h5")
+    with mounted(file.parent, *MOUNTS["Mountpoint"]) as calls, refused:
+        portackpt.save(generation(2), file)
     assert not any(call.name == "pwrite" for call in calls)
-    with mounted(file.parent, *MOUNTS["Mountpoint"], may_overwrite=False), warned():
-        with pytest.raises(PermissionError, match=r"--allow-overwrite.*run\.h5"):
-            portackpt.save(generation(2), file)
-        assert only_generation(file) == 1
     express = MOUNTPOINT, Rule("rename", skip=1, error=errno.EEXIST)
     with mounted(file.parent, *express), pytest.raises(OSError, match="--allow-overwrite"):
         portackpt.save(generation(2), file)
     return only_generation(file)
 
 
-def test_the_warning_comes_first_and_a_mount_that_forbids_overwriting_says_so(shimmed, file):
+def test_a_mount_that_cannot_rename_or_forbids_overwriting_keeps_the_old_file(shimmed, file):
     assert shimmed(overwrite_in_vain, file) == 1
 
 
@@ -109,6 +103,21 @@ def test_a_manager_needs_none_of_mountpoints_flags(shimmed, file):
     assert shimmed(manage, file.parent) == (["step-000000001.h5", "step-000000002.h5"], 0)
 
 
+def manage_and_go_back(folder):
+    with mounted(folder, MOUNTPOINT, NO_RENAME), warned(), pytest.MonkeyPatch.context() as patch:
+        for name, code in [("rename", errno.ENOSYS), ("link", errno.EPERM)]:
+            patch.setattr(os, name, mock.Mock(side_effect=OSError(code, "not here")))
+        for number in (1, 2):
+            with portackpt.CheckpointManager(folder) as manager:
+                manager.save(1, generation(number, MIB))
+    return {name: number_of(portackpt.load(folder / name)) for name in os.listdir(folder)}
+
+
+def test_a_manager_sets_steps_aside_on_a_mount_that_cannot_rename(shimmed, file):
+    expected = {"aside-1.step-000000001.h5": 1, "step-000000001.h5": 2}
+    assert shimmed(manage_and_go_back, file.parent) == expected
+
+
 def go_back(file, mount, scratch):
     with pytest.MonkeyPatch.context() as patch, mounted(file.parent, *MOUNTS[mount]), warned():
         patch.setenv("TMPDIR", str(scratch))
@@ -117,11 +126,12 @@ def go_back(file, mount, scratch):
             raw.seek(0)
             raw.write(b"A")
         assert file.read_bytes() == b"Abc"
+        file.unlink()
         with portackpt.Writer(file) as writer:
             writer.add("a", torch.arange(3.0 * MIB))
             [staged] = scratch.iterdir()
             assert staged.stat().st_mode & 0o777 == 0o600
-        with portackpt.Writer(file) as writer:
+        with portackpt.Writer(file.with_name("other.h5")) as writer:
             writer.add("b", torch.ones(MIB))
             writer.discard()
     assert torch.equal(portackpt.load(file)["a"], torch.arange(3.0 * MIB))

@@ -124,8 +124,46 @@ portackpt.save_async(torch.ones(10), {str(file)!r}, progress=wait_for_exit)
 portackpt.save_async(1, {str(tmp_path / "absent" / "run.h5")!r})
 threading._register_atexit(exiting.set)  # the first thing that an exit does
 """
-    errors = run_python("-c", script).stderr
+    done = run_python("-c", script, check=False)
+    errors = done.stderr
+    assert done.returncode == 1
     assert_same(portackpt.load(file), torch.ones(10))
     assert portackpt.load(tmp_path / "last.h5") == 7
     assert "a background save failed" in errors
     assert "absent/run.h5" in errors
+
+
+ENDINGS = {
+    "nobody waits": ("fail()", 1),
+    "a manager without a block": ("portackpt.CheckpointManager(folder).save(1, 1)", 1),
+    "sys.exit": ("fail(); sys.exit(0)", 1),
+    "an exit handler": ("atexit.register(fail); portackpt.save_async(1, folder + '/a.h5')", 1),
+    "an exit handler alone": ("atexit.register(fail)", 1),
+    "a forked process": (
+        "child = multiprocessing.get_context('fork').Process(target=fail)\n"
+        "child.start(); child.join(); sys.exit(child.exitcode)",
+        1,
+    ),
+    "the failure was seen": ("fail().exception()", 0),
+}
+
+
+@pytest.mark.unjudged
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_failure_that_nobody_saw_is_the_exit_status_and_python_still_cleans_up(tmp_path, ending):
+    (tmp_path / "step-000000001.h5").mkdir()
+    code, status = ENDINGS[ending]
+    script = f"""
+import atexit, multiprocessing, sys
+atexit.register(print, "cleaned up")
+import portackpt
+folder = {str(tmp_path)!r}
+log = open(folder + "/log", "w")
+log.write("never flushed")
+fail = lambda: portackpt.save_async(1, folder + "/absent/run.h5")
+{code}
+"""
+    done = run_python("-c", script, check=False)
+    assert (done.returncode, done.stdout) == (status, "cleaned up\n"), done.stderr
+    assert ("a background save failed" in done.stderr) == bool(status)
+    assert (tmp_path / "log").read_text() == "never flushed"

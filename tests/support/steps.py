@@ -25,9 +25,11 @@ def save_steps(manager, steps):
 
 
 def names_in(directory):
+    """Without the lock of a manager that is still in use."""
     system, path = fsspec.core.url_to_fs(str(directory))
     system.invalidate_cache()
-    return sorted(map(posixpath.basename, system.ls(path, detail=False)))
+    names = map(posixpath.basename, system.ls(path, detail=False))
+    return sorted(name for name in names if name != ".portackpt.lock")
 
 
 def contents(url):

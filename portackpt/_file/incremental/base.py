@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from ... import _core
 from ..._errors import CorruptError, Error, FormatError
-from ..._storage import streams
+from ..._storage import bases, streams
+from ..._storage.folders import places_of
 from ..collector import collector_paused
 from ..node import Node
 from . import places, references
@@ -24,7 +25,8 @@ _NO_SUCH_NAME = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, e
 class Base:
     def __init__(self, location: streams.FileLike) -> None:
         self.location, self.name = location, streams.name_of(location)
-        self.reader = _core.Reader(streams.open_source(location), references.FEATURE)
+        self.source = streams.open_source(location)
+        self.reader = _core.Reader(self.source, references.FEATURE)
         with collector_paused():
             self.nodes = self.reader.nodes(Node)
         self.root = self.nodes[-1]
@@ -49,21 +51,32 @@ def _blaming(name: str) -> Iterator[None]:
 def find(pin: Pin, f: streams.FileLike, given: streams.FileLike | None = None) -> Base:
     """The base of `f`: beside it, unless the caller has `given` the file or its folder."""
     if given is not None:
-        return _open_pinned(pin, given, is_given=True)
+        with contextlib.suppress(IsADirectoryError):
+            return _open_pinned(pin, given, is_given=True)
+    neighbour = f if given is None else places.inside(given, pin.name)
     failures = []
-    for location in places.beside(f, pin.name):
-        if places.is_same(location, f):
-            continue
+    for location in _candidates(pin, neighbour):
         try:
-            return _open_pinned(pin, location)
+            if not places.is_same(location, f):
+                return _open_pinned(pin, location)
         except CorruptError as error:
             failures.append(error)
     if failures:
-        raise failures[-1]
+        raise failures[0]
     raise CorruptError(
-        f"the base {pin.name} cannot lie beside a file object, or a file of the same name; say "
-        "where it is with `base` (--base in the command)"
+        f"the base {pin.name} cannot lie beside a file object; say where it is with `base` "
+        "(--base in the command)"
     )
+
+
+def _candidates(pin: Pin, neighbour: streams.FileLike) -> Iterator[streams.FileLike]:
+    """The name is only a hint. The last resort is to look at each file of the folder."""
+    for name in (pin.name, bases.kept_name(pin.digest)):
+        yield from places.beside(neighbour, name)[::-1]
+    for folder, _ in places_of(neighbour):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if found := bases.Survey(folder, folder.files()).find(pin.digest):
+                yield folder.at(found)
 
 
 def _open_pinned(pin: Pin, location: streams.FileLike, *, is_given: bool = False) -> Base:
@@ -77,7 +90,7 @@ def _open_pinned(pin: Pin, location: streams.FileLike, *, is_given: bool = False
             base = Base(location)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         if is_given and isinstance(error, IsADirectoryError):
-            return _open_pinned(pin, places.inside(location, pin.name))
+            raise
         raise missing from None
     if base.digest() != pin.digest:
         raise CorruptError(
@@ -99,11 +112,6 @@ def _is_regular_file(path: str) -> bool:
         if error.errno in _NO_SUCH_NAME:
             return False
         raise
-
-
-def name_of_base(f: streams.FileLike) -> str | None:
-    root = Base(f).root
-    return references.take_pin(root).name if references.has_base(root) else None
 
 
 def whole_file_of(earlier: streams.FileLike) -> Base:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import urllib.parse
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..._storage import streams
@@ -44,6 +45,12 @@ def bare_name(f: streams.FileLike) -> str:
     return real_name if real_folder == os.path.realpath(folder) else name
 
 
+def is_stream(f: streams.FileLike) -> bool:
+    """Whether it is a pipe or a device, whose bytes end up in no folder that we know."""
+    place = streams.locate(f)
+    return isinstance(place, bytes) and os.path.exists(place) and not os.path.isfile(place)
+
+
 def is_same(one: streams.FileLike, other: streams.FileLike) -> bool:
     """Whether these are one file, be they paths, URLs behind a cache or file objects."""
     return _identity(one) == _identity(other)
@@ -65,9 +72,7 @@ def _path(place: Remote) -> str:
 
 
 def _on(place: Remote, folder: str, name: str) -> streams.FileLike:
-    from fsspec.core import OpenFile
-
     if place.is_http:  # the query may hold a token for the whole folder
         name = urllib.parse.quote(name) + place.path.removeprefix(_path(place))
-    opened: streams.FileLike = OpenFile(place.system, posixpath.join(folder, name))
+    opened: streams.FileLike = replace(place, path=posixpath.join(folder, name)).unopened()
     return opened

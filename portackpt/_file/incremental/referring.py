@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..._errors import Error
-from ..._storage import streams
+from ..._storage import bases, copies, streams
+from ..._storage.folders import places_of
 from .. import paths
 from ..collector import collector_paused
 from ..node import METADATA, Node, datasets_under
@@ -31,19 +34,48 @@ class Earlier(NamedTuple):
     digests: dict[str, comparing.Digests] | None = None
 
 
-def refer(root: Node, f: streams.FileLike, earlier: Earlier | None) -> None:
-    """`root` is about to be written to `f`. If nothing is unchanged, it stays as it is."""
+@contextlib.contextmanager
+def referring(root: Node, f: streams.FileLike, earlier: Earlier | None) -> Iterator[None]:
+    """The block writes `root` to `f`. If nothing is unchanged, the tree stays as it is."""
     if earlier is None:
+        yield
         return
-    try:
-        with collector_paused():
-            _refer(root, f, whole_file_of(earlier.location), earlier)
-    except (Error, OSError):
-        if earlier.least_share is None:
-            raise
+    with contextlib.ExitStack() as stack:
+        claim = None
+        try:
+            with collector_paused():
+                claim = _refer(root, f, earlier, stack)
+        except (Error, OSError):
+            if earlier.least_share is None:
+                raise
+        yield
+        if claim:  # until now, whoever replaced or deleted the base saw no file that needs it
+            claim()
 
 
-def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> None:
+def _refer(
+    root: Node, f: streams.FileLike, earlier: Earlier, stack: contextlib.ExitStack
+) -> Callable[[], str] | None:
+    """Returns what makes sure that the base is in the folder of `f`, if the tree now needs it."""
+    base = whole_file_of(earlier.location)
+    name, digest, claim = _checked_name(base, f), base.digest(), None
+    for folder, own_name in [] if places.is_stream(f) else places_of(f)[-1:]:
+        hint = None if name == own_name else name
+        found = bases.name_in(folder, digest, hint)
+        if found and not places.is_same(folder.at(found), base.location):
+            base = Base(folder.at(found))  # readers will use this copy, so its bytes count
+            _checked_name(base, f)
+        held = stack.enter_context(copies.opened(base.source))
+        claim = functools.partial(bases.claim, folder, digest, hint, base.location, held)
+    if not (unchanged := _unchanged(root, base, digest, earlier)):
+        return None
+    references.put_pin(root, references.Pin(claim() if claim else name, digest))
+    for node, path in unchanged.items():
+        references.make_reference(node, path)
+    return claim
+
+
+def _checked_name(base: Base, f: streams.FileLike) -> str:
     name = places.bare_name(base.location)
     if places.is_same(f, base.location):
         raise ValueError(
@@ -55,14 +87,19 @@ def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> Non
             f"{streams.name_of(f)}: the name of a base is valid UTF-8 without `?`, a backslash or "
             f"control characters; rename {name!r}"
         )
+    return name
+
+
+def _unchanged(root: Node, base: Base, digest: str, earlier: Earlier) -> dict[Node, str]:
+    """The datasets to leave out, each with its path in the base."""
     datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
     least = max(1, (earlier.least_share or 0) * _size(datasets))
     described = set(datasets_under(root.get(METADATA) or Node({})))  # readable without the base
     large = [n for n in datasets if n.nbytes > LARGEST_COPIED and n not in described]
     large = list(filter(references.is_plain_array, large))
     if not (candidates := _candidates(large, base, least)):
-        return
-    path_of, digest = _paths(base.root), base.digest()
+        return {}
+    path_of = _paths(base.root)
     digests = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
     pairs = (
         (n, target.id) for n, target in candidates.items() if len(path_of[target]) <= _LONGEST_PATH
@@ -72,10 +109,7 @@ def _refer(root: Node, f: streams.FileLike, base: Base, earlier: Earlier) -> Non
         equal = [
             node for nodes in rounds for node in comparing.equal_among(base.reader, nodes, digests)
         ]
-    if _size(equal) >= least:
-        references.put_pin(root, references.Pin(name, digest))
-        for node in equal:
-            references.make_reference(node, path_of[candidates[node]])
+    return {node: path_of[candidates[node]] for node in equal} if _size(equal) >= least else {}
 
 
 def _size(nodes: Iterable[Node]) -> int:

@@ -1,12 +1,10 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import functools
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
 from ..._api.background import start_save
@@ -15,12 +13,15 @@ from ..._api.save import checked_metadata, save_now
 from ..._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
 from ..._printable import listed
 from ..._report import RestoreReport
-from ..._storage import streams
-from ..._storage.folders import folder_at
-from .bases import Bases
-from .catalog import Catalog, file_name, is_damage, signature
+from ..._storage import pending, streams
+from ..._storage.folders import LocalFolder, folder_at
+from ..._storage.locks import FolderLock
+from . import history, names
+from .bases import BaseChooser
+from .catalog import Catalog, Identity, is_damage, signature
 from .retention import Retention
 from .stopping import StopSignals, wait_on_exit
+from .tidying import tidy
 
 
 class CheckpointManager:
@@ -32,6 +33,9 @@ class CheckpointManager:
     for the last save. With `background=False`, saves block but need no copy of the tensors.
     From now until the block is left, each of `stop_signals` only makes `should_stop` true.
     With `incremental`, unchanged tensors stay in an earlier file, kept while it is needed.
+
+    Saving an earlier step than the folder's latest sets the steps from there on aside. One process
+    at a time may save to a folder, and any number may read it.
     """
 
     def __init__(
@@ -51,12 +55,13 @@ class CheckpointManager:
         self._background = background
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
-        # While a save is pending, the catalog and the complaints belong to its thread.
-        self._pending: Future[None] | None = None
+        self._lock = FolderLock(self._folder.name)
+        weakref.finalize(self, self._lock.release)
+        # While a save is pending, these four belong to its thread.
         self._catalog = Catalog(self._folder)
-        self._bases = Bases(self._catalog, is_incremental=incremental)
+        self._bases = BaseChooser(self._catalog) if incremental else None
         self._complaints: list[str] = []
-        self._step: int | None = None  # the last to be saved or restored
+        self._current: Identity | None = None  # the last file to be saved or restored
         self._report: RestoreReport | None = None
         self._stop_signals = StopSignals(stop_signals)
         self._stop_signals.catch()
@@ -70,6 +75,8 @@ class CheckpointManager:
             wait_on_exit(self.wait, error)
         finally:
             self._stop_signals.release()
+            if not self._running():  # as after Ctrl-C in the wait
+                self._lock.release()
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._folder.name!r}>"
@@ -94,28 +101,47 @@ class CheckpointManager:
         """
         step, score = _checked_step(step), _checked_metric(metric)
         self.wait()
-        self._prepare_for(step)
-        if score is None and step == self._step:
-            score = self._catalog.metrics([step]).get(step)
+        catalog = self._catalog
+        if isinstance(self._folder, LocalFolder):
+            self._lock.acquire()
+        steps = catalog.refresh()
+        later = [each for each in steps if each >= step]
+        is_again = later == [step] and catalog.files[step] == self._current
+        catalog.write_notes()
+        catalog.make_way()  # if a kill stopped that
+        name = names.of_step(step)
+        if is_again and catalog.record(step).is_own:
+            score = catalog.record(step).metric if score is None else score
+        elif later:
+            number = history.next_number(catalog.listing)
+            name = names.incoming(number, step)
+            warn(
+                f"{self._folder.name}: saving step {step} sets aside the steps from there on that "
+                f"were here ({listed(list(map(str, later)), 5)}), under names such as "
+                f"{names.aside(number, later[-1])}; to return to one, `restore` it and save it"
+            )
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score)}
-        path, tidy = self._catalog.path(step), functools.partial(self._tidy, step)
-        earlier = self._bases.choose(step)
+        path, earlier = self._folder.join(name), self._bases.choose(step) if self._bases else None
+
+        def finish() -> None:
+            if name != names.of_step(step):
+                catalog.refresh()
+                catalog.make_way()
+            self._current = tidy(catalog, step, self._retention, self._complaints.append)
+
         if self._background:
-            self._pending = start_save(obj, path, signed, exclude, True, None, tidy, earlier)
+            start_save(obj, path, signed, exclude, True, None, finish, earlier, self._lock)
         else:
             save_now(obj, path, signed, exclude, True, None, earlier)
-            tidy()
+            finish()
             self.wait()
-        self._step = step
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise what went wrong with it."""
-        while (pending := self._pending) is not None:
-            failure = pending.exception()
-            if self._pending is pending:  # or else a signal handler has started another save
-                self._pending = None
-                if failure is not None:
-                    raise failure
+        while saves := self._running():  # a signal handler may add one
+            saves[0].wait()
+        if failure := pending.queue.take_failure(self._lock):
+            raise failure
         while self._complaints:
             warn(self._complaints.pop(0))
 
@@ -134,21 +160,24 @@ class CheckpointManager:
         """
         self.wait()
         self._report = None
-        steps = self._catalog.refresh()
+        catalog = self._catalog
+        steps = catalog.refresh()
+        files = dict(catalog.files)
         for step in reversed(steps):
             try:
-                self._report = restore(target, self._catalog.path(step), **options)
-            except FileNotFoundError as error:
-                # A run that is still going may have saved a later step and deleted this one.
-                if tag_of(error) == PARTLY_RESTORED or step in self._catalog.refresh():
+                self._report = restore(target, catalog.path(step), **options)
+            except (Error, FileNotFoundError) as error:
+                is_missing = isinstance(error, FileNotFoundError)
+                if tag_of(error) == PARTLY_RESTORED or not (is_missing or is_damage(error)):
                     raise
-                return self.restore_latest(target, **options)
-            except Error as error:
-                if tag_of(error) == PARTLY_RESTORED or not is_damage(error):
-                    raise
-                if step not in self._catalog.refresh():  # as above, and its base went with it
+                # A run that is still going may have moved or deleted this step, or its base.
+                catalog.refresh()
+                if catalog.files != files:
                     return self.restore_latest(target, **options)
-                self._catalog.found(step, str(error))
+                if is_missing:
+                    raise
+                if catalog.is_sound(step):  # anything else shows again at each look
+                    catalog.found(step, str(error))
                 if step == steps[0]:
                     raise CorruptError(
                         f"{self._folder.name}: every checkpoint here is damaged ({len(steps)} in "
@@ -157,21 +186,26 @@ class CheckpointManager:
                 warn(f"step {step} is damaged, so an earlier one is tried: {error}")
             else:
                 if options.get("verify", True) and options.get("select") is None:
-                    self._catalog.found(step, None)
-                self._step = step
+                    catalog.found(step, None)
+                self._current = files[step]
                 return step
         if others := self._catalog.misnamed():
             warn(
                 f"{self._folder.name}: nothing is restored, since a manager reads only names such "
-                f"as {file_name(500)}, and not {listed(others, 3)}; to resume from one, copy it "
-                "to manager.path(step) with `portackpt convert`"
+                f"as {names.of_step(500)}, and not {listed(others, 3)}; to resume from one, copy "
+                "it to manager.path(step) with `portackpt convert`"
             )
         return None
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in order, without those that were found damaged."""
         self.wait()
-        return [s for s in self._catalog.refresh() if not self._catalog.is_known_damaged(s)]
+        steps = self._catalog.refresh()
+        for step in list(steps):
+            with contextlib.suppress(OSError):  # a file that is out of reach is not damaged
+                if not self._catalog.is_sound(step):
+                    steps.remove(step)
+        return steps
 
     def best_step(self) -> int | None:
         """The step with the best metric, or None if none has one."""
@@ -185,46 +219,16 @@ class CheckpointManager:
                 "expected a step but got None, which best_step() gives until a step is saved "
                 "with a `metric`, and restore_latest() while there is no checkpoint"
             )
-        return str(self._catalog.path(_checked_step(step)))  # without the storage's secrets
+        step = _checked_step(step)
+        name, seen = names.of_step(step), list(self._catalog.listing)
+        if (not seen or history.incoming_in(seen)) and not self._running():
+            with contextlib.suppress(OSError):  # a kill may have left the step as an incoming file
+                name = history.steps_in(self._folder.files()).get(step, name)
+        return str(self._folder.join(name))  # without the storage's secrets
 
-    def _prepare_for(self, step: int) -> None:
-        later = [each for each in self.steps() if each > step]
-        if not self._catalog.may_replace(step):
-            reason = "a file that no manager wrote is in the way; move it, or save another step"
-            raise FileExistsError(errno.EEXIST, reason, streams.name_of(self.path(step)))
-        if later and (self._step is None or step < self._step):
-            warn(
-                f"{self._folder.name}: step {step} is being saved, but step {later[-1]} is there "
-                "already, and restore_latest takes the highest; to go back for good, delete the "
-                "later files or use another directory"
-            )
-        self._bases.release(step)
-        self._catalog.write_notes()
-
-    def _tidy(self, step: int) -> None:
-        """Later steps are another attempt's, so they neither count nor go."""
-        self._catalog.found(step, None)
-        with self._tolerating(step):
-            self._catalog.write_notes()
-        if self._retention.keeps_all:
-            return
-        metrics: dict[int, float | None] = {}
-        with self._tolerating(step):
-            for each in self._catalog.refresh():
-                with self._tolerating(step):
-                    metrics |= self._catalog.metrics([each] if each <= step else [])
-        with self._tolerating(step):
-            for each in self._bases.unneeded(self._retention.surplus(metrics)):
-                with self._tolerating(step):
-                    self._catalog.remove(each)
-
-    @contextlib.contextmanager
-    def _tolerating(self, step: int) -> Iterator[None]:
-        """`step` is durable by now, so a failure is no reason to stop the run."""
-        try:
-            yield
-        except OSError as error:
-            self._complaints.append(f"step {step} is saved, but older files may be left: {error}")
+    def _running(self) -> Sequence[pending.Save]:
+        """Those of an earlier manager too, and one whose start Ctrl-C has interrupted."""
+        return pending.queue.running_in(self._folder.name, self._lock)
 
 
 def _checked_step(step: int) -> int:

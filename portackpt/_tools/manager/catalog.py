@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError, tag_of
 from ..._file.file import File
+from ..._file.incremental.references import Pin
+from ..._storage.bases import Survey
 from ..._storage.folders import Folder, Listed
 from ..checkpoint import metadata_of
+from . import history, names
 
 _KEY = "checkpoint_manager"  # in a file's metadata
-_DIGITS = 9
-_NOTE = ".damaged"
-ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
-_NAME = re.compile(r"step-x*([0-9]+)\.h5")
-
-
-def file_name(step: int) -> str:
-    """An x for each digit past the padding keeps the names in order, as letters follow digits."""
-    digits = f"{step:0{_DIGITS}}"
-    return f"step-{'x' * (len(digits) - _DIGITS)}{digits}.h5"
-
-
-def step_of(name: str) -> int | None:
-    match = _NAME.fullmatch(name)
-    return int(match[1]) if match and file_name(int(match[1])) == name else None
 
 
 def signature(step: int, metric: float | None) -> dict[str, Any]:
@@ -42,12 +29,17 @@ def is_damage(error: Exception) -> bool:
 
 
 class Record(NamedTuple):
-    version: object
     is_own: bool = False
     metric: float | None = None
     is_damaged: bool = False
-    base: str | None = None  # the name of the file that it needs
-    is_unread: bool = False  # it may be sound and need a base, as after an edit with h5py
+    base: Pin | None = None
+
+
+class Identity(NamedTuple):
+    """Of one file at one time. What was learnt about it says nothing of the next of its name."""
+
+    name: str
+    version: object
 
 
 class Catalog:
@@ -56,97 +48,104 @@ class Catalog:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.listing: dict[str, Listed] = {}
-        self._files: dict[int, Listed] = {}
-        self._records: dict[int, Record] = {}
+        self.files: dict[int, Identity] = {}
+        self._records: dict[Identity, Record] = {}
+        self._bases: dict[Pin, str | None] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
-        self._noted: set[int] = set()
-        self._findings: dict[int, str | None] = {}  # not noted yet; None for a sound file
+        self._findings: dict[Identity, str | None] = {}  # not noted yet; None for a sound file
 
     @property
     def steps(self) -> Collection[int]:
-        return self._files.keys()
+        return self.files.keys()
 
     def path(self, step: int) -> str:
-        return self.folder.join(file_name(step))
+        file = self.files.get(step)
+        return self.folder.join(file.name if file else names.of_step(step))
 
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
-        files = self.listing = self.folder.files()
-        self._files = {s: file for name, file in files.items() if (s := step_of(name)) is not None}
-        notes = (step_of(name.removesuffix(_NOTE)) for name in files if name.endswith(_NOTE))
-        self._noted = {step for step in notes if step is not None}
-        self._records = {
-            step: record
-            for step, record in self._records.items()
-            if step in self._files and self._files[step].version == record.version
-        }
-        return sorted(self._files)
+        listing = self.folder.files()
+        steps = history.steps_in(listing)
+        files = {step: Identity(name, listing[name].version) for step, name in steps.items()}
+        self.listing, self.files, self._bases = listing, files, {}
+        current = set(files.values())
+        self._records = {file: record for file, record in self._records.items() if file in current}
+        return sorted(files)
+
+    def make_way(self) -> None:
+        if history.incoming_in(self.listing):
+            history.make_way(self.folder, self.listing)
+            self.refresh()
 
     def misnamed(self) -> list[str]:
-        """The files that look like checkpoints, but do not have a step's name."""
-        names = (name for name in self.folder.files() if step_of(name) is None)
-        return sorted(name for name in names if name.lower().endswith(ENDINGS))
+        """The files that look like checkpoints, in a folder where none has a step's name."""
+        return sorted(name for name in self.listing if name.lower().endswith(names.ENDINGS))
+
+    def survey(self) -> Survey:
+        return Survey(self.folder, dict(self.listing))
 
     def remove(self, step: int) -> None:
-        self.folder.remove(file_name(step))
-        del self._files[step], self.listing[file_name(step)]
+        self.folder.remove(self.files[step].name)
+        del self.listing[self.files.pop(step).name]
 
     def found(self, step: int, damage: str | None) -> None:
-        self._findings[step] = damage
+        if step in self.files:
+            self._findings[self.files[step]] = damage
 
     def write_notes(self) -> None:
-        for step in self._noted - self._files.keys():
-            self._findings[step] = None
-        for step, damage in list(self._findings.items()):
-            if damage is not None and step in self._files:
-                self.folder.write(file_name(step) + _NOTE, f"{damage}\n".encode(errors="replace"))
-                self._noted.add(step)
-            elif step in self._noted:
-                self.folder.remove(file_name(step) + _NOTE)
-                self._noted.remove(step)
-            del self._findings[step]
+        """Also removes those of files that are gone or sound."""
+        current = {file.name: file for file in self.files.values()}
+        for note in [name for name in self.listing if name.endswith(names.NOTE)]:
+            name = note.removesuffix(names.NOTE)
+            is_void = name not in current or self._findings.get(current[name], "") is None
+            if is_void and names.step_of(name) is not None:
+                self.folder.remove(note)
+                del self.listing[note]
+        findings = {f: damage for f in current.values() if (damage := self._findings.get(f))}
+        for file, damage in findings.items():
+            self.folder.write(file.name + names.NOTE, f"{damage}\n".encode(errors="replace"))
+        self._findings = {}
+        if findings:
+            self.refresh()
 
-    def is_known_damaged(self, step: int) -> bool:
-        record = self._records.get(step)
-        if record and (record.is_damaged or (record.base and record.base not in self.listing)):
-            return True
-        return self._findings[step] is not None if step in self._findings else step in self._noted
-
-    def may_replace(self, step: int) -> bool:
-        if step not in self._files:
-            return True
+    def is_sound(self, step: int) -> bool:
+        """As far as its index, its base's and the notes tell."""
+        file = self.files[step]
+        if self._findings.get(file, file.name + names.NOTE in self.listing):
+            return False
         record = self.record(step)
-        return record.is_own or record.is_damaged
+        return not record.is_damaged and (record.base is None or bool(self.base_of(step)))
+
+    def base_of(self, step: int) -> str | None:
+        """The name that the step's base has now, if it has one and that is not lost."""
+        pin = self.record(step).base
+        if pin is not None and pin not in self._bases:
+            self._bases[pin] = self.survey().find(pin.digest, pin.name)
+        return pin and self._bases[pin]
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
-        """Of those steps whose files a manager wrote, and that are not known to be damaged."""
-        found = {}
-        for step in steps:
-            if step in self._files and not self.is_known_damaged(step):
-                record = self.record(step)
-                if record.is_own and not self.is_known_damaged(step):
-                    found[step] = record.metric
-        return found
+        """Of those steps whose files are sound, and were written by a manager."""
+        own = (step for step in steps if self.is_sound(step) and self.record(step).is_own)
+        return {step: self.record(step).metric for step in own}
 
     def record(self, step: int) -> Record:
-        if step not in self._records:
-            self._records[step] = self._read(step, self._files[step])
-        return self._records[step]
+        if (file := self.files[step]) not in self._records:
+            try:
+                self._records[file] = self._read(step)
+            except FileNotFoundError:  # deleted since it was listed
+                return Record()
+        return self._records[file]
 
-    def _read(self, step: int, file: Listed) -> Record:
-        if file.is_link:  # saving would follow it, into what may be another run
-            return Record(file.version)
+    def _read(self, step: int) -> Record:
+        if self.listing[self.files[step].name].is_link:  # into what may be another run
+            return Record()
         try:
             with File(self.path(step), only_lists=True) as opened:
                 signed = metadata_of(opened).get(_KEY)
-                base = opened.incremental.pin.name if opened.incremental else None
-        except FileNotFoundError:  # deleted since it was listed
-            return Record(None, is_unread=True)
+                base = opened.incremental.pin if opened.incremental else None
         except Error as error:
-            if is_damage(error):
-                return Record(file.version, is_damaged=True)
-            return Record(file.version, is_unread=tag_of(error) != OTHER_FORMAT)
+            return Record(is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:
-            return Record(file.version, base=base)
+            return Record(base=base)
         metric = signed.get("metric")
-        return Record(file.version, True, metric if isinstance(metric, float) else None, base=base)
+        return Record(True, metric if isinstance(metric, float) else None, base=base)

@@ -1,0 +1,199 @@
+"""Keeps each base in its folder for as long as a file there refers to it: spec/incremental.md.
+
+A base is known by its digest. When its name is taken from it, it stays under a name that is made
+of that digest, and goes with the last file that needs it. Only the files themselves tell who needs
+what. A *mark* says that looking is worth it, where a folder is too large to look at each save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from . import copies, digests, streams
+
+if TYPE_CHECKING:
+    from .folders import Folder, Listed
+
+_MARK_OR_KEPT = re.compile(r"\.portackpt\.base-([0-9a-f]{32})|base-([0-9a-f]{32})\.h5")
+_CLOSED = (errno.EACCES, errno.EPERM, errno.ENOTSUP)  # such as a drop box, which takes only writes
+_MOST_REMEMBERED = 100_000
+
+_remembered: dict[object, str | None] = {}
+
+
+def kept_name(digest: str) -> str:
+    return f"base-{digest[:32]}.h5"
+
+
+def _mark(digest: str) -> str:
+    return f".portackpt.base-{digest[:32]}"
+
+
+class Survey:
+    """What the files of one listing are and need. A file is read when that is first asked."""
+
+    def __init__(self, folder: Folder, listing: Mapping[str, Listed]) -> None:
+        self._folder, self._listing = folder, listing
+        self._needed: set[str] | None = None
+        self.failure: OSError | None = None  # of a file that could not be read
+
+    def _ask(self, question: Callable[[streams.Source], str | None], name: str) -> str | None:
+        file = self._listing[name]
+        if not file.size or name.startswith(".portackpt."):
+            return None
+        key = question, self._folder.name, name, file.version
+        try:
+            return _remembered[key]
+        except KeyError:
+            with copies.opened(streams.open_source(self._folder.at(name))) as source:
+                answer = question(source)
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        if file.is_settled:
+            _remembered[key] = answer
+        return answer
+
+    def find(self, digest: str, hint: str = "") -> str | None:
+        """The name of a file that can serve as this base."""
+        failure = None
+        for name in sorted(self._listing, key=lambda n: (n != hint, n != kept_name(digest), n)):
+            try:
+                if self.digest_of(name) == digest and not self._ask(digests.of_base, name):
+                    return name
+            except (FileNotFoundError, PermissionError):
+                pass
+            except OSError as error:  # a disk that does not answer has lost no base
+                failure = error
+        if failure:
+            raise failure
+        return None
+
+    def needs(self, digest: str) -> bool:
+        """A file that cannot be read may need any base that was ever referred to."""
+        if self._needed is None:
+            self._needed = set()
+            for name in self._listing:
+                try:
+                    self._needed.add((self._ask(digests.of_base, name) or "")[:32])
+                except OSError as error:
+                    self.failure = error
+        is_known = _mark(digest) in self._listing or kept_name(digest) in self._listing
+        return digest[:32] in self._needed or (is_known and self.failure is not None)
+
+    def digest_of(self, name: str) -> str | None:
+        return self._ask(digests.own, name) if name in self._listing else None
+
+    def sweep(self) -> None:
+        """Removes the marks and the kept bases that no file needs any more."""
+        for found in filter(None, map(_MARK_OR_KEPT.fullmatch, self._listing)):
+            name, short = found[0], found[1] or found[2]
+            # Only its digest tells a base that was kept from a file that somebody named alike.
+            is_ours = found[1] or (self.digest_of(name) or "").startswith(short)
+            if is_ours and not self.needs(short):
+                self._folder.remove(name)
+
+
+class Replacement:
+    """Goes with whatever replaces or deletes a file: `before` just ahead of it, then `after`."""
+
+    def __init__(self, places: list[tuple[Folder, str]]) -> None:
+        self._places, self._untidy = [], list["Folder"]()
+        for folder, name in places:
+            with _unless_closed():
+                if folder.has(name):
+                    self._places.append((folder, name))
+
+    def before(self) -> None:
+        for folder, name in self._places:
+            with _unless_closed(), contextlib.suppress(FileNotFoundError):
+                self._spare(folder, name)
+
+    def _spare(self, folder: Folder, name: str) -> None:
+        file = folder.at(name)
+        if folder.is_large() and not _is_involved(folder, file):
+            return
+        listing = folder.files()
+        survey = Survey(folder, listing)
+        digest = survey.digest_of(name)
+        if digest and name == kept_name(digest):
+            if survey.needs(digest):
+                reason = "other files need this one as their base; use another name"
+                raise FileExistsError(errno.EEXIST, reason, streams.name_of(file))
+        # A mark is enough, since the file that needs it may be on its way.
+        elif digest and (_mark(digest) in listing or survey.needs(digest)):
+            self._untidy.append(folder)
+            _keep(folder, digest, lambda kept: copies.copy(file, kept))
+        elif any(map(_MARK_OR_KEPT.fullmatch, listing)):
+            self._untidy.append(folder)
+
+    def after(self) -> None:
+        for folder in self._untidy:
+            with contextlib.suppress(OSError):  # the work is done, and the next sweep tries again
+                Survey(folder, folder.files()).sweep()
+
+
+def _is_involved(folder: Folder, file: streams.FileLike) -> bool:
+    """Whether it is marked as a base, or may be the last file to need one."""
+    with copies.opened(streams.open_source(file)) as source:
+        digest = digests.own(source)
+        return bool((digest and folder.has(_mark(digest))) or digests.of_base(source))
+
+
+@contextlib.contextmanager
+def _unless_closed() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _CLOSED:
+            raise
+
+
+def name_in(folder: Folder, digest: str, hint: str | None) -> str | None:
+    """Where a reader would find this base without a search."""
+    names = filter(None, (hint, kept_name(digest)))
+    return next(
+        (name for name in names if folder.has(name) and _is_at(folder.at(name), digest)), None
+    )
+
+
+def claim(
+    folder: Folder, digest: str, hint: str | None, origin: streams.FileLike, held: streams.Source
+) -> str:
+    """Makes sure that a base is in the folder, and marked. Returns its name there.
+
+    It was opened at `origin`, as `held`. If the folder lacks it, a link or a copy is made.
+    """
+
+    def bring(kept: streams.FileLike) -> None:
+        if streams.locate(origin) is not None and _is_at(origin, digest):
+            copies.copy(origin, kept)
+        else:
+            copies.write(held, kept)
+
+    if not folder.has(_mark(digest)):
+        folder.write(_mark(digest), b"")
+    return name_in(folder, digest, hint) or _keep(folder, digest, bring)
+
+
+def _keep(folder: Folder, digest: str, write: Callable[[streams.FileLike], None]) -> str:
+    name = kept_name(digest)
+    if folder.has(name) and not _is_at(folder.at(name), digest):
+        folder.remove(name)
+    if not folder.has(name):
+        write(folder.at(name))
+        if not _is_at(folder.at(name), digest):
+            reason = "the base was replaced while it was being copied here; save again"
+            raise OSError(errno.ESTALE, reason, streams.name_of(folder.at(name)))
+    return name
+
+
+def _is_at(f: streams.FileLike, digest: str) -> bool:
+    try:
+        with copies.opened(streams.open_source(f)) as source:
+            return digests.own(source) == digest
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,73 @@
+"""Whole files as plain bytes: reading one, writing one atomically, and copying one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from .. import _core
+from . import streams
+
+
+@contextlib.contextmanager
+def opened(source: bytes | streams.Source) -> Iterator[streams.Source]:
+    """Takes what `open_source` returns. A local file stays readable if its name goes meanwhile."""
+    if not isinstance(source, bytes):
+        yield source
+        return
+    with open(os.fsdecode(source), "rb", buffering=0) as file:
+        yield streams.FileSource(file)
+
+
+def read(source: streams.Source, start: int, end: int) -> bytearray:
+    """Fewer bytes if the source ends first."""
+    data, done = bytearray(max(0, min(end, source.size) - start)), 0
+    while done < len(data) and (count := source.read_into(start + done, memoryview(data)[done:])):
+        done += count
+    return data if done == len(data) else data[:done]
+
+
+@contextlib.contextmanager
+def atomic_sink(destination: streams.FileLike) -> Iterator[streams.Sink]:
+    """What is written appears at a path or a URL whole, if the block ends well, or not at all."""
+    with streams.open_sink(destination, True) as sink:
+        if not isinstance(sink, bytes):
+            yield sink
+            return
+        with contextlib.closing(_core.AtomicFile(sink)) as atomic:
+            yield atomic
+            atomic.commit()
+
+
+def write(source: streams.Source, destination: streams.FileLike) -> None:
+    with atomic_sink(destination) as sink:
+        for offset, piece in streams.pieces_of(source):
+            while piece:
+                written = sink.write_at(offset, bytes(piece))
+                offset, piece = offset + written, piece[written:]
+
+
+def copy(origin: streams.FileLike, destination: streams.FileLike) -> None:
+    """To a free name. The bytes pass through this process only if the storage has no other way."""
+    old, new = streams.locate(origin), streams.locate(destination)
+    assert old is not None
+    assert new is not None
+    if isinstance(old, bytes) and isinstance(new, bytes):
+        with contextlib.suppress(OSError):  # it is another disk, or one without hard links
+            os.link(os.path.realpath(old), new)
+            sync_folder(os.path.dirname(new))
+            return
+    elif not isinstance(old, bytes) and not isinstance(new, bytes) and old.copy_to(new):
+        return
+    with opened(streams.open_source(origin)) as source:
+        write(source, destination)
+
+
+def sync_folder(path: str | bytes | os.PathLike[str]) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,79 @@
+"""The lock that lets one process at a time save a run to a folder. Readers take none."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import sys
+
+NAME = ".portackpt.lock"
+
+_holders: dict[str, FolderLock] = {}  # in this process, by the lock file's real path
+
+
+class FolderLock:
+    """A POSIX lock, which ends with its process and which no forked worker inherits.
+
+    Closing any descriptor of the file ends such a lock, so a process has only one open.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._path = folder, ""
+        self._descriptor: int | None = None
+        self._process = os.getpid()
+
+    def acquire(self) -> None:
+        """Takes over from another holder in this process. Does nothing on a disk without locks."""
+        if sys.platform == "win32":
+            return
+        self._path = os.path.join(os.path.realpath(self._folder), NAME)
+        if (holder := _holders.get(self._path, self)) is not self:
+            holder.release()
+        _holders[self._path] = self
+        try:
+            while not self._lock():
+                self._close()
+        except BlockingIOError:
+            self._close()
+            reason = (
+                "another process is saving checkpoints to this folder; end it, or give this run "
+                "another folder, and under DDP save on rank 0 alone"
+            )
+            raise BlockingIOError(errno.EAGAIN, reason, self._folder) from None
+        except OSError:  # if the folder takes no file either, the save says so
+            pass
+
+    def _lock(self) -> bool:
+        """False if the last holder removed the file before this one had locked it."""
+        import fcntl
+
+        if self._descriptor is None:
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except PermissionError as error:  # POSIX lets a system say either
+            raise (BlockingIOError() if error.errno == errno.EACCES else error) from None
+        self._process = os.getpid()
+        return self._is_current(self._descriptor)
+
+    def _is_current(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(descriptor), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+    def release(self) -> None:
+        if _holders.get(self._path) is self:
+            del _holders[self._path]
+        with contextlib.suppress(OSError):
+            is_held = self._descriptor is not None and self._process == os.getpid()
+            if is_held and self._is_current(self._descriptor or 0):
+                os.unlink(self._path)
+        self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

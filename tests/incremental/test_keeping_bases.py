@@ -1,0 +1,192 @@
+"""Nothing that portackpt does takes a base from the files in its folder."""
+
+import errno
+import io
+import os
+import shutil
+import threading
+
+import fsspec
+import pytest
+import torch
+from support import disk_store  # noqa: F401
+from support.bases import base_of, flip_in, in_base
+from support.processes import TIMEOUT
+from support.steps import names_in
+from support.trees import assert_same
+
+import portackpt
+from portackpt._storage import folders, streams
+
+pytestmark = pytest.mark.unjudged
+
+
+@pytest.fixture(params=["", "diskstore://", "memory://", "simplecache::memory://"])
+def folder(request, tmp_path):
+    (tmp_path / "run").mkdir()
+    yield f"{request.param}{tmp_path}/run"
+    fsspec.filesystem("memory").store.clear()
+
+
+def version(number):
+    return {"frozen": torch.full((2000,), float(number // 10)), "number": number}
+
+
+def write(f):
+    with portackpt.Writer(f) as writer:
+        writer.add("step", 1)
+
+
+def convert(f):
+    portackpt.save(version(50), source := f"memory://source/{os.urandom(4).hex()}.h5")
+    portackpt.convert(source, f)
+
+
+def remove_as_lightning_does(f):
+    above, name = f.rsplit("/", 1)
+    folders.folder_at(above).remove_tree(name)
+
+
+WAYS = {
+    "save": ("last.h5", lambda f: portackpt.save(version(50), f)),
+    "save_async": ("last.h5", lambda f: portackpt.save_async(version(50), f).result()),
+    "Writer": ("last.h5", write),
+    "convert": ("last.h5", convert),
+    "convert to another format": ("last.pt", convert),
+    "removal": ("last.ckpt", remove_as_lightning_does),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_base_that_is_replaced_stays_until_its_last_dependent_is(folder, way):
+    name, replace = WAYS[way]
+    if way == "Writer" and "://" in folder:
+        pytest.skip("a Writer takes no URL")
+    portackpt.save(version(1), f"{folder}/{name}")
+    for each in ("best.h5", "no extension"):
+        portackpt.save(version(2), f"{folder}/{each}", base=f"{folder}/{name}")
+        assert base_of(f"{folder}/{each}") == name
+    replace(f"{folder}/{name}")
+    for each in ("best.h5", "no extension"):
+        assert_same(portackpt.load(f"{folder}/{each}"), version(2))
+        portackpt.save(version(70), f"{folder}/{each}")
+    assert set(names_in(folder)) - {name} == {"best.h5", "no extension"}
+
+
+def test_a_loop_over_best_and_last_keeps_one_old_base_at_most(folder):
+    for number in range(5):
+        portackpt.save(version(number), f"{folder}/last.h5")
+        portackpt.save(version(number), f"{folder}/best.h5", base=f"{folder}/last.h5")
+        assert not any(name.startswith("base-") for name in names_in(folder))
+
+
+def test_a_kept_base_is_not_replaced_and_a_file_that_is_only_named_alike_is_not_removed(
+    tree, base, file, tmp_path
+):
+    portackpt.save(1, alike := tmp_path / f"base-{'0' * 32}.h5")
+    portackpt.save(2, base)
+    [kept] = set(tmp_path.glob("base-*")) - {alike}
+    with pytest.raises(FileExistsError, match="use another name"):
+        portackpt.save(3, kept)
+    assert_same(portackpt.load(file), tree)
+    assert portackpt.load(alike) == 1
+
+
+def test_a_base_is_kept_when_it_is_replaced_through_a_link(tree, base, file, tmp_path):
+    (tmp_path / "other").mkdir()
+    (link := tmp_path / "other/latest.h5").symlink_to(base)
+    portackpt.save(tree, beside_the_link := tmp_path / "other/best.h5", base=link)
+    portackpt.save(1, link)
+    for each in (file, beside_the_link):
+        assert_same(portackpt.load(each), tree)
+
+
+def test_a_disk_without_hard_links_keeps_a_copy(tree, base, file, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    portackpt.save(1, base)
+    assert_same(portackpt.load(file), tree)
+
+
+def test_files_that_were_copied_in_without_a_mark_are_protected(tree, base, file, tmp_path):
+    (new := tmp_path / "new").mkdir()
+    for number in range(folders.FEW_ON_A_DISK - 3):  # the temporary file counts too
+        (new / str(number)).touch()
+    for each in (base, file):
+        shutil.copy(each, new)
+    portackpt.save(1, new / base.name)
+    assert_same(portackpt.load(new / file.name), tree)
+
+
+def test_in_a_large_folder_a_base_is_kept_and_a_plain_save_reads_no_other_file(
+    tree, base, file, tmp_path, monkeypatch
+):
+    for number in range(folders.FEW_ON_A_DISK):
+        (tmp_path / str(number)).write_text("a log")
+    opened, open_source = [], streams.open_source
+    monkeypatch.setattr(streams, "open_source", lambda f: opened.append(f) or open_source(f))
+    for _ in range(2):
+        portackpt.save(version(1), tmp_path / "plain.h5")
+    assert opened == [str(tmp_path / "plain.h5")]
+    portackpt.save(1, base)
+    assert_same(portackpt.load(file), tree)
+    portackpt.save(1, file)
+    assert not list(tmp_path.glob("*base-*"))
+
+
+def test_a_renamed_base_is_found_and_kept(tree, base, file, tmp_path):
+    renamed = base.rename(tmp_path / "for good")
+    for place in (file, f"diskstore://{file}"):
+        assert_same(portackpt.load(place), tree)
+    (tmp_path / "away").mkdir()
+    assert_same(portackpt.load(shutil.copy(file, tmp_path / "away"), base=tmp_path), tree)
+    portackpt.save(1, renamed)
+    assert_same(portackpt.load(file), tree)
+
+
+@pytest.mark.parametrize("name", ["two.h5", "base.h5"])
+@pytest.mark.parametrize(
+    "given", [str, "diskstore://{}".format, lambda p: io.BytesIO(p.read_bytes())]
+)
+def test_a_base_from_elsewhere_is_brought_into_the_folder(tree, base, folder, name, given):
+    portackpt.save(tree, f"{folder}/{name}", base=given(base))
+    assert list(in_base(f"{folder}/{name}")) == ["frozen"]
+    base.unlink()
+    assert_same(portackpt.load(f"{folder}/{name}"), tree)
+
+
+def test_on_one_disk_that_takes_no_room(tree, base, tmp_path):
+    (tmp_path / "later").mkdir()
+    portackpt.save(tree, later := tmp_path / "later/two.h5", base=base)
+    assert later.with_name(base_of(later)).samefile(base)
+
+
+def test_a_save_never_refers_to_damage_in_its_folders_copy_of_the_base(tree, base, tmp_path):
+    (tmp_path / "later").mkdir()
+    flip_in(shutil.copy(base, tmp_path / "later"), "frozen")
+    portackpt.save(tree, tmp_path / "later/two.h5", base=base)
+    assert_same(portackpt.load(tmp_path / "later/two.h5"), tree)
+
+
+@pytest.mark.parametrize("loss", [os.remove, lambda base: portackpt.save(1, base)])
+def test_a_base_that_goes_while_its_first_dependent_is_written_comes_back(base, file, loss):
+    portackpt.save(version(1), base)
+    losses = [loss]
+    tree = {**version(2), "own": torch.ones(9)}
+    portackpt.save(tree, file, base=base, progress=lambda *_: losses and losses.pop()(base))
+    assert not losses
+    assert_same(portackpt.load(file), tree)
+
+
+def test_a_save_over_a_base_waits_for_a_background_save_that_refers_to_it(folder, file):
+    portackpt.save(version(1), f"{folder}/last.h5")
+    go_on = threading.Event()
+    portackpt.save_async(version(0), file, progress=lambda *_: go_on.wait(TIMEOUT))
+    saving = portackpt.save_async(version(2), f"{folder}/best.h5", base=f"{folder}/last.h5")
+    threading.Timer(0.05, go_on.set).start()
+    portackpt.save(version(50), f"{folder}/last.h5")
+    assert saving.done()
+    assert base_of(f"{folder}/best.h5") == "last.h5"
+    assert_same(portackpt.load(f"{folder}/best.h5"), version(2))
