@@ -19,7 +19,8 @@ from ._tools.diff.trees import Change
 __all__ = ["assert_resumes"]
 
 _SHOWN = 10
-_ADDED_BY_TORCH = "defaults/differentiable"  # every optimizer has it once it has loaded a state
+# An optimizer gains the first when it loads a state. The second describes the process that saved.
+_NO_STATE = ("defaults/differentiable", ".marks")
 
 
 def assert_resumes(build: Callable[[], Any], step: Callable[[Any], Any], steps: int = 3) -> None:
@@ -98,7 +99,7 @@ def _changes(old: Path, new: Path) -> list[Change]:
     with File(old) as first, File(new) as second:
         found = [change for change in compare(first, second) if not change.is_layout]
     known = dict.fromkeys(each._replace(path=paths.logical(each.path)) for each in found)
-    return [each for each in known if not each.path.endswith(_ADDED_BY_TORCH)]
+    return [each for each in known if not each.path.endswith(_NO_STATE)]
 
 
 def _explained(changes: list[Change], number: int) -> str:

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 from support.processes import in_fresh_process, with_simulated_device
-from support.resuming import one_warning
 from support.trees import assert_same, round_trip
 from torch import nn
 
@@ -178,12 +177,6 @@ def test_a_stream_is_set_on_a_device_that_has_not_started(file):
 def test_a_stream_follows_the_run_to_another_device(file):
     (cuda := Cuda(["cuda:1"])).init()
     assert resumed_streams(file, cuda)["cuda:1"] == 7
-
-
-def test_a_run_on_more_devices_is_warned(file):
-    (cuda := Cuda(["cuda:0", "cuda:1"])).init()
-    with one_warning("saved from a run on cuda:0", "seed those devices"):
-        resumed_streams(file, cuda)
 
 
 def drawn(file, device, saves):

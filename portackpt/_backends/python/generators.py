@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
+from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role
+from ..._engine.match import Matcher
 from ..._engine.plan import Stage
-from ..._file.node import Node
-from ..rng import RNG, python_state, set_python_state
+from ..._engine.site import Site
+from ..._file import paths
+from ..._file.node import Node, malformed
+from ..reseeding import ORIGIN_TYPES, Reseeding, current_rank, note_place
+from ..rng import RNG, note_global_places, python_state, set_global_streams, set_python_state
 from .screening import check_small
 from .stateful import HasState
+
+_RESEEDING = ".reseeding"  # the key under which `adapt` hands one to `load_state`
 
 
 class Generator(HasState):
     opaque = True
     stage, role = Stage.GENERATORS, Role.HOST
+    extra_types = MappingProxyType(ORIGIN_TYPES)
 
     def __init__(
         self,
@@ -33,29 +42,82 @@ class Generator(HasState):
         return self._state(obj)
 
     def load_state(self, obj: Any, state: Any) -> None:
-        check_small(state)
+        if reseeding := state.pop(_RESEEDING, None):
+            state = reseeding.state(self.name, self._state(obj), state)
         self._load(obj, state)
 
     def split(self, obj: Any) -> Parts:
         return Parts(self._state(obj), {})
 
+    def origin(self, obj: Any, path: str) -> dict[str, Any]:
+        """What tells another rank whether it was seeded like this one."""
+        rank = current_rank()
+        return {} if rank is None else {"rank": rank, "marks": self.marks(obj, path)}
+
+    def marks(self, obj: Any, path: str) -> bytes:
+        return note_place(paths.logical(path), self._state(obj))
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        with encoder.group(self, obj, path) as node:
+            encoder.fill(node, Parts(self._state(obj), self.origin(obj, path)), path)
+        return node
+
+    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+        entry: Any = site.entry
+        links = {name: entry.link(f".{name}") for name in ORIGIN_TYPES}
+        origin = {name: matcher.read_now(link) for name, link in links.items() if link}
+        if not all(isinstance(value, ORIGIN_TYPES[name]) for name, value in origin.items()):
+            raise malformed(entry.path, "its .rank is not an integer, or its .marks not bytes")
+        self.origin(site.obj, site.path)  # a later resume will find the stream where it is now
+        stored = {name for name, _ in entry.links()}
+
+        def add_reseeding(state: dict[str, Any]) -> None:
+            check_small(state)
+            saved = {name: value for name, value in state.items() if name in stored}
+            state[_RESEEDING] = Reseeding.needed_for(saved, origin)
+
+        return add_reseeding
+
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         check_small(parts.items)
         made = self._make(parts.items)
-        if not isinstance(made, RNG):  # loading one would change the process's own streams
-            self._load(made, parts.items)
+        self._load(made, parts.items)
         return made
 
     def may_lack(self, obj: Any, below: str) -> bool:
-        """An RNG's streams are independent, but each is needed whole."""
-        return isinstance(obj, RNG) and "/" not in below.removeprefix("devices/")
+        return False
 
     def takes(self, obj: Any, node: Node) -> bool:
         return node.type in (self.name, "dict", "ordered_dict")
 
 
+class GlobalStreams(Generator):
+    def __init__(self) -> None:
+        self.name, self.base, self._state = "rng", RNG, RNG.state_dict
+
+    def load_state(self, obj: Any, state: Any) -> None:
+        set_global_streams(state, state.pop(_RESEEDING, None))
+        obj._held = None
+
+    def origin(self, obj: Any, path: str) -> dict[str, Any]:
+        return super().origin(obj, path) if obj._held is None else dict(obj._origin)
+
+    def marks(self, obj: Any, path: str) -> bytes:
+        return note_global_places()
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        """It only holds the state, since a load must not change the process's own streams."""
+        check_small(parts.items)
+        origin = {name: value for name, value in parts.extras.items() if name in ORIGIN_TYPES}
+        return RNG._holding(parts.items, origin)
+
+    def may_lack(self, obj: Any, below: str) -> bool:
+        """The streams are independent, but each is needed whole."""
+        return "/" not in below.removeprefix("devices/")
+
+
 KINDS: list[Kind] = [
-    Generator("rng", RNG, RNG.state_dict, RNG.load_state_dict, RNG._holding),
+    GlobalStreams(),
     Generator(
         "python_generator", random.Random, python_state, set_python_state, lambda _: random.Random()
     ),

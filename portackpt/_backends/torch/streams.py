@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._errors import warn
+from ..reseeding import Reseeding, derived_seed
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
@@ -42,16 +43,27 @@ def global_state() -> dict[str, Any]:
     return {"torch": torch.get_rng_state(), "devices": streams, **used}
 
 
-def set_global_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"].cpu())
-    streams = _following_tensors(dict(state["devices"]), list(state.get("in_use", ())))
+def set_global_state(state: dict[str, Any], reseeding: Reseeding | None) -> None:
+    def for_this_rank(device: str, own: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        if reseeding is None or _seed_in(device, own) == _seed_in(device, saved):
+            return saved
+        return torch.Generator(device).manual_seed(reseeding.seed(device)).get_state()
+
+    torch.set_rng_state(for_this_rank("cpu", torch.get_rng_state(), state["torch"].cpu()))
+    before = list(state.get("in_use", ()))
+    streams = _following_tensors(dict(state["devices"]), before)
     here = _devices(in_use=False) if streams else {}
     for name in streams.keys() & here.keys():
         # Until it has started, a device queues the state, and then applies an earlier seed over it.
         getattr(here[name], "init", lambda: None)()
-        here[name].set_rng_state(streams[name].cpu(), name)
-    if absent := [name for name in streams if name not in here]:
+        own = here[name].get_rng_state(name)
+        here[name].set_rng_state(for_this_rank(name, own, streams[name].cpu()), name)
+    if absent := [name for name in streams if name not in here and name in (before or streams)]:
         warn(f"the random streams of {', '.join(absent)} were not restored: no such device here")
+
+
+def _seed_in(device: str, state: torch.Tensor) -> int:
+    return torch.Generator(device).set_state(state).initial_seed()
 
 
 def _following_tensors(streams: dict[str, Any], before: list[str]) -> dict[str, Any]:
@@ -61,13 +73,16 @@ def _following_tensors(streams: dict[str, Any], before: list[str]) -> dict[str, 
         return streams
     kinds = [[str(name).partition(":")[0] for name in each] for each in (before, now)]
     if kinds[0] != kinds[1]:
-        warn(
-            f"the random streams were saved from a run on {', '.join(before)}, so they do not go "
-            f"on where they were on {', '.join(now)}; seed those devices yourself"
-        )
-        return streams
+        # A device that was idle is still at the seed, and would repeat the start of the run.
+        new = [name for name in now if name not in before]
+        seeded = {name: seeded_state(name, derived_seed(streams, name))["state"] for name in new}
+        return streams | seeded
     moved = {new: streams.pop(old) for old, new in zip(before, now, strict=True) if old in streams}
     return streams | moved
+
+
+def seeded_state(device: str, seed: int) -> dict[str, Any]:
+    return generator_state(torch.Generator(device).manual_seed(seed))
 
 
 def generator_state(generator: torch.Generator) -> dict[str, Any]:
@@ -91,6 +106,6 @@ def set_generator_state(generator: torch.Generator, state: dict[str, Any]) -> No
         return
     warn(
         f"a generator that was saved on {state['device']} cannot go on with its stream on "
-        f"{generator.device}; it starts again from its seed"
+        f"{generator.device}; it gets a new one, seeded from the saved state"
     )
-    generator.manual_seed(state["seed"])
+    generator.manual_seed(derived_seed(state))
