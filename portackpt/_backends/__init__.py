@@ -29,6 +29,7 @@ registry.add_backend("jax", f"{__name__}.jax.kinds", ["jax", "pytree"])
 registry.add_backend("omegaconf", f"{__name__}.omegaconf.kinds", _OMEGACONF_TYPES.split())
 registry.add_backend("pandas", f"{__name__}.pandas", _PANDAS_TYPES.split())
 registry.add_backend("transformers", f"{__name__}.transformers")
+registry.add_backend("accelerate", f"{__name__}.torch.kinds")  # its loader has no base of torch's
 registry.add_backend("torchdata", f"{__name__}.torchdata")
 
 

@@ -6,95 +6,121 @@ import functools
 from typing import Any
 
 import torch
-from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from .._engine import registry
-from .._engine.encode import Encoder, Markers
+from .._engine.encode import Encoder
 from .._engine.kind import Kind, Parts
 from .._engine.match import Matcher
 from .._engine.site import Site
-from .._errors import warn
-from .._file import atoms, paths
-from .._file.node import OBJECT, Node
-from .python.stateful import STATEFUL, Stateful
-from .rng import RNG
+from .._file.entry import Entry
+from .._file.node import Node
+from .python.generators import undoing_draws
+from .python.stateful import STATEFUL
+from .torch import loader_parts, loaders, sampler_order
+from .torch.loader_parts import Part, unwrapped
 
-_GENERATOR = "loader_generator"  # our addition to the state, which torchdata passes over
+_GENERATOR = "loader_generator"  # where files without `.parts` have the loader's generator
+_ADDED = ".added"  # the key under which `adapt` hands `load_state` what is not torchdata's
 _WORKERS = "_snapshot/_main_snapshot/_num_workers"
-_FORGETFUL = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_ORDER, _PARTS = ".indices", ".parts"
 
 
-class Loader(Stateful):
+class Loader(loaders.WithoutData):
     def state(self, obj: Any) -> Any:
         """`state_dict` starts a loader that has not begun, which draws a seed and fixes the order.
 
         So a restored loader gives back the state that it was given: `set_epoch` may be yet to come.
         """
-        is_plain = type(obj).state_dict is StatefulDataLoader.state_dict
-        if is_plain and obj.next_iter_state is not None:
-            return obj.next_iter_state
+        loader = unwrapped(obj)
+        is_plain = type(loader).state_dict is StatefulDataLoader.state_dict
+        if is_plain and loader.next_iter_state is not None:
+            return loader.next_iter_state
         with torch.random.fork_rng(devices=[]):
             return obj.state_dict()
 
-    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
-        with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
-            if encoder.needs_state(self, obj, path):
-                encoder.fill(node, Parts(self._to_save(obj, path), {}), path)
-            # Without this, `load` would rebuild its holder with a dict in its place.
-            why = "a StatefulDataLoader, whose data is not saved"
-            encoder.attach(node, OBJECT, atoms.text("unsupported", why))
-        return node
-
-    def _to_save(self, obj: Any, path: str) -> dict[str, Any]:
-        sampler = getattr(obj.batch_sampler, "sampler", obj.sampler)
-        if type(sampler) in _FORGETFUL:
-            warn(
-                f"{paths.shown(paths.logical(path))} has torch's {type(sampler).__name__}, whose "
-                "order is not saved, so a resumed epoch gets other batches; use shuffle=True, or "
-                "a sampler with `state_dict` and `load_state_dict`"
-            )
-        state = dict(self.state(obj))
-        if obj.generator is not None:
-            state[_GENERATOR] = obj.generator.get_state()
-        return state
+    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+        state, loader = dict(self.state(obj)), unwrapped(obj)
+        extras: dict[str, Any] = {"parts": loader_parts.as_tree(_parts(obj))}
+        if starter := vars(loader).get("_get_iterator"):
+            if (order := starter.keywords["order"]) is not None:
+                extras["indices"] = order
+        elif sampler_order.is_forgotten(loader) and _is_under_way(loader, state):
+            # Accelerate reads a batch ahead, and calls the pass finished after the last one.
+            is_over = loader is obj and loader._iterator._num_yielded == len(loader)
+            if (order := sampler_order.read(loader, is_over=is_over)) is not None:
+                extras["indices"] = order
+            else:
+                name = type(loader_parts.samplers_of(loader)[-1]).__name__
+                extras |= loaders.note_lost_place(path, f"the order of its {name} cannot be read")
+        encoder.fill(node, Parts(state, extras), path)
 
     def match_state(self, matcher: Matcher, site: Site) -> None:
         """torchdata would notice another number of workers only when the loop begins."""
-        saved = site.entry.find(_WORKERS) if site.entry else None
-        count = matcher.read_now(saved) if saved else 0
-        if count == site.obj.num_workers:
-            super().match_state(matcher, site)
-        else:
+        entry: Any = site.entry
+        count = matcher.read_now(saved) if (saved := entry.find(_WORKERS)) else 0
+        order = entry.link(_ORDER)
+        if count != site.obj.num_workers:
             remedy = f"give it num_workers={count}, or pass strict=False to start the epoch again"
             matcher.mismatched(site, f"for {count} workers", f"for {site.obj.num_workers}", remedy)
+        elif order and not sampler_order.fits(site.obj, order.stored.shape):
+            remedy = f"build it as it was, or pass exclude={site.path!r} to start a new epoch"
+            matcher.mismatched(site, "for one kind or length of sampler", "for another", remedy)
+        elif entry.link(loaders.LOST_PLACE) or _lacks_order(matcher, entry, site.obj):
+            loaders.refuse_lost_place(matcher, site)
+        else:
+            super().match_state(matcher, site)
+            if parts := entry.link(_PARTS):
+                loader_parts.match_parts(matcher, site, parts, _parts(site.obj))
+
+    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+        entry: Any = site.entry
+        order = matcher.read_now(saved) if (saved := entry.link(_ORDER)) else None
+        added = {"order": order, "has_parts": entry.link(_PARTS) is not None}
+        return lambda state: state.update({_ADDED: added})
 
     def load_state(self, obj: Any, state: Any) -> None:
-        saved = state.pop(_GENERATOR, None)
-        generator = None if saved is None else obj.generator
-        if generator is not None:
-            generator.set_state(saved)
+        loader, added = unwrapped(obj), state.pop(_ADDED)
+        if (saved := state.pop(_GENERATOR, None)) is not None and loader.generator is not None:
+            loader.generator.set_state(saved)
         obj.load_state_dict(state)
         # Not started here, since the loop may yet call `set_epoch` on the sampler or the dataset.
-        obj._get_iterator = functools.partial(_start_without_drawing, obj, generator)
+        loader._get_iterator = functools.partial(_start_without_drawing, loader, **added)
 
 
-def _start_without_drawing(loader: Any, generator: torch.Generator | None) -> Any:
+def _parts(obj: Any) -> list[Part]:
+    """torchdata sees to the state dicts itself."""
+    return [part for part in loader_parts.parts_of(obj) if not part.has_state_dict]
+
+
+def _is_under_way(loader: Any, state: dict[str, Any]) -> bool:
+    has_drawn = loader._iterator is not None and loader._iterator._sampler_iter_yielded > 0
+    return has_drawn and not state.get("_iterator_finished")
+
+
+def _lacks_order(matcher: Matcher, entry: Entry, loader: Any) -> bool:
+    """Whether torchdata's state alone was saved, within an epoch whose order it does not hold."""
+    if entry.link(_PARTS) or not sampler_order.is_forgotten(loader):
+        return False
+    given = entry.find("_num_yielded") or entry.find("_snapshot/_snapshot_step")
+    return given is not None and 0 < matcher.read_now(given) < len(loader)
+
+
+def _start_without_drawing(loader: Any, *, order: torch.Tensor | None, has_parts: bool) -> Any:
     """The saved run had made this iterator already, so the streams have paid for it."""
     del loader._get_iterator
-    streams, own = RNG().state_dict(), None if generator is None else generator.get_state()
-    iterator = loader._get_iterator()
-    RNG().load_state_dict(streams)
-    if generator is not None and own is not None:
-        generator.set_state(own)
-    return iterator
+    values = [part.value for part in _parts(loader)] if has_parts else [loader.generator]
+    if order is not None:
+        sampler_order.replay(loader, order)
+    with undoing_draws(filter(loader_parts.is_generator, values)):
+        return loader._get_iterator()
 
 
 _LOADER = Loader(STATEFUL.name)
 
 
 def _choose(cls: type, kind: Kind) -> Kind:
-    return _LOADER if kind is STATEFUL and issubclass(cls, StatefulDataLoader) else kind
+    return _LOADER if issubclass(cls, StatefulDataLoader) else kind
 
 
 registry.add([], _choose)

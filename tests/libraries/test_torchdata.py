@@ -1,6 +1,5 @@
 """The expected values are those of a loop that is never saved."""
 
-import itertools
 import multiprocessing
 import os
 import random
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import epochs
 from support.processes import TIMEOUT, in_fresh_process
 from support.trees import assert_same
 from torch.utils import data
@@ -63,36 +63,8 @@ SETTINGS = {
 }
 
 
-def go(options, file=None, stop=None):
-    """Three epochs' batches and draws. `stop` counts the batches and the ends of epochs."""
-    loader = loader_of(**options)
-    state = {"rng": portackpt.RNG(), "loader": loader, "epoch": 0, "seen": []}
-    if file and stop is None:
-        portackpt.restore(state, file)
-
-    def steps():
-        while state["epoch"] < 3:
-            getattr(loader.sampler, "set_epoch", id)(state["epoch"])
-            for batch in loader:
-                yield state["seen"].append((batch.tolist(), torch.rand(()).item()))
-            state["epoch"] += 1
-            yield
-
-    list(itertools.islice(steps(), stop))
-    if stop is not None:
-        portackpt.save(state, file)
-    return state["seen"]
-
-
-def assert_goes_on(file, make, stop):
-    def seeded(seed, *arguments):
-        torch.manual_seed(seed)
-        random.seed(seed)
-        return go(make(), *arguments)
-
-    expected = seeded(0)
-    seeded(0, file, stop)
-    assert seeded(1, file) == expected
+def assert_goes_on(file, options, stop):
+    epochs.assert_goes_on(file, lambda: loader_of(**options()), stop)
 
 
 @pytest.mark.parametrize("stop", [2, 4, 5, 7], ids=["early", "last batch", "between", "later"])
@@ -157,6 +129,15 @@ def test_the_dataset_is_not_saved_and_the_state_dict_is_torchdatas(file):
     assert_same(next(iter(other)), next(batches))
 
 
+def test_the_generator_is_also_found_where_earlier_releases_saved_it(file):
+    first = loader_of(**SETTINGS["its own generator"]())
+    second = loader_of(shuffle=True, generator=torch.Generator())
+    next(batches := iter(first))
+    portackpt.save({**first.state_dict(), "loader_generator": first.generator.get_state()}, file)
+    portackpt.restore(second, file)
+    assert_same([*second, *second], [*batches, *first])
+
+
 def test_a_module_that_holds_one_is_restored_but_not_rebuilt(file):
     first, second = torch.nn.Identity(), torch.nn.Identity()
     first.loader, second.loader = loader_of(shuffle=True), loader_of(shuffle=True)
@@ -181,10 +162,100 @@ def test_another_number_of_workers_is_refused_before_anything_changes(file, save
     assert len(list(target["loader"])) == 4
 
 
-def test_a_sampler_that_forgets_its_order_gets_a_warning(file):
-    loader = loader_of(sampler=data.WeightedRandomSampler([1.0] * 10, 10))
-    with pytest.warns(portackpt.PortackptWarning, match="loader has torch's WeightedRandomSampler"):
-        portackpt.save({"loader": loader}, file)
+SAMPLERS = {
+    "random": lambda **own: data.RandomSampler(range(30), **own),
+    "subset": lambda **own: data.SubsetRandomSampler(range(70, 100), **own),
+    "weighted": lambda **own: data.WeightedRandomSampler(range(1, 101), 30, **own),
+}
+
+
+@pytest.mark.parametrize(
+    ("workers", "stop"), [(0, 1), (0, 9), (0, 10), (0, 11), (0, 15), (1, 3), (1, 10), (1, 11)]
+)
+@pytest.mark.parametrize("has_generator", [False, True])
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_torchs_own_random_samplers_go_on_exactly(file, sampler, has_generator, workers, stop):
+    def options():
+        own = torch.Generator().manual_seed(random.randrange(1000)) if has_generator else None
+        return {"dataset": range(100), "sampler": sampler(generator=own), "num_workers": workers}
+
+    assert_goes_on(file, options, stop)
+
+
+@pytest.mark.parametrize("stop", [1, 10, 11, 15])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_so_do_they_inside_torchs_own_batch_sampler(file, drop_last, stop):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make():
+        batches = data.BatchSampler(SAMPLERS["random"](), 3, drop_last)
+        return StatefulDataLoader(range(30), batch_sampler=batches)
+
+    epochs.assert_goes_on(file, make, stop)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_their_order_survives_several_stops_in_one_epoch(file, sampler):
+    def resumed():
+        portackpt.restore(loader := loader_of(range(100), sampler=sampler()), file)
+        return loader
+
+    first = loader_of(range(100), sampler=sampler())
+    next(batches := iter(first))
+    portackpt.save(first, file)
+    portackpt.save(resumed(), file)
+    assert_same(next(iter(second := resumed())), next(batches))
+    portackpt.save(second, file)
+    assert_same(list(resumed()), list(batches))
+
+
+@pytest.mark.parametrize(
+    ("options", "stop"),
+    [
+        ({"sampler": data.RandomSampler(range(10), replacement=True, num_samples=64)}, 2),
+        ({"sampler": data.RandomSampler(range(10)), "num_workers": 1}, 3),
+    ],
+    ids=["drawn in pieces", "all handed to the workers"],
+)
+def test_an_order_that_cannot_be_saved_is_refused(file, options, stop):
+    with pytest.warns(portackpt.PortackptWarning, match="order of its RandomSampler"):
+        seen = epochs.go(loader_of(**options), file, stop)
+    with pytest.raises(portackpt.MismatchError, match=r"within an epoch.*exclude='loader'"):
+        epochs.go(loader_of(**options), file)
+    assert epochs.go(loader_of(**options), file, exclude="loader")[:stop] == seen
+
+
+def test_so_is_torchdatas_own_state_dict_which_lacks_the_order(file):
+    first, second = (loader_of(sampler=data.RandomSampler(range(10))) for _ in range(2))
+    next(batches := iter(first))
+    portackpt.save({"loader": first.state_dict()}, file)
+    with pytest.raises(portackpt.MismatchError, match="within an epoch"):
+        portackpt.restore({"loader": second}, file)
+    list(batches)
+    portackpt.save({"loader": first.state_dict()}, file)
+    portackpt.restore({"loader": second}, file)
+    assert len(list(second)) == 4
+
+
+def test_an_order_for_other_data_is_refused(file):
+    epochs.go(loader_of(sampler=data.RandomSampler(range(10))), file, 1)
+    with pytest.raises(portackpt.MismatchError, match="length of sampler"):
+        epochs.go(loader_of(sampler=data.RandomSampler(range(9))), file)
+
+
+@pytest.mark.parametrize("stop", [1, 2, 5, 7])
+@pytest.mark.parametrize("seedable", [False, True])
+def test_a_loader_that_accelerate_has_made_stateful_goes_on_exactly(file, seedable, stop):
+    accelerate = pytest.importorskip("accelerate")
+    config = accelerate.DataLoaderConfiguration(
+        use_stateful_dataloader=True, use_seedable_sampler=seedable, data_seed=3
+    )
+
+    def make():
+        loader = data.DataLoader(range(10), batch_size=3, shuffle=True)
+        return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+
+    epochs.assert_goes_on(file, make, stop)
 
 
 def as_job(directory, workers, signalled, output):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
+from ..._engine import registry
 from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role
 from ..._engine.match import Matcher
@@ -114,6 +116,16 @@ class GlobalStreams(Generator):
     def may_lack(self, obj: Any, below: str) -> bool:
         """The streams are independent, but each is needed whole."""
         return "/" not in below.removeprefix("devices/")
+
+
+@contextlib.contextmanager
+def undoing_draws(generators: Iterable[Any]) -> Iterator[None]:
+    """Afterwards these generators and the global streams are where they were before."""
+    kinds: list[tuple[Any, Any]] = [(registry.kind_of(each), each) for each in (RNG(), *generators)]
+    states = [kind.state(each) for kind, each in kinds]
+    yield
+    for (kind, each), state in zip(kinds, states, strict=True):
+        kind.load_state(each, state)
 
 
 KINDS: list[Kind] = [

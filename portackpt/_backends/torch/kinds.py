@@ -9,7 +9,7 @@ from ..._engine.kind import Kind
 from ..._file.node import TENSOR_GROUPS
 from ..python.objects import OBJECT
 from ..python.stateful import STATEFUL
-from . import hooks, schedulers, subclasses, values
+from . import hooks, loaders, schedulers, subclasses, values
 from .modules.kind import MODULE
 from .optimizers.kind import OPTIMIZER, WRAPPER
 from .tensors import TENSOR
@@ -34,3 +34,4 @@ def _choose(cls: type, kind: Kind) -> Kind:
 registry.BY_NAME.update(dict.fromkeys((*TENSOR_GROUPS, "tensor_object"), TENSOR))
 registry.BY_NAME["optimizer_wrapper"] = WRAPPER
 registry.add([subclasses.SUBCLASS, *values.KINDS, *hooks.KINDS], _choose)
+registry.add([], loaders.choose)

@@ -16,7 +16,6 @@ from ..._engine.kind import Atom, Kind, Parts, Unstorable
 from ..._engine.leaf import META
 from ..._engine.site import Site
 from ..._engine.trust import DEFAULT
-from ..._errors import warn
 from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
@@ -82,18 +81,10 @@ class ScriptObject(Object):
 
 
 class Data(Object):
-    """A dataset or a loader. A run may well go on with other data, of the same shape."""
+    """A dataset. A run may well go on with other data, of the same shape."""
 
     def is_borrowed(self, site: Site) -> bool:
         return True
-
-    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
-        if isinstance(obj, torch.utils.data.DataLoader) and not encoder.is_hidden:
-            warn(
-                f"{paths.shown(path)} is a DataLoader, so its whole dataset is saved but not its "
-                "place in the epoch; leave it out, or use torchdata's StatefulDataLoader as in "
-                "docs/recipes/preemption.md"
-            )
 
 
 class AssigningHook(Object):
@@ -121,7 +112,7 @@ CONSTANT = Constant()
 BY_BASES: dict[tuple[type, ...], Kind] = {
     CONSTANTS: CONSTANT,
     (torch.ScriptObject,): ScriptObject(),
-    (torch.utils.data.Dataset, torch.utils.data.DataLoader): Data(),
+    (torch.utils.data.Dataset,): Data(),
     tuple(ASSIGNING): AssigningHook(),
 }
 KINDS: list[Kind] = [

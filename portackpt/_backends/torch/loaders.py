@@ -1,0 +1,173 @@
+"""Data loaders, also as Accelerate wraps them. Their progress is saved, and not their data."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..._engine import registry
+from ..._engine.encode import Encoder, Markers
+from ..._engine.kind import Kind, Parts
+from ..._engine.match import Matcher
+from ..._engine.plan import Stage
+from ..._engine.site import Site
+from ..._errors import warn
+from ..._file import atoms, paths
+from ..._file.node import OBJECT, VALUE, Node
+from ..python.stateful import STATEFUL, Stateful
+from . import loader_parts
+from .loader_parts import Part, unwrapped
+
+LOST_PLACE = ".lost_place"
+_SAMPLERS = (data.DistributedSampler, data.RandomSampler, data.SequentialSampler)
+
+
+class WithoutData(Stateful):
+    """A loader with a state dict of its own. It can be restored, but not rebuilt."""
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+        with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
+            if encoder.needs_state(self, obj, path):
+                self.store(encoder, node, obj, path)
+            # Without this, `load` would rebuild its holder with a dict in its place.
+            why = f"a {type(obj).__name__}, whose data is not saved"
+            encoder.attach(node, OBJECT, atoms.text("unsupported", why))
+        return node
+
+    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+        if type(state := self.state(obj)) is dict:
+            encoder.fill(node, Parts(state, {}), path)
+        else:
+            encoder.link(node, VALUE, state, paths.join(path, VALUE))
+
+
+def note_lost_place(path: str, why: str) -> dict[str, Any]:
+    """The extras of a loader that is saved within an epoch, and cannot go on from there."""
+    warn(
+        f"{paths.shown(paths.logical(path))} is within an epoch, but {why}, so `restore` will "
+        "refuse it; save between epochs, or use torchdata's StatefulDataLoader with shuffle=True "
+        "as in docs/recipes/preemption.md"
+    )
+    return {LOST_PLACE[1:]: True}
+
+
+def refuse_lost_place(matcher: Matcher, site: Site) -> None:
+    remedy = f"its place was not saved, so pass exclude={site.path!r} to start a new epoch"
+    matcher.mismatched(site, "within an epoch", "at the start of one", remedy)
+
+
+class Sampler(WithoutData):
+    """One of torch's that holds the dataset only to know its length."""
+
+    def state(self, obj: Any) -> Any:
+        return loader_parts.as_tree(loader_parts.parts_of(obj))
+
+    def match_state(self, matcher: Matcher, site: Site) -> None:
+        entry: Any = site.entry
+        if not (entry.node and entry.type in ("stateful", "object")):
+            super().match_state(matcher, site)
+            return
+        if entry.type == "object":  # it was saved with its data, and the target's stays
+            matcher.coverage.excuse(entry)
+        matcher.findings.restored(site.path, entry.path)
+        loader_parts.match_parts(matcher, site, entry, loader_parts.parts_of(site.obj))
+
+    def takes(self, obj: Any, node: Node) -> bool:
+        return False
+
+
+class Plain(Sampler):
+    """torch's own loader. Its place in an epoch is in an iterator that only the loop holds."""
+
+    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+        parts, extras = loader_parts.parts_of(obj), {}
+        if not _keeps_place(unwrapped(obj), parts) and _is_within_epoch(obj):
+            extras = note_lost_place(path, "a plain DataLoader cannot save its place")
+        if unwrapped(obj)._iterator is not None or "_get_iterator" in vars(unwrapped(obj)):
+            extras["has_workers"] = True
+        encoder.fill(node, Parts(loader_parts.as_tree(parts), extras), path)
+
+    def match_state(self, matcher: Matcher, site: Site) -> None:
+        entry: Any = site.entry
+        if entry.link(LOST_PLACE):
+            refuse_lost_place(matcher, site)
+            return
+        super().match_state(matcher, site)
+        loader = unwrapped(site.obj)
+        if entry.link(".has_workers") and loader.persistent_workers:
+            matcher.load(Stage.STATEFUL, {}, lambda _: _spare_a_seed(loader), is_own_code=True)
+
+
+def _spare_a_seed(loader: Any) -> None:
+    if loader._iterator is None:
+        loader._get_iterator = functools.partial(_start_without_drawing, loader)
+
+
+def _start_without_drawing(loader: Any) -> Any:
+    """Persistent workers are seeded once, and the saved run's stream has paid for that already."""
+    del loader._get_iterator
+    own = loader.generator
+    loader.generator = torch.Generator().set_state((own or torch.default_generator).get_state())
+    try:
+        return loader._get_iterator()
+    finally:
+        loader.generator = own
+
+
+def _keeps_place(loader: Any, parts: list[Part]) -> bool:
+    """Workers read ahead, so with them even a state dict does not say what the loop has had."""
+    is_stream = isinstance(loader.dataset, data.IterableDataset)
+    steps = ("dataset",) if is_stream else ("sampler",)
+    return not loader.num_workers and any(p.steps == steps and p.has_state_dict for p in parts)
+
+
+def _is_within_epoch(obj: Any) -> bool:
+    """Whether a pass has given its first batch, but not its last."""
+    loader = unwrapped(obj)
+    begun = [each for each in _iterators_of(loader) if each["_num_yielded"]]
+    if loader is not obj:  # Accelerate reads one batch ahead, and says when that was the last
+        return bool(begun) and not obj.end_of_dataloader
+    return not all(_has_ended(loader, each) for each in begun)
+
+
+def _iterators_of(loader: Any) -> Iterator[dict[str, Any]]:
+    """The attributes of each. The loader does not know them, but they refer to its sampler."""
+    for holder in gc.get_referrers(loader._index_sampler):
+        own = vars(holder) if issubclass(type(holder), _BaseDataLoaderIter) else holder
+        if type(own) is dict and {"_index_sampler", "_num_yielded"} <= own.keys():
+            yield own
+
+
+def _has_ended(loader: Any, iterator: dict[str, Any]) -> bool:
+    with contextlib.suppress(TypeError):  # a stream may have no length
+        if iterator["_num_yielded"] >= len(loader):
+            return True
+    if loader.num_workers:
+        return not iterator["_task_info"]
+    return bool(getattr(iterator["_dataset_fetcher"], "ended", False))
+
+
+class Prepared(WithoutData):
+    """Accelerate's wrapper. It has `state_dict` whether or not the loader inside can give one."""
+
+    def narrow(self, obj: Any) -> Kind:
+        return registry.kind_of(unwrapped(obj))
+
+
+_OWN_STATE, _PREPARED = WithoutData(STATEFUL.name), Prepared(STATEFUL.name)
+_PLAIN, _SAMPLER = Plain(STATEFUL.name), Sampler(STATEFUL.name)
+
+
+def choose(cls: type, kind: Kind) -> Kind:
+    if any(base.__name__ == "DataLoaderAdapter" for base in cls.__mro__):
+        return _PREPARED
+    if issubclass(cls, data.DataLoader):
+        return _OWN_STATE if kind is STATEFUL else _PLAIN if kind.name == "object" else kind
+    return _SAMPLER if cls in _SAMPLERS else kind
