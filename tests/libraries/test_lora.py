@@ -53,7 +53,7 @@ def resume(folder):
 def test_later_checkpoints_are_under_a_hundredth_and_resume_from_a_moved_folder(tmp_path):
     expected = in_fresh_process(save, tmp_path / "run")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    first, *later = files = sorted(moved.iterdir())
+    first, *later = files = sorted(moved.glob("*.h5"))
     assert [each.stat().st_size < first.stat().st_size / 100 for each in later] == [True, True]
     assert in_fresh_process(resume, moved) == expected
     for each in files:

@@ -69,18 +69,19 @@ def test_a_failed_save_does_not_hide_the_error_that_ended_the_run(url, monkeypat
     def train():
         with CheckpointManager(url) as manager:
             manager.save(1, state(1))
-            raise KeyboardInterrupt
+            raise ZeroDivisionError
 
     fail(monkeypatch, "cp_file")
-    with pytest.warns(PortackptWarning, match="no room"), pytest.raises(KeyboardInterrupt):
+    with pytest.warns(PortackptWarning, match="no room"), pytest.raises(ZeroDivisionError):
         train()
 
 
-def test_an_exit_does_not_hide_a_failed_save(url, monkeypatch):
+@pytest.mark.parametrize("stop", [SystemExit, KeyboardInterrupt])
+def test_an_exit_does_not_hide_a_failed_save(url, monkeypatch, stop):
     def save_and_leave():
         with CheckpointManager(url) as manager:
             manager.save(1, state(1))
-            raise SystemExit
+            raise stop
 
     fail(monkeypatch, "cp_file")
     with pytest.raises(OSError, match="no room"):

@@ -9,6 +9,7 @@ from support.steps import SIZE, contents, flip_data, holds, names_in, rewrite, s
 
 import portackpt
 from portackpt import CheckpointManager, PortackptWarning
+from portackpt._tools.manager import api
 
 pytestmark = pytest.mark.unjudged
 
@@ -52,6 +53,14 @@ def test_the_report_says_what_was_skipped(directory):
     with pytest.raises(portackpt.MismatchError):
         manager.restore_latest({**state(0), "new": torch.ones(1)})
     assert manager.report is None
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude": "last", "attributes": None}])
+def test_restore_gets_the_callers_options_and_no_others(tmp_path, monkeypatch, options):
+    manager, calls = save_steps(CheckpointManager(tmp_path), [1]), []
+    monkeypatch.setattr(api, "restore", lambda target, f, **given: calls.append(given))
+    manager.restore_latest(state(0), **options)
+    assert calls == [options]
 
 
 def test_starting_afresh_beside_checkpoints_of_other_names_is_a_warning(tmp_path):

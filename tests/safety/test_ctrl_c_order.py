@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import itertools
+import threading
 import time
 import warnings
 
@@ -32,7 +33,7 @@ def each_moment(how):
     """Yields a function that runs its argument and interrupts it, a little later each time."""
     came = [True]
     for number in itertools.takewhile(lambda _: came.pop(), itertools.count()):
-        faulthandler.dump_traceback_later(60, exit=True)
+        faulthandler.dump_traceback_later(30, exit=True)
         yield lambda work, number=number: came.append(INTERRUPTS[how](work, number))
         gc.enable()
     faulthandler.cancel_dump_traceback_later()
@@ -50,6 +51,9 @@ def interrupt_save_async(file, how):
         interrupt(lambda: start(2, 0.002))
         portackpt.save(tree(3), file, fsync=False)
         portackpt.save_async(0, file.with_name("later.h5"), fsync=False).result()
+        for thread in threading.enumerate():  # also one that the queue has lost sight of
+            if thread.name == "portackpt save" and thread.is_alive():
+                thread.join()
         assert portackpt.load(file)["number"] == 3
 
 

@@ -13,11 +13,11 @@ from ..._errors import warn
 
 
 def wait_on_exit(wait: Callable[[], None], error: BaseException | None) -> None:
-    """A failed save must not hide the error that ends the run, nor `sys.exit` a failed save."""
+    """A failed save must not hide the error that ends the run, nor a wish to stop a failed save."""
     try:
         wait()
     except Exception as failure:
-        if error is None or isinstance(error, SystemExit):
+        if not isinstance(error, Exception):  # a program may answer Ctrl-C with the status 0
             raise
         warn(f"the last save failed too: {failure}")
 
