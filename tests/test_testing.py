@@ -1,3 +1,4 @@
+import contextlib
 import doctest
 import itertools
 import random
@@ -90,6 +91,22 @@ def test_an_attribute_that_no_state_dict_has_is_compared():
     notes = map(str, itertools.count())
     with pytest.raises(AssertionError, match="changed  model/note"):
         assert_resumes(build, stamp)
+
+
+@pytest.mark.parametrize("other", [[1], [2]])
+def test_an_attribute_that_is_another_object_counts_only_by_its_value(other):
+    def pointing():
+        run = {**build(), "first": [1], "second": list(other)}
+        names[id(run)] = "second" if names else "first"
+        return run
+
+    def point(run):
+        run["model"].sizes = run[names[id(run)]]
+        step(run)
+
+    names, differs = {}, pytest.raises(AssertionError, match="model/sizes/0: 1 -> 2")
+    with contextlib.nullcontext() if other == [1] else differs:
+        assert_resumes(pointing, point)
 
 
 def test_a_nan_equals_itself():

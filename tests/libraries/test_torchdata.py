@@ -33,22 +33,6 @@ class Noisy(data.Dataset):
         return index + random.random()
 
 
-class Counting(data.IterableDataset):
-    count = 0
-
-    def __iter__(self):
-        while self.count < 12:
-            self.count += 1
-            yield self.count
-        self.count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
 def loader_of(dataset=range(10), **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -59,7 +43,7 @@ SETTINGS = {
     "shuffled": lambda: {"shuffle": True},
     "its own generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(5)},
     "set_epoch": lambda: {"sampler": data.DistributedSampler(range(10), 1, 0)},
-    "a stream": lambda: {"dataset": Counting()},
+    "a stream": lambda: {"dataset": epochs.Counting()},
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.epochs import assert_goes_on, go
+from support.epochs import Counting, assert_goes_on, go
 from support.ranks import on_ranks
 from support.resuming import one_warning
 from support.trees import assert_same
@@ -55,23 +55,6 @@ class Rotating(data.Sampler):
     def __iter__(self):
         self.passes += 1
         return iter(np.roll(range(10), self.passes).tolist())
-
-
-class Stream(data.IterableDataset):
-    def __init__(self):
-        self.rows, self.count = torch.zeros(100_000), 0
-
-    def __iter__(self):
-        while self.count < 12:
-            self.count += 1
-            yield self.count
-        self.count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
 
 
 SETTINGS = {
@@ -251,7 +234,7 @@ class Unsized(data.IterableDataset):
 @pytest.mark.parametrize("stop", [2, 4, 5])
 def test_a_stream_with_a_state_dict_goes_on_within_an_epoch(file, stop):
     def batches(*arguments):
-        return [batch for batch, _ in go(plain(Stream()), *arguments)]
+        return [batch for batch, _ in go(plain(Counting()), *arguments)]
 
     batches(file, stop)
     assert file.stat().st_size < 50_000

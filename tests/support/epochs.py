@@ -8,6 +8,23 @@ import torch
 import portackpt
 
 
+class Counting(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows, self.count = torch.zeros(100_000), 0
+
+    def __iter__(self):
+        while self.count < 12:
+            self.count += 1
+            yield self.count
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
 def go(loader, file=None, stop=None, **options):
     """Three epochs' batches and draws. `stop` counts the batches and the ends of epochs."""
     state = {"rng": portackpt.RNG(), "loader": loader, "epoch": 0, "seen": []}

@@ -81,7 +81,10 @@ class TreeComparison:
             )
         if self._values_only:
             old, new = parts.unwrapped(old), parts.unwrapped(new)
-        if (old.type == "reference") != (new.type == "reference"):
+        are_references = old.type == new.type == "reference"
+        if is_redirected := are_references and parts.content(old) != parts.content(new):
+            self._note(path, parts.old_and_new(*map(parts.preview, (old, new))), is_layout=True)
+        if is_redirected or (old.type == "reference") != (new.type == "reference"):
             old, new, hidden = parts.followed(old), parts.followed(new), True
         if hidden:
             if self._is_repeat(old, new):
