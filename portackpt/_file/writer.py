@@ -14,8 +14,7 @@ import numpy as np
 
 from .. import _core
 from .._errors import UnsupportedError
-from .._storage import streams
-from .._storage.bases import Replacement
+from .._storage import bases, streams
 from .._storage.folders import places_of
 from .._storage.progress import Advance, Progress, tracking
 from .node import Node
@@ -88,16 +87,14 @@ def write_data(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) ->
 @contextlib.contextmanager
 def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
     """Commits if the block ends well."""
-    replacement = Replacement(places_of(f))
-    with streams.open_sink(f, fsync) as sink:
+    with bases.replacement(places_of(f)) as spare_bases, streams.open_sink(f, fsync) as sink:
         writer = _core.Writer(sink, fsync, _core.BLOCK_SIZE)
         try:
             yield writer
-            replacement.before()
+            spare_bases()
             writer.commit()
         finally:
             writer.close()
-    replacement.after()
 
 
 def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress) -> None:

@@ -97,43 +97,49 @@ class Survey:
                 self._folder.remove(name)
 
 
-class Replacement:
-    """Goes with whatever replaces or deletes a file: `before` just ahead of it, then `after`."""
+@contextlib.contextmanager
+def replacement(places: list[tuple[Folder, str]]) -> Iterator[Callable[[], None]]:
+    """Spans whatever replaces or deletes a file. The block calls what it gets just before that."""
+    existing: list[tuple[Folder, str]] = []
+    untidy: list[Folder] = []
+    for folder, name in places:
+        with _unless_closed():
+            if folder.has(name):
+                existing.append((folder, name))
 
-    def __init__(self, places: list[tuple[Folder, str]]) -> None:
-        self._places, self._untidy = [], list["Folder"]()
-        for folder, name in places:
-            with _unless_closed():
-                if folder.has(name):
-                    self._places.append((folder, name))
-
-    def before(self) -> None:
-        for folder, name in self._places:
+    def spare() -> None:
+        for folder, name in existing:
+            stack.enter_context(folder.changing())
             with _unless_closed(), contextlib.suppress(FileNotFoundError):
-                self._spare(folder, name)
+                if _spare(folder, name):
+                    untidy.append(folder)
 
-    def _spare(self, folder: Folder, name: str) -> None:
-        file = folder.at(name)
-        if folder.is_large() and not _is_involved(folder, file):
-            return
-        listing = folder.files()
-        survey = Survey(folder, listing)
-        digest = survey.digest_of(name)
-        if digest and name == kept_name(digest):
-            if survey.needs(digest):
-                reason = "other files need this one as their base; use another name"
-                raise FileExistsError(errno.EEXIST, reason, streams.name_of(file))
-        # A mark is enough, since the file that needs it may be on its way.
-        elif digest and (_mark(digest) in listing or survey.needs(digest)):
-            self._untidy.append(folder)
-            _keep(folder, digest, lambda kept: copies.copy(file, kept))
-        elif any(map(_MARK_OR_KEPT.fullmatch, listing)):
-            self._untidy.append(folder)
-
-    def after(self) -> None:
-        for folder in self._untidy:
+    with contextlib.ExitStack() as stack:
+        yield spare
+        for folder in untidy:
             with contextlib.suppress(OSError):  # the work is done, and the next sweep tries again
                 Survey(folder, folder.files()).sweep()
+
+
+def _spare(folder: Folder, name: str) -> bool:
+    """Keeps the file if it is a base. Tells whether the folder may then need a sweep."""
+    file = folder.at(name)
+    if folder.is_large() and not _is_involved(folder, file):
+        return False
+    listing = folder.files()
+    survey = Survey(folder, listing)
+    digest = survey.digest_of(name)
+    if digest and name == kept_name(digest):
+        if survey.needs(digest):
+            reason = "other files need this one as their base; use another name"
+            raise FileExistsError(errno.EEXIST, reason, streams.name_of(file))
+    # A mark is enough, since another machine may be writing the file that needs it.
+    elif digest and (_mark(digest) in listing or survey.needs(digest)):
+        with copies.opened(streams.open_source(file)) as held:
+            if digests.own(held) == digest:  # or else another save has been quicker
+                _keep(folder, digest, file, held)
+        return True
+    return any(map(_MARK_OR_KEPT.fullmatch, listing))
 
 
 def _is_involved(folder: Folder, file: streams.FileLike) -> bool:
@@ -155,9 +161,7 @@ def _unless_closed() -> Iterator[None]:
 def name_in(folder: Folder, digest: str, hint: str | None) -> str | None:
     """Where a reader would find this base without a search."""
     names = filter(None, (hint, kept_name(digest)))
-    return next(
-        (name for name in names if folder.has(name) and _is_at(folder.at(name), digest)), None
-    )
+    return next((name for name in names if _holds(folder, name, digest)), None)
 
 
 def claim(
@@ -167,33 +171,27 @@ def claim(
 
     It was opened at `origin`, as `held`. If the folder lacks it, a link or a copy is made.
     """
-
-    def bring(kept: streams.FileLike) -> None:
-        if streams.locate(origin) is not None and _is_at(origin, digest):
-            copies.copy(origin, kept)
-        else:
-            copies.write(held, kept)
-
+    folder.wait_for_changes()  # they may have seen neither the mark nor the file that needs it
     if not folder.has(_mark(digest)):
         folder.write(_mark(digest), b"")
-    return name_in(folder, digest, hint) or _keep(folder, digest, bring)
+        folder.wait_for_changes()
+    return name_in(folder, digest, hint) or _keep(folder, digest, origin, held)
 
 
-def _keep(folder: Folder, digest: str, write: Callable[[streams.FileLike], None]) -> str:
+def _keep(folder: Folder, digest: str, origin: streams.FileLike, held: streams.Source) -> str:
+    """By now another file may lie at `origin`, or none."""
     name = kept_name(digest)
-    if folder.has(name) and not _is_at(folder.at(name), digest):
-        folder.remove(name)
     if not folder.has(name):
-        write(folder.at(name))
-        if not _is_at(folder.at(name), digest):
-            reason = "the base was replaced while it was being copied here; save again"
-            raise OSError(errno.ESTALE, reason, streams.name_of(folder.at(name)))
+        with contextlib.suppress(FileNotFoundError):
+            copies.clone(origin, folder.at(name))
+    if not _holds(folder, name, digest):
+        copies.write(held, folder.at(name))
     return name
 
 
-def _is_at(f: streams.FileLike, digest: str) -> bool:
-    try:
-        with copies.opened(streams.open_source(f)) as source:
-            return digests.own(source) == digest
-    except FileNotFoundError:
-        return False
+def _holds(folder: Folder, name: str, digest: str) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        if folder.has(name):  # opening a pipe would wait for ever
+            with copies.opened(streams.open_source(folder.at(name))) as source:
+                return digests.own(source) == digest
+    return False

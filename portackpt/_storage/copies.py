@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from .. import _core
 from . import streams
+from .remote import Remote
 
 
 @contextlib.contextmanager
@@ -48,20 +49,23 @@ def write(source: streams.Source, destination: streams.FileLike) -> None:
                 offset, piece = offset + written, piece[written:]
 
 
-def copy(origin: streams.FileLike, destination: streams.FileLike) -> None:
-    """To a free name. The bytes pass through this process only if the storage has no other way."""
-    old, new = streams.locate(origin), streams.locate(destination)
-    assert old is not None
-    assert new is not None
+def clone(origin: streams.FileLike, free_name: streams.FileLike) -> bool:
+    """A hard link, or a copy that an object store makes by itself. False if there can be none."""
+    old, new = streams.locate(origin), streams.locate(free_name)
     if isinstance(old, bytes) and isinstance(new, bytes):
-        with contextlib.suppress(OSError):  # it is another disk, or one without hard links
+        try:
             os.link(os.path.realpath(old), new)
-            sync_folder(os.path.dirname(new))
-            return
-    elif not isinstance(old, bytes) and not isinstance(new, bytes) and old.copy_to(new):
-        return
-    with opened(streams.open_source(origin)) as source:
-        write(source, destination)
+        except OSError:  # it is another disk, or one without hard links
+            return False
+        sync_folder(os.path.dirname(new))
+        return True
+    return isinstance(old, Remote) and isinstance(new, Remote) and old.copy_to(new)
+
+
+def copy(origin: streams.FileLike, free_name: streams.FileLike) -> None:
+    if not clone(origin, free_name):
+        with opened(streams.open_source(origin)) as source:
+            write(source, free_name)
 
 
 def sync_folder(path: str | bytes | os.PathLike[str]) -> None:

@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import copies, streams
-from .bases import Replacement
+from . import bases, copies, locks, streams
 from .remote import Remote, has_tag, is_a, version_of
 
 # The most files that a save reads, unasked, to learn whether they need the one that it replaces.
@@ -64,6 +63,12 @@ class LocalFolder:
                 if next(itertools.islice(entries, FEW_ON_A_DISK, None), None):
                     _large.add(self.name)
         return self.name in _large
+
+    def changing(self) -> contextlib.AbstractContextManager[object]:
+        return locks.changing(self.name)
+
+    def wait_for_changes(self) -> None:
+        locks.wait_for_changes(self.name)
 
     def files(self) -> dict[str, Listed]:
         found: dict[str, Listed] = {}
@@ -156,6 +161,12 @@ class RemoteFolder:
             _large.add(self.name)
         return self.name in _large
 
+    def changing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def wait_for_changes(self) -> None:
+        """A URL has no locks to tell of them."""
+
     def files(self) -> dict[str, Listed]:
         place = self._place()
         try:
@@ -235,7 +246,6 @@ def places_of(f: streams.FileLike) -> list[tuple[Folder, str]]:
 
 
 def _remove_sparing_bases(folder: Folder, name: str) -> None:
-    replacement = Replacement([(folder, name)])
-    replacement.before()
-    folder.remove(name)
-    replacement.after()
+    with bases.replacement([(folder, name)]) as spare_bases:
+        spare_bases()
+        folder.remove(name)

@@ -1,4 +1,4 @@
-"""The lock that lets one process at a time save a run to a folder. Readers take none."""
+"""The locks on a local folder. Readers take none, and a disk without locks does without."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import contextlib
 import errno
 import os
 import sys
+import time
+from collections.abc import Iterator
 
 NAME = ".portackpt.lock"
+# In seconds. Another program may lock the folder for its own ends, and a process may be suspended.
+_MOMENT, _LONGEST_CHANGE = 0.02, 30
 
 _holders: dict[str, FolderLock] = {}  # in this process, by the lock file's real path
 
 
 class FolderLock:
-    """A POSIX lock, which ends with its process and which no forked worker inherits.
+    """Lets one process at a time save a run to a folder.
 
+    It is a POSIX lock, which ends with its process and which no forked worker inherits.
     Closing any descriptor of the file ends such a lock, so a process has only one open.
     """
 
@@ -77,3 +82,44 @@ class FolderLock:
         if descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
+
+
+@contextlib.contextmanager
+def changing(folder: str) -> Iterator[int | None]:
+    """Spans a look at which files need which, and what is replaced or deleted on that ground.
+
+    Any number of processes may be in such a block. It yields the descriptor that it has locked.
+    """
+    descriptor = None
+    try:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            yield descriptor if _flock(descriptor, "LOCK_SH", _MOMENT) else None
+        finally:
+            _flock(descriptor, "LOCK_UN", 0)  # a forked worker may have it open too
+    finally:  # either ends the lock, should Ctrl-C hit the other
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def wait_for_changes(folder: str) -> None:
+    """Returns once the `changing` blocks that had begun on this machine have ended."""
+    with changing(folder) as descriptor:
+        _flock(descriptor, "LOCK_EX", _LONGEST_CHANGE)
+
+
+def _flock(descriptor: int | None, operation: str, seconds: float) -> bool:
+    if descriptor is None or sys.platform == "win32":
+        return False
+    import fcntl
+
+    end = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(descriptor, getattr(fcntl, operation) | fcntl.LOCK_NB)
+            return True
+        except OSError as error:
+            if not isinstance(error, BlockingIOError) or time.monotonic() > end:
+                return False
+        time.sleep(0.001)

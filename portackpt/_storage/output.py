@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from .. import _core
-from . import copies, streams
-from .bases import Replacement
+from . import bases, copies, streams
 from .folders import places_of
 
 
@@ -50,9 +49,10 @@ def replacing(destination: str) -> Iterator[IO[bytes]]:
     """What is written appears at a path or a URL whole, if the block ends well, or not at all."""
     place = streams.locate(destination)
     can_seek = isinstance(place, bytes) and (os.path.isfile(place) or not os.path.exists(place))
-    replacement = Replacement(places_of(destination))
-    with copies.atomic_sink(destination) as sink:
+    with (
+        bases.replacement(places_of(destination)) as spare_bases,
+        copies.atomic_sink(destination) as sink,
+    ):
         with _buffered(sink, can_seek=can_seek) as file:
             yield file
-        replacement.before()
-    replacement.after()
+        spare_bases()

@@ -5,6 +5,8 @@ import io
 import os
 import shutil
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pytest
@@ -16,7 +18,7 @@ from support.steps import names_in
 from support.trees import assert_same
 
 import portackpt
-from portackpt._storage import folders, streams
+from portackpt._storage import bases, folders, streams
 
 pytestmark = pytest.mark.unjudged
 
@@ -190,3 +192,33 @@ def test_a_save_over_a_base_waits_for_a_background_save_that_refers_to_it(folder
     assert saving.done()
     assert base_of(f"{folder}/best.h5") == "last.h5"
     assert_same(portackpt.load(f"{folder}/best.h5"), version(2))
+
+
+def test_a_base_comes_back_if_a_save_over_it_had_looked_before_its_dependent_began(
+    base, file, monkeypatch
+):
+    portackpt.save(version(1), base)
+    has_looked, spare = threading.Event(), bases._spare
+
+    def look_and_linger(*place):
+        is_untidy = spare(*place)
+        has_looked.set()
+        time.sleep(0.2)
+        return is_untidy
+
+    monkeypatch.setattr(bases, "_spare", look_and_linger)
+    with ThreadPoolExecutor(1) as pool:
+        replacing = pool.submit(portackpt.save, version(50), base)
+        assert has_looked.wait(TIMEOUT)
+        portackpt.save(version(2), file, base=base)
+    replacing.result()
+    assert_same(portackpt.load(file), version(2))
+
+
+def test_a_folder_that_another_program_has_locked_takes_saves(tree, base, file, tmp_path):
+    fcntl = pytest.importorskip("fcntl")
+    fcntl.flock(descriptor := os.open(tmp_path, os.O_RDONLY), fcntl.LOCK_EX)
+    portackpt.save(tree, file, base=base)
+    portackpt.save(1, base)
+    os.close(descriptor)
+    assert_same(portackpt.load(file), tree)

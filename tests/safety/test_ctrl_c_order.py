@@ -33,7 +33,7 @@ def each_moment(how):
     """Yields a function that runs its argument and interrupts it, a little later each time."""
     came = [True]
     for number in itertools.takewhile(lambda _: came.pop(), itertools.count()):
-        faulthandler.dump_traceback_later(30, exit=True)
+        faulthandler.dump_traceback_later(20, exit=True)
         yield lambda work, number=number: came.append(INTERRUPTS[how](work, number))
         gc.enable()
     faulthandler.cancel_dump_traceback_later()
@@ -64,15 +64,16 @@ def test_the_save_after_an_interrupted_save_async_stays(file, how):
 
 def interrupt_a_manager(folder, how, background, goes_back):
     warnings.simplefilter("ignore", portackpt.PortackptWarning)
+    options = {"background": background, "incremental": not how.startswith("every")}
     for run, interrupt in enumerate(each_moment(how)):
-        with portackpt.CheckpointManager(folder / str(run), 1, background=background) as manager:
+        with portackpt.CheckpointManager(folder / str(run), 1, **options) as manager:
             manager.save(2, tree(1))
             interrupt(lambda: manager.save(1 if goes_back else 3, tree(2)))
             step = manager.restore_latest(target := tree(0))
             assert (step, target["number"]) in [(2, 1), (1 if goes_back else 3, 2)]
             manager.save(3, tree(3))
         assert (manager.restore_latest(target), target["number"]) == (3, 3)
-        assert manager.steps() == [3]
+        assert manager.steps() == [3] or options["incremental"]  # which keeps its base
 
 
 @pytest.mark.parametrize("how", HOWS)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..._errors import Error
-from ..._storage import bases, copies, streams
+from ..._storage import bases, copies, digests, streams
 from ..._storage.folders import places_of
 from .. import paths
 from ..collector import collector_paused
@@ -66,6 +66,8 @@ def _refer(
             base = Base(folder.at(found))  # readers will use this copy, so its bytes count
             _checked_name(base, f)
         held = stack.enter_context(copies.opened(base.source))
+        if isinstance(base.source, bytes) and digests.own(held) != digest:  # replaced just now
+            return _refer(root, f, earlier, stack)
         claim = functools.partial(bases.claim, folder, digest, hint, base.location, held)
     if not (unchanged := _unchanged(root, base, digest, earlier)):
         return None
@@ -100,14 +102,14 @@ def _unchanged(root: Node, base: Base, digest: str, earlier: Earlier) -> dict[No
     if not (candidates := _candidates(large, base, least)):
         return {}
     path_of = _paths(base.root)
-    digests = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
+    known = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
     pairs = (
         (n, target.id) for n, target in candidates.items() if len(path_of[target]) <= _LONGEST_PATH
     )
     with base.blamed():
         rounds = references.in_rounds(pairs)
         equal = [
-            node for nodes in rounds for node in comparing.equal_among(base.reader, nodes, digests)
+            node for nodes in rounds for node in comparing.equal_among(base.reader, nodes, known)
         ]
     return {node: path_of[candidates[node]] for node in equal} if _size(equal) >= least else {}
 

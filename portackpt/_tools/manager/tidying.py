@@ -16,7 +16,7 @@ def tidy(
     """Returns the file of `step`. That is durable by now, so no failure here stops the run."""
     tolerating = functools.partial(_tolerating, step, complain)
     saved = None
-    with tolerating():
+    with tolerating(), catalog.folder.changing():
         catalog.refresh()
         saved = catalog.files.get(step)
         catalog.found(step, None)
