@@ -79,5 +79,6 @@ def start_save(
 def _anchored(f: streams.FileLike) -> streams.FileLike:
     """The working directory may have changed by the time the file is opened."""
     if isinstance(f, (str, bytes, os.PathLike)) and not streams.is_url(f):
-        return os.path.join(os.getcwd(), os.path.expanduser(os.fsdecode(f)))
+        path = os.path.expanduser(os.fsdecode(f))
+        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     return f

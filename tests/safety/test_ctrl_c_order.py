@@ -77,6 +77,8 @@ def interrupt_a_manager(folder, how, background, goes_back):
 
 
 @pytest.mark.parametrize("how", HOWS)
-@pytest.mark.parametrize(("background", "goes_back"), [(True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("background", "goes_back"), [(True, False), pytest.param(False, True, marks=pytest.mark.slow)]
+)
 def test_a_manager_goes_on_after_an_interrupted_save(tmp_path, how, background, goes_back):
     in_fresh_process(interrupt_a_manager, tmp_path, how, background, goes_back)

@@ -97,6 +97,15 @@ def test_a_relative_path_is_fixed_at_the_call(tmp_path, monkeypatch):
     assert portackpt.load(tmp_path / "run.h5") == 2
 
 
+def test_an_absolute_path_needs_no_working_directory(file, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path / "gone")
+        (tmp_path / "gone").rmdir()
+        portackpt.save_async(1, file).result()
+    assert portackpt.load(file) == 1
+
+
 def test_what_cannot_be_stored_fails_the_call_itself(file):
     with pytest.raises(portackpt.UnsupportedError, match=r"run\.h5: f is a lambda"):
         portackpt.save_async({"f": lambda: 0}, file)
