@@ -45,6 +45,7 @@ test-slow: build $(VENV)/.libraries
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 demo: $(VENV)/.built
+	$(BIN)/python examples/resume.py
 	$(BIN)/python examples/demo.py
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt

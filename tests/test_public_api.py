@@ -19,7 +19,12 @@ from portackpt.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 # The public modules, and what each needs.
-PUBLIC = {"distributed": "torch", "huggingface": "transformers", "lightning": "lightning"}
+PUBLIC = {
+    "distributed": "torch",
+    "huggingface": "transformers",
+    "lightning": "lightning",
+    "testing": "torch",
+}
 PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__len__", "__contains__", "__getitem__"}
 
 

@@ -39,32 +39,42 @@ def restore(
     trusted: Trusted = (),
     foreign: bool = False,
     progress: Progress = None,
-    attributes: bool = False,
+    attributes: bool | None = None,
+    exclude: str | Iterable[str] = (),
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
 ) -> RestoreReport:
     """Fill objects that you built, in place, matching everything by path.
 
-    Names, shapes and checksums are all checked before anything changes. `rename` maps the file's
-    path prefixes to the target's, or is a function of a whole path. `select` takes paths or globs
-    of the file. With `strict=False`, what is missing, unexpected or of another shape is skipped and
-    reported. `device` moves the target, gives its meta tensors memory, and places whatever has to
-    be created; only that needs `trusted`, and not for the classes of the objects that it replaces.
-    Plain values, such as a step count, are replaced in the target, so read them back from it.
+    Names, shapes and checksums are all checked before anything changes. Each tensor, NumPy array,
+    container and object in the target stays the same object. What cannot be filled, such as a step
+    count, is replaced in its container, so read it back from there.
 
-    A module's plain numbers, strings and flags stay the target's, unless `attributes` is true. That
-    also takes the saved shape of whatever is not a parameter.
+    `rename` maps the file's path prefixes to the target's, or is a function of a whole path.
+    `select` takes paths or globs of the file, and `exclude` those to leave alone. With
+    `strict=False`, what is missing, unexpected or of another shape is skipped and reported.
+    `device` moves the target, gives its meta tensors memory, and places whatever has to be created;
+    only that needs `trusted`, and not for the classes of the objects that it replaces.
+
+    A number or flag that a module or an optimizer holds is taken if the object's methods update it,
+    as they do a counter, and stays if it comes from the constructor's arguments, as a dropout rate
+    does. Any other that differs is a mismatch. `attributes=True` takes them all, and also the saved
+    shape of whatever is not a parameter. `attributes=False` keeps them all.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
     with naming(streams.name_of(f)), collector_paused():
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
-        renaming = Renaming(rename)
+        renaming, excluded = Renaming(rename), paths.Patterns("exclude", exclude)
         with open_file(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
-            top = Entry.top(file, None if select is None else Selection(file.root, select))
-            matcher = Matcher(top, renaming, options, strict=strict, takes_attributes=attributes)
+            selection = None
+            if select is not None or excluded:
+                selection = Selection(file.root, select, excluded, renaming.new_path)
+            top = Entry.top(file, selection)
+            matcher = Matcher(top, renaming, options, strict=strict, attributes=attributes)
             plan, findings = matcher.run(target), matcher.findings
+            excluded.check_all_matched(visit.path for visit in walk(target))
             if findings.is_blank():
                 raise nothing_matches(matcher.top, target, findings)
             findings.raise_if_unfit()
@@ -73,7 +83,6 @@ def restore(
                 known = (path for path, _ in paths.walk(file.root))
                 move = prepare_move(target, placement, plan.meta_devices, known)
             plan.check()
-            findings.warn_of_losses()
             execute(plan, move, progress)
             if plan.meta_devices and select is None:
                 _warn_of_meta_arrays(file, target, findings.report)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._engine import registry
+from .._engine import in_place, registry
 from .._engine.encode import Encoder
 from .._engine.findings import TAKE_SHAPE
 from .._engine.kind import Kind, Parts, Role, Unstorable
@@ -333,7 +333,7 @@ def _has_objects(column: Entry) -> bool:
 
 
 class Table(Kind):
-    """It is rebuilt whole, and replaced whole."""
+    """It is rebuilt whole. A table in the tree then takes the new one's contents."""
 
     mutable = False
 
@@ -404,7 +404,16 @@ class Table(Kind):
         return Role.HOST
 
     def match(self, matcher: Matcher, site: Site) -> None:
-        matcher.replace(site)
+        in_place.match(matcher, self, site)
+
+    def can_assign(self, obj: Any, entry: Entry) -> bool:
+        return self in (_FRAME, _SERIES) and entry.type == self.name
+
+    def shows_children(self, obj: Any) -> bool:
+        return False
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        obj.__setstate__(saved.__getstate__())
 
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """As an attribute it is like an array: restored if it has the saved shape, or is empty."""

@@ -150,7 +150,8 @@ class SavedOptimizer(Kind):
         return Role.EXACT
 
     def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
-        if has_own_design(entry.stored):
+        # One that `restore` could never ask for, such as a tensor's attribute, has no state dict.
+        if has_own_design(entry.stored) or list(entry.stored.children or ()) == [OBJECT]:
             return super().decode_state(decoder, entry)
         rest = {names.key_of(n): decoder.decode(e) for n, e in entry.links() if n != "state"}
         members, groups = members_of(entry), rest.pop("param_groups", None)

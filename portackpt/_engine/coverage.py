@@ -17,8 +17,8 @@ from .kind import Value
 from .plan import Plan
 from .site import Site
 
-_MAKE_ROOM = "give the target that attribute, which for arrays may be None, or pass attributes=True"
-_OTHER_FORM = "build it in the target as it was saved, or set it to None there"
+_MAKE_ROOM = "pass attributes=True to create it"
+_OTHER_FORM = "build it in the target as it was saved"
 
 
 def is_stateful(node: Node | None) -> bool:
@@ -72,6 +72,10 @@ class Coverage:
             self._covered.update(
                 [entry.node] if entry.node else (e.stored for _, e in entry.links())
             )
+
+    def cover(self, node: Node) -> None:
+        """The plan reads a copy of this node."""
+        self._covered.add(node)
 
     def leave(self, site: Site, remedy: str) -> None:
         """Say what the target has in an attribute's place, and what would help if it is lost."""

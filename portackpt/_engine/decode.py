@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._file import atoms, names, paths
@@ -66,9 +67,10 @@ class Decoder:
         if self.options.rebuild:
             self.options.trust.require(self.survey.names)
 
-    def read(self) -> None:
-        self.arrays.read()
-        if nodes := list(self.survey.values):
+    def read(self, without: Collection[Node] = ()) -> None:
+        """All that is not read yet, except for the arrays in `without`."""
+        self.arrays.read(without)
+        if nodes := [node for node in self.survey.values if node not in self._values]:
             found = self.file.read_bytes([(node, 0, node.nbytes) for node in nodes])
             self._values.update(zip(nodes, found, strict=True))
 

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from .. import _core
-from .._errors import LimitError, MismatchError, UnsupportedError
+from .._errors import LimitError, MismatchError, UnsupportedError, warn
 from .._file import atoms, names, paths
 from .._file.limits import KeyLimits
-from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, Node
-from . import registry, trust
+from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, WITHHELD, Node
+from .._printable import listed
+from . import registry, secrets, trust
 from .agenda import Agenda
 from .exclusion import Exclusion, offer_exclusion
 from .kind import Kind, Parts, Unstorable, Value
@@ -67,6 +68,8 @@ class Encoder:
         self._state_values: dict[str, Any] = {}
         self._key_limits = KeyLimits()
         self._markers: dict[Node, tuple[Any, Unstorable]] = {}
+        self._left_out: dict[int, str] = {}
+        self._withheld: dict[str, None] = {}
         self._met_again: set[tuple[Node, Markers]] = set()
 
     def encode(self, obj: Any, metadata: Any = None) -> Node:
@@ -93,6 +96,11 @@ class Encoder:
             self.agenda.run()
         self.is_hidden = False
         self.exclusion.check_all_matched(root)
+        if found := list(self._withheld):
+            warn(
+                f"{listed(found, 5)} is not saved, since it looks like a secret; to save such a "
+                "value, put it in the tree by itself"
+            )
         for versions in registry.VERSIONS:
             root.attrs = {**root.attrs, **versions()}
 
@@ -110,6 +118,10 @@ class Encoder:
     def remember(self, obj: Any, node: Node, path: str) -> Node:
         self._memo[id(obj)] = node, path, obj
         return node
+
+    def leave_out(self, obj: Any, why: str) -> None:
+        """Wherever no path leads to it from now on, it leaves a marker."""
+        self._left_out[id(obj)] = why
 
     @contextlib.contextmanager
     def allowing(self, markers: Markers) -> Iterator[None]:
@@ -130,6 +142,12 @@ class Encoder:
                     "or none"
                 )
             return
+        if secrets.is_secret(name, obj) and self._is_in_an_attribute():
+            self._withheld[paths.logical(path)] = None
+            children: Any = group.children
+            children[name] = atoms.ENCODERS[type(None)](None)
+            children[name].attrs[WITHHELD] = 1
+            return
         try:
             # Deep trees leave room for only three frames at each level, so this calls `parts`.
             node = self._ready(obj, path)
@@ -141,6 +159,11 @@ class Encoder:
         except Unstorable as why:
             node = self._marker(obj, path, why)
         self.attach(group, name, node)
+
+    def _is_in_an_attribute(self) -> bool:
+        """Whether what is stored now came along with an object, rather than by itself."""
+        holders = ((kind, obj) for kind, obj, _ in self._open.values() if obj is not None)
+        return self.is_hidden or any(k.mutable and not k.is_transparent(o) for k, o in holders)
 
     def _whole(self, path: str) -> str | None:
         """The path of the outermost object that cannot do without what is stored at `path` now."""
@@ -192,6 +215,8 @@ class Encoder:
             if self._markers and self._allowed is not Markers.ANY:
                 self._meet_markers_again(node, path)
             return node
+        if self.is_hidden and id(obj) in self._left_out:
+            raise Unstorable(self._left_out[id(obj)])
         if self.is_hidden and self.exclusion.path_of(obj) is not None:
             raise Unstorable("excluded from the file")
         return None
@@ -229,7 +254,10 @@ class Encoder:
         lists_names = self.is_hidden and type(parts.items.get(0)) is str
         if len(parts.items) < atoms.SHORTEST_PACKED and not lists_names:
             return None
-        return atoms.pack(kind.name, list(parts.items.values()))
+        items = list(parts.items.values())
+        if type(items[0]) is str and self._is_in_an_attribute() and secrets.has_secret(items):
+            return None
+        return atoms.pack(kind.name, items)
 
     @contextlib.contextmanager
     def group(self, kind: Kind, obj: Any, path: str, *, remember: bool = True) -> Iterator[Node]:

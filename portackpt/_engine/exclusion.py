@@ -10,7 +10,7 @@ from .._errors import MismatchError
 from .._file import paths
 from .._file.node import Node
 from .registry import kind_of
-from .walk import is_filled, walk
+from .walk import has_identity, is_filled, walk
 
 
 def offer_exclusion(path: str) -> str:
@@ -31,6 +31,7 @@ class Exclusion:
         self.active = bool(self._patterns)
         self._left_out: dict[int, tuple[str, Any]] = {}
         self._paths: list[str] = []
+        self._named: set[str] = set()
 
     def leaves_out(self, path: str, obj: Any) -> bool:
         path = paths.logical(path)
@@ -41,9 +42,10 @@ class Exclusion:
             return False
         if not path:
             raise MismatchError("`exclude` leaves out the whole tree; name the parts to leave out")
+        self._named.add(path)
         for visit in walk(obj, path):
             self._paths.append(visit.path)
-            if visit.is_owned and visit.kind.mutable:
+            if visit.is_owned and has_identity(visit.kind):
                 self._left_out.setdefault(id(visit.obj), (visit.path, visit.obj))
         return True
 
@@ -53,9 +55,12 @@ class Exclusion:
 
     def check_ties(self, known: Callable[[Any], tuple[Node, str] | None]) -> None:
         for path, obj in self._left_out.values():
-            if is_filled(kind_of(obj)) and (kept := known(obj)):
+            kind = kind_of(obj)
+            is_one = is_filled(kind) or (path in self._named and not kind.stateful)
+            if is_one and (kept := known(obj)):
+                what = "tensor" if is_filled(kind) else "object"
                 raise MismatchError(
-                    f"`exclude` leaves out {path} but not {kept[1]}, which is the same tensor, so "
+                    f"`exclude` leaves out {path} but not {kept[1]}, which is the same {what}, so "
                     "its data would be saved all the same; exclude both or neither"
                 )
 

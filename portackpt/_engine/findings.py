@@ -1,8 +1,11 @@
-"""What matching finds: the report, one error for the mismatches, one warning for the losses."""
+"""What matching finds: the report, and one error for all that does not fit."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
+import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +14,7 @@ from .._errors import MismatchError, warn
 from .._file import paths
 from .._file.descriptions import with_article
 from .._file.entry import Entry
+from .._file.selection import Selection
 from .._printable import listed
 from .._report import Difference, RestoreReport
 from . import registry
@@ -32,6 +36,20 @@ def describe(obj: Any) -> str:
     return "None" if obj is None else with_article(type(obj).__name__)
 
 
+def _short(value: object) -> str:
+    try:
+        return textwrap.shorten(str(value)[:1000], 100, placeholder=" ...")
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return "a huge number"
+
+
+def _globs(found: list[str]) -> list[str]:
+    """For `exclude`. Many layers differ alike, so a long list has a star for each number."""
+    exact = list(map(glob.escape, found))
+    starred = (re.sub(r"(?<=/)\d+(?=/)", "*", path) for path in exact)
+    return list(dict.fromkeys(starred)) if exact[5:] else exact
+
+
 class _Problem(NamedTuple):
     text: str
     remedy: str = ""  # one that keeps the saved state
@@ -39,12 +57,15 @@ class _Problem(NamedTuple):
 
 
 class Findings:
-    def __init__(self, file: str, strict: bool) -> None:
-        self._file, self.strict = file, strict
+    def __init__(self, file: str, strict: bool, selection: Selection | None) -> None:
+        self._file, self.strict, self._selection = file, strict, selection
         self.report = RestoreReport()
         self.advice: set[str] = set()  # for an error about names
         self._problems: list[_Problem] = []
         self._lost: defaultdict[str, list[str]] = defaultdict(list)  # paths, by their remedy
+
+    def excludes(self, path: str) -> bool:
+        return self._selection is not None and self._selection.excludes(path)
 
     def restored(self, path: str, saved_path: str) -> None:
         self.report.restored.append(path)
@@ -53,7 +74,7 @@ class Findings:
 
     def missing(self, path: str, above: Entry) -> None:
         """`above` is the nearest place that the file has. Outside `select` nothing is missing."""
-        if above.is_whole:
+        if above.is_selected and not self.excludes(path):
             self.report.missing.append(path)
 
     def mismatched(self, path: str, saved: str, current: str, remedy: str = "") -> None:
@@ -65,9 +86,11 @@ class Findings:
     def differs(self, path: str, saved: object, current: object) -> None:
         self.report.differences.append(Difference(path, saved, current))
 
-    def lost(self, path: str, saved: str, current: str, remedy: str) -> None:
-        self.differs(path, saved, current)
-        self._lost[remedy].append(paths.shown(path))
+    def lost(self, path: str, saved: object, current: object, remedy: str) -> None:
+        """Saved state that has no place in the target, or that may not be meant for it."""
+        if not self.excludes(path):
+            self.differs(path, saved, current)
+            self._lost[remedy].append(path)
 
     def misfit(self, message: str, remedy: str = "") -> None:
         """An error unless strict=False."""
@@ -90,6 +113,13 @@ class Findings:
         if self._problems[before:]:
             self._problems[-1] = self._problems[-1]._replace(remedy=remedy)
 
+    def reordered(self, path: str, remedy: str) -> None:
+        self.refuse(
+            f"the state of {paths.shown(path)} is known only by position, but the model now has "
+            f"its parameters in another order; {remedy}, or leave it alone with "
+            f"exclude={_globs([path])!r}"
+        )
+
     def warn_of_positions(self, path: str, remedy: str = "") -> None:
         remedy = remedy or "save the optimizer itself beside its model to have them matched by path"
         warn(
@@ -97,25 +127,32 @@ class Findings:
             f"parameters must be in the order in which they were saved; {remedy}"
         )
 
-    def warn_of_losses(self) -> None:
-        parts = [
-            f"{listed(lost, 5)} {'are' if lost[1:] else 'is'} not restored: {remedy}"
-            for remedy, lost in self._lost.items()
-        ]
-        if parts:
-            warn(f"{self._file}: {'; '.join(parts)}; the report's `differences` has the details")
+    def _losses(self) -> list[_Problem]:
+        shown = {each.path: each for each in self.report.differences}
+        problems = []
+        for remedy, lost in self._lost.items():
+            first, others = shown[lost[0]], list(map(paths.shown, lost[1:]))
+            text = (
+                f"{paths.shown(first.path)} is {_short(first.saved)} in the file but "
+                f"{_short(first.current)} in the target"
+            )
+            text += f", and likewise {listed(others, 5)}" if others else ""
+            them = "them" if others else "it"
+            exclude = "`exclude`" if (globs := _globs(lost))[12:] else f"exclude={globs!r}"
+            problems.append(_Problem(text, f"{remedy}, or leave {them} alone with {exclude}"))
+        return problems
 
     def advised(self, message: str) -> str:
         return "; ".join([message, *sorted(filter(None, self.advice))])
 
     def is_blank(self) -> bool:
-        return not (self.report.restored or self._problems)
+        return not (self.report.restored or self._problems or self._lost)
 
     def raise_if_unfit(self) -> None:
         report = self.report
         problems = [each for each in self._problems if each.is_refusal]
         if self.strict or not report.restored:
-            problems += [each for each in self._problems if not each.is_refusal]
+            problems += [each for each in self._problems if not each.is_refusal] + self._losses()
             for count, path in enumerate(report.missing):
                 hint = paths.near(path, report.unexpected) if count < _HINTS else ""
                 problems.append(_Problem(f"{paths.shown(path)} is missing from the file{hint}"))

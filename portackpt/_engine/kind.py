@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .encode import Encoder
     from .match import Matcher
     from .placement import Placement
-    from .site import Site
+    from .site import HeldAs, Site
     from .survey import Survey
     from .trust import Trust
 
@@ -187,6 +187,30 @@ class Kind:
     def is_transparent(self, obj: Any) -> bool:
         """Whether arrays in it count as given by the caller, if it was."""
         return self.is_container
+
+    def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
+        """The attribute in which a child lies, given the one in which `obj` does."""
+        return outer
+
+    def can_assign(self, obj: Any, entry: Entry) -> bool:
+        """Whether `obj` can take the contents of the saved value, and so stay the same object."""
+        return False
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        """Give `obj` the contents of `saved`."""
+        raise NotImplementedError
+
+    def is_saved(self, obj: Any, entry: Entry) -> bool:
+        """A yes means that `obj` has the saved contents already."""
+        return False
+
+    def shows_children(self, obj: Any) -> bool:
+        """Whether its `children` are stored as they are, rather than a state made of them."""
+        return True
+
+    def caches(self, obj: Any) -> set[str]:
+        """The names of the arrays that it declares to be no state."""
+        return set()
 
     def is_borrowed(self, site: Site) -> bool:
         """Whether, as an attribute, it is no part of its holder's state."""

@@ -51,9 +51,9 @@ class Fill(NamedTuple):
 
 
 class Leaf(Kind):
-    """`mutable` says that `restore` fills an array that the caller gave it, and has devices.
+    """`mutable` says that an array has a device, and is an object that others are bound to.
 
-    Without it, an array is a value that is replaced.
+    Without it, an array is a value, which `restore` may replace.
     """
 
     opaque = True
@@ -91,13 +91,13 @@ class Leaf(Kind):
     def is_trained(self, array: Any) -> bool:
         return False
 
-    def is_parameter(self, matcher: Matcher, array: Any) -> bool:
-        """Whether an optimizer is, or is meant to be, bound to this very object."""
+    def is_parameter(self, matcher: Matcher, site: Site) -> bool:
+        """For a held array that is trained: whether it is known to be the target's own."""
         return False
 
-    def is_reusable(self, array: Any) -> bool:
-        """Whether it is a plain array, and only this Python object leads to its memory."""
-        raise NotImplementedError
+    def has_values(self, matcher: Matcher, entry: Entry, array: Any) -> bool:
+        """Whether it is known to hold what the file does, but for the rounding to its dtype."""
+        return False
 
     def converter(self, node: Node, array: Any) -> Callable[[Any], Any] | None:
         """What makes the saved array fit for this one's place, where its spec is not enough."""
@@ -106,6 +106,18 @@ class Leaf(Kind):
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
         """Something that is equal for views of one allocation, and where this one starts in it."""
         return None
+
+    def on_the_host(self, array: Any) -> Any:
+        """A NumPy array on the same memory, if there can be one."""
+        return None
+
+    def from_the_host(self, values: Any) -> Any:
+        """An array on the memory of a NumPy array."""
+        return values
+
+    def is_finite(self, array: Any) -> bool:
+        """A quick yes if an array of floats has no infinity and no NaN."""
+        return False
 
     def read(
         self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory

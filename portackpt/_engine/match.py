@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from .._file import paths
 from .._file.descriptions import describe_node
 from .._file.entry import Entry
-from .._file.node import Node
+from .._file.node import WITHHELD, Node
 from .._file.renaming import Renaming
-from . import registry
+from . import in_place, registry
 from .agenda import Agenda, Turn
 from .coverage import Coverage, is_unit
 from .decode import Decoder
@@ -29,6 +30,10 @@ from .walk import holds_immutable_state, holds_state, walk
 _DEEP = 64
 
 
+def is_withheld(entry: Entry) -> bool:
+    return entry.node is not None and WITHHELD in entry.node.attrs
+
+
 class Matcher:
     """Each kind plans its own restore, with what it finds here."""
 
@@ -39,18 +44,19 @@ class Matcher:
         options: Options,
         *,
         strict: bool,
-        takes_attributes: bool,
+        attributes: bool | None,
     ) -> None:
         self.file, self.selection, self.renaming = top.file, top.selection, renaming
         self.top = renaming.rearranged(top, is_unit)
         self.placement, self.trust = options.placement, options.trust
-        self.takes_attributes = takes_attributes
+        self.takes_attributes, self.keeps_attributes = attributes is True, attributes is False
         self.objects: dict[Node, Any] = {}  # saved ones, and the target's that they are restored to
-        self.findings = Findings(self.file.name, strict)
+        self.findings = Findings(self.file.name, strict, top.selection)
         self.coverage = Coverage(self.findings)
         self.agenda = Agenda[Turn]()
         self.arrays = ArrayMatcher(self)
         self.done: set[int] = set()  # the ids of the stateful objects that are restored
+        self.kept: dict[int, Node] = {}  # what each object that is filled in place gets, by its id
         self.notes: dict[Any, Any] = {}  # what kinds tell each other
         existing = Existing(self.objects, self.arrays.by_node, self.arrays.parameters)
         self.plan = Plan(Decoder(self.file, dataclasses.replace(options, existing=existing)))
@@ -73,6 +79,9 @@ class Matcher:
             )
             report = self.findings.report
             excused = {path for path, obj in self._lacking.items() if self._is_restored(obj)}
+            for path, obj in self._lacking.items():
+                if self.findings.excludes(path) and id(obj) in self.arrays.sources:
+                    self._refuse_excluded_tie(path, obj)
             report.missing = [path for path in report.missing if path not in excused]
             self.coverage.check(self.top, self.plan, self.objects, target)
             return self.plan
@@ -80,11 +89,20 @@ class Matcher:
             for name in vars(self).keys() - {"findings", "top"}:
                 delattr(self, name)
 
+    def _refuse_excluded_tie(self, path: str, array: Any) -> None:
+        """Unless the path only leads to the same model again, as an average's may."""
+        other = self.arrays.sources[id(array)][0].path
+        if other.partition("/")[0] == path.partition("/")[0] or "" in self.notes.get("models", ()):
+            self.findings.refuse(
+                f"`exclude` names {path} but not {other}, which is the same tensor; exclude both "
+                "or neither"
+            )
+
     def _is_restored(self, obj: Any) -> bool:
         return id(obj) in self.done or self.arrays.is_filled(obj)
 
     def selects(self, path: str) -> bool:
-        return self.selection is None or self.selection.takes(path)
+        return self.selection is None or self.selection.selects(path)
 
     def match(self, site: Site) -> None:
         kind = registry.kind_of(site.obj)
@@ -94,7 +112,9 @@ class Matcher:
         if entry and is_whole and entry.type == "reference":
             self.coverage.consume(entry)
             site = site._replace(entry=entry.resolved())
-        if id(site.obj) in self._above or self._is_alias(kind, site):
+        if self.findings.excludes(site.path) or (entry and is_withheld(entry)):
+            self.coverage.excuse(site.entry)
+        elif id(site.obj) in self._above or self._is_alias(kind, site):
             self.coverage.consume(site.entry)
         elif site.as_attribute:
             site.as_attribute(self, kind, site)
@@ -114,11 +134,11 @@ class Matcher:
         return True
 
     def match_children(self, kind: Kind, site: Site) -> None:
-        """Restore an object's children one by one. One that holds no state is replaced instead."""
+        """Restore an object's children one by one. One that holds no state is taken whole."""
         entry = site.entry
         is_intact = entry is None or (entry.node and entry.is_intact)
         if kind.opaque or (site.path and is_intact and not holds_state(site.obj)):
-            self.replace(site)
+            in_place.match(self, kind, site)
         elif entry and is_unit(entry):
             saved = describe_node(entry.node)
             self.mismatched(
@@ -181,17 +201,42 @@ class Matcher:
             self.plan.replacements.append(
                 Replace(entry, site.slot, bool(site.as_attribute), convert)
             )
-            self.plan.reusable.append((entry, site.slot))
             if entry.is_array:
+                if entry.node.is_leaf and entry.record is None and not convert and obj is not None:
+                    self.plan.successors.add(entry.node)
                 path, other = self._replaced.setdefault(site.slot.place, (site.path, entry.node))
                 if not self.file.have_same_values(other, entry.node):
                     self.findings.tied(path, site.path)
-            for below, each, kind, _ in walk(obj):
-                kind.admit(self.trust, each)
-                if isinstance(kind, Leaf) and (saved := entry.follow(below)):
-                    if "family" in saved.stored.attrs:
-                        self.plan.values.arrays.families.setdefault(saved.stored, kind)
-                    self.arrays.compare(kind, saved, each, paths.join(site.path, below).rstrip("/"))
+            self.let_go(entry, obj, site.path)
+
+    def let_go(self, entry: Entry | None, obj: Any, path: str) -> None:
+        """The saved value takes the place of `obj`, and may need its classes and its secrets."""
+        if entry and is_withheld(entry):
+            self.objects[entry.stored] = obj
+        for below, each, kind, _ in walk(obj):
+            kind.admit(self.trust, each)
+            is_array = isinstance(kind, Leaf)
+            saved = entry.follow(below) if entry and (is_array or self.has_withheld) else None
+            if saved and isinstance(kind, Leaf):
+                if "family" in saved.stored.attrs:
+                    self.plan.values.arrays.families.setdefault(saved.stored, kind)
+                self.arrays.let_go(kind, saved.stored, each)
+                self.arrays.compare(kind, saved, each, paths.join(path, below).rstrip("/"))
+            elif saved and not kind.opaque:
+                children = dict(kind.children(each))
+                for name, child in zip(kind.names(list(children)), children.values(), strict=True):
+                    if (found := saved.link(name)) and is_withheld(found):
+                        self.objects[found.stored] = child
+
+    @functools.cached_property
+    def has_withheld(self) -> bool:
+        return any(WITHHELD in node.attrs for node in self.file.nodes)
+
+    def stand_in(self, value: Any) -> Node:
+        """A node that stands for a value of the target, in a copy of a saved group."""
+        node = Node({"type": "unsupported"})
+        self.objects[node] = value
+        return node
 
     def load(
         self,
@@ -203,7 +248,7 @@ class Matcher:
         *,
         is_own_code: bool = False,
     ) -> Decoder:
-        """Have `load` called with the entries' values. Only our own code may get reused memory."""
+        """Have `load` called with the entries' values. Only our own code may share memory."""
         decoder = self.plan.values if is_own_code else Decoder(self.file, self._for_load_code)
         for entry in entries.values():
             decoder.survey.add(entry, role)
@@ -223,7 +268,7 @@ class Matcher:
 
     def lacks(self, obj: Any, path: str, above: Entry) -> None:
         """The file has nothing for `obj` at `path`. It may yet be restored through a tie."""
-        if above.is_whole:
+        if above.is_selected:
             self.findings.missing(path, above)
             self._lacking[path] = obj
 

@@ -12,12 +12,16 @@ from .._file.entry import Entry
 from .._file.node import Node
 from . import registry
 from .agenda import Turn
-from .findings import NOTHING, TAKE_SHAPE
+from .findings import NOTHING, TAKE_SHAPE, describe
 from .leaf import META, Fill, Leaf
-from .site import Site, Slot
+from .overflow import Conversion
+from .site import HeldAs, Site, Slot
+from .walk import walk
 
 if TYPE_CHECKING:
     from .match import Matcher
+
+_BY_ITSELF = "if it is this run's to change, put it or its optimizer in the target too"
 
 
 class ArrayMatcher:
@@ -27,6 +31,12 @@ class ArrayMatcher:
         self._matcher = matcher
         self.paths: defaultdict[int, list[str]] = defaultdict(list)  # canonical, in the target
         self.sources: dict[int, list[Entry]] = {}  # of those that stay the objects that they are
+        self.old: list[
+            tuple[Node, Any]
+        ] = []  # those that are replaced, with what takes their place
+        # For the parameters of a model that has them in another order than the file: which model,
+        # and each one's position in the file and in the target.
+        self.moved: dict[int, tuple[int, int, int]] = {}
         self.rejected: set[int] = set()
         self.by_node: dict[Node, Any] = {}
         self.parameters: dict[Node, Any] = {}  # those that were trained, by their node or record
@@ -34,20 +44,25 @@ class ArrayMatcher:
         self._saved_storages: set[Any] = set()
 
     def match(self, leaf: Leaf, site: Site) -> None:
-        if not leaf.mutable and site.slot and not site.as_attribute:
-            self._matcher.replace(site)
-        elif site.is_given or site.slot is None:
+        if site.is_given or site.slot is None:
             self._match_in_place(leaf, site)
-        else:
+        elif leaf.mutable or site.as_attribute:
             self._matcher.agenda.add(Turn.HELD_ARRAYS, self._match_held, leaf, site)
+        else:
+            self._matcher.replace(site)
 
-    def can_take(self, leaf: Leaf, node: Node | None, array: Any) -> bool:
-        """An array that is not trained takes another shape if it is empty, or on request."""
+    def can_take(
+        self, leaf: Leaf, node: Node | None, array: Any, held_as: HeldAs | None = None
+    ) -> bool:
+        """An array that is not trained takes another shape on request, if it is empty, or if its
+        holder's methods put others in its place.
+        """
         if node is None:
             return False
         if leaf.fits(node, array):
             return True
         may_grow = self._matcher.takes_attributes or 0 in leaf.spec(array).shape
+        may_grow = may_grow or bool(held_as and held_as.is_assigned)
         return may_grow and self.could_take(leaf, node, array)
 
     def could_take(self, leaf: Leaf, node: Node | None, array: Any) -> bool:
@@ -86,6 +101,16 @@ class ArrayMatcher:
         self.compare(leaf, fill.entry, fill.array, fill.path)
         leaf.plan_fill(self._matcher, fill)
 
+    def convert(self, node: Node, dtype: str, path: str) -> None:
+        """Note that the saved values will be converted, so that they are checked first."""
+        values = node.get("values") if node.type == "sparse" else node
+        if values and values.children is None:
+            self._matcher.plan.conversions.append(Conversion(values, dtype, path))
+
+    def let_go(self, leaf: Leaf, node: Node, array: Any) -> None:
+        self.old.append((node, array))
+        self._matcher.plan.fills.setdefault(leaf, [])  # so that its `check_fills` is called
+
     def note_source(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
         """Note that `array` is restored from `entry`, perhaps through load code."""
         matcher, node = self._matcher, entry.node
@@ -93,6 +118,8 @@ class ArrayMatcher:
         if leaf.device(array) == META and id(array) not in matcher.plan.meta_devices:
             device = matcher.placement.for_saved(node.device if node else "cpu", [path])
             matcher.plan.meta_devices[id(array)] = device
+        if node is not None:
+            self.convert(node, leaf.spec(array).dtype, path)
         self._note(leaf, entry, array, path)
 
     def _note(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
@@ -164,8 +191,6 @@ class ArrayMatcher:
     def _is_view_as_saved(self, leaf: Leaf, node: Node, array: Any, slot: Slot | None) -> bool:
         """Whether it is a view of an array that is filled, as it was when it was saved."""
         bases, storage = self._bases(leaf, array), node.attrs.get("storage", node)
-        if not leaf.mutable:  # the file does not say what a view from another family was of
-            return any(not at and self._matcher.file.have_same_values(b, node) for b, at in bases)
         if not bases or storage not in self._saved_storages or leaf.device(array) == META:
             return False
         same = [(base, at) for base, at in bases if base.attrs.get("storage", base) == storage]
@@ -184,24 +209,44 @@ class ArrayMatcher:
         if entry is None or entry.node is None:
             if not site.as_attribute:
                 matcher.lacks(array, site.path, site.above)
-            elif not is_member and site.above.is_whole:
+            elif not is_member and site.above.is_selected:
                 matcher.findings.differs(site.path, NOTHING, leaf.describe(array))
         elif is_member and (entry.node in self.by_node or id(array) not in self.sources):
             self._match_pointer(leaf, site, self.by_node.get(entry.node, array))
-        elif leaf.is_parameter(matcher, array):
+        elif leaf.is_trained(array) and leaf.is_parameter(matcher, site):
             self._match_in_place(leaf, site)
         elif entry.is_array and self._is_view_as_saved(leaf, entry.node, array, site.slot):
             matcher.coverage.excuse(entry)
             matcher.findings.restored(site.path, entry.path)
-        elif self.can_take(leaf, entry.node, array):
+        elif leaf.is_trained(array) and not (site.held_as and site.held_as.is_assigned):
+            self.leave_alone(site, _BY_ITSELF)
+        elif self.can_take(leaf, entry.node, array, site.held_as):
             self._renew(leaf, site, entry)
         else:
             self.reject(leaf, site)
 
+    def leave_alone(self, site: Site, remedy: str) -> None:
+        """For what may be another's. Nothing is lost if it has the saved values already."""
+        matcher, entry = self._matcher, site.entry
+        matcher.coverage.excuse(entry)
+        if entry and not self.has_values(entry, site.obj):
+            own = f"another {describe(site.obj).removeprefix('a ').removeprefix('an ')}"
+            matcher.findings.lost(site.path, describe_node(entry.node), own, remedy)
+
+    def has_values(self, entry: Entry, obj: Any) -> bool:
+        """Whether each array in `obj` has the values that the file has for it, or will get them."""
+        for below, array, leaf, _ in walk(obj):
+            if isinstance(leaf, Leaf) and id(array) not in self.sources:
+                saved = entry.follow(below)
+                if saved and not leaf.has_values(self._matcher, saved.referent(), array):
+                    return False
+        return True
+
     def _match_pointer(self, leaf: Leaf, site: Site, saved: Any) -> None:
         """It is an array that has a path of its own. When it was saved, it was `saved`."""
         matcher, array = self._matcher, site.obj
-        if saved is array or leaf.memory_of(array) == registry.kind_of(saved).memory_of(saved):  # type: ignore[attr-defined]
+        family: Any = registry.kind_of(saved)
+        if saved is array or (leaf.memory_of(array) or id(array)) == family.memory_of(saved):
             matcher.coverage.consume(site.entry)
         elif site.slot and not site.slot.depth and not leaf.is_trained(array):
             matcher.replace(site, lambda _: saved)
@@ -211,11 +256,23 @@ class ArrayMatcher:
             matcher.findings.differs(site.path, f"the tensor {there}", f"the tensor {here}")
 
     def _renew(self, leaf: Leaf, site: Site, entry: Entry) -> None:
-        """The new array has the dtype and the device of the old one."""
+        """The new array has the device of the old one, and follows its model to another dtype."""
         matcher, array, node = self._matcher, site.obj, entry.stored
         matcher.replace(site, leaf.converter(node, array))
         if leaf.mutable:
             self.put_on(entry, self.device_of(array, site.path))
             if node.is_dense:
-                matcher.plan.values.arrays.overrides[node]["dtype"] = leaf.spec(array).dtype
                 matcher.plan.values.arrays.families[node] = leaf
+            if node.is_dense and not self._has_changed_dtype(site, node):
+                matcher.plan.values.arrays.overrides[node]["dtype"] = leaf.spec(array).dtype
+                self.convert(node, leaf.spec(array).dtype, site.path)
+
+    def _has_changed_dtype(self, site: Site, node: Node) -> bool:
+        """Whether the saved run chose its dtype: methods assign it, and the model is as it was."""
+        leaf: Any = registry.kind_of(site.obj)
+        if leaf.spec(site.obj).dtype == node.dtype or not site.held_as:
+            return False
+        beside = [(entry.node, site.beside) for entry in self.sources.get(id(site.beside), ())]
+        return site.held_as.is_assigned and all(
+            saved and saved.dtype == leaf.spec(weight).dtype for saved, weight in beside
+        )

@@ -13,13 +13,14 @@ from .._file import paths
 from .._file.entry import Entry
 from .._file.node import Node
 from .._storage.progress import Progress, tracking
-from . import keeping, registry
+from . import keeping
 from .decode import Decoder
 from .leaf import Fill, Leaf
+from .overflow import Conversion, refuse_overflow
 from .site import Slot, put_all
 
-# State for load code is read before anything changes, up to this size in all. The rest is read for
-# one object at a time, when its turn has come. That decides only when a bad state is found.
+# What needs memory beyond the target's own is read before anything changes, up to this size in all.
+# The rest is only verified then, and is read once the old arrays are gone or its turn has come.
 SPARE_BYTES = 32 << 20
 
 
@@ -47,6 +48,9 @@ class Stage(enum.IntEnum):
     GENERATORS = enum.auto()
 
 
+_OF_OBJECTS = (Stage.TRAINERS, Stage.STATEFUL)
+
+
 class LoadState(NamedTuple):
     """Code that is given values. With a decoder of its own, it alone has their memory."""
 
@@ -65,8 +69,9 @@ class Plan:
     )
     replacements: list[Replace] = dataclasses.field(default_factory=list)
     loads: list[LoadState] = dataclasses.field(default_factory=list)
-    # Slots whose old arrays are let go of, and so may take the values of these entries.
-    reusable: list[tuple[Entry, Slot]] = dataclasses.field(default_factory=list)
+    # Datasets that take the place of old arrays, which can be let go of first.
+    successors: set[Node] = dataclasses.field(default_factory=set)
+    conversions: list[Conversion] = dataclasses.field(default_factory=list)
     attributes: list[Slot] = dataclasses.field(default_factory=list)
     meta_devices: dict[int, str] = dataclasses.field(default_factory=dict)  # by the array's id
 
@@ -83,21 +88,22 @@ class Plan:
 
 
 def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -> None:
-    """Nothing changes until each checksum is verified and each new value is made.
+    """Nothing changes until each checksum is verified and each value is known to fit.
 
-    It uses the plan up. The plan must not hold old values, or they would count as shared.
+    It uses the plan up, so that each state is freed once it is loaded.
     """
     file, values = plan.values.file, plan.values
     filled = {
         leaf: [(fill.entry.stored, fill.array) for fill in fills if fill.is_read]
         for leaf, fills in plan.fills.items()
     }
-    _reuse_memory(plan, filled)
-    early, spare = [values], SPARE_BYTES
     late = {node for pairs in filled.values() for node, _ in pairs}
     for group in [node for node in late if node.children is not None]:
         late.remove(group)
         late.update(paths.datasets(group))
+    postponed = _postponed(plan)
+    late |= postponed
+    early, spare = [values], SPARE_BYTES
     for decoder in plan.decoders()[1:]:
         size = _size(decoder.survey.datasets())
         if size <= spare:
@@ -106,34 +112,76 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
         else:
             late.update(decoder.survey.datasets())
     total = sum(_size(set(each.survey.datasets()) - each.arrays.loaded.keys()) for each in early)
-    with tracking(
-        progress, f"Restoring {file.name}", total + (1 + file.verifies) * _size(late)
-    ) as file.advance:
+    total += (1 + file.verifies) * _size(late) - _size(postponed)
+    scanned = refuse_overflow(file, plan.conversions)
+    with tracking(progress, f"Restoring {file.name}", total) as file.advance:
         for decoder in early:
-            decoder.read()
-        changes = [(step.slot, step.value(values)) for step in plan.replacements]
-        is_early = set(early)
-        queue = [(step, _state(step) if step.decoder in is_early else None) for step in plan.loads]
-        queue.sort(key=lambda each: each[0].stage)
-        queue.reverse()
+            decoder.read(without=postponed if decoder is values else ())
+        waiting = [step for step in plan.replacements if step.entry.node in postponed]
+        made = {
+            step: step.value(values)
+            for step in plan.replacements
+            if step.entry.node not in postponed
+        }
+        queue = _queue(plan.loads, set(early), postponed)
         values.finish()
-        del plan.loads[:], early[:], is_early  # so that each state is freed once it is loaded
-        file.check(late, keep_cached=True)
+        del plan.loads[:], early[:]
+        file.check(late - scanned, keep_cached=True)
+        if file.advance and file.verifies:
+            file.advance(_size(late & scanned))
         with changing_target(file.name):
             _load(queue, Stage.FIRST)
+            put_all((step.slot, None) for step in waiting)
             if move:
                 move()
             for leaf, fills in plan.fills.items():
                 leaf.prepare(fills)
             for leaf, pairs in filled.items():
                 leaf.fill(file, pairs)
-            put_all(changes)
+            if postponed:
+                values.read()
+                made.update((step, step.value(values)) for step in waiting)
+            put_all((step.slot, made[step]) for step in plan.replacements)
             if queue and queue[-1][0].stage is Stage.MODULES:
-                put_back = keeping.keep(plan.attributes, {id(value) for _, value in changes})
+                put_back = keeping.keep(plan.attributes, set(map(id, made.values())))
                 _load(queue, Stage.MODULES)
                 _fill_attributes_again(plan)
                 put_back()
+            # Load code may clear a container of the tree, and then refill it from itself.
+            has_load_code = any(step.stage in _OF_OBJECTS for step, _ in queue)
+            _load(queue, Stage.STATEFUL)
+            if has_load_code:
+                put_all((step.slot, made[step]) for step in plan.replacements)
             _load(queue, Stage.GENERATORS)
+
+
+def _postponed(plan: Plan) -> set[Node]:
+    """The arrays that are read only when the old ones are gone, so that no second copy is held.
+
+    One that is shared is not among them, since something else may be built from it before that.
+    """
+    survey, loaded = plan.values.survey, plan.values.arrays.loaded
+    if _size(plan.successors) <= SPARE_BYTES:
+        return set()
+    shared = {node for group in survey.shared_groups for node in paths.datasets(group)}
+    return {
+        node
+        for node in plan.successors - shared - survey.more_paths.keys() - loaded.keys()
+        if node in survey.arrays and node.data is None and "storage" not in node.attrs
+    }
+
+
+def _queue(
+    loads: list[LoadState], early: set[Decoder], postponed: set[Node]
+) -> list[tuple[LoadState, Any]]:
+    """The last step comes first. Each has its state if that is read already."""
+
+    def is_read(step: LoadState) -> bool:
+        needed = (paths.datasets(entry.stored) for entry in step.entries.values())
+        return step.decoder in early and (not postponed or all(map(postponed.isdisjoint, needed)))
+
+    queue = [(step, _state(step) if is_read(step) else None) for step in loads]
+    return sorted(queue, key=lambda each: each[0].stage)[::-1]
 
 
 def _size(nodes: Any) -> int:
@@ -168,41 +216,3 @@ def _fill_attributes_again(plan: Plan) -> None:
     for leaf, fills in by_leaf.items():
         leaf.prepare(fills)
         leaf.fill(plan.values.file, [(fill.entry.stored, fill.array) for fill in fills])
-
-
-def _reuse_memory(plan: Plan, filled: dict[Leaf, list[tuple[Node, Any]]]) -> None:
-    """Fill an old array instead of making a new one, where nobody could tell the difference.
-
-    That goes only through plain containers, since anything else is built before the filling.
-    """
-    survey, arrays = plan.values.survey, plan.values.arrays
-    pending = (
-        [(entry.node, entry.record, slot) for entry, slot in plan.reusable] if survey.arrays else []
-    )
-    while pending:
-        node, record, slot = pending.pop()
-        if node is None or record or node in survey.more_paths or node in survey.shared_groups:
-            continue
-        if not (node.children or node in survey.arrays) or not slot.is_private():
-            continue
-        kind = registry.kind_of(slot.get())
-        if not isinstance(kind, Leaf):
-            if (
-                kind.name == node.type
-                and kind.name in ("dict", "list", "tuple")
-                and "class" not in node.attrs
-            ):
-                keys = [key for key, _ in kind.children(slot.get())]
-                for name, key in zip(kind.names(keys), keys, strict=True):
-                    pending.append(
-                        (node.get(name), node.record(name), Slot(kind, key, parent=slot))
-                    )
-        elif (
-            node in survey.arrays
-            and node.attrs.keys() <= {"type", "device", "strides"}
-            and kind is arrays.leaf_for(node, "")
-            and kind.is_reusable(slot.get())
-            and kind.spec(slot.get()) == arrays.spec(node, kind)
-        ):
-            arrays.loaded[node] = slot.get()
-            filled.setdefault(kind, []).append((node, slot.get()))

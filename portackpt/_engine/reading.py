@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from .. import _core
 from .._file.node import Node, malformed
 from . import refusals, registry
 from .kind import Role
-from .leaf import CPU, Leaf, Memory, Spec
+from .leaf import CPU, META, Leaf, Memory, Spec
+from .overflow import Conversion, can_overflow, refuse_overflow
 from .placement import Placement
 from .survey import Existing, Survey
 from .trust import Trust
@@ -95,7 +97,7 @@ class ArrayReader:
         origin = None if spec.dtype == node.dtype else node.dtype
         return spec._replace(storage=(attrs["storage"], origin))
 
-    def read(self) -> None:
+    def read(self, without: Collection[Node] = ()) -> None:
         survey, placement = self._survey, self._options.placement
         survey.file.require(survey.arrays)
         batches: defaultdict[Leaf, tuple[list[Node], dict[Node, Spec]]]
@@ -107,13 +109,14 @@ class ArrayReader:
             *self.overrides,
             *self.families,
             *self.loaded,
+            *without,
         }
         # The latest array that was taken as stored for no reason of its own. Most are just like it.
         pattern, as_stored = Node({}), []
         for node, path in survey.arrays.items():
             if node.attrs is pattern.attrs and node.dtype is pattern.dtype and node not in special:
                 as_stored.append(node)
-            elif node not in self.loaded:
+            elif node not in self.loaded and node not in without:
                 leaf = self.leaf_for(node, path)
                 spec = self.spec(node, leaf)
                 if spec != Spec(node.dtype, node.shape):
@@ -124,3 +127,12 @@ class ArrayReader:
                     pattern, as_stored = node, batches[leaf][0]
         for leaf, (plain, specs) in batches.items():
             self.loaded.update(leaf.read(survey.file, plain, specs, self._options.memory))
+            if self._options.dtype:  # a finite result spares a second look at the file
+                doubtful = [
+                    Conversion(node, spec.dtype, survey.arrays[node])
+                    for node, spec in specs.items()
+                    if can_overflow(node.dtype, spec.dtype)
+                    and spec.device != META
+                    and not leaf.is_finite(self.loaded[node])
+                ]
+                refuse_overflow(survey.file, doubtful, "load it without `dtype`")

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .._file import paths
 from .._file.entry import Entry
 from .kind import Kind
 
 
-def _references(kind: Kind, holder: Any, key: Any) -> int:
-    return sys.getrefcount(kind.get(holder, key))
-
-
-_ONLY_ITS_HOLDER = _references(Kind(), {0: object()}, 0)
-
-
 class Slot:
     """A key of a holder that may be changed, or else of the container in the slot `parent`.
 
-    A slot does not hold its value, so that `is_private` can count who does.
+    A slot does not hold its value, so an old array is freed as soon as it is taken out.
     """
 
     __slots__ = ("aliases", "depth", "holder", "key", "kind", "parent")
@@ -46,16 +38,9 @@ class Slot:
     def get(self) -> Any:
         return self.kind.get(self.parent.get() if self.parent else self.holder, self.key)
 
-    def is_private(self) -> bool:
-        """Whether its value can be reached only through this slot."""
-        if self.parent and not self.parent.is_private():
-            return False
-        holder = self.parent.get() if self.parent else self.holder
-        return _references(self.kind, holder, self.key) == _ONLY_ITS_HOLDER
-
 
 def put_all(changes: Iterable[tuple[Slot, Any]]) -> None:
-    """A container that is immutable, or that something else can see, is replaced by a copy."""
+    """A container that may not be changed is replaced by a changed copy."""
     pending: defaultdict[int, list[tuple[Slot, Any]]] = defaultdict(list)
 
     def add(slot: Slot, value: Any) -> None:
@@ -74,11 +59,26 @@ def put_all(changes: Iterable[tuple[Slot, Any]]) -> None:
             else:
                 by_parent[slot.parent, slot.kind][slot.key] = value
         for (parent, kind), items in by_parent.items():
-            if kind.mutable and parent.is_private():
-                for key, value in items.items():
-                    kind.put(parent.get(), key, value)
-            else:
-                add(parent, kind.replaced(parent.get(), items))
+            add(parent, kind.replaced(parent.get(), items))
+
+
+class HeldAs(Protocol):
+    """The attribute in which something lies, as the code of its holder's class treats it."""
+
+    @property
+    def is_assigned(self) -> bool:
+        """Whether methods put another object in its place."""
+
+    @property
+    def is_late(self) -> bool:
+        """Whether methods create it, and the constructor does not."""
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is one object for its holder's whole life, and the holder's to change."""
+
+    def is_made_with(self, *names: str) -> bool:
+        """Whether the constructor uses one of these names to make it."""
 
 
 class Site(NamedTuple):
@@ -95,12 +95,25 @@ class Site(NamedTuple):
     beside: Any = None  # an array on whose device new ones are made
     is_value: bool = False  # though it is given, a container here is replaced by a changed copy
     last_resort: Slot | None = None  # without a slot: its place in a copy of the tuple around it
+    held_as: HeldAs | None = None
+    is_item: bool = False  # it lies in a container there, or in a sequence in the tree
+
+    def may_change(self, kind: Kind) -> bool:
+        """Whether it is changed in place, rather than replaced.
+
+        A list in an attribute may well be the caller's batch, but an object there is a part.
+        """
+        if not (kind.mutable and kind.is_container):
+            return kind.mutable
+        is_own = self.is_given or bool(self.held_as and not self.is_item and self.held_as.is_kept)
+        attributes = kind.side_attributes(self.obj) if kind.class_of(self.obj) else None
+        is_object = bool(attributes) and attributes is not self.obj
+        return self.slot is None or is_object or (is_own and not self.is_value)
 
     def child(self, kind: Kind, name: str, key: Any, obj: Any, entry: Entry | None) -> Site:
-        # A list in an attribute may well be the caller's batch, but an object there is a part.
-        is_value = kind.is_container and (self.is_value or not self.is_given)
+        is_value = kind.is_container and self.is_value
         slot = last_resort = None
-        if kind.mutable and not (is_value and self.slot):
+        if self.may_change(kind):
             slot = Slot(kind, key, self.obj)
         elif self.slot is not None and (is_value or not self.is_given):
             slot = Slot(kind, key, parent=self.slot)
@@ -108,6 +121,8 @@ class Site(NamedTuple):
             last_resort = Slot(kind, key, parent=outer)
         path, above = paths.join(self.path, name), self.entry or self.above
         is_given = self.is_given and kind.is_transparent(self.obj)
+        held_as = kind.held_as(self.obj, key, self.held_as)
+        is_item = kind.is_container and (self.is_item or kind.sequence or not is_given)
         return Site(
             obj,
             path,
@@ -119,4 +134,6 @@ class Site(NamedTuple):
             self.beside,
             is_value,
             last_resort,
+            held_as,
+            is_item,
         )

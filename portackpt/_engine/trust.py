@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._errors import UnsupportedError, UntrustedError
@@ -132,6 +132,7 @@ class Trust:
         """`instead` tells the caller how to do without what is not trusted."""
         self._instead = instead
         self._held: dict[str, type] = {}
+        self._later: dict[type, Callable[[type], Iterable[type]]] = {}
         self._objects: dict[str, Any] = {}
         self._names: set[str] = set()
         self._found: dict[tuple[str, bool], Any] = {}
@@ -150,12 +151,23 @@ class Trust:
         if _package(name := full_name(cls)) not in DEFAULT.closed:
             self._held.update(dict.fromkeys((name, f"__main__.{cls.__qualname__}"), cls))
 
+    def admit_later(self, cls: type, others: Callable[[type], Iterable[type]]) -> None:
+        """For the classes that go with `cls`, which take time to find and which few files name."""
+        self._later[cls] = others
+
     def find(self, name: str, *, as_value: bool) -> Any:
         """The object, or None. `as_value` means that the file could have it called."""
         if (name, as_value) not in self._found:
             self._found[name, as_value] = self._resolve(name, as_value)
         found = self._found[name, as_value]
-        return self._held.get(name) if found is None and not as_value else found
+        if found is not None or as_value:
+            return found
+        while self._later and name not in self._held:
+            outer, others = self._later.popitem()
+            for cls in others(outer):
+                if full_name(cls) not in self._held:
+                    self.admit(cls)
+        return self._held.get(name)
 
     def _resolve(self, name: str, as_value: bool) -> Any:
         if name in self._objects:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._file import atoms, paths
-from .kind import Atom, Kind
+from .kind import Atom, Kind, Parts
 from .leaf import Leaf
 from .registry import kind_of
 from .trust import Trust
@@ -57,6 +57,11 @@ def walk(root: Any, path: str = "", enters: Callable[[Any], bool] | None = None)
 def is_filled(kind: Kind) -> bool:
     """Whether these are arrays that `restore` fills in place."""
     return isinstance(kind, Leaf) and kind.mutable
+
+
+def has_identity(kind: Kind) -> bool:
+    """Or else Python may share such an object between places that have nothing in common."""
+    return isinstance(kind, Leaf) or kind.is_stored_once(Parts({}, {}))
 
 
 def arrays_in(root: Any) -> Iterator[tuple[str, Any]]:

@@ -68,8 +68,13 @@ class Entry:
         return self.selection is None
 
     @property
+    def is_selected(self) -> bool:
+        """Whether it is whole, except for what `exclude` leaves out."""
+        return self.selection is None or self.selection.selects(self.path)
+
+    @property
     def is_intact(self) -> bool:
-        """Whether neither `select` nor `rename` reaches into it."""
+        """Whether none of `select`, `exclude` and `rename` reaches into it."""
         return self.is_whole and not self.is_rearranged
 
     @property
@@ -218,13 +223,12 @@ class Entry:
             for name in MEMBER_LISTS
             for key in self.file.texts(table.get(name), self.path)
         }
-        found = {
-            name: Entry(self.file, node, paths.join(self.path, name), table.record(name))
+        taken, prefix = self.selection, paths.join(self.path, "")
+        return {
+            name: Entry(self.file, node, prefix + name, table.record(name), taken)
             for name, node in table.items()
-            if name not in members
+            if name not in members and (taken is None or taken.selects(prefix + name))
         }
-        taken = self.selection
-        return {n: e for n, e in found.items() if taken.takes(e.path)} if taken else found
 
     def selected(self, *, as_state_dict: bool) -> Entry:
         """A whole entry that holds only what is selected of this one."""

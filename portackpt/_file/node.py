@@ -23,6 +23,9 @@ VALUE = ".value"
 # Under a module's `.object`, these say which of its parts are no plain attributes.
 MEMBER_LISTS = (".parameters", ".buffers", ".modules")
 
+# An attribute of the `none` that stands for a secret.
+WITHHELD = "withheld"
+
 # Attributes of the root that describe the file rather than the tree.
 WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
 REQUIRED_FEATURES = "required_features"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -9,7 +10,7 @@ from .._errors import MismatchError
 from . import paths
 from .entry import Entry
 
-Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None] | None
+Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None] | None
 IsUnit: TypeAlias = Callable[[Entry], bool]
 
 
@@ -33,9 +34,11 @@ class Renaming:
                 raise TypeError(f"`rename` must return a path or None, not {new!r}")
             return paths.canonical(path if new is None else new), None
         found = self._prefixes.find(path)
-        if found is None:
+        prefix, rest = found or (None, "")
+        if prefix is None:
             return paths.canonical(path), None
-        prefix, rest = found
+        if not isinstance(prefix, str):
+            raise TypeError(f"the values of `rename` are paths or None, not {prefix!r}")
         return paths.canonical(f"{prefix.strip('/')}/{rest}"), len(rest.split("/")) if rest else 0
 
     def rearranged(self, top: Entry, is_unit: IsUnit) -> Entry:
@@ -44,8 +47,12 @@ class Renaming:
             return top
         root = Entry(top.file, None, "", None, top.selection)
         units: set[Entry] = set()
+        ends: defaultdict[str, set[str]] = defaultdict(set)  # under each of the file's paths
         for steps, chain in _chains([], [top], is_unit):
+            for each in chain:
+                ends[each.path].add(chain[-1].path)
             self._place(root, steps, chain, units, is_unit(chain[-1]))
+        _note_losses(root, ends, units)
         try:
             self._prefixes.check_all_matched(path for path, _ in paths.walk(top.file.root))
         except MismatchError as error:
@@ -94,6 +101,15 @@ def _chains(
         return
     for step, child in chain[-1].children.items():
         yield from _chains([*steps, step], [*chain, child], is_unit)
+
+
+def _note_losses(entry: Entry, before: Mapping[str, set[str]], units: set[Entry]) -> set[str]:
+    """Mark each group that a part has left or joined. Returns the paths that end under it now."""
+    if entry in units or not entry.children:
+        return {entry.path}
+    now = set[str]().union(*(_note_losses(each, before, units) for each in entry.children.values()))
+    entry.is_rearranged |= now != before[entry.path]
+    return now
 
 
 def _inherit(new: Entry, old: Entry) -> None:

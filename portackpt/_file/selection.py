@@ -1,30 +1,75 @@
-"""The `select` argument: which paths it takes, and groups that hold only those."""
+"""The paths that `select` and `exclude` leave to be read, and groups that hold only those."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from . import names, paths
-from .node import ATTRIBUTES, INFO, KEYS, PLAIN, POSITION, SEQUENCES, TENSORS, Node
+from .node import ATTRIBUTES, INFO, KEYS, OBJECT, PLAIN, POSITION, SEQUENCES, TENSORS, Node
+
+
+def _with_attributes(root: Node) -> Iterator[str]:
+    """Every path, also of the attributes that objects have beside their state dicts."""
+    pending, seen = [(root, "")], set[Node]()
+    while pending:
+        for path, node in paths.walk(*pending.pop()):
+            yield path
+            if (parts := node.get(OBJECT)) and parts not in seen:
+                seen.add(parts)
+                pending.append((parts, path))
+
+
+def _add_parents(found: set[str], path: str) -> None:
+    while path and (path := path.rpartition("/")[0]) not in found:
+        found.add(path)
 
 
 class Selection:
-    def __init__(self, root: Node, select: str | Iterable[str]) -> None:
-        self._patterns = paths.Patterns("select", select)
+    def __init__(
+        self,
+        root: Node,
+        select: str | Iterable[str] | None,
+        exclude: paths.Patterns | None = None,
+        renamed: Callable[[str], str] = str,
+    ) -> None:
+        """`exclude` may name a path as the file has it, or as `renamed` gives it."""
+        self._patterns = None if select is None else paths.Patterns("select", select)
         self._on_the_way: set[str] = set()
-        for path, _ in paths.walk(root):
-            if self._patterns.matches(path):
-                while path and (path := path.rpartition("/")[0]) not in self._on_the_way:
-                    self._on_the_way.add(path)
-        self._patterns.check_all_matched(path for path, _ in paths.walk(root))
-        self.is_empty = not self._patterns
+        if self._patterns is not None:
+            for path, _ in paths.walk(root):
+                if self._patterns.matches(path):
+                    _add_parents(self._on_the_way, path)
+            self._patterns.check_all_matched(path for path, _ in paths.walk(root))
+        self.is_empty = self._patterns is not None and not self._patterns
+        self._exclude = exclude
+        self._excluded: set[str] = set()
+        self._in_the_target: set[str] = set()
+        self._above_excluded: set[str] = set()
+        for path in _with_attributes(root) if exclude else ():
+            if exclude and (exclude.matches(path) or exclude.matches(renamed(path))):
+                self._excluded.add(path)
+                self._in_the_target.add(renamed(path))
+                _add_parents(self._above_excluded, path)
+
+    def excludes(self, path: str) -> bool:
+        """For a path of the target."""
+        if not self._exclude:
+            return False
+        _add_parents(around := {paths.canonical(path)}, paths.canonical(path))
+        return self._exclude.matches(path) or not self._in_the_target.isdisjoint(around)
+
+    def selects(self, path: str) -> bool:
+        """Whether it takes this path, though perhaps not all that is under it."""
+        is_selected = self._patterns is None or self._patterns.matches(path)
+        return is_selected and path not in self._excluded
 
     def takes(self, path: str) -> bool:
-        return self._patterns.matches(path)
+        """Whether it takes all that is at and under a stored path."""
+        return self.selects(path) and path not in self._above_excluded
 
     def reaches(self, path: str) -> bool:
         """Whether it takes anything at or under a stored path."""
-        return path in self._on_the_way or self.takes(path)
+        return self.selects(path) or (path in self._on_the_way and path not in self._excluded)
 
 
 class Subset(Node):

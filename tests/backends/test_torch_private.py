@@ -286,15 +286,15 @@ def test_a_recurrent_layer_lists_its_weights():
     assert list(map(id, vars(layer)[private.FLAT_WEIGHTS])) == list(map(id, weights))
 
 
-def test_memory_is_private_while_nothing_else_leads_to_it():
-    tensor = torch.zeros(3)
-    assert private.has_private_memory(tensor)
-    for share in (torch.Tensor.detach, torch.Tensor.t, torch.Tensor.numpy, weakref.ref):
-        tensor = torch.zeros(3)
-        other = share(tensor)
-        assert not private.has_private_memory(tensor), other
-    assert not private.has_private_memory(torch.zeros(3).share_memory_())
-    assert not private.has_private_memory(torch.frombuffer(bytearray(3), dtype=torch.uint8))
+def test_a_loaders_iterator_is_of_this_class():
+    assert isinstance(iter(torch.utils.data.DataLoader([0])), private.LoaderIterator)
+
+
+def test_a_module_is_moved_through_its_move_method():
+    calls = []
+    cls = type("Moved", (nn.Module,), {private.MOVE_METHOD: lambda self, *_: calls.append(self)})
+    (module := cls()).double()
+    assert calls == [module]
 
 
 def test_post_hooks_get_the_type_that_load_state_dict_returns():

@@ -1,4 +1,6 @@
-"""Following the warning about a module's attribute that was not restored restores it."""
+"""Following the error about a module's attribute restores it."""
+
+import ast
 
 import pytest
 import torch
@@ -49,9 +51,9 @@ def values_in(held):
 
 
 ZEROS = torch.zeros(4)
-ROOM, TAKE = "give the target that attribute", "pass attributes=True"
+ROOM, TAKE = "pass attributes=True to create it", "pass attributes=True"
 BUILD, TRUST = "build it in the target first", "pass its class in `trusted`"
-FORM, EMPTY = "build it in the target as it was saved", "set it to None"
+FORM = "build it in the target as it was saved"
 ATTRIBUTES = {"attributes": True}
 
 
@@ -59,7 +61,7 @@ ATTRIBUTES = {"attributes": True}
     ("saved", "own", "remedy", "mended", "options"),
     [
         (VALUES, ABSENT, ROOM, ZEROS, {}),
-        (VALUES, ABSENT, "which for arrays may be None", None, {}),
+        (VALUES, ABSENT, ROOM, None, {}),
         (VALUES, ABSENT, TAKE, ABSENT, ATTRIBUTES),
         (VALUES.numpy(), ABSENT, TAKE, ABSENT, ATTRIBUTES),
         (VALUES, ZEROS[:2], TAKE, ZEROS[:2], ATTRIBUTES),
@@ -69,7 +71,7 @@ ATTRIBUTES = {"attributes": True}
         ([VALUES], ZEROS, TAKE, ZEROS, ATTRIBUTES),
         (VALUES, [ZEROS], TAKE, [ZEROS], ATTRIBUTES),
         (VALUES, Helper(ZEROS), TAKE, Helper(ZEROS), ATTRIBUTES),
-        (VALUES, ZEROS.long(), EMPTY, None, {}),
+        (VALUES, ZEROS.long(), FORM, None, {}),
         (VALUES, ZEROS.long(), FORM, ZEROS, {}),
         ([layer(VALUES)], [layer(ZEROS)], TAKE, [layer(ZEROS)], ATTRIBUTES),
         ([layer(VALUES)], None, BUILD, [layer(ZEROS)], ATTRIBUTES),
@@ -81,13 +83,15 @@ ATTRIBUTES = {"attributes": True}
         (Helper(VALUES), Helper.__new__(Helper), ROOM, Helper(None), {}),
         (Helper(VALUES), Helper.__new__(Helper), TAKE, Helper.__new__(Helper), ATTRIBUTES),
         (Counter(VALUES), ABSENT, BUILD, Counter(ZEROS), {}),
-        (Counter(VALUES), None, f"{BUILD};", Counter(ZEROS), {}),
+        (Counter(VALUES), None, f"{BUILD},", Counter(ZEROS), {}),
     ],
 )
 def test_an_attribute_is_restored_as_advised(file, saved, own, remedy, mended, options):
     portackpt.save(holding(saved), file)
-    with pytest.warns(PortackptWarning, match=f"is not restored: .*{remedy}"):
+    with pytest.raises(MismatchError, match=rf"{remedy}.* alone with exclude=\['held") as error:
         portackpt.restore(holding(own), file)
+    advised = ast.literal_eval(str(error.value).rpartition("exclude=")[2])
+    assert portackpt.restore(holding(own), file, exclude=advised).restored[:2] == ["weight", "bias"]
     portackpt.restore(target := holding(mended), file, **options)
     assert_same(values_in(target.held), VALUES)
 
@@ -99,7 +103,7 @@ def test_an_object_that_refers_back_to_its_module_is_restored_beside_it(file):
         return {"model": model, "counter": model.held}
 
     portackpt.save({"model": tree(VALUES)["model"]}, file)
-    with pytest.warns(PortackptWarning, match="put it in the tree beside the module"):
+    with pytest.raises(MismatchError, match="put it in the tree beside the module"):
         portackpt.restore({"model": tree(ZEROS)["model"]}, file)
     portackpt.save(tree(VALUES), file)
     portackpt.restore(target := tree(ZEROS), file)

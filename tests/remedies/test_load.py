@@ -244,10 +244,13 @@ def test_values_are_read_with_the_advised_call_where_torch_is_not_installed(file
     assert run_python("-c", WITHOUT_TORCH, file).stdout.strip() == str(model.bias.tolist())
 
 
-def test_a_dataclass_that_gained_a_field_is_restored_once_that_has_a_default(file):
+def test_a_dataclass_that_gained_a_field_keeps_the_targets_or_needs_a_default(file):
     cls = changed(dataclasses.make_dataclass, ["old"], ["old", "new"], file)
+    portackpt.restore({"config": (config := cls(0, 7))}, file)
+    assert_same(dataclasses.asdict(config), {"old": VALUES, "new": 7})
     with pytest.raises(UnsupportedError, match="give the field a default"):
-        portackpt.restore({"config": cls(0, 0)}, file)
+        portackpt.restore({"config": None}, file, trusted=[cls])
     cls = dataclasses.make_dataclass("Config", ["old", ("new", int, 5)])
-    portackpt.restore(target := {"config": cls(0, 0)}, file)
+    cls.__module__ = type(config).__module__
+    portackpt.restore(target := {"config": None}, file, trusted=[cls])
     assert_same(dataclasses.asdict(target["config"]), {"old": VALUES, "new": 5})

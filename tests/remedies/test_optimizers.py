@@ -77,9 +77,12 @@ def test_an_optimizer_that_is_saved_itself_is_matched_by_path(file, hide):
     run, target = trained(), fresh()
     portackpt.save(hidden := hide(run), file)
     extra = {"trainer": Trainer(**target)} if "trainer" in hidden else {}
-    with pytest.warns(PortackptWarning, match="save the optimizer itself beside its model"):
+    with pytest.raises(MismatchError, match="declare them in the saved order, and then save the"):
         portackpt.restore(extra or target, file)
-    portackpt.save(run, file)
+    as_saved = fresh(Net(seed=9))
+    with pytest.warns(PortackptWarning, match="save the optimizer itself beside its model"):
+        portackpt.restore({"trainer": Trainer(**as_saved)} if extra else as_saved, file)
+    portackpt.save(as_saved, file)
     portackpt.restore(target, file)
     assert_same_training(target, run)
 
@@ -97,18 +100,15 @@ def test_rename_reaches_a_model_that_is_taken_out_of_its_trainer(file):
     assert_same(*(each["optimizer"].state_dict()["state"] for each in (target, run)))
 
 
-def test_a_state_dict_in_the_target_is_loaded_afterwards_or_gives_way_to_its_object(file):
+def test_a_state_dict_in_the_target_gives_way_to_its_object(file):
     def scheduler():
         return torch.optim.lr_scheduler.StepLR(fresh()["optimizer"], 2)
 
     portackpt.save({"scheduler": {**scheduler().state_dict(), "last_epoch": 7}}, file)
-    itself, afterwards = scheduler(), scheduler()
-    target = {"scheduler": afterwards.state_dict()}
-    with pytest.warns(PortackptWarning, match="object itself in the target, or call its load_st"):
-        portackpt.restore(target, file)
-    afterwards.load_state_dict(target["scheduler"])
-    portackpt.restore({"scheduler": itself}, file)
-    assert itself.last_epoch == afterwards.last_epoch == 7
+    with pytest.raises(MismatchError, match="put the object itself in the target"):
+        portackpt.restore({"scheduler": scheduler().state_dict()}, file)
+    portackpt.restore({"scheduler": (itself := scheduler())}, file)
+    assert itself.last_epoch == 7
 
 
 def test_a_dict_by_parameter_follows_the_model_in_the_tree(file):
@@ -129,7 +129,7 @@ def test_a_dict_by_name_follows_layers_that_a_list_does_not(file):
         return {"model": model, "average": hold(pairs)}
 
     portackpt.save(tree(Net(), 2, lambda pairs: [*pairs.values()]), file)
-    with pytest.warns(PortackptWarning, match="in a dict by name"):
+    with pytest.raises(MismatchError, match="in a dict by name"):
         portackpt.restore(tree(Net("ba"), 0, lambda pairs: [*pairs.values()]), file)
     portackpt.save(tree(Net(), 2, dict), file)
     portackpt.restore(target := tree(Net("ba", seed=9), 0, dict), file)
@@ -143,7 +143,7 @@ class KeepsAList(torch.optim.Adam):
 
 def test_an_optimizers_other_state_follows_its_parameter_in_state(file):
     portackpt.save(trained(make=KeepsAList), file)
-    with pytest.warns(PortackptWarning, match="keep its other state in `state`"):
+    with pytest.raises(MismatchError, match="keep all its tensors in `state`"):
         portackpt.restore(fresh(make=KeepsAList), file)
     run, target = trained(), fresh()
     for parameter, state in run["optimizer"].state.items():

@@ -106,7 +106,7 @@ def test_a_target_or_a_call_that_is_changed_as_advised_is_restored(
 
 
 @pytest.mark.parametrize(
-    ("saved", "own"), [(3, 0), (A.numpy(), read_only()), (A.numpy(), np.zeros(4, "f8"))]
+    ("saved", "own"), [(3, 0), (A.numpy(), read_only()), (A.numpy(), np.zeros(0))]
 )
 def test_what_cannot_be_replaced_is_held_in_a_list_or_loaded(file, saved, own):
     portackpt.save(saved, file)

@@ -144,10 +144,10 @@ def test_load_points_to_restore_when_it_is_given_a_target(file, target):
 
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.NPZ"])
-def test_the_name_of_another_format_is_a_warning(tmp_path, name):
-    with pytest.warns(PortackptWarning, match=f"{name}: .* HDF5.*`portackpt convert`"):
+def test_the_name_of_another_format_is_refused(tmp_path, name):
+    with pytest.raises(portackpt.UnsupportedError, match=f"{name}: .* HDF5.*`portackpt convert`"):
         portackpt.save(torch.ones(1), tmp_path / name)
-    with pytest.warns(PortackptWarning, match=f"{name}: .* HDF5"):
+    with pytest.raises(portackpt.UnsupportedError, match=f"{name}: .* HDF5"):
         portackpt.save_async(torch.ones(1), tmp_path / name).result()
 
 
@@ -158,14 +158,14 @@ def test_the_error_for_untrusted_classes_names_no_argument_that_restore_lacks(fi
 
 
 @pytest.mark.parametrize("name", ["optimizer", "scheduler", "scaler"])
-def test_a_state_dict_in_the_target_that_is_only_a_copy_is_a_warning(file, name):
+def test_a_state_dict_in_the_target_that_is_only_a_copy_is_refused(file, name):
     run = trained()
     run["scheduler"] = torch.optim.lr_scheduler.StepLR(run["optimizer"], 2)
     run["scaler"] = torch.amp.GradScaler("cpu")
     tree = {key: run[key].state_dict() for key in ("model", name)}
     portackpt.save(tree, file)
-    with pytest.warns(PortackptWarning, match=f"{name} is the state dict .*load_state_dict"):
-        portackpt.restore(tree, file)
+    with pytest.raises(MismatchError, match=f"{name} is the state dict .*the object itself"):
+        portackpt.restore(tree, file, strict=False)
 
 
 def test_the_class_rng_is_refused_in_place_of_an_instance(file):

@@ -169,16 +169,14 @@ def test_a_disk_that_fails_after_the_checks_says_so_too(file):
     assert caught.value.errno == errno.EIO
 
 
-def test_tensors_that_the_target_has_are_filled_where_they_are(file):
+def test_parameters_are_filled_where_they_are(file):
     tree = trained()
     portackpt.save(tree, file)
     target = trained(Net("ba", seed=9))
     train(target["model"], target["optimizer"])
 
     def addresses():
-        states = target["optimizer"].state.values()
-        tensors = [*target["model"].parameters(), *(t for s in states for t in s.values())]
-        return [(id(tensor), tensor.data_ptr()) for tensor in tensors]
+        return [(id(tensor), tensor.data_ptr()) for tensor in target["model"].parameters()]
 
     before = addresses()
     portackpt.restore(target, file)

@@ -46,10 +46,10 @@ def pair(file):
     return saved, configured(9, 0.1, 0, "warm", training=True)
 
 
-def test_plain_values_stay_the_targets_by_default_and_are_listed(file, pair):
+def test_plain_values_stay_the_targets_on_request_and_are_listed(file, pair):
     saved, target = pair
     before = settings(target)
-    report = portackpt.restore({"model": target}, file)
+    report = portackpt.restore({"model": target}, file, attributes=False)
     assert settings(target) == before
     for path, value in settings(saved).items():
         assert Difference(path, value, before[path]) in report.differences

@@ -8,7 +8,7 @@ from support.training import Net, fresh, trained
 from torch.utils.data import TensorDataset
 
 import portackpt
-from portackpt import PortackptWarning
+from portackpt import MismatchError
 from portackpt._backends.torch.optimizers import matching
 from portackpt._file import atoms
 
@@ -16,10 +16,9 @@ from portackpt._file import atoms
 def test_state_that_a_faulty_kind_drops_is_named(file, monkeypatch):
     portackpt.save(trained(), file)
     monkeypatch.setattr(matching._OptimizerMatch, "_plan", lambda *_: None)
-    with pytest.warns(
-        PortackptWarning, match="optimizer/state/model/a/weight/step, .* not restored"
-    ):
-        report = portackpt.restore(fresh(), file)
+    with pytest.raises(MismatchError, match="optimizer/state/model/a/weight/step is float32"):
+        portackpt.restore(fresh(), file)
+    report = portackpt.restore(fresh(), file, strict=False)
     assert len(report.differences) == 4 * 3
 
 
@@ -45,17 +44,16 @@ def holding(**attributes):
     return model
 
 
-def test_all_that_is_left_is_in_one_warning(file):
+def test_all_that_is_left_is_in_one_error(file):
     saved = holding(
         kit=Helper(late=np.ones(2)), data=TensorDataset(torch.ones(2)), teachers=[Net()]
     )
     target = holding(kit=Helper(), data=TensorDataset(torch.zeros(2)), teachers=[Net(seed=9)])
     portackpt.save(saved, file)
-    with pytest.warns(PortackptWarning) as warned:
-        report = portackpt.restore(target, file)
-    lost = ["kit/late", "data", "teachers/0"]
-    assert [each.path for each in report.differences] == lost
-    assert [[path in str(each.message) for path in lost] for each in warned] == [[True] * 3]
+    with pytest.raises(MismatchError, match=r"(?s)2 mismatches.*teachers/0 is.*kit/late is"):
+        portackpt.restore(target, file)
+    report = portackpt.restore(target, file, strict=False)
+    assert {each.path for each in report.differences} == {"kit/late", "data", "teachers/0"}
     assert not target.data.tensors[0].any()
 
     portackpt.restore(target, file, attributes=True)
@@ -68,14 +66,14 @@ def test_two_saved_optimizers_for_one_of_the_target_are_not_both_restored(file):
     other = trained(run["model"])["optimizer"]
     portackpt.save({**run, "second": other}, file)
     target = fresh()
-    with pytest.warns(PortackptWarning, match="second/state/model/a/weight/step"):
+    with pytest.raises(MismatchError, match="second/state/model/a/weight/step"):
         portackpt.restore({**target, "second": target["optimizer"]}, file)
 
 
 def test_settings_in_sets_and_beside_other_values_are_compared(file):
     portackpt.save(holding(names={"a"}, options={"rate": 1, "dtype": torch.half}), file)
     target = holding(names={"a"}, options={"rate": 2, "dtype": torch.half})
-    assert portackpt.restore(target, file).differences == [
+    assert portackpt.restore(target, file, attributes=False).differences == [
         portackpt.Difference("options/rate", 1, 2)
     ]
 
@@ -109,5 +107,5 @@ def test_a_reference_to_what_lies_among_other_parts_is_named(file):
     forging.write(root, file)
     target = build()
     del target.kit.tracker.seen
-    with pytest.warns(PortackptWarning, match="kit/tracker/seen is not restored"):
+    with pytest.raises(MismatchError, match=r"kit/tracker/seen is .* but nothing"):
         portackpt.restore(target, file)

@@ -12,7 +12,7 @@ from support.trees import assert_same
 from torch import nn
 
 import portackpt
-from portackpt import Difference, MismatchError, PortackptWarning
+from portackpt import Difference, MismatchError
 
 
 class Count:
@@ -109,8 +109,9 @@ def test_what_only_one_side_has_is_reported(file):
     saved.opt, saved.steps = torch.optim.SGD(saved.parameters()), Count()
     model.opt, model.noise = None, torch.Generator()
     portackpt.save(saved, file)
-    with pytest.warns(PortackptWarning, match="opt, steps are not restored"):
-        report = portackpt.restore(model, file)
+    with pytest.raises(MismatchError, match=r"opt is an optimizer .* likewise steps"):
+        portackpt.restore(model, file)
+    report = portackpt.restore(model, file, strict=False)
     assert report.differences == [
         Difference("noise", "nothing", "a Generator"),
         Difference("opt", "an optimizer", "nothing"),
@@ -135,11 +136,12 @@ def with_trainer(count):
     return model
 
 
-def test_an_owner_is_left_alone_with_a_warning(file):
+def test_an_owner_is_refused_until_it_is_excluded(file):
     portackpt.save({"model": with_trainer(5)}, file)
     model = with_trainer(0)
-    with pytest.warns(PortackptWarning, match="model/trainer is not restored.*beside the module"):
+    with pytest.raises(MismatchError, match=r"model/trainer is .*beside the module"):
         portackpt.restore({"model": model}, file)
+    portackpt.restore({"model": model}, file, exclude="model/trainer")
     assert model.trainer.count == 0
 
 
@@ -165,8 +167,9 @@ def test_an_attribute_whose_state_dict_fails_does_not_stop_a_save(file):
     saved, target = nn.Linear(2, 2), nn.Linear(2, 2)
     saved.tracker, target.tracker = NeedsArguments(), NeedsArguments()
     portackpt.save(saved, file)
-    with pytest.warns(portackpt.PortackptWarning, match="tracker is not restored"):
-        report = portackpt.restore(target, file)
+    with pytest.raises(MismatchError, match="tracker is an object with a state dict"):
+        portackpt.restore(target, file)
+    report = portackpt.restore(target, file, strict=False)
     assert torch.equal(target.weight, saved.weight)
     assert [difference.path for difference in report.differences] == ["tracker"]
     assert type(portackpt.load(file, trusted=[NeedsArguments]).tracker) is NeedsArguments

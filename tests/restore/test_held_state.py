@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.resuming import one_warning
 from support.trees import assert_same
 from torch import nn
 
@@ -155,15 +154,17 @@ def test_a_hook_with_state_is_named_unless_it_is_an_attribute(file):
     saved, target, hooks = holder(), holder(), [Hook(3), Hook(0)]
     for module, hook in zip((saved, target), hooks, strict=True):
         module.register_forward_hook(hook)
-    with one_warning("in an attribute of the module"):
+    with pytest.raises(MismatchError, match="in an attribute of the module"):
         restored(file, saved, target)
+    restored(file, saved, target, exclude=".hooks")
+    restored(file, saved, holder())
     saved.hook, target.hook = hooks
     restored(file, saved, target)
     assert_same(hooks[1].t, full(3))
 
 
 def test_an_array_that_could_not_be_stored_is_named(file):
-    with one_warning("x is not restored", "plain array"):
+    with pytest.raises(MismatchError, match=r"x is not stored .* plain array"):
         restored(file, holder(x=np.ma.ones(2)), holder(x=np.ma.zeros(2)))
 
 
@@ -180,5 +181,12 @@ def test_a_view_on_the_meta_device_gets_its_values(file):
     assert torch.equal(restored(file, saved, target, device="cpu").row, saved.row)
 
 
+class Remembering(nn.Module):
+    def forward(self, x):
+        self.x = x
+        return self
+
+
 def test_an_attribute_goes_on_requiring_a_gradient(file):
-    assert restored(file, holder(x=full(1)), holder(x=full(0).requires_grad_())).x.requires_grad
+    saved, target = Remembering()(full(1)), Remembering()(full(0).requires_grad_())
+    assert restored(file, saved, target).x.requires_grad

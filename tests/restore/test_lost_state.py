@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from support.processes import in_fresh_process
-from support.resuming import Run, descend, lists, one_warning, refused
+from support.resuming import Run, descend, lists, refused
 from support.training import Net, batch, weights
 from support.trees import assert_same, round_trip
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import portackpt
 
@@ -79,14 +79,16 @@ def test_an_array_attribute_is_restored_and_reported(file, start):
     assert "model/mean" in report.restored
 
 
-def test_arrays_that_are_not_restored_are_all_named_in_one_warning(file):
+def test_arrays_that_are_not_restored_are_all_named_in_one_error(file):
     helper, other = Normalizer(), Normalizer()
     helper.extra = np.ones(2)
     portackpt.save(holding(lacking=np.ones(3), resized=np.ones(3), helper=helper), file)
     target = holding(9, resized=np.zeros(5), helper=other)
     lost = ["model/lacking", "model/resized", "model/helper/extra"]
-    with one_warning(*lost):
-        report = portackpt.restore(target, file)
+    with refused() as refusal:
+        portackpt.restore(target, file)
+    assert all(path in str(refusal.value) for path in lost)
+    report = portackpt.restore(target, file, strict=False)
     assert all(lists(report, path) and path not in report.restored for path in lost)
     assert_same(target["model"].resized, np.zeros(5))
     assert_same(weights(target["model"]), weights(Net()))
@@ -95,18 +97,17 @@ def test_arrays_that_are_not_restored_are_all_named_in_one_warning(file):
 def test_a_module_that_is_only_held_in_a_list_is_left_alone_and_named(file):
     portackpt.save(holding(teachers=[Net(seed=1)]), file)
     target = holding(9, teachers=[Net(seed=2)])
-    with one_warning("model/teachers"):
-        report = portackpt.restore(target, file)
+    with pytest.raises(portackpt.MismatchError, match="model/teachers/0 is a module"):
+        portackpt.restore(target, file)
+    assert not portackpt.restore(holding(9, teachers=[Net(seed=1)]), file).differences
+    report = portackpt.restore(target, file, strict=False)
     assert lists(report, "model/teachers")
     assert_same(weights(target["model"].teachers[0]), weights(Net(seed=2)))
 
 
-@pytest.mark.parametrize("wrap", [lambda data: data, DataLoader], ids=["dataset", "loader"])
-def test_the_data_that_a_module_holds_is_left_alone_and_named(file, wrap):
-    portackpt.save(holding(data=wrap(TensorDataset(batch(0)))), file)
-    dataset = TensorDataset(batch(1))
-    with one_warning("model/data"):
-        report = portackpt.restore(holding(9, data=wrap(dataset)), file)
+def test_the_data_that_a_module_holds_is_left_alone_and_listed(file):
+    portackpt.save(holding(data=TensorDataset(batch(0))), file)
+    report = portackpt.restore(holding(9, data=(dataset := TensorDataset(batch(1)))), file)
     assert lists(report, "model/data")
     assert_same(dataset.tensors[0], batch(1))
 
@@ -200,15 +201,17 @@ def test_a_transposed_tie_whose_two_sides_agree_in_the_file_is_kept(file, tied):
     assert target.dec.weight.data_ptr() == target.enc.weight.data_ptr()
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [((5, 5), "int8"), (3, "int8"), (4, "float64"), (3, "float64")]
-)
-def test_an_array_in_the_tree_is_replaced_and_listed_if_it_was_of_another_kind(file, shape, dtype):
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 5), "int8"), (3, "float32"), (4, "float64")])
+def test_an_array_in_the_tree_that_cannot_hold_the_values_is_replaced_on_request(
+    file, shape, dtype
+):
     portackpt.save({"counts": np.arange(3.0)}, file)
     target = {"counts": np.zeros(shape, dtype)}
-    report = portackpt.restore(target, file)
+    with pytest.raises(portackpt.MismatchError, match=r"counts is ndarray .*attributes=True"):
+        portackpt.restore(target, file)
+    report = portackpt.restore(target, file, attributes=True)
     assert_same(target["counts"], np.arange(3.0))
-    assert lists(report, "counts") == ((shape, dtype) != (3, "float64"))
+    assert lists(report, "counts")
 
 
 class Slotted(torch.Tensor):

@@ -16,7 +16,7 @@ import portackpt
 from portackpt import MismatchError
 
 
-def test_parts_without_tensors_are_replaced_whole(file):
+def test_parts_without_tensors_are_taken_whole(file):
     saved = {
         "step": 3,
         "history": [0.5, {"a": 1}],
@@ -24,7 +24,7 @@ def test_parts_without_tensors_are_replaced_whole(file):
         "n": np.ones(2),
     }
     portackpt.save({**saved, "best": torch.ones(2), "x": torch.ones(1)}, file)
-    target = {"step": 0, "history": [], "args": None, "n": np.zeros(1), "best": None}
+    target = {"step": 0, "history": [], "args": None, "n": np.zeros(2), "best": None}
     report = portackpt.restore(target | {"x": torch.zeros(1)}, file)
     assert report.restored == [*target, "x"]
     portackpt.restore(target, file, strict=False)

@@ -79,7 +79,7 @@ def test_settings_are_reported_and_left_alone(file):
     model.updates, model.act = 0, nn.ReLU()
     model.a.requires_grad_(False)
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    differences = portackpt.restore(model, file).differences
+    differences = portackpt.restore(model, file, attributes=False).differences
     assert {d for d in differences if not d.path.endswith("dtype")} == {
         Difference("training", False, True),
         Difference("updates", 7, 0),
@@ -117,8 +117,9 @@ def test_an_attribute_on_one_side_or_of_another_shape_is_named_and_left_alone(fi
     saved, model = Wired(), Wired()
     saved.gone, model.new, model.wiring = torch.ones(1), torch.ones(2), torch.arange(3)
     portackpt.save(saved, file)
-    with pytest.warns(portackpt.PortackptWarning, match="wiring is not restored.*gone is not"):
-        report = portackpt.restore(model, file)
+    with pytest.raises(MismatchError, match=r"(?s)wiring is int64.*gone is float32"):
+        portackpt.restore(model, file)
+    report = portackpt.restore(model, file, strict=False)
     assert set(report.differences) == {
         Difference("gone", "float32[1]", "nothing"),
         Difference("new", "nothing", "float32[2]"),

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support.processes import in_fresh_process
-from support.resuming import Run, descend, one_warning
+from support.resuming import Run, descend
 from support.training import Net, batch, state_by_name, train
 from support.trees import assert_same
 
@@ -165,9 +165,9 @@ def shadowed(order, seed):
     return {"model": model, "ema": Shadows(model)}
 
 
-def test_a_list_with_a_tensor_for_each_parameter_warns_once_their_order_has_changed(file):
+def test_a_list_with_a_tensor_for_each_parameter_is_refused_once_their_order_has_changed(file):
     portackpt.save(shadowed("ab", 0), file)
-    with one_warning("by position", "ema"):
+    with pytest.raises(portackpt.MismatchError, match=r"ema.* is known only by position"):
         portackpt.restore(shadowed("ba", 9), file)
 
 

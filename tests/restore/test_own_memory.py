@@ -1,6 +1,7 @@
 """`restore` writes only memory that it was given, and load code never gets the target's own."""
 
 import copy
+import gc
 import threading
 
 import numpy as np
@@ -188,32 +189,21 @@ def test_a_save_keeps_the_memory_that_another_thread_lets_go_of(file, in_backgro
     assert in_fresh_process(save_beside_a_thread_that_rebinds, file, in_background) == {True}
 
 
-def test_arrays_that_nothing_else_can_see_are_filled_where_they_are(file):
-    def build(value):
-        model = Net()
-        model.table, model.counts = {"rows": [torch.full((3,), value)]}, np.full(2000, value)
-        run = trained(model, lr=torch.tensor(value))
-        return {**run, "statistic": np.full(2000, value)}
-
-    def addresses(run):
-        tensors = run["model"].table["rows"][0], run["optimizer"].param_groups[0]["lr"]
-        arrays = run["model"].counts, run["statistic"]
-        return [*(each.data_ptr() for each in tensors), *(each.ctypes.data for each in arrays)]
-
-    saved, target = build(0.5), build(0.25)
+def test_an_attributes_storage_that_the_caller_holds_is_untouched(file):
+    saved, model = Net(), Net()
+    saved.table, model.table = torch.ones(3), torch.zeros(3)
+    storage = model.table.untyped_storage()
     portackpt.save(saved, file)
-    before = addresses(target)
-    portackpt.restore(target, file)
-    assert addresses(target) == before
-    assert_same(target, saved)
+    portackpt.restore(model, file)
+    assert (model.table.tolist(), bytes(storage)) == ([1, 1, 1], bytes(12))
 
 
-def test_an_array_that_the_caller_holds_is_replaced_in_the_tree(file):
+def test_one_array_at_two_paths_takes_the_first_and_is_replaced_at_the_second(file):
     portackpt.save({"a": np.ones(2000), "b": np.full(2000, 2.0)}, file)
     zeros = np.zeros(2000)
     target = {"a": zeros, "b": zeros}
     portackpt.restore(target, file)
-    assert (target["a"].mean(), target["b"].mean(), zeros.mean()) == (1, 2, 0)
+    assert (target["a"] is zeros, zeros.mean(), target["b"].mean()) == (True, 1, 2)
 
 
 def test_a_rate_that_is_also_in_the_tree_stays_the_optimizers(file):
@@ -224,22 +214,97 @@ def test_a_rate_that_is_also_in_the_tree_stays_the_optimizers(file):
     assert target["lr"].item() == 0.5
 
 
-def test_a_trained_attribute_stays_bound_to_an_optimizer_outside_the_tree(file):
-    saved, model = Net(), Net()
-    saved.scale, model.scale = (torch.full((1,), n, requires_grad=True) for n in (1.0, 2.0))
-    optimizer = optim.SGD([model.scale])
-    portackpt.save(saved, file)
+class ByKeyword(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.log_alpha = torch.full((1,), start, requires_grad=True)
+
+
+class ByMethod(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.log_alpha = torch.full((1,), start).requires_grad_()
+
+
+class ByFlag(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.log_alpha = torch.full((1,), start)
+        self.log_alpha.requires_grad = True
+
+
+def restore_after_freezing(file, cls):
+    model = cls(2.0)
+    optimizer = optim.SGD([model.log_alpha])
+    gc.freeze()
     portackpt.restore(model, file)
-    assert optimizer.param_groups[0]["params"][0] is model.scale
-    assert model.scale.item() == 1
+    return optimizer.param_groups[0]["params"][0] is model.log_alpha, model.log_alpha.item()
+
+
+@pytest.mark.parametrize("cls", [ByKeyword, ByMethod, ByFlag])
+def test_a_constructors_leaf_stays_bound_to_an_optimizer_outside_the_tree(file, cls):
+    portackpt.save(cls(1.0), file)
+    assert in_fresh_process(restore_after_freezing, file, cls) == (True, 1)
+
+
+def test_a_leaf_that_came_from_outside_is_refused_until_its_optimizer_is_in_the_tree(file):
+    def build(start):
+        model = Net()
+        model.scale = torch.full((1,), start, requires_grad=True)
+        return {"model": model, "optimizer": optim.SGD([model.scale])}
+
+    portackpt.save(build(1.0), file)
+    scale = (target := build(2.0))["model"].scale
+    with pytest.raises(portackpt.MismatchError, match=r"model/scale is .* its optimizer in the"):
+        portackpt.restore({"model": target["model"]}, file)
+    portackpt.restore(target, file)
+    assert (target["model"].scale is scale, scale.item()) == (True, 1)
+
+
+class Remembering(nn.Module):
+    def forward(self, x):
+        self.last = x
+        return self
 
 
 def test_an_input_that_needs_a_gradient_is_still_the_callers(file):
-    saved, model, inputs = Net(), Net(), batch(1).requires_grad_()
-    saved.last, model.last = batch(0).requires_grad_(), inputs
+    inputs = batch(1).requires_grad_()
+    saved, model = Remembering()(batch(0).requires_grad_()), Remembering()(inputs)
     portackpt.save(saved, file)
     portackpt.restore(model, file)
     assert_same((inputs.detach(), model.last), (batch(1), saved.last))
+
+
+class Manager:
+    def __init__(self):
+        self.overrides = []
+
+
+class GlobalManager(Manager):
+    instance = None
+
+
+class Managed(optim.SGD):
+    """As those of bitsandbytes, whose manager lists modules of any model in the process."""
+
+    def __init__(self, parameters, manager):
+        super().__init__(parameters, momentum=0.9)
+        self.manager = manager
+
+
+@pytest.mark.parametrize("cls", [Manager, GlobalManager])
+@pytest.mark.parametrize("listed", [lambda other: other.a, lambda other: other.a.weight])
+def test_another_model_that_an_optimizer_leads_to_is_untouched(file, cls, listed):
+    def build(seed):
+        GlobalManager.instance = manager = cls()
+        manager.overrides.append((listed(other := Net(seed=seed + 1)), "weight", {"bits": 32}))
+        return trained(Net(seed=seed), make=lambda each: Managed(each, manager)), other
+
+    portackpt.save(saved := build(0)[0], file)
+    target, other = build(5)
+    portackpt.restore(target, file)
+    assert_same(weights(other), weights(Net(seed=6)))
+    assert_same(state_by_name(**target), state_by_name(**saved))
 
 
 @pytest.mark.parametrize("width", [4, 1000])

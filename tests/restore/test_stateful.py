@@ -182,6 +182,5 @@ def test_a_scheduler_of_ones_own_may_keep_its_parts_as_it_likes(file):
 def test_an_optimizer_beside_its_trainer_is_matched_by_path_all_the_same(file):
     saved, target = trained(), fresh()
     portackpt.save({"trainer": Trainer(**saved), **saved}, file)
-    with pytest.warns(PortackptWarning, match="by position"):
-        portackpt.restore({**target, "trainer": Trainer(**target)}, file)
+    portackpt.restore({**target, "trainer": Trainer(**target)}, file)
     assert_same_training(target, saved)

@@ -235,7 +235,7 @@ def test_a_partial_that_holds_a_tensor_is_restored(file):
     assert_same((own, target["f"].keywords), (torch.ones(2), {"dim": 0}))
 
 
-@pytest.mark.parametrize("plain", [{"n": 1}, (1,), {1}, argparse.Namespace(lr=0.1)], ids=repr)
+@pytest.mark.parametrize("plain", [1, (1,), frozenset({1})], ids=repr)
 def test_save_warns_of_a_tuple_at_the_root_that_its_twin_cannot_take(file, plain):
     with pytest.warns(portackpt.PortackptWarning, match="the root is a tuple"):
         portackpt.save((Net(), plain), file)
@@ -245,8 +245,11 @@ def test_save_warns_of_a_tuple_at_the_root_that_its_twin_cannot_take(file, plain
 
 
 def test_a_tuple_at_the_root_that_its_twin_can_take_causes_no_warning(file):
-    portackpt.save(saved := (Net(seed=1), [3], np.ones(2), (torch.ones(2),)), file)
-    portackpt.restore(target := (Net(seed=2), [], np.zeros(2), (torch.zeros(2),)), file)
+    def plain(n):
+        return {"n": n}, {n}, argparse.Namespace(lr=n)
+
+    portackpt.save(saved := (Net(seed=1), [3], np.ones(2), (torch.ones(2),), *plain(1)), file)
+    portackpt.restore(target := (Net(seed=2), [], np.zeros(2), (torch.zeros(2),), *plain(0)), file)
     assert_same(target, saved)
 
 

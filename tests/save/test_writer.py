@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.processes import in_fresh_process
-from support.training import Net, weights
+from support.training import Net, assert_same_training, fresh, trained, weights
 from support.trees import assert_same
 
 import portackpt
@@ -123,3 +123,18 @@ def test_a_file_can_be_larger_than_the_memory_that_is_allowed(file):
 def test_a_path_has_to_be_a_string(file):
     with portackpt.Writer(file) as writer, pytest.raises(TypeError, match="takes a path"):
         writer.add(torch.ones(1), "x")
+
+
+def test_a_run_that_is_copied_path_by_path_is_refused_in_favour_of_convert(file, tmp_path):
+    portackpt.save(run := trained(), file)
+    copy, target = tmp_path / "copy.h5", fresh()
+    with portackpt.open(file) as source, portackpt.Writer(copy) as writer:
+        for path in source:
+            writer.add(path, source[path])
+    with pytest.raises(portackpt.MismatchError, match=r"optimizer/param_gr.*`portackpt convert`"):
+        portackpt.restore(target, copy)
+    portackpt.restore({"model": target["model"]}, copy)
+    assert_same(weights(target["model"]), weights(run["model"]))
+    portackpt.convert(file, copy)
+    portackpt.restore(target, copy)
+    assert_same_training(target, run)

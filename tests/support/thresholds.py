@@ -7,7 +7,7 @@ from unittest import mock
 from portackpt._backends.numpy import arrays
 from portackpt._backends.torch import layout, reading
 from portackpt._engine import decode, plan
-from portackpt._file import file
+from portackpt._file import file, ranges
 
 VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test starts
 
@@ -17,6 +17,7 @@ _LEAST = [
     (layout, "_HUGE_PAGE", 0),
     # These are the sizes of pieces, which cannot be zero.
     (reading, "SLOT_SIZE", 4096),
+    (ranges, "PIECE_SIZE", 4096),
     (arrays, "PIECE_SIZE", 4096),
     (file, "_COMPARED_AT_ONCE", 4096),
 ]

@@ -99,6 +99,7 @@ def test_float32_is_rounded_to_bfloat16_as_torch_does(file, verify):
     upper = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32)[:, None] << 16
     lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
     values = (upper | lower).flatten().view(torch.float32)
+    values = values[values.isfinite() == values.bfloat16().isfinite()]  # the others are refused
     saved = [values, *(part.clone() for size in range(1, 18) for part in values[::997].split(size))]
     portackpt.save(saved, file)
     loaded = portackpt.load(file, dtype=torch.bfloat16, verify=verify)

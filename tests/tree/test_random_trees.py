@@ -177,10 +177,13 @@ def cyclic(held):
 
 # Each puts a value in another of the places that a file has for one.
 HOLDERS = [
-    *(Plain, Pickled, Stateful, Shows, Frozen, hooked, cyclic),
+    *(Plain, Pickled, Stateful, Shows, Frozen, hooked, trained, cyclic),
     *map(holding, [Listing, Table, collections.OrderedDict, Tagged, torch.nn.Identity]),
     holding(lambda: torch.ones(1)),
     holding(lambda: torch.nn.Parameter(torch.ones(1))),
+    lambda held: Dotted(held=held),
+    lambda held: Dotted(items=held),
+    lambda held: types.MethodType(torch.nn.ReLU(), Plain(held)),
     lambda held: Pair(held, Colour.RED),
     lambda held: types.SimpleNamespace(held=held),
     lambda held: collections.deque([held], 2),
@@ -240,3 +243,13 @@ def test_whatever_is_saved_is_read_as_data_and_inspect_shows_what_it_gives_away(
         listing = json.dumps(json.loads(inspected("--all", "--json", str(file)))["entries"])
         if "long " not in str(secret):  # JSON leaves out values of more than 4 KiB
             assert (SECRET in listing) == is_given_away
+
+
+def test_a_dict_whose_items_are_its_attributes_is_a_dict_as_data():
+    assert_same(round_trip(Dotted(a=1, items=2), rebuild=False), {"a": 1, "items": 2})
+
+
+def test_an_optimizer_that_a_tensor_holds_has_no_state_dict_as_data():
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.optimizer = torch.optim.Adam([weight])
+    assert round_trip(weight, rebuild=False).optimizer == {}

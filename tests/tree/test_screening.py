@@ -167,8 +167,9 @@ def test_restore_does_not_give_an_empty_parameter_dict_a_method_as_a_key(file):
     saved = with_attributes(nn.ParameterDict(), _keys={"compile": torch.ones(1)})
     portackpt.save(nn.ModuleList([nn.Linear(1, 1), saved]), file)
     target = nn.ModuleList([nn.Linear(1, 1), nn.ParameterDict()])
-    with pytest.warns(portackpt.PortackptWarning, match="1/_keys/compile is not restored"):
+    with pytest.raises(portackpt.MismatchError, match="1/_keys/compile is float32"):
         portackpt.restore(target, file, attributes=True)
+    portackpt.restore(target, file, attributes=True, strict=False)
     assert list(target[1].values()) == []
 
 

@@ -89,6 +89,16 @@ def _check_storable(array: Any) -> None:
         )
 
 
+def _is_optimizer_state(site: Site) -> bool:
+    """It starts in its parameter's dtype, and may get a wider one from the first gradient."""
+    slot = site.slot or site.last_resort
+    while slot and slot.parent:
+        slot = slot.parent
+        if type(slot.get()).__module__.startswith("optax."):
+            return True
+    return False
+
+
 class Arrays(Leaf):
     name = "jax"
     mutable = False
@@ -133,7 +143,8 @@ class Arrays(Leaf):
                 size += batch[-1].nbytes
             for node, values in numpy_arrays.read_aligned(file, batch).items():
                 spec = specs.get(node) or Spec(node.dtype, node.shape)
-                values = values.astype(dtypes.to_numpy(spec.dtype), copy=False)
+                with np.errstate(over="ignore"):  # the engine refuses that
+                    values = values.astype(dtypes.to_numpy(spec.dtype), copy=False)
                 try:
                     made[node] = _put(values, self._device_named(spec.device), node.attrs)
                 except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
@@ -176,32 +187,35 @@ class Arrays(Leaf):
             and (any_shape or node.shape == shape)
         )
 
-    def is_reusable(self, array: Any) -> bool:
-        return False
-
     def match(self, matcher: Matcher, site: Site) -> None:
         entry, array = site.entry, site.obj
         if entry is None:
             if not site.as_attribute:
                 matcher.findings.missing(site.path, site.above)
         elif entry.type in _NUMBERS and self._takes_number(entry.stored, array):
-            matcher.replace(site, self.converter(entry.stored, array))
+            self._replace(matcher, site, entry.stored)
         elif not matcher.arrays.can_take(self, entry.node, array):
             matcher.arrays.reject(self, site)
         else:
             node, reader = entry.stored, matcher.plan.values.arrays
             reader.families[node], reader.overrides[node]["device"] = self, CPU
-            matcher.replace(site, self.converter(node, array))
+            self._replace(matcher, site, node)
+
+    def _replace(self, matcher: Matcher, site: Site, node: Node) -> None:
+        dtype = self.spec(site.obj).dtype
+        if node.is_dense and "float" in node.dtype and _is_optimizer_state(site):
+            dtype = node.dtype
+        matcher.arrays.convert(node, dtype, site.path)
+        matcher.replace(site, self._converter(node, site.obj, dtype))
 
     def _takes_number(self, node: Node, array: Any) -> bool:
         """A counter is a Python number until its first jitted step."""
         return self.fits(Node({}, None, node.dtype, node.shape), array)
 
-    def converter(self, node: Node, array: Any) -> Callable[[Any], Any]:
+    def _converter(self, node: Node, array: Any, dtype: str) -> Callable[[Any], Any]:
         """The new array is like the old one. It is committed to its devices only if that was."""
         is_committed = getattr(array, "committed", True)
-        where, dtype = array.sharding if is_committed else None, self.spec(array).dtype
-
+        where = array.sharding if is_committed else None
         attrs = {"weak_type": 1} if node.type in ("int", "float", "complex") else node.attrs
 
         def convert(saved: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -11,21 +10,20 @@ from typing import Any
 import numpy as np
 
 from ... import _core
-from ..._engine import refusals, registry
+from ..._engine import refusals
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
-from ..._engine.findings import how_to_replace
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.leaf import Fill, Leaf, Memory, Spec
 from ..._engine.match import Matcher
-from ..._engine.walk import is_filled
-from ..._errors import UnsupportedError
-from ..._file import atoms, dtypes, paths
+from ..._engine.site import Site
+from ..._file import atoms, dtypes
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import Node
 from ..._file.pieces import pieces
 from ..._file.writer import InMemory, Streamed
+from . import views
 from .records import OTHER
 
 Array = np.ndarray[Any, Any]
@@ -148,36 +146,41 @@ class Arrays(Leaf):
         is_array = node.type in ("tensor", self.name, "numpy_scalar") and node.dtype != "string"
         return is_array and (any_shape or node.shape == array.shape)
 
-    def check_target(self, array: Any, path: str) -> None:
-        if not array.flags.writeable:
-            raise UnsupportedError(
-                f"{paths.shown(path)} is a read-only array; {how_to_replace(path)}"
-            )
+    def match(self, matcher: Matcher, site: Site) -> None:
+        """One that the caller gave is filled if it can hold the saved values exactly."""
+        entry, array, arrays = site.entry, site.obj, matcher.arrays
+        node = entry.node if entry else None
+        if node is None or not site.is_given:
+            arrays.match(self, site)
+            return
+        saved = dtypes.to_numpy(node.dtype) if self.fits(node, array, any_shape=True) else None
+        fits = saved is not None and node.shape == array.shape and np.can_cast(saved, array.dtype)
+        # One array at two paths may have been two when it was saved.
+        is_free = all(each.node is node for each in arrays.sources.get(id(array), ()))
+        if fits and is_free and array.flags.writeable:
+            arrays.match(self, site)
+            arrays.parameters.setdefault(node, array)
+        elif fits and not is_free and site.slot is None and site.last_resort is None:
+            matcher.findings.tied(arrays.paths[id(array)][0], site.path)
+        elif fits or saved is None or site.is_item or not array.size or matcher.takes_attributes:
+            matcher.replace(site)
+        else:  # the caller's other names for it would go stale
+            arrays.reject(self, site)
 
     def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
-        """An array is filled only if it cannot be replaced. It has to be like the saved one."""
-        for entry, array, path, *_ in fills:
-            if (entry.stored.dtype, entry.stored.shape) != self.spec(array)[:2]:
-                matcher.findings.refuse(
-                    f"{paths.shown(path)} is of another dtype or shape in the file; "
-                    f"{how_to_replace(path)}"
-                )
-        first: dict[Any, Fill] = {}
-        for fill in itertools.chain(*matcher.plan.fills.values()):  # a tensor may share its memory
-            leaf: Any = registry.kind_of(fill.array)
-            other = first.setdefault(leaf.memory_of(fill.array) or id(fill), fill)
-            if self in (leaf, registry.kind_of(other.array)):
-                matcher.arrays.check_tie(other, fill)
+        views.check(matcher, self)
         return fills
 
-    def memory_of(self, array: Any) -> tuple[Any, int] | None:
-        """That of a tensor, if it came from `numpy()`. Other views are not followed."""
-        leaf = registry.kind_of(array.base)
-        return leaf.memory_of(array.base) if is_filled(leaf) else (id(array), 0)  # type: ignore[attr-defined]
+    def has_values(self, matcher: Matcher, entry: Entry, array: Any) -> bool:
+        if entry.stored.shape != array.shape or not self.fits(entry.stored, array):
+            return False
+        return bool(matcher.read_now(entry, self).astype(array.dtype).tobytes() == array.tobytes())
 
-    def is_reusable(self, array: Any) -> bool:
-        """A view would hold a reference to it."""
-        return bool(array.flags.owndata and array.flags.writeable)
+    def on_the_host(self, array: Any) -> Any:
+        return array
+
+    def is_finite(self, array: Any) -> bool:
+        return bool(np.isfinite(array).all())
 
     def read(
         self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
@@ -202,7 +205,8 @@ class Arrays(Leaf):
                 for piece in pieces(node.shape, dtypes.item_size(node.dtype), PIECE_SIZE):
                     room = np.empty(piece.shape, _dtype(node.dtype))
                     file.read_into([(node.id, piece.start, piece.size, room.ctypes.data)])
-                    piece.of(array)[...] = room
+                    with np.errstate(over="ignore"):  # the engine refuses that
+                        piece.of(array)[...] = room
         file.read_into(direct)
 
     def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:

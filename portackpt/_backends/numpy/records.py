@@ -11,11 +11,16 @@ from typing import Any
 import numpy as np
 
 from ..._core import DTYPES, MAX_RANK
+from ..._engine import in_place
+from ..._engine.findings import TAKE_SHAPE
 from ..._engine.kind import Parts, Unstorable
+from ..._engine.match import Matcher
+from ..._engine.site import Site
 from ..._file import dtypes
 from ..python.values import Record
 
 _PLAIN_DTYPE = re.compile(r"[<>|]?[A-Za-z]\w*(\[\w+\])?", re.ASCII)
+_FORM = "dtype", "shape"
 _MOST_FIELDS = 1 << 14
 
 
@@ -136,10 +141,31 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
+class _Other(Record):
+    def match(self, matcher: Matcher, site: Site) -> None:
+        """As for any array, except that strings are replaced by longer ones."""
+        entry, array = site.entry, site.obj
+        is_given = site.is_given and isinstance(array, np.ndarray) and array.flags.writeable
+        if not (is_given and entry and entry.type == self.name):
+            matcher.replace(site)
+            return
+        dtype, shape = (matcher.read_now(e) if (e := entry.link(n)) else None for n in _FORM)
+        if (dtype, shape) == (array.dtype, array.shape):
+            in_place.match(matcher, self, site)
+        elif site.is_item or not array.size or array.dtype.kind in "SU" or matcher.takes_attributes:
+            matcher.replace(site)
+        else:
+            saved, own = f"{dtype}{shape}", f"{array.dtype}{array.shape}"
+            matcher.mismatched(site, saved, own, TAKE_SHAPE)
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        obj[...] = saved
+
+
 DTYPE = _Dtype(
     "numpy_dtype", None, _description, lambda description: dtype_of(description, itertools.count())
 )
-OTHER = Record(
+OTHER = _Other(
     "numpy_other",
     None,
     _split,

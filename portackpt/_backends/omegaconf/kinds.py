@@ -10,13 +10,13 @@ from typing import Any
 
 from omegaconf._utils import is_structured_config
 
-from ..._engine import registry, trust
+from ..._engine import in_place, registry, trust
 from ..._engine.decode import Decoder
 from ..._engine.encode import Encoder
-from ..._engine.kind import Atom, Kind, Parts, Role
+from ..._engine.kind import Atom, Kind, Parts, Role, Unstorable
 from ..._engine.match import Matcher
 from ..._engine.reading import Options
-from ..._engine.site import Site, Slot
+from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._engine.walk import holds_state
 from ..._errors import FormatError, UnsupportedError
@@ -60,22 +60,8 @@ class _ClassName(Atom):
         return Class(cls) if is_known else name
 
 
-class _InPlace(Kind):
-    """The contents of a config that cannot itself be replaced, such as the root of the target."""
-
-    def get(self, obj: Any, key: Any) -> Any:
-        return obj
-
-    def put(self, obj: Any, key: Any, value: Any) -> None:
-        vars(obj)["_content"] = vars(value)["_content"]
-        obj._metadata.flags = value._metadata.flags
-        obj._invalidate_flags_cache()
-        for child in (contents_of(obj) or {}).values():
-            child._set_parent(obj)
-
-
 class Config(Kind):
-    """It is replaced whole. Only the outermost config that is saved has this type in the file."""
+    """It is restored whole. Only the outermost config that is saved has this type in the file."""
 
     mutable = False
     extra_types = MappingProxyType({"notes": list, "parent": (dict, list, tuple), "place": list})
@@ -116,6 +102,13 @@ class Config(Kind):
             if keys in changes:
                 node._val = changes[keys]
         return obj
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
+        """A model often holds one section of the run's config."""
+        outer = obj
+        while encoder.is_hidden and (outer := vars(outer).get("_parent")) is not None:
+            if encoder.exclusion.path_of(outer) is not None:
+                raise Unstorable("excluded from the file")
 
     def split(self, obj: Any) -> Parts:
         notes: list[dict[str, Any]] = []
@@ -170,6 +163,13 @@ class Config(Kind):
             for cls in filter(None, (*own, class_in(node))):
                 allowed.admit(cls)
 
+    def assign(self, obj: Any, saved: Any) -> None:
+        vars(obj)["_content"] = vars(saved)["_content"]
+        obj._metadata.flags = saved._metadata.flags
+        obj._invalidate_flags_cache()
+        for child in (contents_of(obj) or {}).values():
+            child._set_parent(obj)
+
     def match(self, matcher: Matcher, site: Site) -> None:
         if site.entry is None:
             matcher.replace(site)
@@ -184,8 +184,9 @@ class Config(Kind):
             )
             return
         is_alike = entry.type == self.name
-        if site.slot is None and (is_alike or entry.class_name == trust.full_name(type(site.obj))):
-            site = site._replace(slot=Slot(_InPlace(), None, site.obj))
+        is_twin = is_alike or entry.class_name == trust.full_name(type(site.obj))
+        if is_twin and (site.slot is None or site.is_given):
+            site = site._replace(slot=in_place.contents_of(site.obj))
         self.admit(matcher.trust, site.obj)
         was_needed = self._permit in survey.names
         matcher.replace(site._replace(entry=entry))

@@ -1,15 +1,16 @@
 """What a module, an optimizer or an array keeps in attributes, beside its state dict.
 
-Arrays and stateful objects there are restored. Settings, which are plain numbers, strings and
-flags, are only compared, unless the caller asks for them. Nothing has to fit: the final check names
-what is left.
+Arrays and stateful objects there are restored, and `policy` decides about plain numbers, strings
+and flags. The final check names what is left.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from ..._engine import registry
+from ..._engine import in_place, registry
 from ..._engine.agenda import Turn
 from ..._engine.coverage import is_stateful, is_unit
 from ..._engine.findings import NOTHING, TAKE_SHAPE, describe
@@ -22,11 +23,15 @@ from ..._engine.walk import holds_only_data, walk
 from ..._file import atoms, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
-from ..._file.node import Node, holds_arrays
-from . import settings
+from ..._file.node import WITHHELD, Node, holds_arrays
+from . import policy, settings
+from .class_code import Attribute, admit_helpers
 from .objects import Object
+from .policy import Verdict
 
 _BY_ITSELF = "put it in the tree beside the module when you save and restore"
+_TAKE_IT = "pass attributes=True to restore it too"
+_CHOOSE = "pass attributes=True to take the file's, attributes=False to keep the target's"
 _AS_ARRAY = "keep it as a plain array, or say how to store its class with portackpt.register"
 
 
@@ -35,22 +40,49 @@ def match_all(
 ) -> None:
     """`values` has the owner's attributes by their keys, and `saved` the file's by their names."""
     matcher.coverage.attributes += saved.values()
+    admit_helpers(matcher.trust, owner.obj)
     above = owner.entry or owner.above
+    outer = owner.held_as if isinstance(owner.held_as, Attribute) else None
 
     def site_for(key: str, value: Any, entry: Entry | None) -> Site:
         path, slot = paths.join(owner.path, names.escape(key)), Slot(kind, key, owner.obj)
         matcher.plan.attributes.append(slot)
-        return Site(value, path, slot, entry, above, False, _match, owner.beside)
+        held_as = Attribute(owner.obj, key, outer)
+        return Site(value, path, slot, entry, above, False, _match, owner.beside, held_as=held_as)
 
     for key, value in values.items():
         entry = saved.get(names.escape(key))
         if type(value) not in atoms.ENCODERS or (entry and not settings.is_saved(entry, value)):
             matcher.agenda.add(Turn.ATTRIBUTES, matcher.match, site_for(key, value, entry))
-    for name, entry in saved.items() if matcher.takes_attributes else ():
+    for name, entry in saved.items() if not matcher.keeps_attributes else ():
         key = names.unescape(name)
-        is_free = key.isidentifier() and key[:2] != "__" and not hasattr(owner.obj, key)
-        if is_free and holds_arrays(entry.stored):
-            matcher.agenda.add(Turn.ATTRIBUTES, _create, matcher, site_for(key, None, entry))
+        if key not in values and key.isidentifier() and key[:2] != "__":
+            matcher.agenda.add(Turn.ATTRIBUTES, _match_late, matcher, site_for(key, None, entry))
+
+
+def _attribute(site: Site) -> Attribute:
+    return site.held_as  # type: ignore[return-value]
+
+
+def _match_late(matcher: Matcher, site: Site) -> None:
+    """The target lacks the attribute. Its methods may create it when they first need it."""
+    attribute, entry = _attribute(site), site.entry
+    if entry is None or hasattr(attribute.holder, attribute.name):
+        return
+    if matcher.findings.excludes(site.path) or WITHHELD in entry.stored.attrs:
+        return
+    if holds_arrays(entry.stored):
+        if matcher.takes_attributes or attribute.is_late:
+            _match_array(matcher, site, functools.partial(_create, matcher, site))
+    elif attribute.is_late and (saved := settings.read(matcher, entry)) is not settings.OTHER:
+        # A flag may say that something was done to the process, such as that a hook is installed.
+        if (
+            type(saved) is bool
+            and policy.decide(matcher, attribute, saved, None) is not Verdict.TAKE
+        ):
+            matcher.findings.differs(site.path, saved, NOTHING)
+        elif policy.decide(matcher, attribute, saved, None) is not Verdict.KEEP:
+            _take(matcher, site)
 
 
 def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
@@ -60,14 +92,14 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
             kind.match(matcher, site._replace(entry=None))
         elif entry and hasattr(type(obj), "__array__"):
             matcher.findings.lost(site.path, "not stored", describe(obj), _AS_ARRAY)
-        elif site.above.is_whole:
+        elif site.above.is_selected:
             matcher.agenda.add(Turn.LAST, _report_absent, matcher, site)
     elif isinstance(kind, Leaf) and (entry.is_array or entry.type == "numpy_scalar"):
-        kind.match(matcher, site)
-    elif id(obj) in matcher.done:
+        _match_array(matcher, site, functools.partial(kind.match, matcher, site))
+    elif id(obj) in matcher.done or id(obj) in matcher.kept:
         pass  # it is restored at another path
     elif kind.is_borrowed(site) and not matcher.takes_attributes:
-        matcher.coverage.leave(site, "pass attributes=True to restore it too")
+        matcher.agenda.add(Turn.LAST, _leave_borrowed, matcher, kind, site)
     elif kind.stateful:
         if is_stateful(entry.node) and (kind.opaque or _shows_state(entry)):
             kind.match(matcher, site._replace(as_attribute=None, is_given=True))
@@ -76,12 +108,12 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
         else:
             matcher.coverage.leave(site, _BY_ITSELF)
     elif settings.is_vacant(obj) and entry.is_whole and holds_arrays(entry.stored):
-        _create(matcher, site)
+        _match_array(matcher, site, functools.partial(_create, matcher, site))
     elif isinstance(kind, Leaf) or settings.is_setting(obj):
         _match_setting(matcher, kind, site, entry)
     elif kind.opaque or is_unit(entry):
         _match_value(matcher, site, entry)
-    elif kind.is_container and matcher.takes_attributes and _has_other_keys(kind, site, entry):
+    elif kind.is_container and _has_other_keys(kind, site, entry):
         _match_value(matcher, site, entry, or_else=kind)
     elif isinstance(kind, Object) and kind.has_other_state(obj, entry):
         kind.match(matcher, site)
@@ -90,6 +122,54 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
         match_all(matcher, kind, site, own, dict(entry.links()))
     else:
         matcher.enter(kind, site)
+
+
+def _match_array(matcher: Matcher, site: Site, restore: Callable[[], None]) -> None:
+    """It waits for its holder's settings: the file's array would not go with a changed one."""
+
+    def match() -> None:
+        entry: Any = site.entry
+        name = policy.changed_setting(matcher, _attribute(site))
+        is_new, is_member = settings.is_vacant(site.obj), id(site.obj) in matcher.arrays.paths
+        is_derived = name and not is_member and holds_only_data(site.obj)
+        kind = registry.kind_of(site.obj)
+        is_trained = isinstance(kind, Leaf) and kind.is_trained(site.obj) and not is_member
+        if is_trained and not _is_of_a_module(site) and not kind.is_parameter(matcher, site):  # type: ignore[attr-defined]
+            _leave_borrowed(matcher, kind, site)
+        elif not is_derived or (not is_new and matcher.arrays.has_values(entry, site.obj)):
+            restore()
+        else:
+            matcher.coverage.excuse(entry)
+            saved, own = f"computed from the saved {name}", f"from another {name}"
+            if matcher.keeps_attributes:
+                matcher.findings.differs(site.path, saved, own)
+            else:
+                remedy = f"pass attributes=True to take the file's {name} too"
+                matcher.findings.lost(site.path, saved, own, remedy)
+
+    matcher.agenda.add(Turn.HELD_ARRAYS, match)
+
+
+def _is_of_a_module(site: Site) -> bool:
+    """Or else an optimizer holds it, perhaps through helper objects."""
+    attribute = _attribute(site)
+    while attribute.outer and not registry.kind_of(attribute.holder).stateful:
+        attribute = attribute.outer
+    kind = registry.kind_of(attribute.holder)
+    return kind.name == "module" or not kind.stateful
+
+
+def _leave_borrowed(matcher: Matcher, kind: Kind, site: Site) -> None:
+    """Data may change from run to run, and what an optimizer refers to is none of its state."""
+    entry = site.entry
+    if entry is None or id(site.obj) in matcher.done:
+        return
+    if kind.name == "module" and _is_of_a_module(site):
+        matcher.arrays.leave_alone(site, _TAKE_IT)
+        return
+    matcher.coverage.excuse(entry)
+    if holds_arrays(entry.stored):
+        matcher.findings.differs(site.path, describe_node(entry.node), "its own")
 
 
 def _shows_state(entry: Entry) -> bool:
@@ -116,17 +196,27 @@ def _match_setting(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> No
         has_settings = kind.is_container and not (is_unit(entry) or holds_arrays(entry.stored))
         _match_value(matcher, site, entry, kind if has_settings else None)
     elif is_array or settings.differ(saved, site.obj):
-        if matcher.takes_attributes and entry.is_whole and holds_only_data(site.obj):
+        verdict = policy.decide(matcher, _attribute(site), saved, site.obj)
+        own = describe(site.obj) if is_array else site.obj
+        if verdict is Verdict.TAKE and entry.is_whole and holds_only_data(site.obj):
             _take(matcher, site)
+        elif verdict is Verdict.TAKE and kind.is_container:  # for the part that is selected
+            matcher.enter(kind, site)
+        elif verdict is Verdict.ASK:
+            matcher.findings.lost(site.path, saved, own, _CHOOSE)
         else:
-            matcher.findings.differs(site.path, saved, describe(site.obj) if is_array else site.obj)
+            matcher.findings.differs(site.path, saved, own)
 
 
 def _match_value(matcher: Matcher, site: Site, entry: Entry, or_else: Kind | None = None) -> None:
-    """The file has something of another form. On request it takes the place of the target's."""
-    is_data = entry.is_whole and holds_only_data(site.obj) and holds_arrays(entry.stored)
+    """The file has something of another form. It takes the place of the target's if it is state."""
+    attribute, has_arrays = _attribute(site), holds_arrays(entry.stored)
+    is_state = not matcher.keeps_attributes and (
+        attribute.is_updated or (has_arrays and attribute.is_assigned)
+    )
+    is_data = entry.is_whole and holds_only_data(site.obj) and (has_arrays or is_state)
     can_take = is_data and _can_create(matcher, entry)
-    if can_take and matcher.takes_attributes:
+    if can_take and (is_state or matcher.takes_attributes):
         _take(matcher, site)
     elif or_else:
         matcher.enter(or_else, site)
@@ -172,6 +262,9 @@ def _create(matcher: Matcher, site: Site) -> None:
     if _can_create(matcher, entry):
         matcher.findings.differs(site.path, describe_node(entry.node), f"{site.obj!r} until now")
         _take(matcher, site)
+    elif settings.is_disposable(entry):
+        matcher.coverage.excuse(entry)
+        matcher.findings.report.skipped.append(entry.path)
     elif _can_create(matcher, entry, if_trusted=True):
         matcher.coverage.leave(site, "build it in the target first, or pass its class in `trusted`")
     else:
@@ -179,13 +272,15 @@ def _create(matcher: Matcher, site: Site) -> None:
 
 
 def _take(matcher: Matcher, site: Site) -> None:
-    slot: Any = site.slot
+    kind, entry, holder = registry.kind_of(site.obj), site.entry, _attribute(site).holder
+    if entry and kind.is_container and site.may_change(kind) and kind.can_assign(site.obj, entry):
+        site = site._replace(slot=in_place.contents_of(site.obj))
     matcher.replace(site)
     if site.beside is not None:
         matcher.agenda.add(Turn.LAST, _put_beside, matcher, site._replace(obj=None))
-    kind, holder = slot.anchor.kind, slot.anchor.holder
     if matcher.takes_attributes:  # a setting may name code, such as a kernel to download
-        matcher.load(Stage.STATEFUL, {}, lambda _: kind.vet(holder), is_own_code=True)
+        vet = registry.kind_of(holder).vet
+        matcher.load(Stage.OPTIMIZERS, {}, lambda _: vet(holder), is_own_code=True)
 
 
 def _put_beside(matcher: Matcher, site: Site) -> None:

@@ -122,6 +122,14 @@ class Method(_Bound):
     def split(self, obj: Any) -> Parts:
         return Parts({"function": obj.__func__, "owner": obj.__self__}, {})
 
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
+        """A hook must not bring the training loop that it is bound to into the file."""
+        owner = obj.__self__
+        is_harmless = isinstance(owner, type) or trust.DEFAULT.name_of(type(owner))
+        if encoder.is_hidden and not (is_harmless or encoder.known(owner)):
+            name = getattr(obj, "__qualname__", "")
+            raise Unstorable(f"the method {name} of an object that is not in the tree")
+
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return types.MethodType(parts.items["function"], parts.items["owner"])
 
@@ -129,8 +137,8 @@ class Method(_Bound):
         return False
 
     def instead_of_object(self, parts: Parts) -> Any:
-        name = parts.items.get("function")
-        return name if isinstance(name, str) else None
+        function = parts.items.get("function")
+        return function if isinstance(function, (str, dict)) else None
 
 
 CALLABLE = Callable()

@@ -14,7 +14,7 @@ from ..._engine.walk import arrays_in, is_filled, walk
 from ..._file import flattened, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
-from ..._file.node import ATTRIBUTES, Node, malformed
+from ..._file.node import ATTRIBUTES, WITHHELD, Node, malformed
 from .. import state_dicts
 from . import identity_keys
 
@@ -51,6 +51,8 @@ class Comparison:
         self._is_flattened = flattened.is_flattened(matcher.file)
         self._originals: Originals | None = None
         self.fits = True
+        self.by_position: list[str] = []  # the optimizers with state in it
+        self.is_reordered = False  # a module in it has its keys in another order than the file
         self.lacks_keys = self.has_optimizer = False
         self.devices: dict[Node, str] = {}  # where the object's own arrays will be
 
@@ -69,8 +71,8 @@ class Comparison:
         """
         node, kind = entry.stored, registry.kind_of(current)
         is_selected = entry.selection is None or entry.selection.reaches(entry.path)
-        if node.type == "unsupported" or not is_selected:
-            return self._standing_for(current)
+        if node.type == "unsupported" or WITHHELD in node.attrs or not is_selected:
+            return self._matcher.stand_in(current)
         if is_filled(kind) and self._checks_shapes:
             return self._array(entry, current, path, is_fixed)
         if node.is_leaf:
@@ -107,12 +109,7 @@ class Comparison:
     ) -> Node:
         self._matcher.coverage.excuse(entry)
         self._matcher.findings.mismatched(path, saved, own, remedy)
-        return self._standing_for(current)
-
-    def _standing_for(self, value: Any) -> Node:
-        node = Node({"type": "unsupported"})
-        self._matcher.objects[node] = value
-        return node
+        return self._matcher.stand_in(current)
 
     def _array(self, entry: Entry, current: Any, path: str, is_fixed: bool) -> Node:
         matcher, node = self._matcher, entry.stored
@@ -126,6 +123,8 @@ class Comparison:
             return self._rejected(
                 entry, current, path, describe_node(node), describe(current), remedy
             )
+        if is_fixed:
+            matcher.arrays.convert(node, leaf.spec(current).dtype, path)
         device = matcher.placement.by_path([path]) or leaf.device(current)
         if leaf.device(current) == META:
             self._originals = self._originals or Originals(self._site.obj)
@@ -151,6 +150,9 @@ class Comparison:
             own.update({label: item for label, item in zip(labels, items, strict=True) if label})
         # Any other dict may be a table that grows, but a module's keys are fixed.
         is_fixed = _is_module_state(current)
+        if is_fixed and not self._is_flattened:
+            common = [name for name, _ in node.items() if name in own]
+            self.is_reordered |= common != [name for name in own if name in children]
         is_closed = (
             is_fixed
             and own.keys() != dict(node.items()).keys()
@@ -164,10 +166,11 @@ class Comparison:
                     child, value, here, needs_keys=is_nested, is_fixed=is_fixed
                 )
             elif self._is_flattened and flattened.leaves_nothing(value):
-                children[name] = self._standing_for(value)
+                children[name] = self._matcher.stand_in(value)
             elif is_closed or (needs_keys and self._needs_key(key)):
-                children[name] = self._standing_for(value)
-                if matcher.selects(paths.join(entry.path, name)):
+                children[name] = self._matcher.stand_in(value)
+                is_selected = matcher.selects(paths.join(entry.path, name))
+                if is_selected and not matcher.findings.excludes(here):
                     report.missing.append(here)
                     self.lacks_keys = True
         selected = dict(entry.links())
@@ -211,11 +214,7 @@ class Comparison:
         if saved != own:
             return f"for groups of {saved} parameters", f"for groups of {own}"
         if state and state.children:
-            self._matcher.findings.warn_of_positions(
-                path,
-                "save the optimizer itself beside its model, in place of the object that holds it, "
-                "to have them matched by path",
-            )
+            self.by_position.append(path)
         return None
 
     def _sequence(self, entry: Entry, current: Any, path: str, needs_keys: bool) -> Node:

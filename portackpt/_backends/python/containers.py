@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
-from ..._engine import registry
+from ..._engine import in_place, registry
 from ..._engine.agenda import Turn
 from ..._engine.decode import Decoder, is_hashable
 from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role, Unstorable, Value
 from ..._engine.match import Matcher
-from ..._engine.site import Site, Slot
+from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._engine.trust import DEFAULT
 from ..._engine.walk import holds_only_data, holds_state
@@ -22,7 +23,7 @@ from ..._file import atoms, flattened, names, paths
 from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, Node, holds_arrays
 from .. import state_dicts
-from . import attributes, identity_keys, objects, screening
+from . import attributes, context, identity_keys, objects, screening, settings
 
 _Line = tuple[str, Any, Any, Entry | None]
 _NO_STATE = ("reference", "callable", "unsupported")
@@ -71,6 +72,31 @@ class Container(Kind):
     def as_data(self) -> Kind:
         return _BuiltIn(self)
 
+    def can_assign(self, obj: Any, entry: Entry) -> bool:
+        """It keeps its class. But an empty one of another kind is only a placeholder."""
+        saved = registry.named(entry.type)
+        is_twin = saved is self and (entry.class_name is None) == (type(obj) is self.base)
+        is_alike = type(saved) is type(self) and saved.mutable and not entry.class_name
+        return self.mutable and (is_twin or (is_alike and len(obj) > 0))
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        """Past a subclass's own methods, as in `build`."""
+        items = registry.kind_of(saved).split(saved).items
+        self.base.clear(obj)
+        self._add(obj, items)
+        self._with_attributes(obj, Parts({}, self._extras(saved) if self._has_room(obj) else {}))
+
+    def is_saved(self, obj: Any, entry: Entry) -> bool:
+        node = entry.stored
+        length = math.prod(node.shape) if node.is_leaf else len(list(node.items()))
+        return len(obj) == length and settings.is_setting(obj) and context.is_saved(entry, obj)
+
+    def _has_room(self, obj: Any) -> bool:
+        return type(obj) is not self.base or self.base is collections.OrderedDict
+
+    def _add(self, obj: Any, items: dict[Any, Any]) -> None:
+        raise NotImplementedError
+
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
         yield from super().line_up(matcher, site)
         entry = site.entry
@@ -102,14 +128,18 @@ class _BuiltIn(Kind):
         return self._kind.blank(cls)
 
     def screen(self, cls: Any, parts: Parts) -> None:
-        self._kind.screen(cls, parts)
+        self._kind.screen(cls, _without_attributes(parts))
 
     def instead_of_object(self, parts: Parts) -> Any:
         return self._kind.instead_of_object(parts)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        extras = {name: each for name, each in parts.extras.items() if "attributes" not in name}
-        return self._kind.build(cls, blank, Parts(parts.items, extras))
+        return self._kind.build(cls, blank, _without_attributes(parts))
+
+
+def _without_attributes(parts: Parts) -> Parts:
+    extras = {name: each for name, each in parts.extras.items() if "attributes" not in name}
+    return Parts(parts.items, extras)
 
 
 class Mapping(Container):
@@ -119,12 +149,15 @@ class Mapping(Container):
             extras["factory"] = obj.default_factory
         return Parts(obj if type(obj) is dict else dict(self.base.items(obj)), extras)
 
-    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        if isinstance(blank, collections.OrderedDict):
-            for key, value in parts.items.items():
-                collections.OrderedDict.__setitem__(blank, key, value)
+    def _add(self, obj: Any, items: dict[Any, Any]) -> None:
+        if isinstance(obj, collections.OrderedDict):
+            for key, value in items.items():
+                collections.OrderedDict.__setitem__(obj, key, value)
         else:
-            dict.update(blank, parts.items)
+            dict.update(obj, items)
+
+    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        self._add(blank, parts.items)
         if self.base is collections.defaultdict:
             factory = parts.extras["factory"]  # only its name, if it is not trusted
             blank.default_factory = None if type(factory) is str else factory
@@ -153,12 +186,14 @@ class Mapping(Container):
 
     def match(self, matcher: Matcher, site: Site) -> None:
         if site.entry and type(site.obj) is dict and state_dicts.is_detached_state(site.obj):
-            warn(
-                f"{matcher.file.name}: {paths.shown(site.path)} is the state dict of an optimizer, "
-                "a scheduler or a scaler, and filling it does not restore that object; put the "
-                "object itself in the target, or call its load_state_dict afterwards"
+            matcher.coverage.excuse(site.entry)
+            matcher.findings.refuse(
+                f"{paths.shown(site.path)} is the state dict of an optimizer, a scheduler or a "
+                "scaler, and filling it would not restore that object; put the object itself in "
+                "the target"
             )
-        super().match(matcher, site)
+        else:
+            super().match(matcher, site)
 
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
         """A key that is a parameter or a module waits until that has been matched."""
@@ -186,18 +221,7 @@ def _is_irreplaceable(item: Any) -> bool:
     kind = registry.kind_of(item)
     if isinstance(kind, Value):
         return kind.name != "callable"
-    return isinstance(kind, (Mapping, Set, objects.Object)) and not holds_state(item)
-
-
-class _Items(Kind):
-    """All the items of a list at the root, where the list itself cannot be replaced."""
-
-    def get(self, obj: Any, key: Any) -> Any:
-        return obj
-
-    def put(self, obj: Any, key: Any, value: Any) -> None:
-        obj.clear()
-        obj.extend(value)
+    return kind.name == "frozenset"
 
 
 class Sequence(Container):
@@ -208,6 +232,9 @@ class Sequence(Container):
 
     def ordered(self, obj: Any) -> Iterable[Any]:
         return self.base.__iter__(obj)  # type: ignore[no-any-return]
+
+    def _add(self, obj: Any, items: dict[Any, Any]) -> None:
+        (set.update if self.base is set else self.base.extend)(obj, items.values())
 
     def split(self, obj: Any) -> Parts:
         extras = self._extras(obj)
@@ -271,7 +298,7 @@ class Sequence(Container):
         if not (entry and entry.is_intact and {entry.type, self.name} <= {"list", "deque"}):
             super().match(matcher, site)
         elif not holds_state(items):
-            matcher.replace(site if site.slot else site._replace(slot=Slot(_Items(), None, items)))
+            in_place.match(matcher, self, site)
         elif holds_only_data(items):
             self._match_data(matcher, site, entry)
         else:
@@ -283,7 +310,7 @@ class Sequence(Container):
         is_packed = entry.stored.is_leaf
         if is_packed or len(entry.children) != len(items):
             if matcher.takes_attributes:
-                slot = Slot(_Items(), None, items) if site.is_given else site.slot
+                slot = in_place.contents_of(items) if site.may_change(self) else site.slot
                 matcher.replace(site._replace(slot=slot))
                 return
             saved, own = len(entry.children), len(items)

@@ -14,11 +14,14 @@ from ..._engine import registry
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.match import Matcher
 from ..._engine.plan import Stage
-from ..._engine.site import Site
-from ..._engine.walk import admit_all, holds_state
+from ..._engine.site import HeldAs, Site
+from ..._engine.trust import Trust
+from ..._engine.walk import admit_all, holds_state, substitute
+from ..._file import names
 from ..._file.entry import Entry
 from ..._file.node import holds_arrays
-from . import screening
+from . import screening, settings
+from .class_code import Attribute, admit_helpers
 from .values import Record
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
@@ -134,6 +137,38 @@ class Object(Kind):
     def is_transparent(self, obj: Any) -> bool:
         return self.base is not None or dataclasses.is_dataclass(obj)
 
+    def admit(self, allowed: Trust, obj: Any) -> None:
+        super().admit(allowed, obj)
+        admit_helpers(allowed, obj)
+
+    def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
+        return Attribute(obj, str(key), outer if isinstance(outer, Attribute) else None)
+
+    def can_assign(self, obj: Any, entry: Entry) -> bool:
+        """Its class may have moved to another module."""
+        saved = (entry.class_name or "").rpartition(".")[2]
+        return entry.type == self.name and saved in ("", type(obj).__name__)
+
+    def shows_children(self, obj: Any) -> bool:
+        return not hasattr(type(obj), "__setstate__")
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        own, new = own_attributes(obj), own_attributes(saved)
+        if self.shows_children(obj):
+            for name in own.keys() - new.keys():
+                object.__delattr__(obj, name)
+        else:  # `__setstate__` may bind methods, and blank what `__getstate__` left out
+            substitute(new, {id(saved): obj})
+            lost = [key for key, value in new.items() if value is None and key in own]
+            new.update({key: own[key] for key in lost if self._is_transient(obj, key)})
+        for name, value in new.items():
+            set_attribute(obj, name, value)
+
+    def is_borrowed(self, site: Site) -> bool:
+        """A class's one instance belongs to the process, as does a state that all share."""
+        own = (site.obj, getattr(site.obj, "__dict__", site.obj))
+        return any(value is each for value in vars(type(site.obj)).values() for each in own)
+
     def has_other_state(self, obj: Any, entry: Entry | None) -> bool:
         """Whether the file has arrays for it that only its `__setstate__` can make sense of."""
         if not (entry and entry.type == "object" and hasattr(type(obj), "__setstate__")):
@@ -152,20 +187,27 @@ class Object(Kind):
             matcher.match_children(self, site)
             return
 
-        def take(values: dict[Any, Any]) -> None:
-            for name, value in own_attributes(values[0]).items():
-                set_attribute(obj, name, value)
-
         admit_all(matcher.trust, obj)
         matcher.coverage.consume(entry)
         matcher.findings.restored(site.path, entry.path)
-        matcher.load(Stage.STATEFUL, {0: entry}, take)
+        matcher.load(Stage.STATEFUL, {0: entry}, lambda values: self.assign(obj, values[0]))
 
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
-        """Without the attributes that `__getstate__` leaves out."""
+        """Without the attributes that `__getstate__` leaves out, and with those made late."""
         for name, key, child, entry in super().line_up(matcher, site):
             if entry or not site.entry or not self._is_transient(site.obj, key):
                 yield name, key, child, entry
+        own = own_attributes(site.obj)
+        admit_helpers(matcher.trust, site.obj)
+        for name, entry in site.entry.children.items() if site.entry else ():
+            key = names.unescape(name)
+            if key in own or not Attribute(site.obj, key).is_late:
+                continue
+            if settings.is_disposable(entry):
+                matcher.coverage.excuse(entry)
+                matcher.findings.report.skipped.append(entry.path)
+            else:
+                yield name, key, None, entry
 
     def _is_transient(self, obj: Any, key: Any) -> bool:
         try:

@@ -39,6 +39,12 @@ def is_vacant(value: Any) -> bool:
     )
 
 
+def is_disposable(entry: Entry) -> bool:
+    """Whether it is an object that is made whenever it is needed, and carries nothing over."""
+    name = entry.class_name or ""
+    return name.endswith("Logger") or name.startswith("torch.distributions.")
+
+
 def is_saved(entry: Entry, value: Any) -> bool:
     """A quick look at a scalar, since nearly all are as they were saved."""
     own, node = atoms.ENCODERS[type(value)](value), entry.stored

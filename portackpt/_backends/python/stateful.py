@@ -14,6 +14,7 @@ from ..._engine.match import Matcher
 from ..._engine.plan import Stage
 from ..._engine.site import Site
 from ..._engine.survey import Survey
+from ..._engine.walk import walk
 from ..._file import paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
@@ -91,6 +92,8 @@ class HasState(Kind):
             matcher.coverage.excuse(entry)
             matcher.findings.report.restored.remove(site.path)
             return
+        for path in comparison.by_position:
+            _check_positions(matcher, site, path, is_reordered=comparison.is_reordered)
         kept = {}
         if isinstance(current, Mapping):
             stored = {name for name, _ in edited.items()}
@@ -120,6 +123,19 @@ class HasState(Kind):
         if adapt:
             adapt(state)
         self.load_state(obj, state)
+
+
+def _check_positions(matcher: Matcher, site: Site, path: str, *, is_reordered: bool) -> None:
+    """For an optimizer that is saved only inside the state dict of the object that holds it."""
+    held = [visit for visit in walk(site.obj) if visit.kind.name in ("optimizer", "tensor")]
+    optimizers = [visit.obj for visit in held if visit.kind.name == "optimizer"]
+    if optimizers and all(id(each) in matcher.done for each in optimizers):
+        return  # each is in the target too, and has the last word
+    remedy = "save the optimizer itself beside its model, in place of the object that holds it"
+    if is_reordered or any(id(visit.obj) in matcher.arrays.moved for visit in held):
+        matcher.findings.reordered(path, f"declare them in the saved order, and then {remedy}")
+    else:
+        matcher.findings.warn_of_positions(path, f"{remedy}, to have them matched by path")
 
 
 def _is_object(entry: Entry) -> bool:

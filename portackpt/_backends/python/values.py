@@ -16,6 +16,7 @@ from typing import Any
 
 from ..._engine.kind import Atom, Kind, Parts, Types, Unstorable, Value
 from ..._file import atoms
+from ..._file.entry import Entry
 
 # Python's division and gcd take quadratic time.
 MOST_BITS = 1 << 16
@@ -51,6 +52,12 @@ class Record(Value):
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return self._make(**parts.items)
+
+    def can_assign(self, obj: Any, entry: Entry) -> bool:
+        return self._is_shared and entry.type == self.name
+
+    def assign(self, obj: Any, saved: Any) -> None:
+        obj[:] = saved
 
     def is_stored_once(self, parts: Parts) -> bool:
         return self._is_shared

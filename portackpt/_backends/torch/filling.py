@@ -85,13 +85,11 @@ def check_target(tensor: torch.Tensor, path: str) -> None:
             "directory of shards with torch.distributed.checkpoint.load and "
             "portackpt.distributed.StorageReader"
         )
-    if _has_memory(tensor) and tensor.numel():
-        end = tensor.storage_offset() + span(tensor.shape, tensor.stride())
-        if end * tensor.itemsize > tensor.untyped_storage().nbytes():
-            raise UnsupportedError(
-                f"{paths.shown(path)} has no memory, since its storage was freed, as offloading "
-                "does; restore before offloading"
-            )
+    if _has_memory(tensor) and copies.is_freed(tensor):
+        raise UnsupportedError(
+            f"{paths.shown(path)} has no memory, since its storage was freed, as offloading "
+            "does; restore before offloading"
+        )
 
 
 def plan(matcher: Matcher, fill: Fill) -> Fill:
@@ -123,7 +121,8 @@ def _plan_subclass(matcher: Matcher, fill: Fill) -> Fill:
     """With the context that it was saved with, its inner tensors are filled like any others."""
     entry, tensor, path = fill[:3]
     if not entry.is_whole:
-        matcher.findings.refuse(f"`select` takes a part of the tensor {path}; select all of it")
+        option = "exclude" if entry.is_selected else "select"
+        matcher.findings.refuse(f"`{option}` takes a part of the tensor {path}; {option} all of it")
     if subclasses.is_filled_directly(entry, tensor):
         for _, inner in subclasses.inner_pairs(entry.stored, tensor):
             check_target(inner, path)
@@ -281,6 +280,14 @@ def _try_out(matcher: Matcher, overlapping: list[tuple[Fill, int]], end: int) ->
         if not torch.equal(_bytes_of(view), expected):
             matcher.findings.tied(overlapping[index][0].path, overlapping[-1][0].path)
             return
+
+
+def has_values(matcher: Matcher, entry: Entry, tensor: torch.Tensor) -> bool:
+    if not (entry.stored.is_dense and _has_memory(tensor) and tensor.shape == entry.stored.shape):
+        return False
+    leaf = registry.leaf("tensor", "a tensor")
+    saved = matcher.read_now(Entry(entry.file, entry.node, entry.path), leaf).detach()
+    return torch.equal(_bytes_of(saved.to(tensor.dtype)), _bytes_of(tensor.detach()))
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

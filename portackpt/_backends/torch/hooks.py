@@ -13,8 +13,11 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
+from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Unstorable
+from ..._engine.registry import kind_of
 from ..._engine.site import Site
+from ..._engine.walk import walk
 from .. import transformers
 from ..python.callables import Callable
 from ..python.values import Record
@@ -66,6 +69,10 @@ class Id(Kind):
         return RemovableHandle(OrderedDict()).id
 
 
+def _is_around_a_hook(obj: Any) -> bool:
+    return (kind := kind_of(obj)).is_container or kind.name in ("partial", "load_hook")
+
+
 class Hooks(Kind):
     name = "hooks"
     base = HookTable
@@ -78,6 +85,14 @@ class Hooks(Kind):
             if not transformers.installs_again(hook)
         ]
         return Parts(dict(enumerate(pairs)), {})
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
+        """A hook may be the training loop, or be bound to it. That is no part of the model."""
+        for _, each, kind, _ in walk(list(obj.table.values()), enters=_is_around_a_hook):
+            is_object = kind.mutable and not (kind.is_container or encoder.known(each))
+            if is_object and any(visit.obj is encoder.holder for visit in walk(each)):
+                why = f"a {type(each).__qualname__} that holds the model, and is not in the tree"
+                encoder.leave_out(each, why)
 
     def blank(self, cls: Any) -> Any:
         return OrderedDict()

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..._engine import registry
 from ..._engine.encode import Encoder, Markers
@@ -22,7 +21,7 @@ from ..._errors import warn
 from ..._file import atoms, paths
 from ..._file.node import OBJECT, VALUE, Node
 from ..python.stateful import STATEFUL, Stateful
-from . import loader_parts
+from . import loader_parts, torch_private
 from .loader_parts import Part, unwrapped
 
 LOST_PLACE = ".lost_place"
@@ -140,7 +139,7 @@ def _is_within_epoch(obj: Any) -> bool:
 def _iterators_of(loader: Any) -> Iterator[dict[str, Any]]:
     """The attributes of each. The loader does not know them, but they refer to its sampler."""
     for holder in gc.get_referrers(loader._index_sampler):
-        own = vars(holder) if issubclass(type(holder), _BaseDataLoaderIter) else holder
+        own = vars(holder) if issubclass(type(holder), torch_private.LoaderIterator) else holder
         if type(own) is dict and {"_index_sampler", "_num_yielded"} <= own.keys():
             yield own
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -189,28 +188,33 @@ class Tensors(Leaf):
     def is_trained(self, array: Any) -> bool:
         return isinstance(array, nn.Parameter) or bool(array.requires_grad and array.is_leaf)
 
-    def is_parameter(self, matcher: Matcher, array: Any) -> bool:
-        """An input that needs a gradient looks the same, so the optimizers have to tell."""
-        if isinstance(array, nn.Parameter) or not self.is_trained(array):
-            return isinstance(array, nn.Parameter)
-        if id(array) in matcher.notes.get("optimized", ()):
+    def is_parameter(self, matcher: Matcher, site: Site) -> bool:
+        """An input that needs a gradient looks the same, and so does another model's parameter."""
+        held_as = site.held_as
+        if id(site.obj) in matcher.notes.get("optimized", ()) or held_as is None:
             return True
-        if "optimized elsewhere" not in matcher.notes:  # by an optimizer that is not in the target
-            found = (
-                each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
-            )
-            groups = (group for each in found for group in vars(each).get("param_groups", ()))
-            matcher.notes["optimized elsewhere"] = {id(p) for g in groups for p in g["params"]}
-        return id(array) in matcher.notes["optimized elsewhere"]
+        if isinstance(site.obj, nn.Parameter) and not site.as_attribute:
+            return True  # an object in the tree holds it
+        return held_as.is_made_with("requires_grad", "requires_grad_", "Parameter")
 
-    def is_reusable(self, array: Any) -> bool:
-        return (
-            self.class_of(array) in (None, torch.Tensor)
-            and not (self.is_trained(array) or array.grad_fn or identity.attributes_of(array))
-            and copies.is_ordinary(array)
-            and not (array.is_meta or array.is_inference() or array.is_conj() or array.is_neg())
-            and torch_private.has_private_memory(array)
-        )
+    def has_values(self, matcher: Matcher, entry: Entry, array: Any) -> bool:
+        return filling.has_values(matcher, entry, array)
+
+    def on_the_host(self, array: Any) -> Any:
+        if type(array) not in identity.PLAIN_CLASSES or not array.is_cpu:
+            return None
+        try:
+            return array.detach().numpy()
+        except (TypeError, RuntimeError):  # NumPy has no such dtype or layout
+            return None
+
+    def from_the_host(self, values: Any) -> Any:
+        return torch.from_numpy(values)
+
+    def is_finite(self, array: Any) -> bool:
+        if array.itemsize < 2 or not array.numel():  # torch has no such kernel for these
+            return False
+        return all(bound.isfinite() for bound in array.aminmax())
 
     def converter(self, node: Node, array: Any) -> Callable[[Any], Any] | None:
         return torch.Tensor.requires_grad_ if array.requires_grad and array.is_leaf else None

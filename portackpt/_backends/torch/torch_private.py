@@ -6,7 +6,6 @@ Each name has a test in tests/backends/test_torch_private.py. The keys of state 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import inspect
 import sys
@@ -19,7 +18,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys, _WrappedHook
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+LoaderIterator: Any = _BaseDataLoaderIter
 WrappedHook: Any = _WrappedHook
 IncompatibleKeys: Any = _IncompatibleKeys
 
@@ -44,6 +45,7 @@ WEIGHT_NAMES_BY_LAYER = "_all_weights"
 # What a module overrides to load and save its own entries.
 LOAD_METHOD = "_load_from_state_dict"
 SAVE_METHOD = "_save_to_state_dict"
+MOVE_METHOD = "_apply"  # and this one, to take other tensors along in `to`
 
 OPTIMIZER_HOOK_TABLES = frozenset(
     f"_optimizer_{event}_{when}_hooks"
@@ -363,25 +365,3 @@ def reduce_tensor(tensor: torch.Tensor, storage: object, *, is_typed: bool) -> t
     if not vars(tensor):
         return rebuild, arguments
     return torch._tensor._rebuild_from_type_v2, (rebuild, torch.Tensor, arguments, vars(tensor))
-
-
-def _users_of(storage: torch.UntypedStorage) -> int:
-    if hasattr(torch._C, "_storage_Use_Count"):
-        return int(torch._C._storage_Use_Count(storage._cdata))
-    # torch 2.6 binds that only in its CUDA builds. There the count follows the object's vtable.
-    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-def has_private_memory(tensor: torch.Tensor) -> bool:
-    """Whether nothing but this Python object leads to the tensor's memory.
-
-    Memory from NumPy, a mapped file or another library cannot be resized, which gives it away.
-    """
-    storage = tensor.untyped_storage()
-    return bool(
-        tensor._use_count() == 1  # type: ignore[attr-defined]
-        and _users_of(storage) == 2  # the tensor and `storage`
-        and storage.resizable()
-        and not (tensor.is_cpu and storage.is_shared())
-        and not weakref.getweakrefcount(tensor)
-    )

@@ -149,24 +149,61 @@ class Mapped(Attributes):
             return {"table": torch.from_numpy(table)}
 
 
-class Numbers(Attributes):
-    """Under a module, these stay the target's unless restore is told to take them."""
+class Tally:
+    """Its methods say which numbers are state, and its constructor which are settings."""
 
-    holders = ("module", "child", "helper", "object")
+    def __init__(self, rate, start):
+        super().__init__()
+        self.rate, self.label = rate, f"at {rate}"
+        self.seen, self.decay, self.is_odd, self.means, self.sum = 0, rate, False, [], start
+        self.phase = 0
 
-    def start(self):
-        self.is_exact = self.kind == "object" or takes_attributes(self.run.case)
-        return {"seen": 100 * self.run.is_twin, "label": self.run.side, "sum": self.random("", 2)}
+    def count(self, batch):
+        self.seen += len(batch)
+        self.decay = max(0.1, self.decay * 0.9)
+        self.is_odd = not self.is_odd
+        self.means.append(batch.mean().item())
+        self.sum += batch.mean()
+
+
+class TallyModule(Tally, nn.Module):
+    pass
+
+
+class Numbers(Part):
+    """Counters and flags go on. The twin may differ in a setting, or in a number from outside."""
+
+    STATE = "seen", "decay", "is_odd", "means", "sum"
+
+    def build(self):
+        kind = self.pick("holder", ["module", "child", "helper", "object"])
+        is_changed = self.pick("changes a setting", [False, True])
+        cls = TallyModule if kind in ("module", "child") else Tally
+        holder = cls(0.25 if is_changed and self.run.is_twin else 0.5, self.random("sum", 2))
+        self.takes_all = kind == "object" or takes_attributes(self.run.case)
+        self.has_phase = self.pick("sets a number from outside", [False, False, True])
+        self.is_exact = self.takes_all or not (is_changed or self.has_phase)
+        holder.phase = int(self.has_phase and not self.run.is_twin)
+        self.own, self.means = holder, holder.means
+        where = "model" if kind in ("child", "helper") else "tree"
+        self.holder = self.run.place(self.name, holder, where)
+        if self.has_phase and not self.takes_all:
+            self.run.unexplained.append(f"**/{self.name}/phase")
 
     def step(self, batch):
-        self.holder().seen += len(batch)
-        self.holder().sum += batch.mean()
+        self.own.count(batch)
+
+    def values(self):
+        assert self.holder() is self.own
+        assert self.own.means is self.means
+        return {key: getattr(self.own, key) for key in (*self.STATE, "rate", "label", "phase")}
 
     def take(self, saved):
-        if self.is_exact:
-            super().take(saved)
-        else:
-            self.holder().sum = copied(saved.holder().sum)
+        for key, value in copied(saved.values()).items():
+            if key == "means":
+                self.means[:] = value
+            elif self.takes_all or key in self.STATE:
+                setattr(self.own, key, value)
 
 
 PARTS = {

@@ -111,6 +111,16 @@ def _reference(saved, folder):
     return results[1]
 
 
+def _check_refusal(twin, file, options):
+    before = twin.values()
+    try:
+        portackpt.restore(twin.tree, file, **options)
+    except portackpt.MismatchError:
+        _compare("a refusal changed the run", before, twin.values())
+    else:
+        raise Failure("not refused", ", ".join(twin.unexplained))
+
+
 def check(case):
     """Raises a `Failure` unless the case restores cleanly and goes on bit for bit."""
     with tempfile.TemporaryDirectory() as folder:
@@ -127,6 +137,9 @@ def check(case):
         options = {"rename": twin.rename} if twin.rename else {}
         if takes_attributes(case):
             options["attributes"] = True
+        if twin.unexplained:
+            _check_refusal(twin, file, options)
+            options["exclude"] = twin.unexplained
         _call("restore", lambda: portackpt.restore(twin.tree, file, **options))
         _check_canaries(twin)
         _compare("wrong values", restored, _call("reading back", twin.values))

@@ -41,6 +41,7 @@ class Run:
         self.canaries = {}  # by name: something of the caller's, and a copy of it
         self.in_place = {}  # by name: a function that finds a tensor which must keep its memory
         self.rename = {}
+        self.unexplained = []  # globs for what restore has to refuse until it is excluded
         self.width = self.pick("width", [2, 3, 4, 8, 48])
         self.tree = {"step": 0}
         self._build_model()

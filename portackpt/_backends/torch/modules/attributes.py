@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...._engine import registry, trust
+from ...._engine.agenda import Turn
 from ...._engine.findings import NOTHING
 from ...._engine.kind import Kind
 from ...._engine.leaf import Fill
@@ -16,9 +17,10 @@ from ...._file import names, paths
 from ...._file.descriptions import with_article
 from ...._file.entry import Entry
 from ...._file.node import OBJECT, holds_arrays
-from ...python import attributes
+from ...python import attributes, policy
+from ...python.class_code import Attribute
 from ...python.screening import library_methods
-from .. import torch_private
+from .. import hooks, torch_private
 from . import structure
 
 _AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
@@ -42,9 +44,8 @@ def match(
     if entry:
         saved.update((name, child) for name, child in entry.children.items() if child.is_attribute)
         _compare_classes(matcher, kind, site, entry)
-        if (hooks := entry.stored.at(f"{OBJECT}/.hooks")) and holds_arrays(hooks):
-            where = paths.join(site.path, ".hooks")
-            matcher.findings.lost(where, "hooks that hold arrays", "its own hooks", _AS_ATTRIBUTE)
+        if (tables := entry.stored.at(f"{OBJECT}/.hooks")) and holds_arrays(tables):
+            matcher.agenda.add(Turn.LAST, _compare_hooks, matcher, site, Entry(entry.file, tables))
     methods = library_methods(module.__class__)
     own = {
         key: value
@@ -62,6 +63,13 @@ def match(
     attributes.match_all(matcher, kind, site, own, saved | as_state)
 
 
+def _compare_hooks(matcher: Matcher, site: Site, saved: Entry) -> None:
+    own = hooks.take_tables(dict(vars(site.obj)), structure.HOOK_TABLES).get("hooks")
+    if not matcher.arrays.has_values(saved, own):
+        where = paths.join(site.path, ".hooks")
+        matcher.findings.lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE)
+
+
 def _compare_classes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
     if entry.class_name is not None:
         saved = entry.class_name.rpartition(".")[2]
@@ -73,14 +81,16 @@ def _compare_classes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> 
 def _match_buffer(
     matcher: Matcher, site: Site, key: str, own: dict[str, Any], saved: dict[str, Entry]
 ) -> None:
-    """One that is not persistent is left alone, unless it is asked for or would have no data."""
+    """One that is not persistent is left alone, unless it is state or would have no data."""
     module: nn.Module = site.obj
     entry: Any = site.entry
     buffer, name = torch_private.buffers(module).get(key), names.escape(key)
     is_meta = buffer is not None and buffer.is_meta
-    if not (
-        is_meta or (matcher.takes_attributes and matcher.selects(paths.join(entry.path, name)))
-    ):
+    held_as = Attribute(module, key)
+    is_taken = matcher.takes_attributes or (
+        not matcher.keeps_attributes and policy.is_state(held_as)
+    )
+    if not (is_meta or (is_taken and matcher.selects(paths.join(entry.path, name)))):
         return
     parts = entry.link(OBJECT)
     stored = parts.link(name) if parts else None
@@ -88,9 +98,13 @@ def _match_buffer(
     if stored:
         stored = stored.resolved()
         stored.path = paths.join(entry.path, name)
-    if stored and buffer is not None and matcher.arrays.can_take(leaf, stored.node, buffer):
+    if (
+        stored
+        and buffer is not None
+        and matcher.arrays.can_take(leaf, stored.node, buffer, held_as)
+    ):
         matcher.arrays.fill(leaf, Fill(stored, buffer, path))
     elif is_meta:
         matcher.findings.differs(path, NOTHING, "a meta tensor")
-    elif stored:
+    elif stored and (matcher.takes_attributes or held_as.is_assigned):
         own[key], saved[name] = buffer, stored

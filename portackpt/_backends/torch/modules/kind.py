@@ -18,6 +18,7 @@ from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.node import Node
 from ... import transformers
+from ...python import class_code
 from ...state_dicts import SavedModule
 from .. import hooks, torch_private
 from . import matching, screening, view
@@ -133,9 +134,12 @@ class Module(SavedModule):
     def renames_keys(self, obj: Any) -> bool:
         return bool(getattr(obj, torch_private.LOAD_PRE_HOOKS))
 
+    def caches(self, obj: Any) -> set[str]:
+        return set(getattr(obj, torch_private.NON_PERSISTENT, ()))
+
     def is_borrowed(self, site: Site) -> bool:
-        """A module that keeps another in a list, not as a child, means to leave it alone."""
-        return site.slot is not None and site.slot.anchor.kind is self
+        """One that is kept in a list, not as a child, is meant to be left alone."""
+        return site.is_item or (site.slot is not None and site.slot.kind.stateful)
 
     def copies_itself(self, obj: Any) -> bool:
         return hasattr(self.class_of(obj), "__deepcopy__")
@@ -156,3 +160,5 @@ class Module(SavedModule):
 
 
 MODULE = Module()
+class_code.LOAD_CODE.update((torch_private.LOAD_METHOD, "set_extra_state"))
+class_code.PLUMBING.add(torch_private.MOVE_METHOD)

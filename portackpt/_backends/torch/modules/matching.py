@@ -23,6 +23,7 @@ from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import INFO, OBJECT
 from ... import accelerate, transformers
+from ...python.class_code import Attribute
 from ...python.comparison import Originals
 from ...state_dicts import as_dict
 from .. import dtypes, filling, torch_private
@@ -111,7 +112,11 @@ class _ModuleMatch:
         order.check_later(self._matcher, self._tensors, self._saved)
 
     def _match_attributes(self) -> None:
-        matcher, other_mode = self._matcher, set[str]()
+        matcher, other_mode = (
+            self._matcher,
+            self._matcher.notes.setdefault("in another mode", set()),
+        )
+        held_as: dict[str, Any] = {"": self._site.held_as}
         first = next(iter(self._tensors.values()), self._site.beside)
         as_state: dict[str, dict[str, Entry]] = {prefix: {} for prefix in self._mounts}
         for key in [key for key in self._saved if key not in self._tensors]:
@@ -131,16 +136,21 @@ class _ModuleMatch:
                 )
             if entry and entry.type == "module" and entry.node:
                 matcher.objects[entry.node] = module
+            above, name = structure.split_key(prefix[:-1], self._mounts)
+            parent = self._mounts[above].module
+            held_as.setdefault(prefix, Attribute(parent, name, held_as[above]))
             if id(module) in matcher.done:
                 continue
             matcher.done.add(id(module))
             # A model in another mode is one difference, not one for each layer.
-            parent = structure.split_key(prefix[:-1], self._mounts)[0]
             if entry and entry.node and (mode := entry.node.at(f"{OBJECT}/training")):
-                other_mode.update([prefix] if mode.data != bytes([bool(module.training)]) else ())
-            is_repeat = bool(prefix) and parent in other_mode and not matcher.takes_attributes
+                other_mode.update(
+                    [id(module)] if mode.data != bytes([bool(module.training)]) else ()
+                )
+            is_repeat = bool(prefix) and id(parent) in other_mode and not matcher.takes_attributes
             beside = next(iter(structure.state_tensors(module).values()), first)
             site = Site(module, path, None, entry, self._keys.nearest(prefix), beside=beside)
+            site = site._replace(held_as=held_as[prefix])
             attributes.match(matcher, self._kind, site, as_state[prefix], mode=not is_repeat)
 
     def _pass_by_obsolete_keys(self) -> None:
@@ -225,12 +235,7 @@ class _ModuleMatch:
         """Plan for what will happen. Returns the entries whose values the load code gets."""
         matcher, findings = self._matcher, self._matcher.findings
         for key, (saved, _) in list(outcome.misfits.items()):
-            own = self._tensors.get(key)
-            if (
-                saved
-                and own is not None
-                and matcher.arrays.can_take(self._leaf, self._saved[saved].node, own)
-            ):
+            if saved and key in self._tensors and self._can_take(key, self._saved[saved]):
                 outcome.arrives[key] = outcome.misfits.pop(key)[0]
         dropped = {self._reject(key, *misfit) for key, misfit in outcome.misfits.items()}
         for key, saved in outcome.arrives.items():
@@ -258,6 +263,15 @@ class _ModuleMatch:
             if not (key in created or self._is_left_out(key)):
                 matcher.lacks(self._tensors.get(key), self._path_of(key), self._keys.nearest(key))
         return handed
+
+    def _can_take(self, key: str, entry: Entry) -> bool:
+        """A buffer that its module's methods extend, such as a queue, takes the saved length."""
+        prefix, name = structure.split_key(key, self._mounts)
+        arrays, tensor = self._matcher.arrays, self._tensors[key]
+        held_as = Attribute(self._mounts[prefix].module, name)
+        return arrays.can_take(self._leaf, entry.node, tensor) or (
+            held_as.is_updated and arrays.can_take(self._leaf, entry.node, tensor, held_as)
+        )
 
     def _create_buffer(self, key: str) -> bool:
         """One that is registered as None, to be set on first use."""
@@ -298,11 +312,7 @@ class _ModuleMatch:
         if entry is not None or self._saved:
             matcher.findings.restored(path, entry.path if entry else path)
         is_like = entry is not None and self._leaf.is_like(entry, tensor)
-        if (
-            entry is None
-            or saved is None
-            or not (is_like or matcher.arrays.can_take(self._leaf, entry.node, tensor))
-        ):
+        if entry is None or saved is None or not (is_like or self._can_take(key, entry)):
             matcher.arrays.note_source(
                 self._leaf, entry or Entry(matcher.file, None, path), tensor, path
             )

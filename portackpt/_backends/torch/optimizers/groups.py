@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from ...._engine.match import Matcher
-from ...._engine.site import Slot
+from ...._errors import MismatchError
 from ...._file import paths
 from ...._file.entry import Entry
 from ...._file.node import Node, malformed
 from ...._printable import listed
-from ...python.containers import DICT
-from ..tensors import TENSOR
 from .members import Pairing
 from .state import core_of, groups_of
 
@@ -35,6 +33,12 @@ def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> li
         for children in [group.children or {}]
     }
     groups = matcher.read_now(Entry(matcher.file, Node({"type": "list"}, storable), path))
+    if any(isinstance(g, dict) and isinstance(g.get("params"), dict) for g in groups):
+        raise MismatchError(
+            f"{path} has dicts in place of lists, as a copy made path by path with a Writer has, "
+            "so it is no longer an optimizer; copy the original with `portackpt convert`, or leave "
+            "the optimizer out of the target"
+        )
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
         raise malformed(path, "it is not a list of parameter groups")
     if (core := core_of(optimizer)) is None:
@@ -106,7 +110,7 @@ class GroupMatch:
             where = paths.join(path, f"param_groups/{number}")
             matcher.findings.differs(where, there, here)
             is_left_to_select = (
-                not matcher.selects("")
+                matcher.selection is not None
                 and unselected.issuperset(only_saved)
                 and pairs.keys().isdisjoint(only_own)
             )
@@ -118,7 +122,6 @@ class GroupMatch:
 def merged_options(
     own: GroupOptions,
     saved: GroupOptions,
-    defaults: GroupOptions,
     filled: Container[int],
     made: dict[int, Any],
 ) -> GroupOptions:
@@ -135,19 +138,5 @@ def merged_options(
             new[name] = made[id(value)]
         else:
             values = torch.as_tensor(value, dtype=own[name].dtype, device="cpu").detach()
-            room = (
-                own[name] if _is_private(own, name, defaults) else own[name].new_empty(values.shape)
-            )
-            new[name] = made[id(value)] = room.resize_(values.shape).copy_(values)
+            new[name] = made[id(value)] = values.to(own[name].device, copy=True)
     return own | {name: value for name, value in new.items() if name not in _OWN_OPTIONS}
-
-
-def _is_private(group: GroupOptions, name: str, defaults: GroupOptions) -> bool:
-    """Then it is filled, since a captured CUDA graph may have its address."""
-    is_default = defaults.get(name) is group[name]
-    if is_default:
-        defaults[name] = None
-    is_private = Slot(DICT, name, group).is_private() and TENSOR.is_reusable(group[name])
-    if is_default:
-        defaults[name] = group[name]
-    return is_private

@@ -25,7 +25,7 @@ class OptimizerLoading(NamedTuple):
     filled: set[int]  # the ids of options that are filled, as parts of the tree
 
     def drop_state(self, _: object) -> None:
-        """Or it would be moved to the new device first."""
+        """That makes room for the new state, and spares moving the old to another device."""
         parameters = state.parameters_of(self.optimizer)
         for index in self.restored:
             self.optimizer.state.pop(parameters[index], None)
@@ -61,13 +61,11 @@ class OptimizerLoading(NamedTuple):
             else:
                 states[key] = _copied(value, parameters[key]) if id(value) in used else value
                 used.add(id(value))
-        numbers, defaults = iter(range(len(parameters))), getattr(optimizer, "defaults", {})
+        numbers = iter(range(len(parameters)))
         saved, made, merged = dict(enumerate(self.options)), dict[int, Any](), []
         with torch.inference_mode(False), torch.no_grad():
             for number, own in enumerate(state.groups_of(optimizer)):
-                options = groups.merged_options(
-                    own, saved.get(number) or {}, defaults, self.filled, made
-                )
+                options = groups.merged_options(own, saved.get(number) or {}, self.filled, made)
                 merged.append({**options, "params": [next(numbers) for _ in own["params"]]})
         state.hand_over(optimizer, {"state": states, "param_groups": merged, **rest})  # type: ignore[dict-item]
 

@@ -15,14 +15,14 @@ from ...._engine.kind import Kind
 from ...._engine.match import Matcher
 from ...._engine.placement import COUNTERS
 from ...._engine.plan import Stage
-from ...._engine.site import Site, Slot
+from ...._engine.site import Site
 from ...._engine.walk import admit_all
 from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
 from ...python import attributes
-from ...python.containers import DICT
+from ...python.class_code import admit_helpers
 from ...python.objects import OBJECT, own_attributes
 from .. import layout, torch_private
 from . import devices, flat, groups, state
@@ -34,6 +34,10 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
     entry: Any = site.entry
     if entry.type in ("optimizer", "stateful") and entry.node:
         matcher.objects[entry.node] = site.obj
+    for each in (site.obj, *state.inner_optimizers(site.obj)):
+        admit_helpers(matcher.trust, each)
+    options = (o for group in state.groups_of(site.obj) for o in group.items())
+    admit_all(matcher.trust, [value for name, value in options if name != "params"])
     matcher.notes.setdefault("optimized", set()).update(map(id, state.parameters_of(site.obj)))
     matcher.agenda.add(
         Turn.OPTIMIZERS, _OptimizerMatch(matcher, site.obj, entry.contents, site.path).run
@@ -43,14 +47,15 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
 
 
 def _match_attributes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
-    """Its helper objects describe the process, as a wrapper's do, unless they hold arrays."""
+    """A wrapper's helper objects describe the process, unless they hold arrays."""
     saved = {
         n: e for n, e in entry.attributes().items() if n not in torch_private.OPTIMIZER_MACHINERY
     }
     own = {}
     for key, value in own_attributes(site.obj).items():
         found, its_kind = saved.get(names.escape(key)), registry.kind_of(value)
-        if found and (its_kind.name != OBJECT.name or holds_arrays(found.stored)):
+        is_process = kind.name != "optimizer" and its_kind.name == OBJECT.name
+        if found and (not is_process or holds_arrays(found.stored)):
             own[key] = value
         elif its_kind.name == "optimizer" and not state.overrides_load(site.obj):
             own[key] = value  # so that the report says that the file lacks it
@@ -92,9 +97,8 @@ class _OptimizerMatch:
         }
         is_reordered = any(index != number for index, number in self._pairing.pairs.items())
         if is_reordered and any(holds_arrays(each.stored) for each in rest.values()):
-            matcher.findings.warn_of_positions(
-                self._path, "keep its other state in `state` instead"
-            )
+            remedy = "pass them in the saved order, and then keep all its tensors in `state`"
+            matcher.findings.reordered(self._path, remedy)
         self._plan(rest, [None if source is None else self._groups[source] for source in sources])
 
     def _reject(self, saved: str, current: str) -> None:
@@ -105,9 +109,10 @@ class _OptimizerMatch:
         selection = self._matcher.selection
         for path in wholes if selection else ():
             if selection and selection.reaches(path) and not selection.takes(path):
+                option = "exclude" if selection.selects(path) else "select"
                 self._matcher.findings.refuse(
-                    f"`select` takes a part of {path}, which can only be restored whole; select "
-                    "all of it, or read that part with `load`"
+                    f"`{option}` takes a part of {path}, which can only be restored whole; "
+                    f"{option} all of it, or read that part with `load`"
                 )
                 return
 
@@ -133,12 +138,18 @@ class _OptimizerMatch:
             number
             for number, member in enumerate(pairing.saved)
             if not matcher.selects(member.state_path)
-            or (is_partial and member.known_by == "path" and not matcher.selects(member.key))
+            or (
+                member.known_by == "path"
+                and not matcher.selects(member.key)
+                and (is_partial or matcher.selects(""))
+            )
         }
         for index, parameter in enumerate(pairing.parameters):
             path = paths.join(self._path, f"state/{pairing.label(index)}")
             is_failed = id(parameter) in matcher.arrays.rejected
-            is_left_fresh = is_partial and not restored[index] and not is_failed
+            own_paths = matcher.arrays.paths.get(id(parameter), ())
+            is_left_out = is_partial or any(map(matcher.findings.excludes, own_paths))
+            is_left_fresh = is_left_out and not restored[index] and not is_failed
             if index not in pairing.pairs:
                 if not is_left_fresh:
                     matcher.findings.missing(path, self._entry)
@@ -146,7 +157,7 @@ class _OptimizerMatch:
             member = pairing.saved[pairing.pairs[index]]
             if is_left_fresh or not matcher.selects(member.state_path):
                 continue
-            if wrong := misfit(member, parameter, self._optimizer):
+            if wrong := misfit(member, parameter, self._optimizer, self._weight(parameter)):
                 saved, current = describe_node(wrong), describe(parameter)
                 matcher.findings.mismatched(path, f"for {saved}", f"for {current}")
             elif not is_failed:
@@ -165,6 +176,10 @@ class _OptimizerMatch:
             if number not in accounted and member.state is not None
         ]
         return unselected
+
+    def _weight(self, parameter: torch.Tensor) -> Node | None:
+        """What the parameter is restored from."""
+        return next((e.node for e in self._matcher.arrays.sources.get(id(parameter), ())), None)
 
     def _match_groups(self, saved_path: str, unselected: set[int]) -> list[int | None]:
         """For each of the target's groups, the saved one. Empty if options are not restored."""
@@ -218,10 +233,8 @@ class _OptimizerMatch:
             self._place(
                 decoder, self._states[index], entry.stored, parameters[index], group_of[index]
             )
-            if is_own_code and isinstance(optimizer.state, dict):
-                matcher.plan.reusable.append(
-                    (entry, Slot(DICT, parameters[index], optimizer.state))
-                )
+            if is_own_code and optimizer.state.get(parameters[index]):
+                matcher.plan.successors.update(paths.datasets(entry.stored))
 
     def _place(
         self,
@@ -231,7 +244,7 @@ class _OptimizerMatch:
         parameter: torch.Tensor,
         group: groups.GroupOptions,
     ) -> None:
-        """State goes beside its parameter, and takes that one's memory format."""
+        """State goes beside its parameter, and what was laid out like that one still is."""
         overrides, placement = decoder.arrays.overrides, self._matcher.placement
         device, spec = (
             self._matcher.arrays.device_of(parameter, self._path),
@@ -240,11 +253,14 @@ class _OptimizerMatch:
         for node in paths.datasets(saved):
             move = (member.parameter or node).device, device
             overrides[node]["device"] = placement.for_state(node.device, move, is_counter=False)
+        weight = member.parameter or self._weight(parameter)
         for name, node in saved.items():
             if not node.is_dense:
                 continue
-            is_alike = spec.shape == node.shape and layout.is_dense(spec.shape, spec.strides)
-            overrides[node]["strides"] = spec.strides if is_alike else None
+            was_alike = weight is None or weight.attrs.get("strides") == node.attrs.get("strides")
+            if spec.shape == node.shape and (was_alike or state.is_torchs(self._optimizer)):
+                is_dense = layout.is_dense(spec.shape, spec.strides)
+                overrides[node]["strides"] = spec.strides if is_dense else None
             if name in COUNTERS:
                 core = state.core_of(self._optimizer)
                 overrides[node]["device"] = devices.counter_device(core, group, device, node.device)

@@ -16,7 +16,8 @@ from ...._file.entry import Entry
 from ...._file.node import POSITION, Node, malformed
 from ... import state_dicts
 from .. import torch_private
-from .state import groups_of, parameters_of
+from ..modules.order import is_out_of_order
+from .state import groups_of, is_torchs, parameters_of
 
 # Factored statistics have a 1 in place of one dimension.
 _FACTORED = frozenset({"row_var", "col_var"})
@@ -180,7 +181,7 @@ class Pairing:
         free = [index for index in range(len(self.parameters)) if index not in self.pairs]
         if members and len(members) == len(free):
             self.pairs.update(zip(free, members, strict=True))
-            self._matcher.findings.warn_of_positions(self._path)
+            self._check_order([self.parameters[index] for index in free], members)
         elif is_nameless and any(member.known_by == "path" for member in self.saved):
             self._matcher.findings.refuse(
                 f"the state of {paths.shown(self._path)} is saved by path, but the target does "
@@ -188,9 +189,23 @@ class Pairing:
                 "too, and use `select` if it should keep its weights"
             )
 
+    def _check_order(self, parameters: list[torch.Tensor], members: list[int]) -> None:
+        matcher, has_state = self._matcher, any(self.saved[number].state for number in members)
+        places = filter(None, (matcher.arrays.moved.get(id(each)) for each in parameters))
+        if has_state and is_out_of_order(places):
+            remedy = "declare them in the saved order, and then save the model and the optimizer"
+            matcher.findings.reordered(self._path, f"{remedy} themselves")
+        else:
+            matcher.findings.warn_of_positions(self._path)
 
-def misfit(member: Saved, parameter: torch.Tensor, optimizer: Any) -> Node | None:
-    """A saved tensor which shows that the state cannot belong to a parameter of this shape."""
+
+def misfit(
+    member: Saved, parameter: torch.Tensor, optimizer: Any, weight: Node | None
+) -> Node | None:
+    """A saved tensor which shows that the state cannot belong to a parameter of this shape.
+
+    `weight` is what the file has for the parameter. Without it, only the moments can tell.
+    """
     if nn.parameter.is_lazy(parameter):
         return None
     saved = member.parameter
@@ -198,7 +213,6 @@ def misfit(member: Saved, parameter: torch.Tensor, optimizer: Any) -> Node | Non
         return saved
     if member.state is None or isinstance(optimizer, torch.optim.LBFGS):
         return None
-    is_torchs = type(optimizer).__module__.startswith("torch.optim")
     for name, node in member.state.stored.items():
         shape = node.tensor_shape
         if (
@@ -210,6 +224,6 @@ def misfit(member: Saved, parameter: torch.Tensor, optimizer: Any) -> Node | Non
         if name in _FACTORED and len(shape) == parameter.dim():
             if any(n not in (1, full) for n, full in zip(shape, parameter.shape, strict=True)):
                 return node
-        elif is_torchs or name in _MOMENTS:
+        elif is_torchs(optimizer) or (name in _MOMENTS and not (saved or weight)):
             return node
     return None

@@ -55,6 +55,10 @@ def core_of(optimizer: Any) -> Any:
     )
 
 
+def is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
 def overrides_load(optimizer: Any) -> bool:
     return type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
 

@@ -1,0 +1,94 @@
+"""NumPy arrays of the target that overlap other arrays. A file does not say which of its own did.
+
+So the saved values are tried out on a scratch copy of the memory. Where they agree, the arrays
+overlapped when they were saved too, and they go on doing so.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._engine import registry
+from ..._engine.leaf import Leaf
+from ..._engine.match import Matcher
+from ..._file import dtypes
+from ..._file.entry import Entry
+from ..._file.node import Node
+from ..._file.strides import overlapping_runs
+
+
+class _Member(NamedTuple):
+    node: Node
+    array: Any
+    values: Any  # a NumPy array on its memory
+    path: str | None  # None unless it is filled
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        values, start = self.values, self.values.ctypes.data
+        reach = [(size - 1) * step for size, step in zip(values.shape, values.strides, strict=True)]
+        below, above = (sum(pick(each, 0) for each in reach) for pick in (min, max))
+        return 0, start + below, start + above + values.itemsize
+
+
+def check(matcher: Matcher, numpy: Leaf) -> None:
+    fills = [fill for each in matcher.plan.fills.values() for fill in each]
+    arrays = [(fill.entry.stored, fill.array, fill.path) for fill in fills]
+    members = []
+    for node, array, path in (
+        *arrays,
+        *((node, array, None) for node, array in matcher.arrays.old),
+    ):
+        leaf: Any = registry.kind_of(array)
+        values = leaf.on_the_host(array) if numpy.fits(node, array) else None
+        if values is not None and values.size and dtypes.to_numpy(node.dtype) is not None:
+            members.append(_Member(node, array, values, path))
+    for indices in overlapping_runs([member.place for member in members]):
+        run = [members[index] for index in indices]
+        if any(member.array is member.values for member in run):
+            _Trial(matcher, numpy, run).settle()
+
+
+class _Trial:
+    def __init__(self, matcher: Matcher, numpy: Leaf, run: list[_Member]) -> None:
+        self._matcher, self._numpy, self._run = matcher, numpy, run
+        self._start = min(member.place[1] for member in run) // 64 * 64
+        self._size = max(member.place[2] for member in run) - self._start
+
+    def _on(self, scratch: Any, member: _Member) -> Any:
+        values = member.values
+        offset = values.ctypes.data - self._start
+        return np.ndarray(values.shape, values.dtype, scratch, offset, values.strides)
+
+    def _saved(self, member: _Member) -> Any:
+        saved = self._matcher.read_now(Entry(self._matcher.file, member.node), self._numpy)
+        return np.asarray(saved, member.values.dtype)
+
+    def _agrees(self, scratch: Any, member: _Member) -> bool:
+        return bool(self._on(scratch, member).tobytes() == self._saved(member).tobytes())
+
+    def settle(self) -> None:
+        filled = [member for member in self._run if member.path is not None]
+        held = [m for m in self._run if m.path is None and m.values.dtype.name == m.node.dtype]
+        if len({(m.place, m.values.strides, type(m.array)) for m in filled or held}) < 2 and not (
+            filled and held
+        ):
+            return  # one array under several names, for which the file does say
+        scratch = np.empty(self._size, np.uint8)
+        for member in self._run:
+            self._on(scratch, member)[...] = member.values
+        for member in filled or held:
+            self._on(scratch, member)[...] = self._saved(member)
+        for member in filled[:-1]:
+            if not self._agrees(scratch, member):
+                self._matcher.findings.tied(str(member.path), str(filled[-1].path))
+        agreeing = [member for member in held if self._agrees(scratch, member)]
+        reader = self._matcher.plan.values.arrays
+        for member in agreeing if filled or len(agreeing) == len(held) else ():
+            leaf: Any = registry.kind_of(member.array)
+            if reader.overrides.get(member.node, {}).get("device", "cpu") == "cpu":
+                reader.loaded[member.node] = (
+                    member.array if filled else leaf.from_the_host(self._on(scratch, member))
+                )

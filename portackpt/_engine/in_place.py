@@ -1,0 +1,110 @@
+"""Plain data in the target, such as a list of losses: it takes the saved contents, whatever their
+keys, and stays the same object. So does what is mutable inside it.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from .._file import atoms
+from .._file.entry import Entry
+from . import registry, trust
+from .agenda import Turn
+from .kind import Kind
+from .leaf import Leaf
+from .plan import Replace
+from .site import Site, Slot
+from .walk import has_identity, walk
+
+if TYPE_CHECKING:
+    from .match import Matcher
+
+
+class _Contents(Kind):
+    def get(self, obj: Any, key: Any) -> Any:
+        return obj
+
+    def put(self, obj: Any, key: Any, value: Any) -> None:
+        registry.kind_of(obj).assign(obj, value)
+
+
+_CONTENTS = _Contents()
+
+
+def contents_of(obj: Any) -> Slot:
+    """Putting a value there gives `obj` that value's contents."""
+    return Slot(_CONTENTS, None, obj)
+
+
+def match(matcher: Matcher, kind: Kind, site: Site) -> None:
+    entry = site.entry
+    if entry is None or entry.node is None or not entry.is_intact:
+        matcher.replace(site)
+    elif kind.can_assign(site.obj, entry) and (site.is_given or site.may_change(kind)):
+        _assign(matcher, kind, site, entry)
+    elif site.is_given and _is_tuple_to_enter(kind, site.obj, entry):
+        matcher.enter(kind, site)
+    elif kind.is_container and not site.is_given and kind.is_saved(site.obj, entry):
+        matcher.coverage.excuse(entry)  # a copy would only part it from whoever else has it
+        matcher.findings.restored(site.path, entry.path)
+    else:
+        matcher.replace(site)
+
+
+def _is_tuple_to_enter(kind: Kind, obj: Any, entry: Entry) -> bool:
+    return (
+        kind.name == entry.type == "tuple"
+        and len(obj) == len(list(entry.stored.items()))
+        and any(has_identity(visit.kind) for visit in walk(obj))
+    )
+
+
+def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
+    obj, node = site.obj, entry.stored
+    if id(obj) in matcher.kept:
+        if matcher.kept[id(obj)] is node:
+            matcher.coverage.consume(entry)
+        else:  # it was two objects when it was saved
+            matcher.replace(site)
+        return
+    matcher.kept[id(obj)] = node
+    # Whatever refers to the node gets the target's object, so its contents are made from a copy.
+    matcher.objects.setdefault(node, obj)
+    contents, standing, inside = copy.copy(node), {}, []
+    children = {} if kind.opaque else dict(kind.children(obj))
+    for name, (key, child) in zip(kind.names(list(children)), children.items(), strict=True):
+        found = None if name.startswith("@=") else entry.link(name)  # that is only a position
+        if type(child) in atoms.ENCODERS and kind.is_container and not matcher.has_withheld:
+            continue
+        below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
+        if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
+            matcher.let_go(found, child, below.path)
+            continue
+        # An array that gets new memory is not held on to.
+        is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
+        standing[name] = matcher.stand_in(None if is_let_go else child)
+        inside += [below] if found else []
+    if standing:
+        contents.children = {**(node.children or {}), **standing}
+    if "class" in node.attrs and (cls := kind.class_of(obj)):
+        contents.attrs = {**node.attrs, "class": trust.full_name(cls)}
+    saved = Entry(entry.file, contents, entry.path)
+    matcher.coverage.consume(entry)
+    matcher.coverage.cover(node)
+    matcher.findings.restored(site.path, entry.path)
+    matcher.plan.values.survey.add(saved)
+    matcher.plan.replacements.append(Replace(saved, contents_of(obj), bool(site.as_attribute)))
+    kind.admit(matcher.trust, obj)
+    for below in inside:
+        matcher.agenda.add(Turn.TREE, matcher.match, below)
+
+
+def _is_matched_by_itself(kind: Kind, child: Site) -> bool:
+    """Or else it comes, or goes, with the saved contents.
+
+    An attribute that the class has gained since the save stays, unless its methods create it.
+    """
+    if child.entry is None:
+        return not kind.is_container and not (child.held_as and child.held_as.is_late)
+    return child.entry.type != "reference" and type(child.obj) not in atoms.ENCODERS

@@ -1,0 +1,76 @@
+"""Whether a dataset's values lie within the range of another dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import dtypes
+from .file import File
+from .node import Node
+
+PIECE_SIZE = 4 << 20
+
+
+def _part(dtype: str) -> str:
+    """The dtype of one real number."""
+    halves = {"complex128": "float64", "complex64": "float32", "complex32": "float16"}
+    return "bfloat16" if dtype == "bcomplex32" else halves.get(dtype, dtype)
+
+
+def _limits(dtype: str) -> tuple[float, float] | None:
+    import ml_dtypes
+
+    if dtype == "bool" or (known := dtypes.to_numpy(dtype)) is None:
+        return None
+    if "float" in dtype:
+        return -float(ml_dtypes.finfo(known).max), float(ml_dtypes.finfo(known).max)
+    return int(ml_dtypes.iinfo(known).min), int(ml_dtypes.iinfo(known).max)
+
+
+def can_overflow(saved: str, own: str) -> bool:
+    if saved == own:
+        return False
+    theirs, ours = _limits(_part(saved)), _limits(_part(own))
+    return bool(theirs and ours and (theirs[0] < ours[0] or theirs[1] > ours[1]))
+
+
+def beyond(file: File, node: Node, dtype: str) -> float | None:
+    """A finite value of the dataset that is out of the dtype's range, if there is one."""
+    import numpy as np
+
+    saved, room = dtypes.to_numpy(_part(node.dtype)), np.empty(PIECE_SIZE, np.uint8)
+    for start in range(0, node.nbytes, PIECE_SIZE):
+        piece = room[: node.nbytes - start]
+        file.read_into([(node.id, start, piece.size, piece.ctypes.data)], keep_cached=True)
+        for value in _extremes(piece.view(saved)):
+            if not holds(dtype, value):
+                return value  # type: ignore[no-any-return]
+    return None
+
+
+def holds(dtype: str, value: float) -> bool:
+    """A float may round to the largest one, and an infinity stays what it is."""
+    import numpy as np
+
+    limits = _limits(dtype := _part(dtype))
+    if limits is None or limits[0] <= value <= limits[1] or value - value != 0:
+        return True
+    with np.errstate(all="ignore"):
+        return "float" in dtype and bool(
+            np.isfinite(np.float64(value).astype(dtypes.to_numpy(dtype)))
+        )
+
+
+def _extremes(values: Any) -> list[Any]:
+    """The finite values that are farthest from zero, on each side."""
+    import numpy as np
+
+    if "float" not in values.dtype.name:
+        return [int(values.min()), int(values.max())]
+    # Floats of one sign are in the order of their bits, and NumPy is much quicker with integers.
+    bits = [values.view(f"{kind}{values.itemsize}").max(keepdims=True) for kind in "iu"]
+    found = np.concatenate([each.view(values.dtype) for each in bits])
+    if np.isfinite(found).all():
+        return [float(each) for each in found]
+    finite = values[np.isfinite(values)]
+    return _extremes(finite) if finite.size else []
