@@ -12,6 +12,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+from support.counting import Annealing, Caching
 from support.locked import OPTIONS
 from support.processes import in_fresh_process, run_python
 from support.training import Net, state_by_name, weights
@@ -178,6 +179,20 @@ def test_reordered_layers_are_refused_if_the_optimizer_was_saved_without_names(t
     with pytest.warns(portackpt.PortackptWarning, match="without ExactResume"):
         expected = fit(tmp_path, "step=3.ckpt", max_epochs=3)
     assert_same(fit(tmp_path, "step=6.ckpt", order="ba", max_epochs=3), expected)
+
+
+def test_a_modules_own_counters_go_on(tmp_path):
+    def run(resume):
+        torch.manual_seed(0)
+        module = Task()
+        module.net = torch.nn.Sequential(module.net, Annealing(), Caching())
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        trainer = trainer_of(saver, ExactResume(), max_epochs=2)
+        trainer.fit(module, DataLoader(DATA, 4), ckpt_path=resume)
+        return outcome(trainer)
+
+    expected = run(None)
+    assert_same(run(tmp_path / "step=3.ckpt"), expected)
 
 
 class Stalling(Task):

@@ -11,6 +11,7 @@ import types
 
 import pytest
 import torch
+from support.counting import Annealing, Caching
 from support.processes import TIMEOUT
 from support.trees import assert_same
 
@@ -495,6 +496,18 @@ def test_what_training_changes_in_a_peft_base_goes_on_through_two_stops(runs, tm
                 runs.Ours, tmp_path, make(), [runs.At(step, runs.interrupt)], resume=step > 5
             )
     resumed = runs.trained(runs.Ours, tmp_path, make(), resume=True)
+    assert_same(runs.outcome(resumed), runs.outcome(expected))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_modules_own_counters_go_on(runs, tmp_path, adapted):
+    def make():
+        model = runs.gpt2(adapted and runs.lora())
+        model.transformer.ln_f = torch.nn.Sequential(Annealing(), Caching())
+        return model
+
+    expected = runs.trained(runs.Trainer, tmp_path / "stock", make(), save_strategy="no")
+    resumed = stop_and_resume(runs, tmp_path, 7, make)
     assert_same(runs.outcome(resumed), runs.outcome(expected))
 
 

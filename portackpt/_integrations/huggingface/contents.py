@@ -20,6 +20,7 @@ from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UntrustedError, warn
 from ..._file.names import escape
 from ..._tools.checkpoint import Checkpoint
+from .. import counters
 from ..reseeding import reseed
 from .adapters import Adapted
 from .folders import FILE
@@ -78,6 +79,7 @@ class Weights:
         file, model, select, owners = Path(folder, FILE), self.model, None, {}
         with Checkpoint(file) as checkpoint:
             target = {k: part for k, part in parts.items() if part is not None and k in checkpoint}
+            numbers = checkpoint.load("counters") if "counters" in checkpoint else {}
             if adapted := self._adapted:
                 tensors = adapted.tensors()
                 kept = [n for n, t in tensors.items() if t.requires_grad or _path(n) in checkpoint]
@@ -102,6 +104,7 @@ class Weights:
                 f"weights, call portackpt.restore({{'model': model}}, {str(file)!r}, strict=False) "
                 "and leave out `resume_from_checkpoint`"
             ) from None
+        counters.put(self.model, numbers)
         for key, module in owners.items():
             module.set_extra_state(model[key])
 

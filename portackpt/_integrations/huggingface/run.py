@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from ..._errors import warn
 from ..._storage.folders import LocalFolder
 from ..._tools.manager.stopping import wait_on_exit
+from .. import counters
 from . import folders
 from .contents import Weights
 from .saving import Draft
@@ -57,7 +58,10 @@ class Run:
         wait_on_exit(self.wait, error)
 
     def add_weights(self, draft: Draft) -> None:
-        draft.tree["model"], draft.exclude = self._weights().to_save(self._trainer.optimizer)
+        weights = self._weights()
+        draft.tree["model"], draft.exclude = weights.to_save(self._trainer.optimizer)
+        if found := counters.of(weights.model):
+            draft.tree["counters"] = found
 
     def to_resume(self, asked: Any) -> str | None:
         self._is_starting = True

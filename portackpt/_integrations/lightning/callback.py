@@ -10,6 +10,7 @@ import torch
 from ..._backends.rng import RNG
 from ..._errors import naming, warn
 from ..._storage import streams
+from .. import counters
 from ..reseeding import reseed
 from . import optimizers, packages
 from .plateaus import Plateaus
@@ -53,6 +54,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             ranks *= trainer.world_size
             torch.distributed.all_gather_object(ranks, own)
         checkpoint["callbacks"][self.state_key] = {"rng": ranks}
+        if found := counters.of(pl_module):
+            checkpoint["callbacks"][self.state_key]["counters"] = found
         epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
         if not self._is_failing and (owed := self._plateaus.to_save(trainer, epochs)):
             checkpoint["callbacks"][self.state_key]["plateaus"] = owed
@@ -64,9 +67,11 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         ]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        own = checkpoint["callbacks"].get(self.state_key, {})
+        counters.put(pl_module, own.get("counters", {}))
         if trainer.state.fn != "fit":
             return
-        if own := checkpoint["callbacks"].get(self.state_key):
+        if own:
             self._take(own, trainer, checkpoint)
         elif trainer.ckpt_path:
             if any(each.get("state") for each in checkpoint.get("optimizer_states", ())):
