@@ -1,6 +1,7 @@
 """Every line of public_api.txt is a promise. Lines may be added, but never changed or removed.
 
-The one change that breaks nobody is a new argument or field with a default, at the end.
+The one change that breaks nobody is a new argument or field with a default. Any other needs an
+upgrade step in the changelog.
 """
 
 import contextlib
@@ -50,7 +51,9 @@ def describe_class(name, cls):
         yield name + signature(cls)
     for member, value in sorted(vars(cls).items()):
         is_own = not any(hasattr(base, member) for base in cls.__bases__)
-        if member in PROTOCOLS or (member[0] != "_" and isinstance(value, (property, type(None)))):
+        if member in PROTOCOLS or (
+            member[0] != "_" and isinstance(value, (property, type(None), tuple))
+        ):
             yield f"{name}.{member}"
         elif member[0] != "_" and is_own:
             yield f"{name}.{member}{re.sub(r'self(, )?', '', signature(value))}"

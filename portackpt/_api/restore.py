@@ -1,8 +1,9 @@
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
+from .._engine.findings import NOTHING, Findings
 from .._engine.leaf import META, Leaf, Memory
 from .._engine.match import Matcher
 from .._engine.placement import DeviceSpec, Placement
@@ -10,15 +11,13 @@ from .._engine.plan import execute
 from .._engine.reading import Options
 from .._engine.trust import Trust, Trusted
 from .._engine.walk import walk
-from .._errors import naming, warn
+from .._errors import naming
 from .._file import paths
 from .._file.collector import collector_paused
 from .._file.entry import Entry
-from .._file.file import File
 from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
 from .._formats import open_file
-from .._printable import listed
 from .._report import RestoreReport
 from .._storage import streams
 from .._storage.progress import Progress
@@ -72,11 +71,15 @@ def restore(
             if select is not None or excluded:
                 selection = Selection(file.root, select, excluded, renaming.new_path)
             top = Entry.top(file, selection)
-            matcher = Matcher(top, renaming, options, strict=strict, attributes=attributes)
+            matcher = Matcher(
+                top, selection, renaming, options, strict=strict, attributes=attributes
+            )
             plan, findings = matcher.run(target), matcher.findings
             excluded.check_all_matched(visit.path for visit in walk(target))
             if findings.is_blank():
                 raise nothing_matches(matcher.top, target, findings)
+            if plan.meta_devices and select is None:
+                _find_meta_arrays(target, plan.meta_devices, findings)
             findings.raise_if_unfit()
             move = None
             if device is not None or plan.meta_devices:
@@ -84,20 +87,17 @@ def restore(
                 move = prepare_move(target, placement, plan.meta_devices, known)
             plan.check()
             execute(plan, move, progress)
-            if plan.meta_devices and select is None:
-                _warn_of_meta_arrays(file, target, findings.report)
             placement.warn_of_fallback(file.name)
             return findings.report
 
 
-def _warn_of_meta_arrays(file: File, target: Any, report: RestoreReport) -> None:
+def _find_meta_arrays(target: Any, placed: Container[int], findings: Findings) -> None:
     """Some operations take a meta tensor without complaint, and compute garbage from it."""
-    named = {*report.missing, *report.mismatched}
+    report = findings.report
+    named = {*report.missing, *report.mismatched, *report.restored}
     found = [v for v in walk(target) if isinstance(v.kind, Leaf) and v.kind.device(v.obj) == META]
-    excused = {id(visit.obj) for visit in found if visit.path in named}
-    if left := [visit.path for visit in found if id(visit.obj) not in excused]:
-        warn(
-            f"{file.name} has no values for {listed(left, 1)}, left on the meta device "
-            "(a state dict lacks non-persistent buffers); compute them before using the model, or "
-            "save the model itself"
-        )
+    excused = {id(visit.obj) for visit in found if visit.path in named or id(visit.obj) in placed}
+    for visit in found:
+        if id(visit.obj) not in excused:
+            remedy = "compute it first, since a state dict lacks non-persistent buffers"
+            findings.lost(visit.path, NOTHING, "a meta tensor", remedy)

@@ -12,6 +12,7 @@ from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import WITHHELD, Node
 from .._file.renaming import Renaming
+from .._file.selection import Selection
 from . import in_place, registry
 from .agenda import Agenda, Turn
 from .coverage import Coverage, is_unit
@@ -40,6 +41,7 @@ class Matcher:
     def __init__(
         self,
         top: Entry,
+        selection: Selection | None,
         renaming: Renaming,
         options: Options,
         *,
@@ -51,7 +53,7 @@ class Matcher:
         self.placement, self.trust = options.placement, options.trust
         self.takes_attributes, self.keeps_attributes = attributes is True, attributes is False
         self.objects: dict[Node, Any] = {}  # saved ones, and the target's that they are restored to
-        self.findings = Findings(self.file.name, strict, top.selection)
+        self.findings = Findings(self.file.name, strict, selection)
         self.coverage = Coverage(self.findings)
         self.agenda = Agenda[Turn]()
         self.arrays = ArrayMatcher(self)

@@ -127,7 +127,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
         values.finish()
         del plan.loads[:], early[:]
         file.check(late - scanned, keep_cached=True)
-        if file.advance and file.verifies:
+        if scanned and file.advance and file.verifies:
             file.advance(_size(late & scanned))
         with changing_target(file.name):
             _load(queue, Stage.FIRST)

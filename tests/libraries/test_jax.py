@@ -340,3 +340,43 @@ def uses_jax(file):
 
 def test_jax_is_not_imported_for_other_trees(file):
     assert not in_fresh_process(uses_jax, file)
+
+
+@with_jax
+def test_an_integer_that_the_targets_dtype_cannot_hold_is_refused(file, jax, jnp):
+    for saved in (np.array([2**33]), 2**33):
+        portackpt.save({"n": saved}, file)
+        with pytest.raises(portackpt.MismatchError, match=r"n is int64 .* holds 8589934592"):
+            portackpt.restore({"n": jnp.zeros(np.shape(saved), jnp.int32)}, file)
+
+
+@with_jax
+def test_optax_moments_keep_the_dtype_that_the_gradients_gave_them(file, jax, jnp):
+    import optax
+
+    parameters, adam = {"w": jnp.ones(3, jnp.bfloat16)}, optax.adam(0.1)
+    _, saved = adam.update({"w": jnp.full(3, 0.123456)}, fresh := adam.init(parameters))
+    portackpt.save({"w": jnp.ones(3), "state": saved}, file)
+    portackpt.restore(target := {**parameters, "state": fresh}, file)
+    assert (target["w"].dtype, fresh[0].mu["w"].dtype) == (jnp.bfloat16, jnp.bfloat16)
+    assert (
+        np.asarray(target["state"][0].mu["w"]).tobytes() == np.asarray(saved[0].mu["w"]).tobytes()
+    )
+
+
+@with_jax
+def test_a_counter_in_a_static_field_does_not_start_over_in_silence(file, jax, jnp):
+    from flax import nnx
+
+    class Ticking(nnx.Module):
+        def __init__(self):
+            self.weight, self.ticks = nnx.Param(jnp.ones(2)), 0
+
+        def tick(self):
+            self.ticks += 1
+
+    (saved := Ticking()).tick()
+    portackpt.save({"model": saved}, file)
+    with pytest.raises(portackpt.MismatchError, match=r"'ticks'.*exclude=\['model/.context'\]"):
+        portackpt.restore({"model": Ticking()}, file)
+    portackpt.restore({"model": Ticking()}, file, exclude="model/.context")

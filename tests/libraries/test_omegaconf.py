@@ -321,3 +321,17 @@ def save_registered(file):
 
 def test_a_registration_comes_first(file):
     in_fresh_process(save_registered, file)
+
+
+@pytest.mark.parametrize("part", [lambda config: config, lambda config: config.model])
+def test_an_excluded_config_is_not_in_the_file_under_the_model(file, part):
+    config, model = create({"model": {"notes": "private rows"}}), torch.nn.Linear(1, 1)
+    model.config = part(config)
+    portackpt.save({"model": model, "cfg": config}, file, exclude="cfg")
+    assert b"private rows" not in file.read_bytes()
+
+
+def test_a_config_in_the_tree_stays_the_same_object(file):
+    portackpt.save({"cfg": create({"lr": 0.5})}, file)
+    portackpt.restore({"cfg": (own := create({"lr": 0.1}))}, file)
+    assert own.lr == 0.5

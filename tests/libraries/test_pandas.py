@@ -148,9 +148,7 @@ def test_as_an_attribute_it_is_restored_like_an_array(pd, file):
         portackpt.restore(target, file)
         assert_equal(target.log, saved)
     target = holding(saved[:1])
-    with pytest.warns(
-        portackpt.PortackptWarning, match="log is not restored: pass attributes=True"
-    ):
+    with pytest.raises(portackpt.MismatchError, match=r"log is .*pass attributes=True"):
         portackpt.restore(target, file)
     portackpt.restore(target, file, attributes=True)
     assert_equal(target.log, saved)
@@ -299,3 +297,12 @@ class Label:
 def test_a_table_with_objects_for_names_or_categories_is_read_as_its_fields(pd, file, make):
     portackpt.save(make(pd, Label("mine")), file)
     assert "{'text': 'mine'}" in repr(portackpt.load(file, rebuild=False))
+
+
+def test_tables_in_the_tree_stay_the_same_objects(pd, file):
+    saved = {"log": pd.DataFrame({"loss": [0.5, 0.25]}), "best": pd.Series([1.0], name="best")}
+    portackpt.save(saved, file)
+    log, best = pd.DataFrame({"other": [1]}), pd.Series([], dtype=int)
+    portackpt.restore({"log": log, "best": best}, file)
+    pd.testing.assert_frame_equal(log, saved["log"])
+    pd.testing.assert_series_equal(best, saved["best"])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.processes import in_fresh_process
-from support.resuming import Run, descend, one_warning
+from support.resuming import Run, descend
 from support.wide import WIDTH, Wide, batch, loss_of
 
 import portackpt
@@ -115,11 +115,11 @@ def test_torch_ema_continues(file):
 
 
 def restore_reordered_torch_ema(file):
-    with one_warning("by position", "ema"):
+    with pytest.raises(portackpt.MismatchError, match="shadow_params is known only by position"):
         portackpt.restore(TorchEma("ba", 9).tree, file)
 
 
-def test_torch_ema_warns_once_the_layers_have_changed_order(file):
+def test_torch_ema_is_refused_once_the_layers_have_changed_order(file):
     in_fresh_process(save, TorchEma, file)
     in_fresh_process(restore_reordered_torch_ema, file)
 

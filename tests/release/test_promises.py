@@ -15,7 +15,7 @@ from support.outside import need_program
 
 import portackpt
 
-RELEASES = ["272cdb0"]  # each release adds its commit
+RELEASES = ["272cdb0", "e65c5e7"]  # each release adds its commit
 
 pytestmark = [pytest.mark.unjudged, pytest.mark.parametrize("source", RELEASES, indirect=True)]
 

@@ -33,6 +33,12 @@ def test_it_names_what_only_one_side_has(file):
     )
 
 
+def test_it_may_name_nothing_that_the_file_has(file):
+    portackpt.save({"a": 1}, file)
+    portackpt.restore(target := {"a": 0, "b": 0}, file, exclude="b")
+    assert target == {"a": 1, "b": 0}
+
+
 def test_another_missing_path_beside_it_is_still_an_error(file):
     portackpt.save({"model": Net("ac"), "step": 1}, file)
     with pytest.raises(MismatchError, match="model/b/weight is missing"):

@@ -51,10 +51,13 @@ def test_training_continues(file, name, flat, device):
     assert_same_training(stepped(target), stepped(saved))
 
 
-def test_buffers_that_a_state_dict_leaves_on_the_meta_device_get_a_warning(file):
+def test_buffers_that_a_state_dict_leaves_on_the_meta_device_are_refused(file):
     portackpt.save(MODELS["bert"]().state_dict(), file)
-    with pytest.warns(PortackptWarning, match="no values for bert/embeddings/position_ids and 1"):
-        portackpt.restore(built("bert", "meta")["model"], file)
+    model = built("bert", "meta")["model"]
+    with pytest.raises(portackpt.MismatchError, match=r"position_ids is nothing .* a meta tensor"):
+        portackpt.restore(model, file)
+    portackpt.restore(model, file, exclude="bert/embeddings/*_ids")
+    assert not any(parameter.is_meta for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("name", MODELS)

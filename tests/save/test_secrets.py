@@ -122,3 +122,10 @@ def test_what_is_excluded_is_nowhere_or_refused(file):
     assert b"private rows" not in file.read_bytes()
     with pytest.raises(portackpt.MismatchError, match="same object"):
         portackpt.save({"loop": Loop(config), "config": config}, file, exclude="config")
+
+
+def test_a_dict_with_a_secret_is_compared_without_it(file):
+    with one_warning("password"):
+        portackpt.save(holding(options={"password": SECRET, "n": 1}), file)
+    report = portackpt.restore(holding(options={"password": "mine", "n": 1}), file)
+    assert report.differences == []

@@ -25,6 +25,7 @@ from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node, holds_arrays
 from ..python import context, objects
+from ..python.class_code import Attribute
 from .arrays import ARRAYS
 
 
@@ -55,6 +56,21 @@ _examined = _Examined()
 def _compare(matcher: Matcher, entry: Entry, own: Any, path: str) -> None:
     for difference in context.differences(entry, own, path):
         matcher.findings.differs(*difference)
+
+
+def _compare_static(matcher: Matcher, saved: Entry, site: Site) -> None:
+    """Static fields stay the target's, which would start a counter among them over."""
+    children, static = _flatten(site.obj)
+    path, before = paths.join(site.path, CONTEXT), len(matcher.findings.report.differences)
+    is_excluded = matcher.findings.excludes(path)
+    _compare(matcher, saved, static, path)
+    if is_excluded or matcher.keeps_attributes or not matcher.findings.report.differences[before:]:
+        return
+    for name, value in objects.own_attributes(site.obj).items():
+        is_static_number = type(value) in (int, float, bool) and name not in children
+        if is_static_number and Attribute(site.obj, name).is_updated:
+            remedy = f"its methods update the static field {name!r}, so keep that in an array"
+            matcher.findings.lost(path, "one set of static fields", "another", remedy)
 
 
 def _attribute_for(obj: Any, key: Any, child: Any) -> str | None:
@@ -178,7 +194,7 @@ class Pytree(Kind):
         else:
             is_twin = entry is not None and entry.class_name == trust.full_name(type(site.obj))
             if entry and is_twin and (saved := entry.link(CONTEXT)):
-                _compare(matcher, saved, _flatten(site.obj)[1], paths.join(site.path, CONTEXT))
+                _compare_static(matcher, saved, site)
             matcher.enter(self, site)
 
     def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:

@@ -80,12 +80,15 @@ def _description(dtype: np.dtype[Any]) -> dict[str, Any]:
     return {"description": description}
 
 
-def _strings(**options: Any) -> np.dtype[Any]:
+def _can_be_missing(value: Any) -> bool:
     """NumPy compares and prints a `na_object`, so it cannot be just anything that a file holds."""
-    missing = type(options.get("na_object"))
-    if missing not in (type(None), float, str) and missing.__name__ != "NAType":
+    return type(value) in (type(None), float, str) or type(value).__name__ == "NAType"
+
+
+def _strings(**options: Any) -> np.dtype[Any]:
+    if not _can_be_missing(missing := options.get("na_object")):
         raise Unstorable(
-            f"a StringDType whose na_object is a {missing.__name__}",
+            f"a StringDType whose na_object is a {type(missing).__name__}",
             "use None, NaN, a string or pandas.NA",
         )
     made: np.dtype[Any] = np.dtypes.StringDType(**options)
@@ -128,9 +131,10 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
         if dtype.kind == "V":
             raise ValueError("it is a structured array that holds objects")
         if dtype.kind == "T" and (missing := [item for item in data if type(item) is not str]):
-            if not hasattr(dtype, "na_object"):  # the first releases did not store it
+            # The first releases did not store the missing value.
+            if not hasattr(dtype, "na_object") and _can_be_missing(missing[0]):
                 dtype = _strings(na_object=missing[0])
-            marker = dtype.na_object  # type: ignore[attr-defined]
+            marker = getattr(dtype, "na_object", "")
             if not all(item is marker or type(item) is type(marker) is float for item in missing):
                 raise ValueError("its items are not strings")
         array = np.empty(count, dtype)

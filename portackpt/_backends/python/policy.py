@@ -12,6 +12,7 @@ from typing import Any
 from ..._engine import registry
 from ..._engine.match import Matcher
 from ..._engine.walk import walk
+from . import settings
 from .class_code import Attribute
 from .objects import own_attributes
 
@@ -30,8 +31,10 @@ def decide(matcher: Matcher, attribute: Attribute, saved: Any, own: Any) -> Verd
         return Verdict.TAKE
     if attribute.name in _OF_THE_PROCESS:
         return Verdict.KEEP
-    is_text = {type(saved), type(own)} <= {str, type(None)}
-    verdict = Verdict.KEEP if is_text or matcher.keeps_attributes else _by_code(attribute, saved)
+    is_string = {type(saved), type(own)} <= {str, type(None)}
+    verdict = Verdict.KEEP if is_string or matcher.keeps_attributes else _by_code(attribute, saved)
+    if verdict is Verdict.ASK and settings.is_text(saved) and settings.is_text(own):
+        verdict = Verdict.KEEP
     # A flag that `train` sets, such as that an adapter is merged, holds only in the saved mode.
     is_in_other_mode = id(attribute.holder) in matcher.notes.get("in another mode", ())
     if verdict is Verdict.TAKE and is_in_other_mode and attribute.writers & {"train", "eval"}:

@@ -11,7 +11,7 @@ from ..._engine.walk import walk
 from ..._errors import FormatError, UnsupportedError
 from ..._file import atoms, paths
 from ..._file.entry import Entry
-from ..._file.node import Node
+from ..._file.node import WITHHELD, Node
 
 OTHER = object()  # what the file has is no setting
 
@@ -39,6 +39,15 @@ def is_vacant(value: Any) -> bool:
     )
 
 
+def is_text(value: Any) -> bool:
+    """Whether it has nothing but strings and None."""
+    inside = (each for visit in walk(value) for each in visit.kind.split(visit.obj).items.values())
+    return all(
+        each is None or isinstance(each, str) or registry.kind_of(each).is_container
+        for each in (value, *inside)
+    )
+
+
 def is_disposable(entry: Entry) -> bool:
     """Whether it is an object that is made whenever it is needed, and carries nothing over."""
     name = entry.class_name or ""
@@ -52,7 +61,7 @@ def is_saved(entry: Entry, value: Any) -> bool:
 
 
 def _holds_a_setting(node: Node) -> bool:
-    is_bare = "class" not in node.attrs and all(
+    is_bare = node.attrs.keys().isdisjoint(("class", WITHHELD)) and all(
         n[0] != "." or n == ".maxlen" for n in node.children or ()
     )
     return is_bare and (

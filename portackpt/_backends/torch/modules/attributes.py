@@ -8,7 +8,6 @@ from torch import nn
 
 from ...._engine import registry, trust
 from ...._engine.agenda import Turn
-from ...._engine.findings import NOTHING
 from ...._engine.kind import Kind
 from ...._engine.leaf import Fill
 from ...._engine.match import Matcher
@@ -65,8 +64,8 @@ def match(
 
 def _compare_hooks(matcher: Matcher, site: Site, saved: Entry) -> None:
     own = hooks.take_tables(dict(vars(site.obj)), structure.HOOK_TABLES).get("hooks")
-    if not matcher.arrays.has_values(saved, own):
-        where = paths.join(site.path, ".hooks")
+    where = paths.join(site.path, ".hooks")
+    if not (matcher.findings.excludes(where) or matcher.arrays.has_values(saved, own)):
         matcher.findings.lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE)
 
 
@@ -104,7 +103,5 @@ def _match_buffer(
         and matcher.arrays.can_take(leaf, stored.node, buffer, held_as)
     ):
         matcher.arrays.fill(leaf, Fill(stored, buffer, path))
-    elif is_meta:
-        matcher.findings.differs(path, NOTHING, "a meta tensor")
-    elif stored and (matcher.takes_attributes or held_as.is_assigned):
+    elif not is_meta and stored and (matcher.takes_attributes or held_as.is_assigned):
         own[key], saved[name] = buffer, stored
