@@ -49,6 +49,7 @@ class _Value(NamedTuple):
     sources: frozenset[str] = frozenset()
     place: str | None = None  # "" is `self`
     text: str | None = None  # of a constant
+    offset: int = 0  # of the instruction that loaded a constant, which tells two of them apart
 
     def read(self, how: str) -> frozenset[str]:
         return self.sources | {how + self.place} if self.place else self.sources
@@ -108,9 +109,9 @@ class _Reader:
                     self._conditions.append((op.argval, self._stack[-1].read(COMPUTED)))
                 # Going back ends a loop's body, so what that has gathered is there after the loop.
                 target = op.argval if op.argval > op.offset else min(ahead, default=0)
-                effect = dis.stack_effect(op.opcode, op.arg, jump=True)
-                stack = self._join(ahead.get(target, self._stack)) + [_Value()] * effect
-                ahead[target] = stack[: len(self._stack) + effect]
+                depth = len(self._stack) + dis.stack_effect(op.opcode, op.arg, jump=True)
+                stack = [*self._stack, _Value()][:depth]
+                ahead[target] = self._join(ahead[target]) if target in ahead else stack
             self._step(op)
             is_reached = not op.opname.startswith(_LEAVES)
         return self._writes
@@ -187,7 +188,9 @@ class _Reader:
 
     def _constant(self, constant: object) -> _Value:
         text = constant if isinstance(constant, str) else None
-        return _Value(frozenset(NAME + name for name in names_in(constant)), text=text)
+        return _Value(
+            frozenset(NAME + name for name in names_in(constant)), None, text, self._offset
+        )
 
     def _attribute(self, owner: _Value, name: str) -> _Value:
         sources = owner.sources | {NAME + name}
