@@ -6,7 +6,8 @@
 namespace portackpt::checkpoint {
 
 // Rounds float32 to bfloat16 as torch does: to the nearest, ties to even, and a NaN to a quiet one.
-// `into` gets half as many bytes. Neither side has to be aligned.
-void round_to_bfloat16(std::string_view floats, char* into);
+// `into` gets half as many bytes. Neither side has to be aligned. Returns whether a finite value
+// has become infinite.
+bool round_to_bfloat16(std::string_view floats, char* into);
 
 }  // namespace portackpt::checkpoint

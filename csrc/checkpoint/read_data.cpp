@@ -116,7 +116,7 @@ class TaskReader {
  private:
   // The destination itself if it takes the whole range, else a buffer.
   char* window_for(std::uint64_t begin, std::uint64_t end, std::uint64_t buffer_size) {
-    const bool takes_bytes = next_->memory != nullptr && !to_bfloat16_ && differences_ == nullptr;
+    const bool takes_bytes = next_->memory != nullptr && differences_ == nullptr;
     if (takes_bytes && next_->begin <= begin && end <= next_->end) {
       return next_->memory + (begin - next_->begin);
     }
@@ -134,7 +134,9 @@ class TaskReader {
         if (sums_ != nullptr) sums_->add(*next_, block_size_, at, bytes);
         if (next_->memory == nullptr) continue;
         if (to_bfloat16_) {
-          round_to_bfloat16(bytes, next_->memory + (at - next_->begin) / 2);
+          if (round_to_bfloat16(bytes, next_->memory + (at - next_->begin) / 2)) {
+            differences_->add(next_->dataset_begin);
+          }
           continue;
         }
         char* destination = next_->memory + (at - next_->begin);
@@ -205,7 +207,8 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
     if (options.compares && std::all_of(task.first, task.last + 1, differs))
       return std::uint64_t{0};
     TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
-                      worker, options.to_bfloat16, options.compares ? &differences : nullptr);
+                      worker, options.to_bfloat16,
+                      options.compares || options.to_bfloat16 ? &differences : nullptr);
     if (reads_ahead || cached[index]) {
       reader.read_cached();
     } else if (!direct || !reader.read_direct()) {

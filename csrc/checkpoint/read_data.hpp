@@ -21,13 +21,15 @@ struct ReadOptions {
   // Whether cold bytes stay in the page cache. By default they do if the file fits well in memory.
   std::optional<bool> keep_cached;
   io::Progress progress;
-  // Each request is a whole dataset of float32, and its memory takes that as bfloat16.
+  // Each request is a whole dataset of float32, and its memory takes that as bfloat16. One that
+  // has a value too large for that is returned with the damaged ones.
   bool to_bfloat16 = false;
   // The memory is compared with the file, and is not written.
   bool compares = false;
 };
 
-// The datasets that a comparison has found to differ, by their addresses. Threads share it.
+// The datasets that a comparison has found to differ, or that rounding has overflowed, by their
+// addresses. Threads share it.
 class Differences {
  public:
   void add(std::uint64_t dataset) {

@@ -150,6 +150,7 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
   };
   std::vector<ReadExtent> extents;
   std::vector<Check> checks;
+  std::vector<NodeId> damaged;
   std::uint64_t sum_count = 0;
   for (const ReadRequest& request : requests) {
     const Dataset& data = dataset(request.node);
@@ -166,7 +167,7 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
       continue;
     }
     if (data.is_inline && options.to_bfloat16) {
-      round_to_bfloat16(inline_bytes(data), request.memory);
+      if (round_to_bfloat16(inline_bytes(data), request.memory)) damaged.push_back(request.node);
       continue;
     }
     if (data.is_inline) {
@@ -194,7 +195,11 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
   std::vector<std::uint32_t> sums(sum_count);
   Differences differences;
   if (!extents.empty()) read_extents(*source_, extents, block_size_, options, sums, differences);
-  std::vector<NodeId> damaged;
+  for (const ReadRequest& request : requests) {
+    const Dataset& data = dataset(request.node);
+    if (options.to_bfloat16 && !data.is_inline && differences.has(data.offset))
+      damaged.push_back(request.node);
+  }
   for (const Check& check : checks) {
     if (std::memcmp(&sums[check.first_sum], check.expected.data(), check.expected.size()) != 0 ||
         (options.compares && differences.has(dataset(check.node).offset))) {

@@ -66,6 +66,7 @@ class File:
         self.is_sequential = False  # reading it out of order is slow
         # Datasets of a foreign file, by id. Its reader refuses them for as long as they are here.
         self.edited: set[int] = set()
+        self.fit_bfloat16: set[int | None] = set()  # the ids of those rounded without overflow
         self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
         self.sharded: ShardedReader | None = None
         self.incremental: IncrementalReader | None = None
@@ -164,7 +165,10 @@ class File:
     def read_as_bfloat16(self, requests: Sequence[Request]) -> None:
         """Whole datasets of float32, if it `can_round`."""
         reader: Any = self._reader
-        self._refuse(reader.read_as_bfloat16(requests, self.verifies, self._cache, self.advance))
+        found = set(reader.read_as_bfloat16(requests, self.verifies, self._cache, self.advance))
+        # Each of those is damaged, or has a value that is too large.
+        self.read_quietly([(node, 0, size, 0) for node, _, size, _ in requests if node in found])
+        self.fit_bfloat16.update(node for node, *_ in requests if node not in found)
 
     def read_quietly(self, requests: Sequence[Request]) -> None:
         """For another thread: progress is reported only on the caller's."""

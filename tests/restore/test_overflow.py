@@ -1,5 +1,7 @@
 """No conversion wraps an integer or makes a finite value infinite."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -96,6 +98,22 @@ def test_an_infinity_or_a_nan_hides_no_value_that_is_too_large(file):
     portackpt.save([torch.tensor([float("nan"), float("inf"), -float("inf"), 1e6])], file)
     with pytest.raises(MismatchError, match=r"holds 1000000\.0"):
         portackpt.restore([torch.zeros(4).half()], file)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize(("size", "at"), [(3, 0), (5000, 0), (5000, 9), (5000, -1)])
+def test_rounding_to_bfloat16_is_refused_from_the_first_value_that_overflows(
+    file, size, at, verify
+):
+    values = torch.ones(size)
+    for bits, fits in [(0x7F7F7FFF, True), (0x7F7F8000, False), (-0x00800001, False)]:
+        values.view(torch.int32)[at] = bits
+        assert values.bfloat16().isfinite().all() == fits
+        portackpt.save(values, file)
+        with contextlib.nullcontext() if fits else pytest.raises(MismatchError):
+            assert_same(
+                portackpt.load(file, dtype=torch.bfloat16, verify=verify), values.bfloat16()
+            )
 
 
 @pytest.mark.parametrize("arrays", ["torch", "numpy"])
