@@ -53,7 +53,7 @@ def restore(
     `select` takes paths or globs of the file, and `exclude` those to leave alone. With
     `strict=False`, what is missing, unexpected or of another shape is skipped and reported.
     `device` moves the target, gives its meta tensors memory, and places whatever has to be created;
-    only that needs `trusted`, and not for the classes of the objects that it replaces.
+    only that needs `trusted`, and not for classes that the target holds or that its methods make.
 
     A number or flag that a module or an optimizer holds is taken if the object's methods update it,
     as they do a counter, and stays if it comes from the constructor's arguments, as a dropout rate

@@ -27,6 +27,8 @@ from .walk import walk
 
 T = TypeVar("T")
 
+_NUMBERS = frozenset({bool, int, float, type(None)})
+
 
 class Markers(enum.IntEnum):
     """What may leave a marker when it cannot be stored."""
@@ -142,7 +144,7 @@ class Encoder:
                     "or none"
                 )
             return
-        if secrets.is_secret(name, obj) and self._is_in_an_attribute():
+        if type(obj) not in _NUMBERS and self._withholds(group, name, obj, path):
             self._withheld[paths.logical(path)] = None
             children: Any = group.children
             children[name] = atoms.ENCODERS[type(None)](None)
@@ -159,6 +161,14 @@ class Encoder:
         except Unstorable as why:
             node = self._marker(obj, path, why)
         self.attach(group, name, node)
+
+    def _withholds(self, group: Node, name: str, obj: Any, path: str) -> bool:
+        """Not a part of a value, such as a key or a path's text, which could then not be loaded."""
+        holder = self._open[group][1] if group in self._open else None
+        if not (self._is_in_an_attribute() and secrets.is_secret(name, obj, holder)):
+            return False
+        is_in_value = self._whole(path) is not None
+        return not is_in_value and f"/{KEYS}/" not in f"/{path}"
 
     def _is_in_an_attribute(self) -> bool:
         """Whether what is stored now came along with an object, rather than by itself."""

@@ -7,8 +7,9 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING, Any
 
-from .._file import atoms
+from .._file import atoms, paths
 from .._file.entry import Entry
+from .._file.node import WITHHELD
 from . import registry, trust
 from .agenda import Turn
 from .kind import Kind
@@ -43,13 +44,18 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
         matcher.replace(site)
     elif kind.can_assign(site.obj, entry) and (site.is_given or site.may_change(kind)):
         _assign(matcher, kind, site, entry)
-    elif site.is_given and _is_tuple_to_enter(kind, site.obj, entry):
+    elif (site.is_given and _is_tuple_to_enter(kind, site.obj, entry)) or _has_secret(kind, entry):
         matcher.enter(kind, site)
     elif kind.is_container and not site.is_given and kind.is_saved(site.obj, entry):
         matcher.coverage.excuse(entry)  # a copy would only part it from whoever else has it
         matcher.findings.restored(site.path, entry.path)
     else:
         matcher.replace(site)
+
+
+def _has_secret(kind: Kind, entry: Entry) -> bool:
+    """Then it is restored item by item, since the file has none to put in the target's place."""
+    return kind.is_container and any(WITHHELD in n.attrs for _, n in paths.walk(entry.stored))
 
 
 def _is_tuple_to_enter(kind: Kind, obj: Any, entry: Entry) -> bool:
@@ -73,9 +79,16 @@ def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
     matcher.objects.setdefault(node, obj)
     contents, standing, inside = copy.copy(node), {}, []
     children = {} if kind.opaque else dict(kind.children(obj))
+    # The items of a log or a replay buffer are not what they were, and may be views of the data.
+    is_log = kind.name == "deque" or (kind.sequence and len(children) != len(list(node.items())))
     for name, (key, child) in zip(kind.names(list(children)), children.items(), strict=True):
-        found = None if name.startswith("@=") else entry.link(name)  # that is only a position
-        if type(child) in atoms.ENCODERS and kind.is_container and not matcher.has_withheld:
+        is_position = name.startswith("@=") and any(has_identity(v.kind) for v in walk(key))
+        found = None if is_position or is_log else entry.link(name)
+        if (
+            type(child) in atoms.ENCODERS
+            and kind.is_container
+            and not (found and WITHHELD in found.stored.attrs)
+        ):
             continue
         below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
         if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
@@ -85,6 +98,9 @@ def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
         is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
         standing[name] = matcher.stand_in(None if is_let_go else child)
         inside += [below] if found else []
+    if kind.is_container and any(name[0] == "." for name in node.children or ()):
+        functions = {name: each for name, each in kind.split(obj).extras.items() if callable(each)}
+        standing |= {f".{name}": matcher.stand_in(each) for name, each in functions.items()}
     if standing:
         contents.children = {**(node.children or {}), **standing}
     if "class" in node.attrs and (cls := kind.class_of(obj)):
@@ -107,4 +123,5 @@ def _is_matched_by_itself(kind: Kind, child: Site) -> bool:
     """
     if child.entry is None:
         return not kind.is_container and not (child.held_as and child.held_as.is_late)
-    return child.entry.type != "reference" and type(child.obj) not in atoms.ENCODERS
+    is_value = type(child.obj) in atoms.ENCODERS and WITHHELD not in child.entry.stored.attrs
+    return child.entry.type != "reference" and not is_value

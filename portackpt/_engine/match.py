@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,13 +25,15 @@ from .plan import LoadState, Plan, Replace, Stage
 from .reading import Options
 from .site import Site, Slot
 from .survey import Existing
-from .walk import holds_immutable_state, holds_state, walk
+from .walk import holds_immutable_state, holds_only_data, holds_state, walk
 
 _DEEP = 64
 
 
-def is_withheld(entry: Entry) -> bool:
-    return entry.node is not None and WITHHELD in entry.node.attrs
+def _was_none(site: Site) -> bool:
+    """Whether methods have set it since the save, as they do the best weights so far."""
+    is_none = site.entry is not None and site.entry.type == "none" and site.obj is not None
+    return bool(is_none and site.held_as and site.held_as.is_assigned and holds_only_data(site.obj))
 
 
 class Matcher:
@@ -114,12 +115,16 @@ class Matcher:
         if entry and is_whole and entry.type == "reference":
             self.coverage.consume(entry)
             site = site._replace(entry=entry.resolved())
-        if self.findings.excludes(site.path) or (entry and is_withheld(entry)):
+        if self.findings.excludes(site.path):
             self.coverage.excuse(site.entry)
+        elif entry and entry.node and WITHHELD in entry.node.attrs and not holds_state(site.obj):
+            self.coverage.excuse(site.entry)  # the target keeps its own secret
         elif id(site.obj) in self._above or self._is_alias(kind, site):
             self.coverage.consume(site.entry)
         elif site.as_attribute:
             site.as_attribute(self, kind, site)
+        elif _was_none(site):
+            self.replace(site)
         else:
             kind.match(self, site)
 
@@ -212,27 +217,14 @@ class Matcher:
             self.let_go(entry, obj, site.path)
 
     def let_go(self, entry: Entry | None, obj: Any, path: str) -> None:
-        """The saved value takes the place of `obj`, and may need its classes and its secrets."""
-        if entry and is_withheld(entry):
-            self.objects[entry.stored] = obj
+        """The saved value takes the place of `obj`, and may need its classes."""
         for below, each, kind, _ in walk(obj):
             kind.admit(self.trust, each)
-            is_array = isinstance(kind, Leaf)
-            saved = entry.follow(below) if entry and (is_array or self.has_withheld) else None
-            if saved and isinstance(kind, Leaf):
+            if isinstance(kind, Leaf) and entry and (saved := entry.follow(below)):
                 if "family" in saved.stored.attrs:
                     self.plan.values.arrays.families.setdefault(saved.stored, kind)
                 self.arrays.let_go(kind, saved.stored, each)
                 self.arrays.compare(kind, saved, each, paths.join(path, below).rstrip("/"))
-            elif saved and not kind.opaque:
-                children = dict(kind.children(each))
-                for name, child in zip(kind.names(list(children)), children.values(), strict=True):
-                    if (found := saved.link(name)) and is_withheld(found):
-                        self.objects[found.stored] = child
-
-    @functools.cached_property
-    def has_withheld(self) -> bool:
-        return any(WITHHELD in node.attrs for node in self.file.nodes)
 
     def stand_in(self, value: Any) -> Node:
         """A node that stands for a value of the target, in a copy of a saved group."""

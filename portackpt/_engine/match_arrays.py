@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 from .._file import dtypes, paths
@@ -12,7 +11,7 @@ from .._file.entry import Entry
 from .._file.node import Node
 from . import registry
 from .agenda import Turn
-from .findings import NOTHING, TAKE_SHAPE, describe
+from .findings import TAKE_SHAPE, describe
 from .leaf import META, Fill, Leaf
 from .overflow import Conversion
 from .site import HeldAs, Site, Slot
@@ -40,7 +39,8 @@ class ArrayMatcher:
         self.rejected: set[int] = set()
         self.by_node: dict[Node, Any] = {}
         self.parameters: dict[Node, Any] = {}  # those that were trained, by their node or record
-        self._by_memory: defaultdict[Any, list[tuple[Node, int]]] | None = None
+        self._by_memory: defaultdict[Any, list[tuple[Node, int]]] = defaultdict(list)
+        self._indexed: Counter[Leaf] = Counter()  # how many of each family's fills that has
         self._saved_storages: set[Any] = set()
 
     def match(self, leaf: Leaf, site: Site) -> None:
@@ -125,7 +125,6 @@ class ArrayMatcher:
     def _note(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
         matcher, node = self._matcher, entry.node
         self.sources.setdefault(id(array), []).append(entry)
-        self._by_memory = None
         if node is not None:
             self.by_node.setdefault(node, array)
             attrs = (identity := entry.record or node).attrs
@@ -177,14 +176,13 @@ class ArrayMatcher:
 
     def _bases(self, leaf: Leaf, array: Any) -> list[tuple[Node, int]]:
         """The node of each filled array on the same allocation, and how far this one is past it."""
-        if self._by_memory is None:
-            self._by_memory = defaultdict(list)
-            for entry, other, *_ in itertools.chain(*self._matcher.plan.fills.values()):
+        for family, fills in self._matcher.plan.fills.items():
+            for entry, other, *_ in fills[self._indexed[family] :]:
                 node = entry.stored
                 self._saved_storages.add(node.attrs.get("storage", node))
-                family: Any = registry.kind_of(other)
                 if memory := family.memory_of(other):
                     self._by_memory[memory[0]].append((node, memory[1]))
+            self._indexed[family] = len(fills)
         allocation, own = leaf.memory_of(array) or (None, 0)
         return [(node, own - start) for node, start in self._by_memory.get(allocation, ())]
 
@@ -209,8 +207,6 @@ class ArrayMatcher:
         if entry is None or entry.node is None:
             if not site.as_attribute:
                 matcher.lacks(array, site.path, site.above)
-            elif not is_member and site.above.is_selected:
-                matcher.findings.differs(site.path, NOTHING, leaf.describe(array))
         elif is_member and (entry.node in self.by_node or id(array) not in self.sources):
             self._match_pointer(leaf, site, self.by_node.get(entry.node, array))
         elif leaf.is_trained(array) and leaf.is_parameter(matcher, site):

@@ -66,8 +66,15 @@ class HeldAs(Protocol):
     """The attribute in which something lies, as the code of its holder's class treats it."""
 
     @property
+    def holder(self) -> Any: ...
+
+    @property
     def is_assigned(self) -> bool:
         """Whether methods put another object in its place."""
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether methods update it from its earlier value."""
 
     @property
     def is_late(self) -> bool:

@@ -128,7 +128,8 @@ class Survey:
         self._state_depth += is_state
         for name, child in node.children.items():
             if name[0] == "." and name != POSITION and name != VALUE:
-                if name == TENSORS or (name in reserved and name != METADATA):
+                is_read = name in reserved and name != METADATA
+                if name == TENSORS or (is_read and not self._exists(child, None, prefix)):
                     self._later.append((child, prefix + name, role))
             elif (
                 name in skipped

@@ -29,11 +29,37 @@ class Sample:
         self.chosen = 1 if depth else 2
         if depth:
             self.guarded = 3
+        else:
+            self.guarded = 4
         self.listed = [rate * i for i in range(depth)]
         self.option = options.get("option")
         self.own, self.shared, self.built = [], shared, 0
         self.leaf = dict(requires_grad=True)  # noqa: C408
         self._build()
+        self.size, self.hook = depth, self._hook
+        self.warm_up()
+        if depth:
+            self.conditional = 0
+
+    def _hook(self):
+        self.hooked += 1
+
+    def warm_up(self):
+        self.warmed += 1
+
+    def _next(self):
+        return self.indirect * 0.9
+
+    def set_handed(self, value):
+        self.handed = value
+
+    @property
+    def level(self):
+        return self._level
+
+    @level.setter
+    def level(self, value):
+        self._level = value
 
     def _build(self):
         self.built += 1
@@ -48,6 +74,11 @@ class Sample:
 
     def step(self, x):
         self.added += 1
+        self.indirect = self._next()
+        self.set_handed(self.handed * 0.9)
+        self.level += 1
+        for module in self.modules():
+            module.age += 1
         self.bounded = max(0.1, self.bounded * 0.9)
         self.flipped = not self.flipped
         self.wrapped = self.wrapped + 1 if x else 0
@@ -92,9 +123,9 @@ def of(name):
 
 
 UPDATED = """added bounded flipped wrapped by_a_local by_name derived own nested items sliced tensor
-    tried caught enclosed counted"""
+    tried caught enclosed counted hooked warmed indirect handed _level"""
 SETTINGS = "rate through_a_local through_an_attribute chosen guarded listed option shared _size"
-NEITHER = "constant built overwritten converted defaulted best loaded ticks absent"
+NEITHER = "constant built overwritten converted defaulted best loaded ticks absent conditional"
 
 
 @pytest.mark.parametrize("name", f"{UPDATED} {SETTINGS} {NEITHER}".split())
@@ -106,11 +137,12 @@ def test_state_is_told_from_settings(name):
 def test_an_update_through_the_holders_holder_counts():
     assert Attribute(object(), "ticks", of("child")).is_updated
     assert Attribute(object(), "visits", of("layers")).is_updated
+    assert Attribute(object(), "age", of("child")).is_updated
     assert not Attribute(object(), "visits", of("child")).is_updated
 
 
 def test_the_other_questions():
-    assert (of("best").is_compared, of("overwritten").is_compared) == (True, False)
+    assert (of("best").is_record, of("overwritten").is_compared) == (True, False)
     assert (of("loaded").is_loaded, of("loaded").is_assigned) == (True, False)
     assert (of("own").is_kept, of("shared").is_kept, of("overwritten").is_late) == (
         True,

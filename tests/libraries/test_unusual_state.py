@@ -223,3 +223,26 @@ class Measured(Run):
 
 def test_torchmetrics_continues(file):
     assert_continues(Measured, file)
+
+
+def test_a_metric_that_goes_back_forgets_the_value_that_it_has_cached(file):
+    metric = pytest.importorskip("torchmetrics").MeanMetric()
+    metric.update(1.0)
+    portackpt.save({"metric": metric}, file)
+    metric.update(5.0)
+    metric.compute()
+    portackpt.restore({"metric": metric}, file)
+    assert (metric.compute().item(), metric.update_count) == (1.0, 1)
+
+
+def test_a_lightning_modules_changed_hyperparameter_stays(file):
+    class Module(pytest.importorskip("lightning").LightningModule):
+        def __init__(self, lr):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = torch.nn.Linear(1, 1)
+
+    portackpt.save(Module(0.01), file)
+    report = portackpt.restore(target := Module(0.1), file)
+    assert target.hparams.lr == 0.1
+    assert portackpt.Difference("_hparams/lr", 0.01, 0.1) in report.differences

@@ -1,6 +1,9 @@
 """By default, a class's own code tells its counters from its settings."""
 
+import argparse
 import ast
+import enum
+import time
 
 import pytest
 import torch
@@ -329,3 +332,100 @@ def test_an_attribute_keeps_the_dtype_that_the_run_gave_it(file):
     portackpt.save(saved, file)
     portackpt.restore(target := Promoting(), file)
     assert_same(target.total, saved.total)
+
+
+class Diffusion(nn.BatchNorm1d):
+    def __init__(self, end, momentum=0.1):
+        super().__init__(4, momentum=momentum)
+        self.end = end
+        self.register_buffer("betas", torch.linspace(0, end, 3))
+
+
+def test_a_buffer_that_is_derived_from_a_changed_setting_is_refused_too(file):
+    (saved := Diffusion(1.0))(batch(0))
+    portackpt.save(saved, file)
+    with pytest.raises(MismatchError, match="betas is computed from the saved end"):
+        portackpt.restore(Diffusion(2.0), file)
+    portackpt.restore(target := Diffusion(2.0, momentum=0.5), file, exclude="betas")
+    assert_same((target.betas, target.running_mean), (Diffusion(2.0).betas, saved.running_mean))
+
+
+class InAList(nn.Linear):
+    def __init__(self, base):
+        super().__init__(1, 1)
+        self.base, self.tables = base, [base ** torch.arange(4.0) for _ in range(2)]
+
+
+class Table(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.table = base ** torch.arange(4.0)
+
+
+class InAChild(nn.Linear):
+    def __init__(self, base):
+        super().__init__(1, 1)
+        self.base, self.child = base, Table(base)
+
+
+@pytest.mark.parametrize("cls", [InAList, InAChild])
+def test_a_derived_array_is_found_in_a_list_and_in_a_child(file, cls):
+    portackpt.save(cls(10.0), file)
+    with pytest.raises(MismatchError, match="is computed from the saved base"):
+        portackpt.restore(cls(500.0), file)
+
+
+class Recurrent(nn.Linear):
+    def __init__(self, args):
+        super().__init__(1, 1)
+        self.args, self.calls, self.hidden = args, 0, torch.zeros(args.width)
+        self.register_buffer("table", args.base ** torch.arange(2.0), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        self.hidden = x.tanh()
+        if len(x) > len(self.table):
+            self.table = self.args.base ** torch.arange(float(len(x)))
+
+
+def test_changed_arguments_neither_block_state_nor_get_the_old_cache(file):
+    (saved := Recurrent(argparse.Namespace(width=2, base=10.0, resume=None)))(torch.ones(2))
+    portackpt.save(saved, file)
+    target = Recurrent(argparse.Namespace(width=2, base=500.0, resume="run.h5"))
+    portackpt.restore(target, file)
+    assert_same((target.hidden, target.calls, target.table[1].item()), (saved.hidden, 1, 500.0))
+
+
+class Phase(enum.Enum):
+    WARM, MAIN = 1, 2
+
+
+class Phased(nn.Linear):
+    def __init__(self, start=1.0, **options):
+        super().__init__(1, 1)
+        self.start, self.temperature, self.options = start, start, options
+        self.steps, self.is_warm, self.name, self.phase = 0, bool(start), "warm", Phase.WARM
+        self.best, self.began = start, time.perf_counter()
+
+    def step(self):
+        self.steps += 1
+        if self.steps == 1:
+            self.is_warm, self.name, self.phase = False, "main", Phase.MAIN
+        if self.steps / 4 < self.best:
+            self.best = self.steps / 4
+        self.options["seen"] = True
+
+    def set_epoch(self, epoch):
+        self.temperature = self.start * 0.9**epoch
+
+
+def test_what_starts_from_an_argument_and_then_changes_never_starts_over_in_silence(file):
+    (saved := Phased(rate=0.1)).step()
+    saved.set_epoch(3)
+    portackpt.save(saved, file)
+    with pytest.raises(MismatchError) as refusal:
+        portackpt.restore(target := Phased(rate=0.2), file)
+    unclear = ast.literal_eval(str(refusal.value).rpartition("exclude=")[2])
+    assert sorted(unclear) == ["name", "options", "temperature"]
+    portackpt.restore(target, file, exclude=unclear)
+    assert (target.is_warm, target.phase, target.best) == (False, Phase.MAIN, 0.25)

@@ -3,6 +3,8 @@
 import argparse
 import collections
 import dataclasses
+import gc
+import io
 
 import numpy as np
 import pytest
@@ -94,7 +96,7 @@ MUTABLE = {
     "deque": lambda n: collections.deque(range(n), maxlen=5),
     "bytearray": lambda n: bytearray(b"x" * n),
     "namespace": lambda n: argparse.Namespace(n=n),
-    "dataclass": Point,
+    "dataclass": lambda n: Point([n]),
     "array": lambda n: np.full((2, 3000), n),
     "strided array": lambda n: np.full((3000, 4), n)[:, ::2],
     "structured array": lambda n: np.full(3, n, [("a", "f4"), ("b", "i8")]),
@@ -174,6 +176,43 @@ def test_a_list_that_load_code_has_too_stays_shared(file, cls):
     assert (history, logger.history is history) == ([1, 2], True)
 
 
+def test_a_constant_that_others_may_share_is_replaced(file):
+    portackpt.save({"point": Point(1)}, file)
+    portackpt.restore(target := {"point": (default := Point(0))}, file)
+    assert (target["point"], default) == (Point(1), Point(0))
+
+
+def test_the_frames_in_a_deque_are_replaced_since_they_may_be_views_of_the_data(file):
+    data = np.zeros((4, 2))
+    portackpt.save({"frames": collections.deque(np.ones((2, 2)))}, file)
+    portackpt.restore({"frames": (frames := collections.deque(data[:2]))}, file)
+    assert (np.sum(frames), data.sum()) == (4, 0)
+
+
+def test_lists_under_tuples_as_keys_are_filled(file):
+    portackpt.save({"by pair": {(0, 1): [1], (1, 0): [2]}}, file)
+    portackpt.restore({"by pair": {(1, 0): (own := [])}}, file)
+    assert own == [2]
+
+
+class Logging:
+    def __init__(self, count):
+        self.count, self.log = count, io.StringIO()
+
+    def __getstate__(self):
+        return {"count": self.count}
+
+    def __del__(self):
+        self.log.close()
+
+
+def test_no_finalizer_closes_what_the_target_holds(file):
+    portackpt.save({"x": Logging(3)}, file)
+    portackpt.restore({"x": (own := Logging(0))}, file)
+    gc.collect()
+    assert (own.count, own.log.closed) == (3, False)
+
+
 def test_one_list_that_was_two_is_replaced_at_its_second_path(file):
     portackpt.save({"a": [1], "b": [2]}, file)
     portackpt.restore(target := dict.fromkeys("ab", one := []), file)
@@ -248,3 +287,10 @@ def test_a_class_that_the_targets_methods_make_needs_no_trust(file):
     portackpt.save({"recorder": [Record(0.5)]}, file)
     with pytest.raises(portackpt.UntrustedError):
         portackpt.restore({"recorder": []}, file)
+
+
+def test_a_defaultdicts_factory_needs_no_trust(file):
+    (saved := collections.defaultdict(Recorder))["train"].add(0.5)
+    portackpt.save({"meters": saved}, file)
+    portackpt.restore({"meters": (own := collections.defaultdict(Recorder))}, file)
+    assert own["train"].records == [Record(0.5)]

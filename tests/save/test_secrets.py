@@ -3,13 +3,17 @@
 import argparse
 import functools
 import os
+import pathlib
+import re
 
 import pytest
 import torch
+from support import forging
 from support.resuming import one_warning
 from torch import nn
 
 import portackpt
+from portackpt._file import atoms
 
 SECRET = "hunter2-" + "x" * 8
 HUB = "hf_" + "a1" * 17
@@ -30,7 +34,13 @@ def holding(**attributes):
         ({"weights": torch.ones(1), "db_password": SECRET}, "x/db_password"),
         ({"headers": {"Authorization": SECRET}}, "x/headers/Authorization"),
         (f"postgres://me:{SECRET}@localhost/runs", "x"),
-        (["train.py", "--auth", HUB], "x/2"),
+        (["train.py", HUB], "x/1"),
+        (["train.py", "--password", SECRET], "x"),
+        (f"https://localhost/runs?token={SECRET}", "x"),
+        ({"api_keys": [SECRET]}, "x/api_keys"),
+        ({"credentials": {"user": "me", "word": SECRET}}, "x/credentials"),
+        ({"wandb.api_key": SECRET.encode()}, "x/wandb.api_key"),
+        ({"secretAccessKey": SECRET}, "x/secretAccessKey"),
         (os.environ, "x"),
     ],
 )
@@ -49,6 +59,32 @@ def test_a_tokenizers_tokens_stay_and_so_does_what_is_in_the_tree_by_itself(file
     portackpt.save({"model": holding(tokens=tokens), **own}, file)
     loaded = portackpt.load(file)
     assert (loaded.pop("model").tokens, loaded) == (tokens, own)
+
+
+def test_data_that_only_resembles_a_secret_stays(file):
+    data = {
+        "words": {"cookie": "NOUN", "secret": "ADJ", "last_token": "elephants"},
+        "vocabulary": {**{str(n): "x" for n in range(600)}, "password": "NOUN"},
+        "options": {"placeholder_token": "sks-person", "cache_key": "0cc175b9c0f1b6a831c399e269"},
+        "folder": pathlib.PurePosixPath("/runs/sk-learn-baseline-resnet50-imagenet-seed0"),
+        "pattern": re.compile("ftp://user:word@host"),
+    }
+    portackpt.save(holding(data=data), file)
+    assert portackpt.load(file).data == data
+
+
+def test_a_file_cannot_move_the_targets_secret_or_withhold_a_tensor(file):
+    with one_warning("api_key"):
+        root = forging.nodes_of({"client": Client(SECRET, 3), "weight": torch.ones(1)})
+    client = root.at("client").children
+    client["calls"] = atoms.text("reference", "client/api_key")
+    forging.write(root, file)
+    portackpt.restore({"client": (own := Client("mine", 0)), "weight": torch.zeros(1)}, file)
+    assert (own.api_key, own.calls) == ("mine", None)
+    root.children["weight"] = client["api_key"]
+    forging.write(root, file)
+    with pytest.raises(portackpt.MismatchError, match="weight is None in the file"):
+        portackpt.restore({"client": own, "weight": torch.zeros(1)}, file)
 
 
 class Client:

@@ -44,6 +44,11 @@ def _dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def _holds(own: np.dtype[Any], saved: np.dtype[Any]) -> bool:
+    """NumPy calls it safe to make a float64 of an int64."""
+    return saved == own or (bool(np.can_cast(saved, own)) and saved.itemsize < own.itemsize)
+
+
 def _in_c_order(array: Array) -> Iterator[Array]:
     for piece in pieces(array.shape, array.itemsize, PIECE_SIZE):
         yield np.ascontiguousarray(piece.of(array)).reshape(-1).view(np.uint8)
@@ -154,10 +159,14 @@ class Arrays(Leaf):
             arrays.match(self, site)
             return
         saved = dtypes.to_numpy(node.dtype) if self.fits(node, array, any_shape=True) else None
-        fits = saved is not None and node.shape == array.shape and np.can_cast(saved, array.dtype)
+        fits = saved is not None and node.shape == array.shape and _holds(array.dtype, saved)
+        is_expanded = any(
+            n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+        )
+        is_fillable = array.flags.writeable and not (is_expanded and array.size)
         # One array at two paths may have been two when it was saved.
         is_free = all(each.node is node for each in arrays.sources.get(id(array), ()))
-        if fits and is_free and array.flags.writeable:
+        if fits and is_free and is_fillable:
             arrays.match(self, site)
             arrays.parameters.setdefault(node, array)
         elif fits and not is_free and site.slot is None and site.last_resort is None:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..._engine import in_place, registry
+from ..._engine import registry
 from ..._engine.agenda import Turn
 from ..._engine.coverage import is_stateful, is_unit
 from ..._engine.findings import NOTHING, TAKE_SHAPE, describe
@@ -19,14 +19,15 @@ from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
 from ..._engine.plan import Stage
 from ..._engine.site import Site, Slot
-from ..._engine.walk import holds_only_data, walk
+from ..._engine.walk import admit_all, holds_only_data, holds_state, walk
 from ..._file import atoms, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
-from ..._file.node import WITHHELD, Node, holds_arrays
-from . import policy, settings
-from .class_code import Attribute, admit_helpers
-from .objects import Object
+from ..._file.node import OBJECT, WITHHELD, holds_arrays
+from . import context, policy, settings, taking
+from .class_code import Attribute
+from .methods import admit_helpers
+from .objects import Object, own_attributes
 from .policy import Verdict
 
 _BY_ITSELF = "put it in the tree beside the module when you save and restore"
@@ -40,7 +41,7 @@ def match_all(
 ) -> None:
     """`values` has the owner's attributes by their keys, and `saved` the file's by their names."""
     matcher.coverage.attributes += saved.values()
-    admit_helpers(matcher.trust, owner.obj)
+    admit_helpers(matcher.trust, type(owner.obj))
     above = owner.entry or owner.above
     outer = owner.held_as if isinstance(owner.held_as, Attribute) else None
 
@@ -52,7 +53,7 @@ def match_all(
 
     for key, value in values.items():
         entry = saved.get(names.escape(key))
-        if type(value) not in atoms.ENCODERS or (entry and not settings.is_saved(entry, value)):
+        if type(value) not in atoms.ENCODERS or not (entry and settings.is_saved(entry, value)):
             matcher.agenda.add(Turn.ATTRIBUTES, matcher.match, site_for(key, value, entry))
     for name, entry in saved.items() if not matcher.keeps_attributes else ():
         key = names.unescape(name)
@@ -73,24 +74,20 @@ def _match_late(matcher: Matcher, site: Site) -> None:
         return
     if holds_arrays(entry.stored):
         if matcher.takes_attributes or attribute.is_late:
-            _match_array(matcher, site, functools.partial(_create, matcher, site))
-    elif attribute.is_late and (saved := settings.read(matcher, entry)) is not settings.OTHER:
+            _match_array(matcher, site, functools.partial(taking.create, matcher, site))
+    elif (saved := settings.read(matcher, entry)) is not settings.OTHER:
+        verdict = policy.decide(matcher, attribute, saved, None) if attribute.is_late else None
         # A flag may say that something was done to the process, such as that a hook is installed.
-        if (
-            type(saved) is bool
-            and policy.decide(matcher, attribute, saved, None) is not Verdict.TAKE
-        ):
+        if verdict is Verdict.TAKE or (verdict is Verdict.ASK and type(saved) is not bool):
+            taking.take(matcher, site)
+        elif type(saved) in (bool, int, float) and attribute.name[0] != "_":
             matcher.findings.differs(site.path, saved, NOTHING)
-        elif policy.decide(matcher, attribute, saved, None) is not Verdict.KEEP:
-            _take(matcher, site)
 
 
 def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
     entry, obj = site.entry, site.obj
     if entry is None or entry.type == "unsupported":
-        if isinstance(kind, Leaf):  # it may be a parameter, which an optimizer has to find
-            kind.match(matcher, site._replace(entry=None))
-        elif entry and hasattr(type(obj), "__array__"):
+        if entry and hasattr(type(obj), "__array__") and not isinstance(kind, Leaf):
             matcher.findings.lost(site.path, "not stored", describe(obj), _AS_ARRAY)
         elif site.above.is_selected:
             matcher.agenda.add(Turn.LAST, _report_absent, matcher, site)
@@ -108,9 +105,12 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
         else:
             matcher.coverage.leave(site, _BY_ITSELF)
     elif settings.is_vacant(obj) and entry.is_whole and holds_arrays(entry.stored):
-        _match_array(matcher, site, functools.partial(_create, matcher, site))
+        _match_array(matcher, site, functools.partial(taking.create, matcher, site))
     elif isinstance(kind, Leaf) or settings.is_setting(obj):
         _match_setting(matcher, kind, site, entry)
+    elif kind.name == entry.type == "enum":
+        for _, saved, own in list(context.differences(entry, obj, ""))[:1]:
+            _follow_policy(matcher, kind, site, saved, own)
     elif kind.opaque or is_unit(entry):
         _match_value(matcher, site, entry)
     elif kind.is_container and _has_other_keys(kind, site, entry):
@@ -131,7 +131,9 @@ def _match_array(matcher: Matcher, site: Site, restore: Callable[[], None]) -> N
         entry: Any = site.entry
         name = policy.changed_setting(matcher, _attribute(site))
         is_new, is_member = settings.is_vacant(site.obj), id(site.obj) in matcher.arrays.paths
-        is_derived = name and not is_member and holds_only_data(site.obj)
+        is_derived = (
+            name and not (is_member or _attribute(site).is_updated) and holds_only_data(site.obj)
+        )
         kind = registry.kind_of(site.obj)
         is_trained = isinstance(kind, Leaf) and kind.is_trained(site.obj) and not is_member
         if is_trained and not _is_of_a_module(site) and not kind.is_parameter(matcher, site):  # type: ignore[attr-defined]
@@ -140,14 +142,18 @@ def _match_array(matcher: Matcher, site: Site, restore: Callable[[], None]) -> N
             restore()
         else:
             matcher.coverage.excuse(entry)
-            saved, own = f"computed from the saved {name}", f"from another {name}"
-            if matcher.keeps_attributes:
-                matcher.findings.differs(site.path, saved, own)
-            else:
-                remedy = f"pass attributes=True to take the file's {name} too"
-                matcher.findings.lost(site.path, saved, own, remedy)
+            refuse_derived(matcher, site.path, str(name))
 
     matcher.agenda.add(Turn.HELD_ARRAYS, match)
+
+
+def refuse_derived(matcher: Matcher, path: str, setting: str) -> None:
+    saved, own = f"computed from the saved {setting}", f"from another {setting}"
+    if matcher.keeps_attributes:
+        matcher.findings.differs(path, saved, own)
+    else:
+        remedy = f"pass attributes=True to take the file's {setting} too"
+        matcher.findings.lost(path, saved, own, remedy)
 
 
 def _is_of_a_module(site: Site) -> bool:
@@ -196,28 +202,37 @@ def _match_setting(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> No
         has_settings = kind.is_container and not (is_unit(entry) or holds_arrays(entry.stored))
         _match_value(matcher, site, entry, kind if has_settings else None)
     elif is_array or settings.differ(saved, site.obj):
-        verdict = policy.decide(matcher, _attribute(site), saved, site.obj)
-        own = describe(site.obj) if is_array else site.obj
-        if verdict is Verdict.TAKE and entry.is_whole and holds_only_data(site.obj):
-            _take(matcher, site)
-        elif verdict is Verdict.TAKE and kind.is_container:  # for the part that is selected
-            matcher.enter(kind, site)
-        elif verdict is Verdict.ASK:
-            matcher.findings.lost(site.path, saved, own, _CHOOSE)
-        else:
-            matcher.findings.differs(site.path, saved, own)
+        _follow_policy(matcher, kind, site, saved, describe(site.obj) if is_array else site.obj)
+
+
+def _follow_policy(matcher: Matcher, kind: Kind, site: Site, saved: Any, own: Any) -> None:
+    verdict, entry = policy.decide(matcher, _attribute(site), saved, site.obj), site.entry
+    if verdict is Verdict.TAKE and entry and entry.is_whole and holds_only_data(site.obj):
+        taking.take(matcher, site)
+    elif verdict is Verdict.TAKE and kind.is_container:  # for the part that is selected
+        matcher.enter(kind, site)
+    elif verdict is Verdict.ASK:
+        matcher.findings.lost(site.path, saved, own, _CHOOSE)
+    else:
+        matcher.findings.differs(site.path, saved, own)
 
 
 def _match_value(matcher: Matcher, site: Site, entry: Entry, or_else: Kind | None = None) -> None:
     """The file has something of another form. It takes the place of the target's if it is state."""
     attribute, has_arrays = _attribute(site), holds_arrays(entry.stored)
-    is_state = not matcher.keeps_attributes and (
-        attribute.is_updated or (has_arrays and attribute.is_assigned)
-    )
+    was_none = entry.type == "none" and holds_state(site.obj)
+    is_state = policy.is_state(matcher, attribute, has_arrays=has_arrays or was_none)
     is_data = entry.is_whole and holds_only_data(site.obj) and (has_arrays or is_state)
-    can_take = is_data and _can_create(matcher, entry)
+    admit_all(matcher.trust, site.obj if is_data else None)
+    can_take = is_data and taking.can_create(matcher, entry)
     if can_take and (is_state or matcher.takes_attributes):
-        _take(matcher, site)
+        taking.take(matcher, site)
+    elif is_data and is_state:
+        matcher.coverage.excuse(entry)
+        own = f"another {type(site.obj).__name__}"
+        matcher.findings.lost(
+            site.path, describe_node(entry.node), own, taking.remedy_for(matcher, entry)
+        )
     elif or_else:
         matcher.enter(or_else, site)
     else:
@@ -225,64 +240,27 @@ def _match_value(matcher: Matcher, site: Site, entry: Entry, or_else: Kind | Non
 
 
 def _report_absent(matcher: Matcher, site: Site) -> None:
-    """What the target has and the file has not is no loss, but may be stale."""
+    """The target has it and the file has not. If the run made it since the save, it is stale."""
+    attribute, stale = _attribute(site), []
     held = walk(site.obj, site.path, lambda each: registry.kind_of(each).is_container)
     for path, obj, kind, _ in held:
         is_state = isinstance(kind, Leaf) or (kind.stateful and kind.name != "module")
         if is_state and id(obj) not in matcher.done and id(obj) not in matcher.arrays.paths:
-            matcher.findings.differs(path, NOTHING, describe(obj))
-
-
-def _can_create(matcher: Matcher, entry: Entry, *, if_trusted: bool = False) -> bool:
-    """An optimizer and the like are bound to others, so they are the caller's to build."""
-    seen: set[Node] = set()
-    pending = [entry]
-    while pending:
-        each = pending.pop().referent()
-        node = each.stored
-        if node in seen or node in matcher.objects:
-            continue
-        seen.add(node)
-        kind = registry.named(node.type)
-        if node.type == "callable":
-            if matcher.trust.find(each.file.text(node, each.path), as_value=True) is None:
-                return False
-        elif node.type in ("unsupported", "rng") or (kind and kind.shows_state):
-            return False
-        name = (each.record or node).attrs.get("class")
-        if name and not if_trusted and matcher.trust.find(name, as_value=False) is None:
-            return False
-        pending += filter(None, map(each.link, node.children or ()))
-    return True
-
-
-def _create(matcher: Matcher, site: Site) -> None:
-    """The target has a place for state that it makes late, such as `self.hidden = None`."""
-    entry: Any = site.entry
-    if _can_create(matcher, entry):
-        matcher.findings.differs(site.path, describe_node(entry.node), f"{site.obj!r} until now")
-        _take(matcher, site)
-    elif settings.is_disposable(entry):
-        matcher.coverage.excuse(entry)
-        matcher.findings.report.skipped.append(entry.path)
-    elif _can_create(matcher, entry, if_trusted=True):
-        matcher.coverage.leave(site, "build it in the target first, or pass its class in `trusted`")
-    else:
-        matcher.coverage.leave(site, "build it in the target first")
-
-
-def _take(matcher: Matcher, site: Site) -> None:
-    kind, entry, holder = registry.kind_of(site.obj), site.entry, _attribute(site).holder
-    if entry and kind.is_container and site.may_change(kind) and kind.can_assign(site.obj, entry):
-        site = site._replace(slot=in_place.contents_of(site.obj))
-    matcher.replace(site)
-    if site.beside is not None:
-        matcher.agenda.add(Turn.LAST, _put_beside, matcher, site._replace(obj=None))
-    if matcher.takes_attributes:  # a setting may name code, such as a kernel to download
-        vet = registry.kind_of(holder).vet
-        matcher.load(Stage.OPTIMIZERS, {}, lambda _: vet(holder), is_own_code=True)
-
-
-def _put_beside(matcher: Matcher, site: Site) -> None:
-    entry: Any = site.entry
-    matcher.arrays.put_on(entry, matcher.arrays.device_of(site.beside, site.path))
+            stale.append((path, describe(obj)))
+    # A state dict has no attributes, so it cannot say that one did not exist yet.
+    has_attributes = site.above.type == "object" or site.above.link(OBJECT) is not None
+    is_lacking = site.entry is None and not matcher.keeps_attributes
+    is_newer = is_lacking and has_attributes and not site.is_item and attribute.is_late
+    if (
+        is_newer
+        and attribute.name in own_attributes(attribute.holder)
+        and (stale or attribute.is_updated)
+    ):
+        forget = functools.partial(object.__delattr__, attribute.holder, attribute.name)
+        matcher.load(Stage.FIRST, {}, lambda _: forget(), is_own_code=True)
+        return
+    for path, own in stale:
+        if site.is_item and is_lacking:
+            matcher.findings.lost(path, NOTHING, own, TAKE_SHAPE)
+        else:
+            matcher.findings.differs(path, NOTHING, own)

@@ -20,7 +20,11 @@ COMPUTED = "."  # an attribute whose value went into a computation
 COPIED = "="  # an attribute that was taken as it is, converted or measured
 ARGUMENT = ":"  # then the function and the argument's name
 NAME = "@"  # a global, an attribute of anything, or a keyword
-ANY = "*"  # as a place: an attribute whose name is computed
+ORDERED = "@<"  # and this one says that an order was tested
+OVERWRITTEN = "@[]="  # and this one, that an item was set without regard to its earlier value
+
+ANY = "*"  # as a place: an attribute whose name is computed, or each submodule
+CALL = "()"  # at the end of a place: the sources are the arguments of a call of that method
 
 _GROWS = re.compile(
     r"(append|extend|pop)(left)?|insert|popitem|remove|add|discard|update|setdefault|subtract|rotate"
@@ -29,10 +33,11 @@ _GROWS = re.compile(
 _OVERWRITES = re.compile(r"clear|fill|(copy|zero|fill|normal|uniform)_")
 _KEEPS_VALUES = re.compile(
     r"to|type(_as)?|astype|float|half|double|bfloat16|cpu|cuda|detach_?|contiguous|share_memory_"
-    r"|device|dtype|shape|size|ndim|requires_grad_"
+    r"|device|dtype|shape|size|ndim|requires_grad_|view|reshape|clone"
 )
+_ITERATES = re.compile(r"(.*\.)?((named_)?(modules|children)|values|items)")
 _SETS = frozenset({"@setattr", "@__setattr__", "@register_buffer"})
-_LOCALS = re.compile(r"(LOAD|STORE)_(?:FAST|DEREF)")
+_LOCALS = re.compile(r"(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)")
 _ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}
 _DROPS = ("POP_", "STORE_", "DELETE_", "END_", "RETURN", "JUMP", "RAISE", "RERAISE")
 _LEAVES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RETURN_", "RAISE_", "RERAISE")
@@ -43,6 +48,7 @@ class Write(NamedTuple):
     sources: frozenset[str]
     conditions: frozenset[str]  # the sources of what decides whether it happens
     is_in_place: bool = False
+    is_deferred: bool = False  # it is in a function that the method defines, such as a hook
 
 
 class _Value(NamedTuple):
@@ -79,7 +85,8 @@ def writes_of(code: CodeType, own: str) -> tuple[Write, ...]:
     found = _Reader(code, own).run()
     for inner in code.co_consts:
         if isinstance(inner, CodeType) and own in inner.co_freevars:
-            found += writes_of(inner, own)
+            is_function = not inner.co_name.endswith("comp>")
+            found += (write._replace(is_deferred=is_function) for write in writes_of(inner, own))
     return tuple(found)
 
 
@@ -88,7 +95,7 @@ class _Reader:
         self._code, self._own = code, own
         arguments = inspect.getargs(code)
         self._locals = {
-            name: _Value(frozenset({f"{ARGUMENT}{id(code)} {name}"}))
+            name: _Value(frozenset({f"{ARGUMENT}{code.co_name}{id(code)} {name}"}))
             for name in filter(None, (*arguments.args, arguments.varargs, arguments.varkw))
         }
         self._locals[own] = _Value(place="")
@@ -146,9 +153,13 @@ class _Reader:
                 place = _below(owner.place, op.argval)
                 self._write(place, value.read(COPIED), is_in_place=place == owner.place)
         elif name in ("STORE_SUBSCR", "STORE_SLICE"):
-            owner = self._pop(-effect)[1]
+            value, owner, *_ = self._pop(-effect)
             if owner.place:
-                self._write(owner.place, owner.read(COMPUTED), is_in_place=True)
+                how = set() if COMPUTED + owner.place in value.sources else {OVERWRITTEN}
+                self._write(owner.place, owner.read(COMPUTED) | how, is_in_place=True)
+        elif name == "COMPARE_OP":
+            order = {ORDERED} if op.argval[0] in "<>" else set()
+            self._stack.append(_Value(self._computed(self._pop(2)).sources | order))
         elif name in ("BINARY_SUBSCR", "BINARY_SLICE") or (name, op.argrepr) == ("BINARY_OP", "[]"):
             owner, *keys = self._pop(1 - effect)
             self._stack.append(_Value(self._computed(keys).sources | owner.sources, owner.place))
@@ -167,8 +178,9 @@ class _Reader:
         elif name == "KW_NAMES":
             keywords = self._constant(self._code.co_consts[count])
             self._stack.append(_either(self._pop(1)[0], keywords))
-        elif name == "CALL":  # 3.11 counts its arguments under PRECALL
-            self._stack.append(self._computed(self._pop(count + 2)))
+        elif name.startswith(("CALL_METHOD", "CALL_FUNCTION", "CALL_KW")) or name == "CALL":
+            # 3.11 counts the arguments under PRECALL.
+            self._stack.append(self._call(self._pop(count + 2 if name == "CALL" else 1 - effect)))
         elif name.startswith(("UNPACK_", "FOR_ITER")):
             self._stack += self._pop(1) * (1 + effect)
         elif effect > 0:
@@ -203,14 +215,22 @@ class _Reader:
         if _OVERWRITES.fullmatch(name):
             self._write(owner.place, sources, is_in_place=True)
         elif _GROWS.fullmatch(name):
-            self._write(owner.place, owner.read(COMPUTED), is_in_place=True)
+            how = {OVERWRITTEN} if name in ("update", "setdefault", "pop") else set()
+            self._write(owner.place, owner.read(COMPUTED) | how, is_in_place=True)
         return _Value(sources | owner.read(COMPUTED), _below(owner.place, name))
 
     def _computed(self, operands: list[_Value]) -> _Value:
-        sources = frozenset[str]().union(*(each.read(COMPUTED) for each in operands))
-        called = frozenset[str]().union(*(each.sources for each in operands[:2]))
+        return _Value(frozenset[str]().union(*(each.read(COMPUTED) for each in operands)))
+
+    def _call(self, operands: list[_Value]) -> _Value:
+        sources, method = self._computed(operands).sources, operands[0].place or ""
+        if found := _ITERATES.fullmatch(method):
+            return _Value(sources, (found[1] or ANY).rstrip("."))
         if not any(each.place in ("", "__setattr__", "register_buffer") for each in operands):
+            if method and "." not in method:
+                self._write(method + CALL, sources - {COMPUTED + method})
             return _Value(sources)
+        called = frozenset[str]().union(*(each.sources for each in operands[:2]))
         name = next((each.text for each in operands if each.text), ANY)
         if called & _SETS:
             self._write(name, sources)

@@ -16,7 +16,7 @@ from ..._engine.kind import Kind, Parts, Role, Unstorable, Value
 from ..._engine.match import Matcher
 from ..._engine.site import Site
 from ..._engine.survey import Survey
-from ..._engine.trust import DEFAULT
+from ..._engine.trust import DEFAULT, Trust
 from ..._engine.walk import holds_only_data, holds_state
 from ..._errors import warn
 from ..._file import atoms, flattened, names, paths
@@ -24,6 +24,7 @@ from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, Node, holds_arrays
 from .. import state_dicts
 from . import attributes, context, identity_keys, objects, screening, settings
+from .methods import admit_helpers
 
 _Line = tuple[str, Any, Any, Entry | None]
 _NO_STATE = ("reference", "callable", "unsupported")
@@ -165,6 +166,12 @@ class Mapping(Container):
 
     def get(self, obj: Any, key: Any) -> Any:
         return dict.get(obj, key)
+
+    def admit(self, allowed: Trust, obj: Any) -> None:
+        super().admit(allowed, obj)
+        if self.base is collections.defaultdict and isinstance(obj.default_factory, type):
+            allowed.admit(obj.default_factory)
+            admit_helpers(allowed, obj.default_factory)
 
     def screen(self, cls: Any, parts: Parts) -> None:
         super().screen(cls, parts)
@@ -309,7 +316,7 @@ class Sequence(Container):
         findings, items, where = matcher.findings, site.obj, paths.shown(site.path)
         is_packed = entry.stored.is_leaf
         if is_packed or len(entry.children) != len(items):
-            if matcher.takes_attributes:
+            if matcher.takes_attributes or (site.held_as and site.held_as.is_updated):
                 slot = in_place.contents_of(items) if site.may_change(self) else site.slot
                 matcher.replace(site._replace(slot=slot))
                 return

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._engine import registry
+from ..._engine.decode import is_hashable
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.match import Matcher
 from ..._engine.plan import Stage
@@ -21,7 +22,8 @@ from ..._file import names
 from ..._file.entry import Entry
 from ..._file.node import holds_arrays
 from . import screening, settings
-from .class_code import Attribute, admit_helpers
+from .class_code import Attribute
+from .methods import admit_helpers
 from .values import Record
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
@@ -75,6 +77,12 @@ def attributes_in(state: Any) -> Parts:
     """For a class without `__setstate__`, whose slots come as the second of a pair."""
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     return Parts({**(attributes or {}), **(slots or {})}, {})
+
+
+def _is_constant(obj: Any) -> bool:
+    """A frozen dataclass of immutable fields may be a default that many share, or a dict's key."""
+    is_frozen = dataclasses.is_dataclass(obj) and type(obj).__dataclass_params__.frozen  # type: ignore[union-attr]
+    return bool(is_frozen) and is_hashable(obj) and not holds_state(obj)
 
 
 class Object(Kind):
@@ -139,13 +147,15 @@ class Object(Kind):
 
     def admit(self, allowed: Trust, obj: Any) -> None:
         super().admit(allowed, obj)
-        admit_helpers(allowed, obj)
+        admit_helpers(allowed, type(obj))
 
     def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
         return Attribute(obj, str(key), outer if isinstance(outer, Attribute) else None)
 
     def can_assign(self, obj: Any, entry: Entry) -> bool:
         """Its class may have moved to another module."""
+        if _is_constant(obj):
+            return False
         saved = (entry.class_name or "").rpartition(".")[2]
         return entry.type == self.name and saved in ("", type(obj).__name__)
 
@@ -163,6 +173,9 @@ class Object(Kind):
             new.update({key: own[key] for key in lost if self._is_transient(obj, key)})
         for name, value in new.items():
             set_attribute(obj, name, value)
+        if hasattr(saved, "__del__"):  # it must not close what is now the target's
+            quiet = {"__del__": lambda _: None, "__slots__": ()}
+            object.__setattr__(saved, "__class__", type("Spent", (type(obj),), quiet))
 
     def is_borrowed(self, site: Site) -> bool:
         """A class's one instance belongs to the process, as does a state that all share."""
@@ -198,7 +211,7 @@ class Object(Kind):
             if entry or not site.entry or not self._is_transient(site.obj, key):
                 yield name, key, child, entry
         own = own_attributes(site.obj)
-        admit_helpers(matcher.trust, site.obj)
+        admit_helpers(matcher.trust, type(site.obj))
         for name, entry in site.entry.children.items() if site.entry else ():
             key = names.unescape(name)
             if key in own or not Attribute(site.obj, key).is_late:

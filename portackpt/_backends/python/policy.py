@@ -10,14 +10,21 @@ import enum
 from typing import Any
 
 from ..._engine import registry
+from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
 from ..._engine.walk import walk
 from . import settings
 from .class_code import Attribute
 from .objects import own_attributes
 
-# These say how this process runs a model, whoever sets them.
-_OF_THE_PROCESS = frozenset({"training", "gradient_checkpointing", "grad_checkpointing"})
+# These are settings whoever assigns them: how this process runs a model, and Lightning's record of
+# the constructor's arguments.
+_SETTINGS = frozenset(
+    {"training", "gradient_checkpointing", "grad_checkpointing", "_hparams", "_hparams_initial"}
+)
+
+_OF_THE_MOMENT = ("time", "perf_counter", "monotonic", "now", "getpid")
+_RANDOM = ("rand", "randn", "randint", "randperm", "random", "normal", "uniform", "default_rng")
 
 
 class Verdict(enum.Enum):
@@ -29,46 +36,56 @@ class Verdict(enum.Enum):
 def decide(matcher: Matcher, attribute: Attribute, saved: Any, own: Any) -> Verdict:
     if matcher.takes_attributes:
         return Verdict.TAKE
-    if attribute.name in _OF_THE_PROCESS:
+    if attribute.name in _SETTINGS:
         return Verdict.KEEP
-    is_string = {type(saved), type(own)} <= {str, type(None)}
-    verdict = Verdict.KEEP if is_string or matcher.keeps_attributes else _by_code(attribute, saved)
-    if verdict is Verdict.ASK and settings.is_text(saved) and settings.is_text(own):
+    if matcher.keeps_attributes:
         verdict = Verdict.KEEP
+    elif {type(saved), type(own)} <= {str, type(None)}:  # a string may name code, so is never taken
+        verdict = Verdict.ASK if attribute.is_switched else Verdict.KEEP
+    elif (verdict := _by_code(attribute, saved, own)) is Verdict.ASK:
+        verdict = Verdict.KEEP if settings.is_text(saved) and settings.is_text(own) else verdict
     # A flag that `train` sets, such as that an adapter is merged, holds only in the saved mode.
     is_in_other_mode = id(attribute.holder) in matcher.notes.get("in another mode", ())
     if verdict is Verdict.TAKE and is_in_other_mode and attribute.writers & {"train", "eval"}:
         return Verdict.ASK
     if verdict is Verdict.KEEP and _is_setting(attribute):
-        matcher.notes.setdefault("settings", {}).setdefault(id(attribute.holder), []).append(
-            attribute.name
-        )
+        changed = matcher.notes.setdefault("settings", {})
+        changed.setdefault(id(attribute.holder), []).append(attribute.name)
     return verdict
 
 
-def _by_code(attribute: Attribute, saved: Any) -> Verdict:
+def _by_code(attribute: Attribute, saved: Any, own: Any) -> Verdict:
     if attribute.is_updated:
-        return Verdict.TAKE
-    kind, holder = registry.kind_of(attribute.holder), attribute.holder
-    companions = attribute.companions()
-    if caches := companions & kind.caches(holder):  # it goes with them, as a length with its table
-        is_taken = any(is_state(attribute.beside(name)) for name in caches)
+        # A dict of options may have a few items that are state, or none.
+        is_mixed = isinstance(own, dict) and attribute.is_only_overwritten and attribute.is_setting
+        return Verdict.ASK if is_mixed else Verdict.TAKE
+    holder, companions = attribute.holder, attribute.companions()
+    if caches := companions & registry.kind_of(holder).caches(holder):
+        # It goes with them, as a length does with its table.
+        is_taken = any(attribute.beside(name).is_updated for name in caches)
         return Verdict.TAKE if is_taken else Verdict.KEEP
-    if attribute.is_loaded or _is_setting(attribute):
+    made_of = attribute.inputs() | ({attribute.name} if attribute.is_assigned else set())
+    if attribute.is_record or attribute.is_switched or _has_arrays(holder, made_of):
+        return Verdict.TAKE
+    if _is_setting(attribute):
+        return Verdict.ASK if attribute.is_scheduled else Verdict.KEEP
+    if attribute.is_loaded or attribute.mentions(*_OF_THE_MOMENT):
         return Verdict.KEEP
-    values = (value for name, value in kind.children(holder) if name in companions)
-    if any(
-        visit.kind.is_matched or visit.kind.name == "ndarray" for v in values for visit in walk(v)
-    ):
-        return Verdict.TAKE  # it describes arrays that are restored
+    if _has_arrays(holder, companions):  # it describes what is restored
+        return Verdict.TAKE
     return Verdict.TAKE if attribute.is_compared and type(saved) is not bool else Verdict.ASK
 
 
-def is_state(buffer: Attribute) -> bool:
-    """For a buffer that is not persistent: whether it accumulates, or goes with a counter."""
-    own = own_attributes(buffer.holder)
-    counters = (name for name in buffer.companions() if type(own.get(name)) in (int, float))
-    return buffer.is_updated or any(buffer.beside(name).is_updated for name in counters)
+def is_state(matcher: Matcher, attribute: Attribute, *, has_arrays: bool) -> bool:
+    """For what is no plain value, on one side at least."""
+    if matcher.keeps_attributes or attribute.name in _SETTINGS:
+        return False
+    return attribute.is_updated or (has_arrays and attribute.is_assigned)
+
+
+def _has_arrays(holder: Any, names: set[str]) -> bool:
+    values = [value for name, value in registry.kind_of(holder).children(holder) if name in names]
+    return any(isinstance(visit.kind, Leaf) for visit in walk(values))
 
 
 def _is_setting(attribute: Attribute) -> bool:
@@ -79,14 +96,20 @@ def _is_setting(attribute: Attribute) -> bool:
     )
 
 
-def changed_setting(matcher: Matcher, array: Attribute) -> str | None:
-    """The name of a setting that stays the target's, and from which this array may be computed."""
+def changed_setting(matcher: Matcher, array: Attribute, *, surely: bool = False) -> str | None:
+    """The name of a setting that stays the target's, and from which this array is computed.
+
+    Unless `surely`, it is enough that the code leaves that open.
+    """
     changed = matcher.notes.get("settings")
-    if not changed or array.is_updated:
+    if not changed or array.mentions(*_RANDOM):
         return None
-    configs = [
-        name
-        for name, value in own_attributes(array.holder).items()
-        if id(value) in changed and not registry.kind_of(value).stateful
-    ]
-    return next(filter(array.may_follow_from, (*changed.get(id(array.holder), ()), *configs)), None)
+    follows = array.follows_from if surely or array.writers else array.may_follow_from
+    found = list(filter(follows, changed.get(id(array.holder), ())))
+    for name, value in own_attributes(array.holder).items():
+        fields = () if registry.kind_of(value).stateful else changed.get(id(value), ())
+        is_open = bool(fields) and not (surely or array.writers) and array.may_follow_from(name)
+        found += (field for field in fields if is_open or array.mentions(field))
+    if array.outer and not (surely or array.writers) and array.is_setting:  # the parent's
+        found += filter(array.outer.follows_from, changed.get(id(array.outer.holder), ()))
+    return found[0] if found else None

@@ -60,6 +60,21 @@ def match(
     for key in sorted(transient) if entry and entry.node else ():
         _match_buffer(matcher, site, key, own, saved)
     attributes.match_all(matcher, kind, site, own, saved | as_state)
+    if torch_private.buffers(module) and not matcher.keeps_attributes:
+        matcher.agenda.add(Turn.LAST, _check_derived_buffers, matcher, site)
+
+
+def _check_derived_buffers(matcher: Matcher, site: Site) -> None:
+    """A table that is computed from a changed setting would undo half of the change."""
+    leaf, caches = registry.leaf("tensor", "a buffer"), registry.kind_of(site.obj).caches(site.obj)
+    for key, buffer in torch_private.buffers(site.obj).items():
+        saved, held_as = matcher.arrays.sources.get(id(buffer)), Attribute(site.obj, key)
+        setting = saved and policy.changed_setting(matcher, held_as, surely=True)
+        is_table = setting and (key in caches or not held_as.writers)
+        if saved and is_table and not leaf.has_values(matcher, saved[0], buffer):
+            attributes.refuse_derived(
+                matcher, paths.join(site.path, names.escape(key)), str(setting)
+            )
 
 
 def _compare_hooks(matcher: Matcher, site: Site, saved: Entry) -> None:
@@ -86,9 +101,7 @@ def _match_buffer(
     buffer, name = torch_private.buffers(module).get(key), names.escape(key)
     is_meta = buffer is not None and buffer.is_meta
     held_as = Attribute(module, key)
-    is_taken = matcher.takes_attributes or (
-        not matcher.keeps_attributes and policy.is_state(held_as)
-    )
+    is_taken = matcher.takes_attributes or (not matcher.keeps_attributes and held_as.is_updated)
     if not (is_meta or (is_taken and matcher.selects(paths.join(entry.path, name)))):
         return
     parts = entry.link(OBJECT)

@@ -18,7 +18,7 @@ from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.node import Node
 from ... import transformers
-from ...python import class_code
+from ...python import methods
 from ...state_dicts import SavedModule
 from .. import hooks, torch_private
 from . import matching, screening, view
@@ -160,5 +160,5 @@ class Module(SavedModule):
 
 
 MODULE = Module()
-class_code.LOAD_CODE.update((torch_private.LOAD_METHOD, "set_extra_state"))
-class_code.PLUMBING.add(torch_private.MOVE_METHOD)
+methods.LOAD_CODE.update((torch_private.LOAD_METHOD, "set_extra_state"))
+methods.PLUMBING.add(torch_private.MOVE_METHOD)

@@ -22,7 +22,7 @@ from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
 from ...python import attributes
-from ...python.class_code import admit_helpers
+from ...python.methods import admit_helpers
 from ...python.objects import OBJECT, own_attributes
 from .. import layout, torch_private
 from . import devices, flat, groups, state
@@ -35,7 +35,7 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
     if entry.type in ("optimizer", "stateful") and entry.node:
         matcher.objects[entry.node] = site.obj
     for each in (site.obj, *state.inner_optimizers(site.obj)):
-        admit_helpers(matcher.trust, each)
+        admit_helpers(matcher.trust, type(each))
     options = (o for group in state.groups_of(site.obj) for o in group.items())
     admit_all(matcher.trust, [value for name, value in options if name != "params"])
     matcher.notes.setdefault("optimized", set()).update(map(id, state.parameters_of(site.obj)))
