@@ -247,13 +247,14 @@ def test_an_attribute_that_is_a_view_of_an_array_in_the_tree_stays_one(file, vie
     assert target["model"].view.tolist() == build(2)["model"].view.tolist()
 
 
-def test_arrays_that_overlap_in_the_target_must_agree_in_the_file(file):
-    data = np.zeros((4, 2))
-    portackpt.save({"data": np.ones((4, 2)), "column": np.full(4, 2.0)}, file)
+@pytest.mark.parametrize("rows", [4, 2000])
+def test_arrays_that_overlap_in_the_target_must_agree_in_the_file(file, rows):
+    data = np.zeros((rows, 2))
+    portackpt.save({"data": data + 1, "column": np.append(np.ones(rows - 1), 2)}, file)
     with pytest.raises(MismatchError, match="tied in the target but differ"):
         portackpt.restore({"data": data, "column": data[:, 1]}, file)
     assert not data.any()
-    portackpt.save({"data": np.ones((4, 2)), "column": np.ones(4)}, file)
+    portackpt.save({"data": data + 1, "column": np.ones(rows)}, file)
     portackpt.restore({"data": data, "column": data[:, 1]}, file)
     assert data.all()
 

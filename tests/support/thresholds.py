@@ -4,7 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
-from portackpt._backends.numpy import arrays
+from portackpt._backends.numpy import arrays, views
 from portackpt._backends.torch import layout, reading
 from portackpt._engine import decode, plan
 from portackpt._file import file, ranges
@@ -19,6 +19,7 @@ _LEAST = [
     (reading, "SLOT_SIZE", 4096),
     (ranges, "PIECE_SIZE", 4096),
     (arrays, "PIECE_SIZE", 4096),
+    (views, "_COMPARED_AT_ONCE", 4096),
     (file, "_COMPARED_AT_ONCE", 4096),
 ]
 

@@ -14,9 +14,11 @@ from ..._engine import registry
 from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
 from ..._file import dtypes
-from ..._file.entry import Entry
 from ..._file.node import Node
+from ..._file.pieces import pieces
 from ..._file.strides import overlapping_runs
+
+_COMPARED_AT_ONCE = 4 << 20
 
 
 class _Member(NamedTuple):
@@ -62,12 +64,17 @@ class _Trial:
         offset = values.ctypes.data - self._start
         return np.ndarray(values.shape, values.dtype, scratch, offset, values.strides)
 
-    def _saved(self, member: _Member) -> Any:
-        saved = self._matcher.read_now(Entry(self._matcher.file, member.node), self._numpy)
-        return np.asarray(saved, member.values.dtype)
-
     def _agrees(self, scratch: Any, member: _Member) -> bool:
-        return bool(self._on(scratch, member).tobytes() == self._saved(member).tobytes())
+        """In pieces, since it may be a replay buffer that nearly fills the memory."""
+        file, node, own = self._matcher.file, member.node, self._on(scratch, member)
+        dtype = dtypes.to_numpy(node.dtype)
+        return all(
+            np.frombuffer(file.raw(node, piece.start, piece.size), dtype)
+            .astype(own.dtype)
+            .tobytes()
+            == piece.of(own).tobytes()
+            for piece in pieces(node.shape, dtypes.item_size(node.dtype), _COMPARED_AT_ONCE)
+        )
 
     def settle(self) -> None:
         filled = [member for member in self._run if member.path is not None]
@@ -80,7 +87,7 @@ class _Trial:
         for member in self._run:
             self._on(scratch, member)[...] = member.values
         for member in filled or held:
-            self._on(scratch, member)[...] = self._saved(member)
+            self._numpy.fill(self._matcher.file, [(member.node, self._on(scratch, member))])
         for member in filled[:-1]:
             if not self._agrees(scratch, member):
                 self._matcher.findings.tied(str(member.path), str(filled[-1].path))
