@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,14 @@ from . import packages
 _HEADER = ("key", "value")
 _SEPARATORS = ",;\t"
 _FLAGS = {"true": True, "false": False}
+_EXPONENT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)[eE][-+]?[0-9]+$")
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """With the floats of YAML 1.2. PyYAML alone takes 1e-3 for a string."""
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)[eE][-+]?[0-9]+$"),
-    list("-+.0123456789"),
-)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
 
 def read(
@@ -68,7 +66,35 @@ def _tagged_yaml(text: str, name: str, saved: Mapping[str, Any]) -> str:
     if not isinstance(top, yaml.MappingNode):
         raise ValueError(f"{name} holds no mapping; write a line such as `lr: 0.1` for each value")
     _check_keys((str(key.value) for key, _ in top.value), name, saved)
+    _follow_saved(top, saved, name, "", set())
     return str(yaml.serialize(top))
+
+
+def _follow_saved(node: Any, old: Any, name: str, key: str, seen: set[int]) -> None:
+    """Has each unquoted scalar below `node` be text or a number, as the saved value `old` is."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.MappingNode):
+        members = old if isinstance(old, Mapping) else getattr(old, "__dict__", {})
+        by_text = {str(each): value for each, value in members.items()}
+        for each, child in node.value:
+            _follow_saved(child, by_text.get(str(each.value)), name, str(each.value), seen)
+    elif isinstance(node, yaml.SequenceNode):
+        items = old if isinstance(old, Sequence) and not isinstance(old, str) and old else [None]
+        for index, child in enumerate(node.value):
+            _follow_saved(child, items[min(index, len(items) - 1)], name, key, seen)
+    elif node.style is None:
+        if _only_looks_like_a_float(node.value, old):
+            node.tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (True, False))
+        # OmegaConf fills in `${...}` later.
+        if node.tag.endswith(":str") and isinstance(old, (int, float)) and "${" not in node.value:
+            raise _is_no_number(f"{name}: line {node.start_mark.line + 1}", node.value, key, old)
+
+
+def _only_looks_like_a_float(text: str, old: Any) -> bool:
+    """As the commit hash 7e312345 does."""
+    return bool(_EXPONENT.match(text)) and (isinstance(old, str) or math.isinf(float(text)))
 
 
 def _csv(text: str, name: str, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,17 +133,23 @@ def _value(key: str, cell: str, where: str, saved: Mapping[str, Any]) -> Any:
         return old
     cell = cell.strip()
     value = _FLAGS.get(cell.lower(), packages.each("core.saving.convert")[0](cell))
+    if _only_looks_like_a_float(cell, old):
+        value = cell
     if isinstance(value, tuple) and not cell.startswith("("):
         raise ValueError(
             f"{where} has {cell!r} for {key}; write a number with a decimal point and no other "
             "mark, or put a tuple in parentheses"
         )
     if isinstance(value, str) and isinstance(old, (int, float)) and cell[:1] not in ("'", '"'):
-        raise ValueError(
-            f"{where} has {cell!r} for {key}, which the checkpoint has as {old!r}; write it in "
-            "that way, or in single quotes if it is meant as text"
-        )
+        raise _is_no_number(where, cell, key, old)
     return value
+
+
+def _is_no_number(where: str, text: str, key: str, old: Any) -> ValueError:
+    return ValueError(
+        f"{where} has {text!r} for {key}, which the checkpoint has as {old!r}; write it in "
+        "that way, or in single quotes if it is meant as text"
+    )
 
 
 def _check_keys(keys: Iterable[str], name: str, saved: Mapping[str, Any]) -> None:

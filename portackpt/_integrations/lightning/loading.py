@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # LightningCLI's names of a function to call and a class to build.
 _NAMED_CODE = ("_instantiator", "_class_path")
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -58,7 +59,9 @@ def load_from_checkpoint(
         packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
         if hparams_file is not None:
             key = cast(Any, cls).CHECKPOINT_HYPER_PARAMS_KEY
-            checkpoint[key] = hparams_files.read(hparams_file, options, checkpoint.get(key, {}))
+            given = hparams_files.read(hparams_file, options, checkpoint.get(key, {}))
+            _refuse_misspelt(cls, checkpoint, given, overrides, streams.name_of(hparams_file))
+            checkpoint[key] = given
         built = _build(cls, checkpoint, overrides)
         if isinstance(built, modules):
             _fill(built, checkpoint, strict, name)
@@ -69,17 +72,40 @@ def load_from_checkpoint(
 
 def _take_storage_options(cls: Any, files: list[object], overrides: dict[str, Any]) -> Any:
     """Data modules often have a hyperparameter of this name, which has to stay an override."""
-    own = inspect.signature(cls.__init__).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
+    own, takes_any = _keywords(cls)
     is_override = "storage_options" in own or (takes_any and not any(map(streams.is_url, files)))
     return None if is_override else overrides.pop("storage_options", None)
 
 
-def _build(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+def _keywords(cls: Any) -> tuple[set[str], bool]:
+    """The names that the class takes, and whether it takes any other too."""
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     named = {parameter.name for parameter in parameters if parameter.kind in _BY_KEYWORD}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return named, any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _refuse_misspelt(
+    cls: Any, checkpoint: dict[str, Any], given: Any, overrides: dict[str, Any], file: str
+) -> None:
+    """Keys that the class does not take are dropped, since Lightning logs the data module's too.
+
+    One that the checkpoint does not know either may be meant for an argument that has no value.
+    """
+    named, takes_any = _keywords(cls)
+    if takes_any or checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) in named:
+        return
+    known = named.union(_NAMED_CODE, *(checkpoint.get(key, ()) for key in _HYPERPARAMETERS))
+    unknown = [str(key) for key in given if key not in known]
+    if unknown and (unset := sorted(named - {*given, *overrides})):
+        raise ValueError(
+            f"{file} has {', '.join(unknown)}, which {cls.__name__} does not take, and lacks "
+            f"{', '.join(unset)}; correct the spelling, or remove what it does not take"
+        )
+
+
+def _build(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    named, takes_any = _keywords(cls)
 
     is_from_cli = "_instantiator" in saved
     for key in _NAMED_CODE:
