@@ -12,7 +12,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
-from support.counting import Annealing, Caching
+from support.counting import Accumulating, Annealing, Caching
 from support.locked import OPTIONS
 from support.processes import in_fresh_process, run_python
 from support.training import Net, state_by_name, weights
@@ -23,6 +23,7 @@ import portackpt
 from portackpt.__main__ import main
 
 pl = pytest.importorskip("lightning.pytorch")
+torchmetrics = pytest.importorskip("torchmetrics")
 
 from portackpt.lightning import CheckpointIO, ExactResume, load_from_checkpoint  # noqa: E402
 
@@ -181,18 +182,60 @@ def test_reordered_layers_are_refused_if_the_optimizer_was_saved_without_names(t
     assert_same(fit(tmp_path, "step=6.ckpt", order="ba", max_epochs=3), expected)
 
 
-def test_a_modules_own_counters_go_on(tmp_path):
-    def run(resume):
-        torch.manual_seed(0)
-        module = Task()
-        module.net = torch.nn.Sequential(module.net, Annealing(), Caching())
-        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
-        trainer = trainer_of(saver, ExactResume(), max_epochs=2)
-        trainer.fit(module, DataLoader(DATA, 4), ckpt_path=resume)
-        return outcome(trainer)
+class Tallying(Task):
+    """It has an epoch's losses in a list, and a metric that Lightning resets."""
 
-    expected = run(None)
-    assert_same(run(tmp_path / "step=3.ckpt"), expected)
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(self.net, Annealing(), Caching(), Accumulating())
+        self.losses, self.sums, self.metric = [], [], torchmetrics.SumMetric()
+
+    def training_step(self, batch, index):
+        loss = super().training_step(batch, index)
+        self.losses.append(loss)
+        self.metric(loss.detach())
+        self.log("sum", self.metric, on_step=False, on_epoch=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.sums.append(sum(self.losses).item())
+        self.losses.clear()
+
+
+def tally(folder, resume=None, *, saving=None, **options):
+    torch.manual_seed(0)
+    module = Tallying()
+    sums = module.sums
+    saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **(saving or {}))
+    trainer = trainer_of(saver, ExactResume(), max_epochs=2, **options)
+    loaders = DataLoader(DATA, 4), DataLoader(DATA, 6)
+    trainer.fit(module, *loaders, ckpt_path=resume and f"{folder}/{resume}")
+    return outcome(trainer) | {"sums": sums, "metric": trainer.callback_metrics["sum"]}
+
+
+@pytest.mark.parametrize("at_the_end", [False, True], ids=["after validation", "after the epoch"])
+def test_a_modules_own_counters_go_on(tmp_path, at_the_end):
+    options = {"saving": {"save_on_train_epoch_end": at_the_end}, "num_sanity_val_steps": 0}
+    expected = tally(tmp_path, **options)
+    assert len(expected["sums"]) == 2
+    assert_same(tally(tmp_path, "step=3.ckpt", **options), expected)
+
+
+def test_each_rank_gets_its_own_counters_back_on_its_device(accelerator, file):
+    from portackpt._integrations import counters
+
+    layers = [Accumulating().to(accelerator) for _ in range(2)]
+    for rank, layer in enumerate(layers):
+        layer(torch.full((2,), rank + 1.0, device=accelerator))
+    portackpt.save(list(map(counters.of, layers)), file)
+    for rank, world_size, source in (0, 2, 0), (1, 2, 1), (2, 3, 0):
+        twin = Accumulating()
+        counters.put(twin, portackpt.load(file), rank, world_size, torch.device(accelerator))
+        for name in "running", "first", "late", "total":
+            assert str(getattr(twin, name).device) == accelerator
+            assert_same(getattr(twin, name).cpu(), getattr(layers[source], name).cpu())
+        assert str(twin.means[0].device) == accelerator
+        assert (type(twin.drift), twin.window.maxlen, twin.batch) == (np.float32, 3, None)
 
 
 class Stalling(Task):
@@ -324,7 +367,10 @@ def fit_two_ranks(folder, resume):
     trainer = trainer_of(
         Seeded(), saver, ExactResume(), max_epochs=3, devices=2, strategy="ddp_fork"
     )
-    trainer.fit(module := Task(), DataLoader(DATA, 2, shuffle=True), ckpt_path=resume)
+    module = Task()
+    module.net.register_forward_hook(lambda net, inputs, output: module.tail(output))
+    module.tail = Accumulating()  # its values differ by rank
+    trainer.fit(module, DataLoader(DATA, 2, shuffle=True), ckpt_path=resume)
     return weights(module)
 
 
@@ -566,7 +612,7 @@ def test_a_module_loads_as_lightning_loads_it_from_its_own_format(tmp_path, file
 
 def test_hyperparameters_come_from_a_file_and_a_misspelt_override_is_refused(tmp_path, file):
     saved(Task(lr=0.5), file)
-    (tmp_path / "h.yaml").write_text("lr: 0.25\nretired: 1")
+    (tmp_path / "h.yaml").write_text("lr: 0.25")
     (tmp_path / "h.csv").write_text("key,value\nlr,0.25")
     for name in ["h.yaml", "h.csv"]:
         assert load_from_checkpoint(Task, file, hparams_file=tmp_path / name).hparams.lr == 0.25
@@ -605,6 +651,9 @@ def test_a_hyperparameter_file_is_read_as_people_save_it(tmp_path, file, name, t
         ("h.csv", b"\n", "is empty"),
         ("h.yaml", b"lr: 0.1\nlr: 0.25", "gives lr twice"),
         ("h.yaml", b"LR: 0.25", "has LR where the checkpoint has lr"),
+        ("h.yaml", b"learning_rate: 0.5", "has learning_rate, which Task does not take.*lr"),
+        ("h.csv", b"key,value\nrate,0.5", "has rate, which Task does not take.*lr"),
+        ("h.yaml", b"\nlr: 0,5", "line 2 has '0,5' for lr, which the checkpoint has as 0.5"),
         ("h.csv", b"lr,0.25", "starts with 'lr,0.25'.*`key,value`"),
         ("h.csv", b"key,value\nlr", "line 2.*has 1 of the header's 2 columns"),
         ("h.csv", b"key,value\n\nlr,0,25", "line 3.*has 3 of the header's 2 columns"),
@@ -619,6 +668,26 @@ def test_a_hyperparameter_file_that_cannot_be_read_says_why(tmp_path, file, name
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=f"(?s){name}.* {words}"):
         load_from_checkpoint(Task, file, hparams_file=tmp_path / name)
+
+
+def test_a_key_that_cannot_be_a_misspelling_is_dropped_as_lightning_drops_it(tmp_path, file):
+    saved(Task(lr=0.5), file)
+    edit(file, lambda checkpoint: checkpoint.update(datamodule_hyper_parameters={"batch": 4}))
+    for text in "lr: 0.25\nbatch: 4", "{lr: 0.25, order: ab, bias: true, extra: null, retired: 1}":
+        (tmp_path / "h.yaml").write_text(text)
+        assert load_from_checkpoint(Task, file, hparams_file=tmp_path / "h.yaml").hparams.lr == 0.25
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_text_that_looks_like_a_float_stays_as_lightning_wrote_it(tmp_path, file, is_saved):
+    values = {"lr": 0.5, "run": "7e312345"}
+    if is_saved:
+        values |= {"commit": "1234e56", "parents": {"all": ["12e3", "4e5"]}}
+    saved(Open(**values) if is_saved else Open(0.5), file)
+    pl.core.saving.save_hparams_to_yaml(tmp_path / "h.yaml", values, use_omegaconf=False)
+    pl.core.saving.save_hparams_to_tags_csv(tmp_path / "h.csv", values)
+    for name in "h.yaml", "h.csv":
+        assert load_from_checkpoint(Open, file, hparams_file=tmp_path / name).hparams == values
 
 
 def test_a_missing_hyperparameter_file_is_an_error(tmp_path, file):

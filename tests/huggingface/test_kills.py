@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.counting import Accumulating
 from support.processes import TIMEOUT, in_fresh_process
 from support.trees import assert_same
 
@@ -150,3 +151,25 @@ def two_ranks(folder):
 @pytest.mark.usefixtures("runs")
 def test_ranks_load_the_best_model_and_agree_on_a_step_that_all_their_disks_have(tmp_path):
     in_fresh_process(two_ranks, tmp_path)
+
+
+def accumulate(rank, folder, resume):
+    from support import trainers
+
+    model = trainers.gpt2()
+    model.transformer.ln_f = Accumulating()
+    made = trainers.trained(trainers.Ours, folder, model, resume=resume, max_steps=4)
+    return trainers.outcome(made) | {"running": model.transformer.ln_f.running}
+
+
+def two_ranks_accumulate(folder):
+    import support.trainers  # noqa: F401
+
+    expected = attempt(2, accumulate, folder, None)
+    assert expected[0]["running"] != expected[1]["running"]
+    assert_same(attempt(2, accumulate, folder, folder / "checkpoint-2"), expected)
+
+
+@pytest.mark.usefixtures("runs")
+def test_each_rank_goes_on_with_its_own_counters(tmp_path):
+    in_fresh_process(two_ranks_accumulate, tmp_path)

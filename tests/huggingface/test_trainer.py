@@ -11,7 +11,7 @@ import types
 
 import pytest
 import torch
-from support.counting import Annealing, Caching
+from support.counting import Accumulating, Annealing, Caching
 from support.processes import TIMEOUT
 from support.trees import assert_same
 
@@ -150,7 +150,9 @@ def test_a_faulty_path_leads_to_the_one_before_and_never_to_a_later_one(runs, ou
     copy_steps(ours[0], tmp_path, 6, 8, 10)
     cut(tmp_path / "checkpoint-8/state.h5")
     began, path = [], str(tmp_path / "checkpoint-8")
-    with pytest.warns(PortackptWarning, match="checkpoint-8 is passed over|checkpoint-10 of an"):
+    with pytest.warns(
+        PortackptWarning, match="checkpoint-8 is passed over|checkpoint-10 of another"
+    ):
         runs.trained(runs.Ours, tmp_path, None, [first_step(runs, began)], resume=path)
     assert began == [6]
 
@@ -275,9 +277,61 @@ def test_the_later_steps_of_an_earlier_attempt_are_set_aside_whole(runs, ours, t
     resumed = runs.trained(runs.Ours, tmp_path, resume=True, **options)
     assert_same(runs.outcome(resumed), runs.outcome(new))
     aside = tmp_path / "_set-aside-1"
-    assert steps_in(aside) == [4, 10]
+    assert steps_in(aside) == ([4, 10] if resume else [2, 4, 10])
     back = runs.trained(runs.Ours, tmp_path / "again", resume=aside / "checkpoint-4")
     assert_same(runs.outcome(back), ours[1])
+
+
+@pytest.mark.parametrize("resume", [None, "checkpoint-2"], ids=["a second run", "going back"])
+def test_an_attempts_steps_below_the_first_save_are_set_aside_too(runs, ours, tmp_path, resume):
+    copy_steps(ours[0], tmp_path, 2, 4)
+    options = {"max_steps": 5, "save_strategy": "epoch", "save_total_limit": 1}
+    with pytest.warns(PortackptWarning, match="checkpoint-4 of another attempt"):
+        runs.trained(runs.Ours, tmp_path, resume=resume and tmp_path / resume, **options)
+    assert steps_in(tmp_path) == [5]
+    assert steps_in(tmp_path / "_set-aside-1") == ([4] if resume else [2, 4])
+
+
+def test_a_copy_that_is_resumed_from_elsewhere_keeps_its_own_past(runs, ours, tmp_path):
+    copy_steps(ours[0], tmp_path, 2, 4)
+    runs.trained(runs.Ours, tmp_path, resume=ours[0] / "checkpoint-10")
+    assert steps_in(tmp_path) == [2, 4, 12]
+
+
+EARLY_BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+EARLY_BEST |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 8}
+
+
+@pytest.mark.filterwarnings("ignore:.*of another attempt")
+@pytest.mark.parametrize(
+    ("step", "limit", "is_moved_back"),
+    [(4, None, False), (8, None, False), (8, 1, False), (4, 1, False), (6, None, True)],
+)
+def test_an_attempt_that_was_set_aside_ends_with_its_own_best_model(
+    runs, tmp_path, step, limit, is_moved_back
+):
+    first = runs.trained(runs.Ours, tmp_path, **EARLY_BEST)
+    assert first.state.best_global_step == 2
+    runs.trained(runs.Ours, tmp_path, learning_rate=1e-5, **EARLY_BEST | {"max_steps": 2})
+    other = (tmp_path / "checkpoint-2/state.h5").read_bytes()
+    path = tmp_path / f"_set-aside-1/checkpoint-{step}"
+    if is_moved_back:
+        path = path.rename(tmp_path / path.name)
+    resumed = runs.trained(runs.Ours, tmp_path, resume=path, save_total_limit=limit, **EARLY_BEST)
+    assert_same(runs.outcome(resumed)["model"], runs.outcome(first)["model"])
+    assert resumed.state.best_model_checkpoint == str(tmp_path / "_set-aside-1/checkpoint-2")
+    assert other in [file.read_bytes() for file in tmp_path.rglob("state.h5")]
+
+
+@pytest.mark.filterwarnings("ignore:.*of another attempt")
+def test_another_attempts_model_never_stands_in_for_a_best_that_is_gone(runs, tmp_path):
+    runs.trained(runs.Ours, tmp_path, **EARLY_BEST)
+    runs.trained(runs.Ours, tmp_path, learning_rate=1e-5, **EARLY_BEST | {"max_steps": 2})
+    shutil.rmtree(tmp_path / "_set-aside-1/checkpoint-2")
+    last = tmp_path / "_set-aside-1/checkpoint-8"
+    with pytest.warns(PortackptWarning, match="best model, of step 2, is gone"):
+        resumed = runs.trained(runs.Ours, tmp_path, resume=last, **EARLY_BEST)
+    assert_same(runs.outcome(resumed)["model"], dict(portackpt.load(last / "state.h5")["model"]))
 
 
 @pytest.mark.parametrize(
@@ -503,12 +557,14 @@ def test_what_training_changes_in_a_peft_base_goes_on_through_two_stops(runs, tm
 def test_a_modules_own_counters_go_on(runs, tmp_path, adapted):
     def make():
         model = runs.gpt2(adapted and runs.lora())
-        model.transformer.ln_f = torch.nn.Sequential(Annealing(), Caching())
+        model.transformer.ln_f = torch.nn.Sequential(Annealing(), Caching(), Accumulating())
         return model
 
     expected = runs.trained(runs.Trainer, tmp_path / "stock", make(), save_strategy="no")
     resumed = stop_and_resume(runs, tmp_path, 7, make)
     assert_same(runs.outcome(resumed), runs.outcome(expected))
+    [saved] = portackpt.load(tmp_path / "checkpoint-6/state.h5")["counters"]
+    assert not {key.rpartition(".")[2] for key in saved} & {"batch", "listeners", "scaling"}
 
 
 def test_the_buffers_of_a_quantized_base_are_left_out(runs, tmp_path):
@@ -526,6 +582,11 @@ class Moment:
     value: torch.Tensor
 
 
+def first_moment(parameter):
+    """A class that the optimizer's own methods named would need no trust."""
+    return Moment(torch.zeros_like(parameter))
+
+
 class Boxing(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.01})
@@ -533,7 +594,7 @@ class Boxing(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for each in self.param_groups[0]["params"]:
-            moment = self.state[each].setdefault("moment", Moment(torch.zeros_like(each)))
+            moment = self.state[each].setdefault("moment", first_moment(each))
             each.sub_(moment.value.lerp_(each.grad, 0.1), alpha=self.param_groups[0]["lr"])
 
 

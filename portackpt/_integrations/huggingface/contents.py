@@ -60,8 +60,8 @@ def outside_of(model: Any, optimizer: Any) -> list[Any]:
 class Weights:
     """All of a model's state; or, of a peft model, what its base does not bring along."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = bare(model)
+    def __init__(self, model: Any, args: Any) -> None:
+        self.model, self._args = bare(model), args
         self._adapted = Adapted(self.model) if getattr(self.model, "peft_config", None) else None
 
     def to_save(self, optimizer: Any) -> tuple[dict[str, Any], list[str]]:
@@ -79,7 +79,7 @@ class Weights:
         file, model, select, owners = Path(folder, FILE), self.model, None, {}
         with Checkpoint(file) as checkpoint:
             target = {k: part for k, part in parts.items() if part is not None and k in checkpoint}
-            numbers = checkpoint.load("counters") if "counters" in checkpoint else {}
+            updated = checkpoint.load("counters") if "counters" in checkpoint else []
             if adapted := self._adapted:
                 tensors = adapted.tensors()
                 kept = [n for n, t in tensors.items() if t.requires_grad or _path(n) in checkpoint]
@@ -104,7 +104,8 @@ class Weights:
                 f"weights, call portackpt.restore({{'model': model}}, {str(file)!r}, strict=False) "
                 "and leave out `resume_from_checkpoint`"
             ) from None
-        counters.put(self.model, numbers)
+        args = self._args
+        counters.put(self.model, updated, args.process_index, args.world_size, args.device)
         for key, module in owners.items():
             module.set_extra_state(model[key])
 

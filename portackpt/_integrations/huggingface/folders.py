@@ -22,9 +22,9 @@ from ..._errors import CorruptError, Error, warn
 from ..._printable import listed
 from ..._tools.checkpoint import Checkpoint, verify
 from ..._tools.manager.catalog import is_damage
+from .lineage import ASIDE, TRAINER_STATE, Lineage
 
 FILE = "state.h5"
-TRAINER_STATE = "trainer_state.json"
 ARGUMENTS = "training_args.bin"
 OUR_ENDING = "\n\n"
 
@@ -152,24 +152,23 @@ def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path
     return None
 
 
-def set_aside(run: Path, now: int, spared: Container[Path]) -> None:
-    """Before a run's first save, at the step `now`, move another attempt's steps out of its way.
+def set_aside(run: Path, lineage: Lineage, faulty: Container[Path]) -> None:
+    """Before a run's first save, move another attempt's steps out of its way.
 
     The latest goes last, so a kill in between leaves that attempt to be resumed at its end.
     """
-    later = [folder for step, folder in sorted(_by_step(run).items()) if step >= now]
-    if not (moved := [f for f in later if _is_finished(f) and f.resolve() not in spared]):
+    others = [f for step, f in sorted(_by_step(run).items()) if not lineage.includes(f, step)]
+    if not (moved := [f for f in others if _is_finished(f) and f.resolve() not in faulty]):
         return
-    # The Trainer does not upload a name that starts with an underscore.
-    names = (run / f"_set-aside-{number}" for number in itertools.count(1))
+    names = (run / f"{ASIDE}{number}" for number in itertools.count(1))
     aside = next(name for name in names if not name.exists())
     aside.mkdir(exist_ok=True)
     for folder in moved:
         with contextlib.suppress(FileNotFoundError):  # nodes may share the disk after all
             folder.rename(aside / folder.name)
     warn(
-        f"{run}: this run saves step {now}, so {listed([f.name for f in moved], 5)} of an earlier "
-        f"attempt went to {aside.name}; resume from there, move them back, or delete them"
+        f"{run}: {listed([f.name for f in moved], 5)} of another attempt went to {aside.name}; "
+        "to go on with that attempt, give one of them as `resume_from_checkpoint`"
     )
 
 

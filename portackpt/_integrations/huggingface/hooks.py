@@ -90,7 +90,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """One for each model, however often it is trained. `train` may build the model anew."""
         model = contents.bare(self.model if model is None else model)
         if self.__tracked is None or self.__tracked.model is not model:
-            self.__tracked = contents.Weights(model)
+            self.__tracked = contents.Weights(model, self.args)
         return self.__tracked
 
     def __draft(self, folder: str | None) -> Draft | None:
@@ -181,14 +181,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """Resumed at `max_steps`, the stock Trainer takes one more step before it looks."""
         if self.__run:
             self.__weights()  # it has to see the frozen parameters before training does
+            self.__run.point_at_best()
         if self.__run and self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """Wait for the last save, since the Trainer now loads the best one and deletes others."""
         if self.__run:
-            self.__run.wait()
-            self.accelerator.wait_for_everyone()
+            self.__run.finish()
         return super()._finalize_training(*args, **kwargs)

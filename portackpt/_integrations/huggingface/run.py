@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from ..._errors import warn
@@ -16,6 +17,7 @@ from ..._tools.manager.stopping import wait_on_exit
 from .. import counters
 from . import folders
 from .contents import Weights
+from .lineage import TRAINER_STATE, Lineage
 from .saving import Draft
 
 
@@ -48,7 +50,8 @@ class Run:
         self._draft: Draft | None = None
         self._faulty: dict[Path, str] = {}
         self._is_starting = False  # `train` has begun, and has not saved yet
-        self._resumed: list[Path] = []
+        self._lineage = Lineage()
+        self._best: Path | None = None  # of the steps before this call
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Run:
@@ -58,10 +61,7 @@ class Run:
         wait_on_exit(self.wait, error)
 
     def add_weights(self, draft: Draft) -> None:
-        weights = self._weights()
-        draft.tree["model"], draft.exclude = weights.to_save(self._trainer.optimizer)
-        if found := counters.of(weights.model):
-            draft.tree["counters"] = found
+        draft.tree["model"], draft.exclude = self._weights().to_save(self._trainer.optimizer)
 
     def to_resume(self, asked: Any) -> str | None:
         self._is_starting = True
@@ -71,16 +71,35 @@ class Run:
         found = folders.to_resume(path, output, self._faulty)
         if found is None:
             return None
-        self._resumed.append(found.resolve())
+        self._lineage = Lineage(found)
+        self._best = self._lineage.find_best(output)
+        if (step := self._lineage.best_step) and not self._best and self._trainer.args.should_save:
+            warn(f"{found}: its best model, of step {step}, is gone and will not be loaded")
         if not (self._trainer.args.save_only_model or folders.has_optimizer(found)):
             warn(f"{found} holds only a model, so the optimizer and the schedule start afresh")
         return str(found)
 
-    def _make_way(self, run: Path, step: int) -> None:
+    def _make_way(self, run: Path) -> None:
         if self._trainer.args.should_save:
-            folders.set_aside(run, step, {*self._faulty, *self._resumed})
+            folders.set_aside(run, self._lineage, self._faulty)
         self._trainer.accelerator.wait_for_everyone()
+        self._best = self._lineage.find_best(run)
         self._is_starting = False
+
+    def point_at_best(self) -> None:
+        """The Trainer takes any folder with the best step's name, also another attempt's."""
+        state = self._trainer.state
+        if state.best_global_step and state.best_global_step == self._lineage.best_step:
+            state.best_model_checkpoint = str(self._best) if self._best else None
+
+    def finish(self) -> None:
+        """The Trainer is about to load the best folder, and with a limit of one deletes others."""
+        self.wait()
+        args = self._trainer.args
+        if self._is_starting and self._lineage.resumed and args.save_total_limit == 1:
+            self._make_way(Path(args.output_dir))
+        self.point_at_best()
+        self._trainer.accelerator.wait_for_everyone()
 
     def _saves_in_background(self) -> bool:
         """Only if nothing is about to read the folder."""
@@ -113,9 +132,10 @@ class Run:
         self.wait()
         args, state = self._trainer.args, self._trainer.state
         if self._is_starting:
-            self._make_way(Path(run_folder), state.global_step)
+            self._make_way(Path(run_folder))
         draft = Draft(Path(run_folder, f"checkpoint-{state.global_step}"))
-        marker = draft.folder / folders.TRAINER_STATE
+        updated = gather_object([counters.of(self._weights().model)])
+        marker = draft.folder / TRAINER_STATE
         limit, dump_state = args.save_total_limit, state.save_to_json
         if args.should_save:
             LocalFolder(str(draft.folder)).create()
@@ -127,6 +147,9 @@ class Run:
             self._draft = None
             if "model" not in draft.tree:  # a subclass has a `save_model` of its own
                 self.add_weights(draft)
+            if any(updated):
+                draft.tree["counters"] = updated
+            self.point_at_best()
             if self._saves_in_background():
                 best = state.best_model_checkpoint
                 self._pending = draft.start(dump_state, lambda: self._prune(draft, limit, best))
@@ -141,6 +164,7 @@ class Run:
         finally:
             self._draft, args.save_total_limit = None, limit
             del state.save_to_json
+        self.point_at_best()
         if args.save_on_each_node:  # or a node might delete the last step that all of them have
             self._trainer.accelerator.wait_for_everyone()
         if args.should_save and draft.tree and self._pending is None:

@@ -13,11 +13,12 @@ from ..._api.background import start_save
 from ..._api.save import save
 from ..._storage import output
 from . import folders
+from .lineage import TRAINER_STATE
 
 
 def _text_of(dump_state: Callable[[str], None]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, folders.TRAINER_STATE)
+        path = Path(folder, TRAINER_STATE)
         dump_state(str(path))
         return (path.read_text("utf-8").rstrip() + folders.OUR_ENDING).encode()
 
@@ -47,6 +48,6 @@ class Draft:
         for file in folders.stock_files(self.folder):
             if self._stale.get(file) == file.stat().st_mtime_ns:
                 file.unlink()
-        with output.replacing(str(self.folder / folders.TRAINER_STATE)) as marker:
+        with output.replacing(str(self.folder / TRAINER_STATE)) as marker:
             marker.write(state)
         then()

@@ -47,15 +47,15 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         self._is_failing = True
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        own = RNG().state_dict()
+        own = RNG().state_dict(), counters.of(pl_module)
         ranks: list[Any] = [own]
         # After an exception the other ranks may never get here, and the save must not wait.
         if trainer.world_size > 1 and torch.distributed.is_initialized() and not self._is_failing:
             ranks *= trainer.world_size
             torch.distributed.all_gather_object(ranks, own)
-        checkpoint["callbacks"][self.state_key] = {"rng": ranks}
-        if found := counters.of(pl_module):
-            checkpoint["callbacks"][self.state_key]["counters"] = found
+        checkpoint["callbacks"][self.state_key] = {"rng": [rng for rng, _ in ranks]}
+        if any(updated := [each for _, each in ranks]):
+            checkpoint["callbacks"][self.state_key]["counters"] = updated
         epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
         if not self._is_failing and (owed := self._plateaus.to_save(trainer, epochs)):
             checkpoint["callbacks"][self.state_key]["plateaus"] = owed
@@ -68,7 +68,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         own = checkpoint["callbacks"].get(self.state_key, {})
-        counters.put(pl_module, own.get("counters", {}))
+        place = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
+        counters.put(pl_module, own.get("counters", []), *place)
         if trainer.state.fn != "fit":
             return
         if own:
