@@ -7,6 +7,7 @@ import os
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -38,6 +39,13 @@ pytestmark = [
 ROOT = Path(__file__).parents[1]
 DATA = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Lightning leaves variables behind by which a later Trainer takes itself for a rank."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 class Steps:
