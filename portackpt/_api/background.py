@@ -68,8 +68,8 @@ def start_save(
             buffer = take_snapshot(root, idle)
 
         def write() -> None:
-            with naming(name), referring(root, f, earlier):
-                write_tree(root, f, fsync, progress)
+            with naming(name), referring(root, f, earlier) as check:
+                write_tree(root, f, fsync, progress, check)
             if then:
                 then()
 

@@ -19,7 +19,7 @@ from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
 from .._formats import open_file
 from .._report import RestoreReport
-from .._storage import streams
+from .._storage import origins, streams
 from .._storage.progress import Progress
 from .load import arrays_without_torch
 from .move import prepare_move
@@ -87,6 +87,8 @@ def restore(
                 move = prepare_move(target, placement, plan.meta_devices, known)
             plan.check()
             execute(plan, move, progress)
+            if select is None:
+                origins.note(f, "restored", target)
             placement.warn_of_fallback(file.name)
             return findings.report
 

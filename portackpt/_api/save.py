@@ -52,11 +52,11 @@ def save_now(
     check_suffix(streams.name_of(f))
     pending.queue.wait_for(f)
     if earlier:
-        pending.queue.wait_for(earlier.location)
+        pending.queue.wait_for(earlier.location, as_base=True)
     with naming(streams.name_of(f)), collector_paused():
         root = encode(obj, metadata, exclude)
-        with referring(root, f, earlier):
-            write_tree(root, f, fsync, progress)
+        with referring(root, f, earlier) as check:
+            write_tree(root, f, fsync, progress, check)
 
 
 def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:

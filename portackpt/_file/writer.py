@@ -97,13 +97,21 @@ def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
             writer.close()
 
 
-def write_tree(root: Node, f: streams.FileLike, fsync: bool, progress: Progress) -> None:
+def write_tree(
+    root: Node,
+    f: streams.FileLike,
+    fsync: bool,
+    progress: Progress,
+    before_commit: Callable[[], object] | None = None,
+) -> None:
     name = streams.name_of(f)
     with core_writer(f, fsync) as writer:
         awaited = writer.add(root, True)
         total = sum(node.nbytes for node in awaited) if progress else 0
         with tracking(progress, f"Saving {name}", total) as advance:
             write_data(writer, awaited, advance)
+        if before_commit:
+            before_commit()
 
 
 def check_suffix(name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._file.file import File
-from .._storage import streams
+from .._storage import origins, streams
 
 if TYPE_CHECKING:
     from .reader import FormatReader
@@ -31,4 +31,6 @@ def open_file(f: streams.FileLike, growth: Growth = IN_MEMORY, **options: Any) -
 
         return reader_for(f, source, growth)
 
-    return File(f, otherwise=read, **options)
+    file = File(f, otherwise=read, **options)
+    origins.note(f, "read")
+    return file

@@ -3,22 +3,28 @@
 A base is known by its digest. When its name is taken from it, it stays under a name that is made
 of that digest, and goes with the last file that needs it. Only the files themselves tell who needs
 what. A *mark* says that looking is worth it, where a folder is too large to look at each save.
+A *reservation* stands for a file that needs the base and is still being written.
 """
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import os
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from . import copies, digests, streams
+from .descriptors import Descriptors
 
 if TYPE_CHECKING:
     from .folders import Folder, Listed
 
 _MARK_OR_KEPT = re.compile(r"\.portackpt\.base-([0-9a-f]{32})|base-([0-9a-f]{32})\.h5")
+_RESERVATION = re.compile(r"\.portackpt\.writing-([0-9a-f]{32})-([0-9]+)-[0-9a-f]+")
+_LONGEST_SAVE = 24 * 60 * 60  # in seconds; a reservation that is older was left by a kill
 _CLOSED = (errno.EACCES, errno.EPERM, errno.ENOTSUP)  # such as a drop box, which takes only writes
 _MOST_REMEMBERED = 100_000
 
@@ -39,6 +45,7 @@ class Survey:
     def __init__(self, folder: Folder, listing: Mapping[str, Listed]) -> None:
         self._folder, self._listing = folder, listing
         self._needed: set[str] | None = None
+        self._descriptors: Descriptors | None = None
         self.failure: OSError | None = None  # of a file that could not be read
 
     def _ask(self, question: Callable[[streams.Source], str | None], name: str) -> str | None:
@@ -49,7 +56,12 @@ class Survey:
         try:
             return _remembered[key]
         except KeyError:
-            with copies.opened(streams.open_source(self._folder.at(name))) as source:
+            if isinstance(place := self._folder.at(name), str):
+                if self._descriptors is None or not file.is_settled:  # a thread may be using it
+                    self._descriptors = Descriptors()
+                if self._descriptors.is_other_open_file(place):
+                    return None
+            with copies.opened(streams.open_source(place)) as source:
                 answer = question(source)
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
@@ -75,7 +87,7 @@ class Survey:
     def needs(self, digest: str) -> bool:
         """A file that cannot be read may need any base that was ever referred to."""
         if self._needed is None:
-            self._needed = set()
+            self._needed = {found[1] for found in self._reservations() if not _is_old(found)}
             for name in self._listing:
                 try:
                     self._needed.add((self._ask(digests.of_base, name) or "")[:32])
@@ -84,17 +96,38 @@ class Survey:
         is_known = _mark(digest) in self._listing or kept_name(digest) in self._listing
         return digest[:32] in self._needed or (is_known and self.failure is not None)
 
+    def _reservations(self) -> Iterator[re.Match[str]]:
+        return filter(None, map(_RESERVATION.fullmatch, self._listing))
+
     def digest_of(self, name: str) -> str | None:
         return self._ask(digests.own, name) if name in self._listing else None
 
     def sweep(self) -> None:
         """Removes the marks and the kept bases that no file needs any more."""
+        for found in filter(_is_old, self._reservations()):
+            self._folder.remove(found[0])
         for found in filter(None, map(_MARK_OR_KEPT.fullmatch, self._listing)):
             name, short = found[0], found[1] or found[2]
             # Only its digest tells a base that was kept from a file that somebody named alike.
             is_ours = found[1] or (self.digest_of(name) or "").startswith(short)
             if is_ours and not self.needs(short):
                 self._folder.remove(name)
+
+
+def _is_old(reservation: re.Match[str]) -> bool:
+    return abs(time.time() - int(reservation[2][:20])) > _LONGEST_SAVE
+
+
+@contextlib.contextmanager
+def reserved(folder: Folder, digest: str) -> Iterator[None]:
+    """Spans the writing of a file that needs this base, so that others count that need already."""
+    name = f".portackpt.writing-{digest[:32]}-{int(time.time())}-{os.urandom(8).hex()}"
+    try:
+        folder.write(name, b"")
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # it expires
+            folder.remove(name)
 
 
 @contextlib.contextmanager
@@ -181,6 +214,8 @@ def claim(
 def _keep(folder: Folder, digest: str, origin: streams.FileLike, held: streams.Source) -> str:
     """By now another file may lie at `origin`, or none."""
     name = kept_name(digest)
+    if folder.is_link(name):
+        folder.remove(name)
     if not folder.has(name):
         with contextlib.suppress(FileNotFoundError):
             copies.clone(origin, folder.at(name))
@@ -190,8 +225,9 @@ def _keep(folder: Folder, digest: str, origin: streams.FileLike, held: streams.S
 
 
 def _holds(folder: Folder, name: str, digest: str) -> bool:
+    """A symlink does not count, since whoever deletes its target does not look in this folder."""
     with contextlib.suppress(FileNotFoundError):
-        if folder.has(name):  # opening a pipe would wait for ever
+        if folder.has(name) and not folder.is_link(name):  # opening a pipe would wait for ever
             with copies.opened(streams.open_source(folder.at(name))) as source:
                 return digests.own(source) == digest
     return False

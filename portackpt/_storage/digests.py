@@ -13,11 +13,12 @@ from . import copies, streams
 
 # The superblock's root, and the mark; then the seal's start of the metadata.
 _HEAD = struct.Struct("<36xQ4x8s8x")
+HEAD_SIZE = _HEAD.size
 _SEAL = struct.Struct("<8sQ24x")
 _PIECE = 16 << 20
 # An attribute's name, then its datatype and dataspace, then its value.
 _PIN = re.compile(rb"base_sha256\0.{0,64}?([0-9a-f]{64})", re.DOTALL)
-_LARGEST_ROOT = 64 << 20
+_LARGEST_ROOT, _LARGEST_METADATA = 64 << 20, 2 << 30
 
 
 def own(source: streams.Source) -> str | None:
@@ -26,7 +27,7 @@ def own(source: streams.Source) -> str | None:
     if end < _HEAD.size or len(seal := copies.read(source, end, source.size)) < _SEAL.size:
         return None
     magic, start = _SEAL.unpack(seal)
-    if magic != b"PORTSEAL":
+    if magic != b"PORTSEAL" or end - start > _LARGEST_METADATA:
         return None
     digest = hashlib.sha256()
     for at in range(start, end, _PIECE):
@@ -39,8 +40,13 @@ def of_base(source: streams.Source) -> str | None:
 
     The root's header comes last in a file, and an edit only moves attributes further back.
     """
-    if len(head := copies.read(source, 0, _HEAD.size)) < _HEAD.size:
+    if (root := root_in(copies.read(source, 0, HEAD_SIZE))) is None:
         return None
-    root, mark = _HEAD.unpack(head)
-    found = mark == b"PORTCKPT" and _PIN.search(copies.read(source, root, root + _LARGEST_ROOT))
+    found = _PIN.search(copies.read(source, root, root + _LARGEST_ROOT))
     return found[1].decode() if found else None
+
+
+def root_in(head: bytes | bytearray) -> int | None:
+    """Where the root lies, if these are the first bytes of a checkpoint."""
+    root, mark = _HEAD.unpack(head.ljust(HEAD_SIZE, b"\0"))
+    return root if mark == b"PORTCKPT" else None

@@ -57,6 +57,9 @@ class LocalFolder:
     def has(self, name: str) -> bool:
         return os.path.isfile(self.join(name))
 
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self.join(name))
+
     def is_large(self) -> bool:
         if self.name not in _large:
             with os.scandir(self.name) as entries:
@@ -85,7 +88,12 @@ class LocalFolder:
 
     def _look_at(self, name: str) -> Listed | None:
         path = self.join(name)
-        status = os.lstat(path)
+        try:
+            status = os.lstat(path)
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOTCONN):  # as of a mount that has died
+                raise
+            return Listed(None, False, 1, False)  # whoever needs it fails to read it
         is_link = stat.S_ISLNK(status.st_mode)
         if is_link and os.path.exists(path):
             status = os.stat(path)
@@ -96,7 +104,9 @@ class LocalFolder:
         return Listed((status.st_ino, size, status.st_mtime_ns), is_link, size, is_settled)
 
     def write(self, name: str, data: bytes) -> None:
-        (self._path / name).write_bytes(data)
+        if os.path.lexists(path := self.join(name)):  # a link or a pipe is not written through
+            self.remove(name)
+        Path(path).write_bytes(data)
 
     def remove(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
@@ -155,6 +165,9 @@ class RemoteFolder:
                 return bool(place.info()["type"] != "directory")
         except FileNotFoundError:
             return False
+
+    def is_link(self, name: str) -> bool:
+        return False
 
     def is_large(self) -> bool:
         if self.name not in _large and len(self.files()) > FEW_ON_A_URL:

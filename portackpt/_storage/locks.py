@@ -19,14 +19,17 @@ _holders: dict[str, FolderLock] = {}  # in this process, by the lock file's real
 class FolderLock:
     """Lets one process at a time save a run to a folder.
 
-    It is a POSIX lock, which ends with its process and which no forked worker inherits.
-    Closing any descriptor of the file ends such a lock, so a process has only one open.
+    It is a `flock`, which ends with its process. A POSIX lock would also end whenever the process
+    closed any descriptor of the file, as it does when it copies the folder.
     """
 
     def __init__(self, folder: str) -> None:
         self._folder, self._path = folder, ""
         self._descriptor: int | None = None
-        self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[type[FolderLock], tuple[str]]:
+        """A descriptor's number means another file in another process."""
+        return FolderLock, (self._folder,)
 
     def acquire(self) -> None:
         """Takes over from another holder in this process. Does nothing on a disk without locks."""
@@ -54,12 +57,12 @@ class FolderLock:
         import fcntl
 
         if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except PermissionError as error:  # POSIX lets a system say either
-            raise (BlockingIOError() if error.errno == errno.EACCES else error) from None
-        self._process = os.getpid()
+            flags = os.O_NOFOLLOW | os.O_NONBLOCK
+            try:
+                self._descriptor = os.open(self._path, flags | os.O_RDWR | os.O_CREAT, 0o666)
+            except PermissionError:  # another user made it; only NFS needs it open for writing
+                self._descriptor = os.open(self._path, flags | os.O_RDONLY)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return self._is_current(self._descriptor)
 
     def _is_current(self, descriptor: int) -> bool:
@@ -72,8 +75,7 @@ class FolderLock:
         if _holders.get(self._path) is self:
             del _holders[self._path]
         with contextlib.suppress(OSError):
-            is_held = self._descriptor is not None and self._process == os.getpid()
-            if is_held and self._is_current(self._descriptor or 0):
+            if self._descriptor is not None and self._is_current(self._descriptor):
                 os.unlink(self._path)
         self._close()
 
@@ -82,6 +84,16 @@ class FolderLock:
         if descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
+
+
+def _leave_locks_to_parent() -> None:
+    """Or else a worker that outlives a killed saver would keep the folder locked."""
+    while _holders:
+        _holders.popitem()[1]._close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_locks_to_parent)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,9 @@ class Save(concurrent.futures.Future[None]):
             work()
         except BaseException as error:
             self.failure = error
+            if _is_worker():  # a pool may end it without any exit handler
+                with contextlib.suppress(OSError, ValueError):
+                    print(f"portackpt: saving in the background: {error}", file=sys.stderr)
             self.set_exception(error)
         else:
             self.set_result(None)
@@ -93,7 +96,12 @@ class Save(concurrent.futures.Future[None]):
         super().result()
 
 
-def _destination(f: FileLike) -> object:
+def _is_worker() -> bool:
+    processes = sys.modules.get("multiprocessing")
+    return bool(processes and processes.parent_process())
+
+
+def destination_of(f: FileLike) -> object:
     """Equal for the ways to name one file."""
     if not isinstance(f, (str, bytes, os.PathLike)) and not hasattr(f, "fs"):
         return id(f)
@@ -120,19 +128,23 @@ class _Queue:
         for save in self.running()[::-1][_MOST_SNAPSHOTS - 1 :]:
             save.wait()
 
-    def wait_for(self, f: FileLike) -> None:
-        """Waits for each save that could land on top of `f`, or may be about to refer to it."""
+    def wait_for(self, f: FileLike, *, as_base: bool = False) -> None:
+        """Waits for each save that could land on top of `f`, or may be about to refer to it.
+
+        A base may also be deleted by a manager's save in its folder.
+        """
         for save in self.running():
-            place = _destination(f)
+            place = destination_of(f)
             is_beside = _above(save.destination) == _above(place)
-            if save.destination == place or (save.has_base and is_beside):
+            is_related = save.has_base or (as_base and save.owner is not None)
+            if save.destination == place or (is_beside and is_related):
                 save.wait()
 
     def running_in(self, folder: str, owner: object) -> list[Save]:
         """The owner's saves, and all others to its folder."""
         saves = self.running()
         return [
-            s for s in saves if s.owner is owner or _above(s.destination) == _destination(folder)
+            s for s in saves if s.owner is owner or _above(s.destination) == destination_of(folder)
         ]
 
     def wait_for_all(self) -> None:
@@ -147,6 +159,12 @@ class _Queue:
                 save.was_examined = True
                 return save.failure
         return None
+
+    def put_back(self, failure: BaseException) -> None:
+        """Counts it as unseen again."""
+        for save in list(self._saves):
+            if save.failure is failure:
+                save.was_examined = False
 
     def start(
         self, write: Callable[[], None], f: FileLike, buffer: Any, has_base: bool, owner: object
@@ -165,7 +183,7 @@ class _Queue:
         for old in list(self._saves):
             if old.is_over and (old.failure is None or old.was_examined):
                 self._saves.remove(old)
-        save = Save(work, _destination(f), has_base, owner)
+        save = Save(work, destination_of(f), has_base, owner)
         self._saves.append(save)
         save.launch()
         if _has_reported:
@@ -187,8 +205,7 @@ def _finish_saves() -> None:
     _is_exiting = True
     queue.wait_for_all()
     # A child of multiprocessing may end without running any exit handler.
-    processes = sys.modules.get("multiprocessing")
-    if processes and processes.parent_process() and _report_failures():
+    if _is_worker() and _report_failures():
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(1)

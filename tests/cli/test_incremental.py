@@ -46,8 +46,8 @@ def test_convert_makes_the_file_whole(command, tmp_path, destination):
     assert (tmp_path / destination).read_bytes() == (tmp_path / "whole.h5").read_bytes()
 
 
-def test_convert_does_not_replace_the_base_that_other_files_may_need(command):
-    assert "would replace its base" in command("convert", "run.h5", "base.h5").err
+def test_convert_keeps_the_base_that_it_replaces(command):
+    assert command("convert", "run.h5", "base.h5").status == 0
     assert command("verify", "run.h5").status == 0
 
 

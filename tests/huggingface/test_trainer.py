@@ -234,6 +234,8 @@ def test_a_failed_save_does_not_hide_the_error_that_ended_the_run(runs, tmp_path
     before_writing(lambda step: 1 / 0)
     with pytest.warns(PortackptWarning, match="failed too"), pytest.raises(runs.StoppedError):
         runs.trained(runs.Ours, tmp_path, None, [runs.At(3, runs.interrupt)])
+    with pytest.raises(ZeroDivisionError):  # it stays unchecked, since the error may be caught
+        portackpt.save_async(0, tmp_path / "next.h5")
 
 
 def test_the_limit_counts_only_sound_folders_and_spares_links(runs, ours, tmp_path):

@@ -4,6 +4,10 @@ import errno
 import io
 import os
 import shutil
+import sqlite3
+import struct
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -221,4 +225,122 @@ def test_a_folder_that_another_program_has_locked_takes_saves(tree, base, file, 
     portackpt.save(tree, file, base=base)
     portackpt.save(1, base)
     os.close(descriptor)
+    assert_same(portackpt.load(file), tree)
+
+
+@pytest.mark.parametrize("through", ["last.h5", "best.h5"])
+def test_a_save_may_replace_its_own_base(folder, through):
+    portackpt.save(version(1), f"{folder}/last.h5")
+    portackpt.save(version(2), f"{folder}/best.h5", base=f"{folder}/last.h5")
+    for number in (3, 4):
+        portackpt.save(version(number), f"{folder}/last.h5", base=f"{folder}/{through}")
+        assert list(in_base(f"{folder}/last.h5")) == ["frozen"]
+        assert_same(portackpt.load(f"{folder}/last.h5"), version(number))
+        assert_same(portackpt.load(f"{folder}/best.h5"), version(2))
+
+
+def test_a_database_in_the_folder_keeps_its_locks(tree, base, file, tmp_path):
+    database = sqlite3.connect(path := tmp_path / "runs.db", isolation_level=None)
+    database.executescript("pragma journal_mode=wal; create table t(x)")
+    count = (
+        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); "
+        "print(*c.execute('select count(*) from t').fetchone()); c.close()"
+    )
+    with portackpt.open(file):  # a checkpoint that is open still counts
+        for committed in (1, 2, 3):
+            database.execute("insert into t values(1)")
+            portackpt.save(committed, base)
+            seen = subprocess.check_output([sys.executable, "-S", "-c", count, path])
+            assert int(seen) == committed
+    database.close()
+    assert_same(portackpt.load(file), tree)
+
+
+def save_and_meanwhile(folder, action):
+    """Replaces best.h5 with a file that needs step 1, in the background."""
+    is_writing, go_on = threading.Event(), threading.Event()
+    saving = ThreadPoolExecutor(1).submit(
+        portackpt.save,
+        {**version(2), "own": torch.ones(2000)},
+        f"{folder}/best.h5",
+        base=f"{folder}/step-000000001.h5",
+        progress=lambda *_: is_writing.set() or go_on.wait(TIMEOUT),
+    )
+    assert is_writing.wait(TIMEOUT)
+    try:
+        action()
+    finally:
+        go_on.set()
+    return saving.exception()
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_base_stays_while_its_first_dependent_is_written(folder, is_replaced, monkeypatch):
+    manager = portackpt.CheckpointManager(folder, 1, background=False)
+    manager.save(1, version(1))
+
+    def take_it():
+        portackpt.save(0, manager.path(1)) if is_replaced else manager.save(2, 0)
+        monkeypatch.setattr(bases, "_keep", lambda *_: pytest.fail("it had to be brought back"))
+
+    assert save_and_meanwhile(folder, take_it) is None
+    assert portackpt.load(f"{folder}/best.h5")["frozen"].shape == (2000,)
+    assert not any("writing" in name for name in names_in(folder))
+
+
+def test_on_a_url_a_save_whose_base_is_deleted_leaves_the_old_file(tmp_path):
+    (tmp_path / "run").mkdir()
+    folder = f"diskstore://{tmp_path}/run"
+    portackpt.save(version(1), f"{folder}/step-000000001.h5")
+    portackpt.save("old", f"{folder}/best.h5")
+    error = save_and_meanwhile(folder, (tmp_path / "run/step-000000001.h5").unlink)
+    assert isinstance(error, FileNotFoundError)
+    assert portackpt.load(f"{folder}/best.h5") == "old"
+
+
+@pytest.mark.parametrize(("hours", "is_kept"), [(23, True), (25, False)])
+def test_the_reservation_of_a_killed_save_holds_for_a_day(tree, base, file, hours, is_kept):
+    [mark] = file.parent.glob(".portackpt.base-*")
+    since = int(time.time()) - hours * 3600
+    file.with_name(f".portackpt.writing-{mark.name[-32:]}-{since}-0").touch()
+    for each in (base, file):
+        portackpt.save(1, each)
+    assert len(os.listdir(file.parent)) == (5 if is_kept else 2)
+
+
+@pytest.mark.parametrize("given", ["one.h5", "store/one.h5"])
+def test_a_symlink_to_a_base_elsewhere_is_not_the_base_in_the_folder(tmp_path, given):
+    (tmp_path / "store").mkdir()
+    portackpt.save(version(1), target := tmp_path / "store/one.h5")
+    (tmp_path / "one.h5").symlink_to(target)
+    portackpt.save(version(2), tmp_path / "two.h5", base=tmp_path / given)
+    portackpt.save(version(50), target)
+    assert_same(portackpt.load(tmp_path / "two.h5"), version(2))
+
+
+def test_a_link_under_a_marks_name_creates_nothing_outside(tree, base, file, tmp_path):
+    [mark] = tmp_path.glob(".portackpt.base-*")
+    mark.unlink()
+    mark.symlink_to("elsewhere")
+    portackpt.save(tree, file, base=base)
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_huge_file_that_only_ends_like_a_checkpoint_is_not_read(tmp_path):
+    with open(tmp_path / f"base-{'0' * 32}.h5", "wb") as hollow:
+        hollow.seek(1 << 40)
+        hollow.write(struct.pack("<8sQ24x", b"PORTSEAL", 0))
+    portackpt.CheckpointManager(tmp_path, background=False).save(1, 1)
+    os.remove(hollow.name)
+
+
+def test_a_dead_mount_beside_the_file_does_not_fail_a_save(tree, base, file, monkeypatch):
+    def lstat(path, *, lstat=os.lstat):
+        if str(path).endswith("mount"):
+            raise OSError(errno.ENOTCONN, "not connected")
+        return lstat(path)
+
+    file.with_name("mount").mkdir()
+    monkeypatch.setattr(os, "lstat", lstat)
+    portackpt.save(1, base)
     assert_same(portackpt.load(file), tree)

@@ -165,15 +165,10 @@ def test_a_base_behind_a_symlink_is_known_by_its_own_name(tree, file, tmp_path):
     assert base_of(file) == "base.h5"
 
 
-def test_a_save_never_replaces_its_own_base(tree, base, file, tmp_path):
-    (link := tmp_path / "link.h5").symlink_to(base)
-    portackpt.save(tree, url := f"memory://{tmp_path.name}/base.h5")
+def test_a_save_never_writes_into_its_own_base(tree, base, file):
     stream = io.BytesIO(base.read_bytes())
-    with base.open("r+b") as opened, fsspec.open(url) as remote:
-        for f, earlier in [
-            *[(base, base), (base, file), (link, base), (base, opened), (opened, base)],
-            *[(url, url), (f"simplecache::{url}", url), (url, remote), (stream, stream)],
-        ]:
+    with base.open("r+b") as opened:
+        for f, earlier in [(opened, base), (opened, file), (stream, stream)]:
             with pytest.raises(ValueError, match="would replace the base"):
                 portackpt.save(tree, f, base=earlier)
     assert_same(portackpt.load(file), tree)

@@ -1,10 +1,12 @@
 import errno
+import subprocess
+import sys
 import threading
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from support.processes import TIMEOUT, run_python
-from support.steps import holds, names_in, save_steps, state
+from support.steps import going_on, holds, names_in, save_steps, state
 
 import portackpt
 from portackpt import CheckpointManager, PortackptWarning
@@ -91,7 +93,7 @@ def test_an_exit_does_not_hide_a_failed_save(url, monkeypatch, stop):
 @pytest.mark.parametrize("method", ["rm_file", "cat_file"])
 def test_an_old_file_that_cannot_be_read_or_deleted_only_warns(url, monkeypatch, method):
     save_steps(CheckpointManager(url), [1, 2])
-    manager = CheckpointManager(url, keep_last=1)
+    manager = going_on(CheckpointManager(url, keep_last=1))
     with monkeypatch.context() as patch:
         fail(patch, method, "1.h5")
         with pytest.warns(PortackptWarning, match=r"step 3 is saved.*step-000000001\.h5"):
@@ -110,3 +112,30 @@ for step in (1, 2):
 """
     assert run_python("-c", code).stderr == ""
     assert names_in(tmp_path) == ["step-000000002.h5"]
+
+
+def test_a_failed_last_save_shows_in_the_status_though_the_blocks_error_is_caught(tmp_path):
+    code = f"""
+import numpy, portackpt, resource
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+try:
+    with portackpt.CheckpointManager({str(tmp_path)!r}) as manager:
+        manager.save(1, numpy.ones(100_000))
+        raise StopIteration
+except StopIteration:
+    print("caught")
+"""
+    done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "caught\n")
+    assert "failed too" in done.stderr
+
+
+def test_a_pools_worker_tells_of_a_failed_save_at_once(tmp_path):
+    code = f"""
+import concurrent.futures, multiprocessing, portackpt
+def job():
+    concurrent.futures.wait([portackpt.save_async(1, {str(tmp_path / "none/x.h5")!r})])
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    pool.apply(job)
+"""
+    assert "none" in run_python("-c", code).stderr

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import disk_store, faults  # noqa: F401
 from support.processes import in_fresh_process, run_python
-from support.steps import contents, holds, names_in, save_steps, state
+from support.steps import contents, going_on, holds, names_in, save_steps, state
 
 import portackpt
 from portackpt import CheckpointManager, PortackptWarning
@@ -70,6 +70,100 @@ def test_the_remedy_brings_a_step_back_and_sets_the_other_line_aside(directory):
     assert holds(portackpt.load(f"{directory}/aside-2.step-000000002.h5"), 22)
 
 
+def scored(directory, **options):
+    """Steps 10, 20 and 30, of which 20 is the best."""
+    manager = CheckpointManager(directory, 3, keep_best=1, **options)
+    for step, metric in {10: 5, 20: 1, 30: 4}.items():
+        manager.save(step, state(step), metric=metric, metadata={"epoch": step})
+    manager.wait()
+    return manager
+
+
+@pytest.mark.parametrize("run", ["same", "new", "resumed"])
+def test_the_steps_after_a_restored_one_are_abandoned_whatever_is_saved_next(directory, run):
+    manager, target = scored(directory), state(0)
+    if run != "same":
+        manager = CheckpointManager(directory, 3, keep_best=1)
+    if run == "resumed":
+        manager.restore_latest(target)
+    portackpt.restore(target, manager.path(10))
+    with pytest.warns(PortackptWarning, match=r"\(20, 30\)"):
+        manager.save(40, target, metric=9)
+    assert (manager.steps(), manager.best_step()) == ([10, 40], 10)
+    assert holds(portackpt.load(f"{directory}/aside-1.step-000000020.h5"), 20)
+
+
+def test_a_restore_for_an_evaluation_abandons_nothing(directory):
+    manager, trained = scored(directory), state(40)
+    portackpt.restore(state(0), manager.path(20))
+    portackpt.restore(trained, manager.path(10), select="first")
+    manager.save(40, trained)
+    assert manager.steps() == [20, 30, 40]
+
+
+@pytest.mark.parametrize("read", [portackpt.load, lambda f: portackpt.restore(state(0), f)])
+def test_going_back_by_one_step_takes_neither_its_file_nor_its_metric(directory, read):
+    manager = save_steps(CheckpointManager(directory), {1: 3, 2: 1})
+    manager.restore_latest(state(0))
+    read(manager.path(1))
+    with pytest.warns(PortackptWarning, match="sets aside"):
+        manager.save(2, state(22))
+    assert manager.best_step() == 1
+    assert holds(portackpt.load(f"{directory}/aside-1.step-000000002.h5"), 2)
+
+
+@pytest.mark.parametrize("other", [15, 20, 30])
+def test_steps_come_back_with_metric_and_metadata_and_without_the_other_attempt(directory, other):
+    manager, target = scored(directory), state(0)
+    portackpt.restore(target, manager.path(10))
+    with pytest.warns(PortackptWarning):
+        manager.save(other, target, metric=0)
+    manager.wait()
+    portackpt.restore(target, f"{directory}/aside-1.step-000000020.h5")
+    with pytest.warns(PortackptWarning, match=rf"\({other}\)"):
+        manager.save(20, target)
+    portackpt.restore(target, f"{directory}/aside-1.step-000000030.h5")
+    manager.save(30, target)
+    assert (manager.steps(), manager.best_step()) == ([10, 20, 30], 20)
+    with portackpt.open(manager.path(20)) as returned:
+        assert returned.metadata["epoch"] == 20
+    assert holds(portackpt.load(f"{directory}/aside-2.step-0000000{other}.h5"), 10)
+
+
+def test_a_second_run_that_starts_at_a_higher_step_deletes_none_of_the_first(directory):
+    scored(directory)
+    with pytest.warns(PortackptWarning, match=r"not resumed \(10, 20, 30\)"):
+        manager = save_steps(CheckpointManager(directory, 1), [100, 200])
+    assert manager.steps() == [200]
+    for step in (10, 20, 30):
+        assert holds(portackpt.load(f"{directory}/aside-1.step-0000000{step}.h5"), step)
+
+
+def test_a_new_manager_goes_on_with_the_same_objects_or_with_what_was_loaded(directory):
+    trained = state(0)
+    for step in (1, 2):
+        with CheckpointManager(directory, 2) as manager:
+            manager.save(step, {"model": trained})
+    loaded = portackpt.load(manager.path(2))
+    with CheckpointManager(directory, 2) as manager:
+        manager.save(3, loaded)
+    assert names_in(directory) == ["step-000000002.h5", "step-000000003.h5"]
+
+
+@pytest.mark.parametrize("size", [0, 5000])
+def test_an_incoming_file_that_is_not_whole_hides_no_step(tmp_path, size):
+    manager = save_steps(CheckpointManager(tmp_path), [1, 2])
+    (tmp_path / "incoming-1.step-000000001.h5").write_bytes(contents(manager.path(1))[:size])
+    assert manager.restore_latest(state(0)) == 2
+    assert save_steps(manager, [3]).steps() == [1, 2, 3]
+
+
+def test_a_folder_that_was_removed_is_made_again(tmp_path):
+    manager = save_steps(CheckpointManager(tmp_path / "run"), [1])
+    shutil.rmtree(tmp_path / "run")
+    assert save_steps(manager, [2]).steps() == [2]
+
+
 def test_a_cache_in_front_shows_the_new_history(tmp_path):
     manager = save_steps(CheckpointManager(f"simplecache::memory://{tmp_path.name}"), [1, 2])
     assert manager.restore_latest(state(0)) == 2
@@ -119,6 +213,7 @@ def kill_while_going_back(top, scheme, step, parts):
     for line in itertools.count():
         shutil.rmtree(folder, ignore_errors=True)
         url = f"{scheme}{shutil.copytree(top / 'old', folder)}"
+        going_on(CheckpointManager(url))
         if not faults.killed(go_back, line, parts):
             return outcomes.count(3), outcomes.count(77)
         unlisted = CheckpointManager(url).path(step)

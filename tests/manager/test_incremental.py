@@ -14,7 +14,7 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from support.bases import base_of, change_keeping_crc, flip_in
 from support.processes import TIMEOUT
-from support.steps import contents, names_in, rewrite
+from support.steps import contents, going_on, names_in, rewrite
 from support.trees import assert_same
 
 import portackpt
@@ -34,6 +34,7 @@ def state(step):
 
 def run(directory, steps, *rules, incremental=True, **options):
     with CheckpointManager(directory, *rules, incremental=incremental, **options) as manager:
+        going_on(manager)
         for step in steps:
             manager.save(step, state(step), metric=abs(step - 2))
     return manager

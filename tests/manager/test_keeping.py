@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.steps import contents, holds, names_in, rewrite, save_steps, state
+from support.steps import contents, going_on, holds, names_in, rewrite, save_steps, state
 
 import portackpt
 from portackpt import CheckpointManager
@@ -42,7 +42,7 @@ def test_the_best_survives_a_restart(directory):
     save_steps(CheckpointManager(directory, 1, keep_best=1), {1: 0.5, 2: 0.1, 3: 0.4})
     manager = CheckpointManager(directory, 1, keep_best=1)
     assert manager.best_step() == 2
-    assert save_steps(manager, {4: 0.2}).steps() == [2, 4]
+    assert save_steps(going_on(manager), {4: 0.2}).steps() == [2, 4]
     assert save_steps(manager, {5: 0.0}).steps() == [5]
 
 

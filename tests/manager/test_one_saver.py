@@ -1,5 +1,7 @@
 import errno
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,7 +9,7 @@ import threading
 
 import pytest
 from support.processes import TIMEOUT
-from support.steps import holds, names_in, save_steps, state
+from support.steps import going_on, holds, names_in, save_steps, state
 
 import portackpt
 from portackpt import CheckpointManager
@@ -57,7 +59,7 @@ def test_a_second_process_may_read_but_not_save_until_the_first_is_killed(tmp_pa
 def test_a_new_manager_takes_over_and_holds_the_folder_until_its_block_ends(tmp_path):
     old = save_steps(CheckpointManager(tmp_path), [1])
     with CheckpointManager(tmp_path) as new:
-        save_steps(new, [2])
+        save_steps(going_on(new), [2])
         old.__exit__(None, None, None)
         assert outcome_elsewhere(tmp_path, 3) == "refused"
     assert ".portackpt.lock" not in os.listdir(tmp_path)
@@ -79,7 +81,35 @@ def test_a_disk_without_locks_still_saves(tmp_path, monkeypatch, code):
     def refuse(*arguments):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(fcntl, "lockf", refuse)
+    monkeypatch.setattr(fcntl, "flock", refuse)
     with CheckpointManager(tmp_path, 1) as manager:
         save_steps(manager, [1, 2])
     assert os.listdir(tmp_path) == ["step-000000002.h5"]
+
+
+def test_the_lock_outlasts_a_copy_of_the_folder_and_a_pickled_manager(tmp_path):
+    with save_steps(CheckpointManager(tmp_path / "run"), [1]) as manager:
+        shutil.copytree(tmp_path / "run", tmp_path / "backup")
+        with pickle.loads(pickle.dumps(manager)) as copy:
+            assert copy.steps() == [1]
+        assert outcome_elsewhere(tmp_path / "run", 2) == "refused"
+
+
+def test_a_link_under_the_locks_name_creates_nothing_outside(tmp_path):
+    manager = CheckpointManager(tmp_path / "run")
+    (tmp_path / "run/.portackpt.lock").symlink_to("../outside")
+    assert save_steps(manager, [1]).steps() == [1]
+    assert not (tmp_path / "outside").exists()
+
+
+def test_a_lock_file_that_only_its_maker_may_write_stops_another_user(tmp_path, monkeypatch):
+    def as_another_user(path, flags, *more, open=os.open):
+        if flags & os.O_RDWR:
+            raise PermissionError(errno.EACCES, "not yours")
+        return open(path, flags, *more)
+
+    with open(tmp_path / ".portackpt.lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        monkeypatch.setattr(os, "open", as_another_user)
+        with pytest.raises(BlockingIOError, match="another process"):
+            CheckpointManager(tmp_path).save(1, 1)

@@ -5,7 +5,17 @@ import h5py
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from support.steps import SIZE, contents, flip_data, holds, names_in, rewrite, save_steps, state
+from support.steps import (
+    SIZE,
+    contents,
+    flip_data,
+    going_on,
+    holds,
+    names_in,
+    rewrite,
+    save_steps,
+    state,
+)
 
 import portackpt
 from portackpt import CheckpointManager, PortackptWarning
@@ -118,6 +128,7 @@ def test_damage_is_remembered_after_a_restart_until_the_step_is_saved_again(dire
 
     manager = CheckpointManager(directory, keep_best=1)
     assert (manager.steps(), manager.best_step()) == ([1, 3], 1)
+    portackpt.restore(state(0), manager.path(1))
     with pytest.warns(PortackptWarning, match="sets aside"):
         assert save_steps(manager, {2: 0.3}).best_step() == 2
     asides = ["aside-1.step-000000002.h5", "aside-1.step-000000003.h5"]
@@ -206,7 +217,7 @@ def test_a_file_from_a_newer_version_is_not_damage(tmp_path):
     manager = CheckpointManager(tmp_path, keep_last=1)
     with pytest.raises(portackpt.UnsupportedError, match="upgrade portackpt"):
         manager.restore_latest(state(0))
-    assert save_steps(manager, [3]).steps() == [2, 3]
+    assert save_steps(going_on(manager), [3]).steps() == [2, 3]
 
 
 def test_a_file_that_was_opened_for_editing_is_not_damage(tmp_path):

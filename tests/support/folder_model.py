@@ -14,6 +14,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -29,6 +30,11 @@ import numpy as np
 import portackpt
 from portackpt._storage import folders
 from support import disk_store, faults  # noqa: F401
+
+try:
+    from portackpt._storage.origins import _seen as PROCESS_MEMORY
+except ImportError:
+    PROCESS_MEMORY = {}
 
 NAMES = ("last.h5", "best.h5", "no extension")
 FOLDER_CODE = ("_storage", "_tools/manager", "_api", "_file/writer", "_file/incremental")
@@ -52,6 +58,7 @@ class Value:
     family: int
     metric: float | None = None
     may_be_lost: bool = False
+    attempt: int = 0  # how often steps had been set aside before
 
     def tree(self):
         return {"frozen": np.full(1000, self.family), "own": np.full(600, self.serial)}
@@ -60,6 +67,18 @@ class Value:
         return tree is not None and all(np.array_equal(tree[k], v) for k, v in self.tree().items())
 
 
+@contextlib.contextmanager
+def as_another_process():
+    """What is read in the block says nothing about where the run's state is from."""
+    before = {folder: list(entries) for folder, entries in PROCESS_MEMORY.items()}
+    try:
+        yield
+    finally:
+        PROCESS_MEMORY.clear()
+        PROCESS_MEMORY.update(before)
+
+
+@as_another_process()
 def loaded(location):
     try:
         return portackpt.load(location)
@@ -77,7 +96,7 @@ class History:
             folders.FEW_ON_A_DISK = folders.FEW_ON_A_URL = 0
         self.steps, self.files, self.set_aside = {}, {}, []  # the model
         self.values, self.family, self.spoilt_families = [], 0, set()
-        self.manager = None
+        self.manager, self.attempt = None, 0
         self.new_run()
 
     def at(self, name):
@@ -111,26 +130,69 @@ class History:
         options = {"incremental": pick([True, True, False]), "background": pick([True, False])}
         self.manager = portackpt.CheckpointManager(self.url, **self.rules, **options)
         self.position, self.own_step = 0, None
+        self.state, self.is_fresh, self.restored = Value(-1, -1).tree(), True, None
+        PROCESS_MEMORY.clear()
         self.log(self.url, self.rules, options)
 
     def resume(self):
         self.new_run()
         with contextlib.suppress(portackpt.CorruptError):
-            self.own_step = self.manager.restore_latest(Value(-1, -1).tree())
+            self.own_step = self.manager.restore_latest(self.state)
             self.position = self.own_step or 0
+        if self.own_step is None and self.steps:  # every one is damaged
+            self.new_run()
+        self.is_fresh = self.own_step is None
 
     def restore_any_step(self):
         if sound := [step for step, value in self.steps.items() if not value.may_be_lost]:
             self.position = self.chance.choice(sound)
             self.manager.steps()
-            portackpt.restore(Value(-1, -1).tree(), self.manager.path(self.position))
+            portackpt.restore(self.state, self.manager.path(self.position))
+            self.is_fresh, self.restored = False, (self.position, None)
+            self.own_step = self.own_step if self.own_step == self.position else None
 
-    def save_step(self, how=lambda work: work()):
-        step, value = self.position + self.chance.choice([0, 1, 1, 1, 1, 2]), self.new_value()
+    def bring_back(self):
+        """Restores a step that was set aside, and saves it as the warning says."""
+        for path in self.chance.sample(found := sorted(self.folder.glob("aside-*")), len(found)):
+            tree = loaded(path)
+            for old in (v for v in self.set_aside if v.is_in(tree) and not v.may_be_lost):
+                number, self.position = map(int, re.findall(r"-([0-9]+)", path.name))
+                portackpt.restore(self.state, self.at(path.name))
+                self.is_fresh, self.restored, self.own_step = False, (self.position, number), None
+                self.values.append(value := dataclasses.replace(old))
+                return self.save_step(returning=value)
+        return None
+
+    def abandoned_by(self, step):
+        """The steps that this save must set aside, and those that it may."""
+        first = step
+        if self.is_fresh:
+            firsts = {0}
+        elif self.restored:
+            origin, number = self.restored
+            past = {
+                each
+                for each, value in self.steps.items()
+                if each > origin or (number and value.attempt >= number)
+            }
+            first = min([step, *(each for each in past if not self.steps[each].may_be_lost)])
+            firsts = past
+        else:
+            firsts = set()
+        if self.is_fresh and not all(value.may_be_lost for value in self.steps.values()):
+            first = 0
+        must = {each for each in self.steps if each >= first}
+        return must, {each for each in self.steps if each >= min([step, *firsts])}
+
+    def save_step(self, how=lambda work: work(), returning=None):
+        step = self.position + (0 if returning else self.chance.choice([0, 1, 1, 1, 1, 2]))
+        value = returning or self.new_value()
         self.log(step, value)
+        for key, array in value.tree().items():
+            self.state[key][:] = array
 
         def work():
-            self.manager.save(step, value.tree(), metric=value.metric)
+            self.manager.save(step, self.state, metric=None if returning else value.metric)
             self.manager.wait()
 
         try:
@@ -141,9 +203,28 @@ class History:
         (reader := portackpt.CheckpointManager(self.url)).steps()
         if was_stopped and not value.is_in(loaded(reader.path(step))):
             return
-        later = [each for each in self.steps if each >= step]
-        if not later == [step] == [self.own_step]:
-            self.set_aside += [self.steps.pop(each) for each in later]
+        must, may = self.abandoned_by(step)
+        is_again = may == {step} == {self.own_step}
+        same = self.steps.get(step) if is_again or self.restored == (step, None) else returning
+        names = " ".join(os.listdir(self.folder))
+        self.attempt = max(map(int, re.findall(r"(?:aside|incoming)-([0-9]+)", names)), default=0)
+        value.attempt = same.attempt if same else self.attempt
+        if not is_again:
+            hidden = [int(n) for n in re.findall(r"incoming-[0-9]+-from-([0-9]+)", names)]
+            gone = {
+                each
+                for each in may - must
+                if each >= min(hidden, default=step)
+                or not os.path.exists(self.folder / f"step-{each:09}.h5")
+            }
+            self.set_aside += [self.steps.pop(each) for each in must]
+            for each in gone:
+                del self.steps[each]
+        self.is_fresh, self.restored = False, None
+        if returning:
+            with as_another_process(), portackpt.open(reader.path(step)) as returned:
+                metric = returned.metadata["checkpoint_manager"]["metric"]
+            require(metric == value.metric, "a step came back without its metric")
         self.steps[step], self.position, self.own_step = value, step, step
         for each in set(self.steps) - self.steps_to_keep():
             if not os.path.exists(self.folder / f"step-{each:09}.h5"):
@@ -151,6 +232,7 @@ class History:
         for kept in [] if was_stopped else self.folder.glob("base-*.h5"):
             others = (each.read_bytes() for each in self.folder.iterdir() if each.stat().st_size)
             is_needed = any(kept.stem[5:].encode() in data for data in others)
+            is_needed |= any(self.folder.glob(f".portackpt.writing-{kept.stem[5:]}-*"))
             require(is_needed or loaded(kept) is None, "a base stays that nothing needs")
 
     def steps_to_keep(self):
@@ -160,6 +242,7 @@ class History:
         last = sorted(self.steps)[-(self.rules["keep_last"] or 1) :]
         return {*last, *ranked[: self.rules["keep_best"] or 0]}
 
+    @as_another_process()
     def save_file(self, how=lambda work: work()):
         name, value = self.chance.choice(NAMES), self.new_value()
         source = self.a_sound_file()
@@ -167,6 +250,9 @@ class History:
         if base == self.elsewhere:
             base.unlink(missing_ok=True)
             portackpt.save(self.new_value().tree(), base, fsync=False)
+            if "://" not in self.url and self.chance.random() < 0.5:
+                (base := self.folder / "link.h5").unlink(missing_ok=True)
+                base.symlink_to(self.elsewhere)
         save = self.chance.choice([portackpt.save, lambda *a, **k: save_async(*a, **k).result()])
         work = functools.partial(save, value.tree(), self.at(name), base=base, fsync=False)
         if source and name.endswith(".h5") and self.chance.random() < 0.15:
@@ -183,6 +269,7 @@ class History:
         was_done = []
         how(lambda: was_done.append(unless_refused()))
         save_async(0, self.elsewhere.with_name("later.h5"), fsync=False).result()
+        (self.folder / "link.h5").unlink(missing_ok=True)
         if any(was_done) or value.is_in(loaded(self.at(name))):
             self.files[name] = value
 
@@ -240,6 +327,7 @@ class History:
 
     # What must hold afterwards.
 
+    @as_another_process()
     def check(self):
         reader = portackpt.CheckpointManager(self.url)
         listed = reader.steps()
@@ -277,6 +365,7 @@ WEIGHTS = {
     "save_step": 10,
     "save_file": 5,
     "restore_any_step": 2,
+    "bring_back": 1.5,
     "resume": 2,
     "new_run": 0.5,
     "rename": 1,

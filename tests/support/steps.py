@@ -5,6 +5,8 @@ import posixpath
 import fsspec
 import torch
 
+from portackpt._storage import origins
+
 SIZE = 20_000
 
 
@@ -21,6 +23,12 @@ def save_steps(manager, steps):
     for step in steps:
         manager.save(step, state(step), metric=steps[step] if isinstance(steps, dict) else None)
     manager.wait()
+    return manager
+
+
+def going_on(manager):
+    """As if the program had loaded a step, so that its saves continue the folder's run."""
+    origins.note(manager.path(0), "read")
     return manager
 
 

@@ -11,7 +11,7 @@ from ..._storage import streams
 from ..._storage.progress import Advance
 from .. import dtypes
 from ..node import Node
-from . import places, references
+from . import references
 from .base import Base, find
 
 Request = tuple[int | None, int, int, int]
@@ -65,9 +65,6 @@ class IncrementalReader:
         if self._base is None:
             raise CorruptError(problem)
         return self._base
-
-    def has_base_at(self, f: streams.FileLike) -> bool:
-        return self._base is not None and places.is_same(f, self._base.location)
 
     def require(self, nodes: Iterable[Node]) -> None:
         if self._base is None and any(node.id in self.paths for node in nodes):

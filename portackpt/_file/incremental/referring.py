@@ -35,10 +35,15 @@ class Earlier(NamedTuple):
 
 
 @contextlib.contextmanager
-def referring(root: Node, f: streams.FileLike, earlier: Earlier | None) -> Iterator[None]:
-    """The block writes `root` to `f`. If nothing is unchanged, the tree stays as it is."""
+def referring(
+    root: Node, f: streams.FileLike, earlier: Earlier | None
+) -> Iterator[Callable[[], str] | None]:
+    """The block writes `root` to `f`. If nothing is unchanged, the tree stays as it is.
+
+    It calls what it gets just before the commit, which fails it if the base is gone for good.
+    """
     if earlier is None:
-        yield
+        yield None
         return
     with contextlib.ExitStack() as stack:
         claim = None
@@ -48,8 +53,8 @@ def referring(root: Node, f: streams.FileLike, earlier: Earlier | None) -> Itera
         except (Error, OSError):
             if earlier.least_share is None:
                 raise
-        yield
-        if claim:  # until now, whoever replaced or deleted the base saw no file that needs it
+        yield claim
+        if claim:  # the commit may have taken long, and not every program heeds a reservation
             claim()
 
 
@@ -59,7 +64,13 @@ def _refer(
     """Returns what makes sure that the base is in the folder of `f`, if the tree now needs it."""
     base = whole_file_of(earlier.location)
     name, digest, claim = _checked_name(base, f), base.digest(), None
-    for folder, own_name in [] if places.is_stream(f) else places_of(f)[-1:]:
+    homes = [] if places.is_stream(f) else places_of(f)[-1:]
+    if not homes and places.is_same(f, base.location):
+        raise ValueError(
+            f"{streams.name_of(f)}: writing into this file would replace the base, {base.name}; "
+            "save to its path, or without `base`"
+        )
+    for folder, own_name in homes:
         hint = None if name == own_name else name
         found = bases.name_in(folder, digest, hint)
         if found and not places.is_same(folder.at(found), base.location):
@@ -71,6 +82,9 @@ def _refer(
         claim = functools.partial(bases.claim, folder, digest, hint, base.location, held)
     if not (unchanged := _unchanged(root, base, digest, earlier)):
         return None
+    # A manager deletes only after its own save, and a kill is to leave nothing that holds it up.
+    if homes and earlier.least_share is None:
+        stack.enter_context(bases.reserved(homes[0][0], digest))
     references.put_pin(root, references.Pin(claim() if claim else name, digest))
     for node, path in unchanged.items():
         references.make_reference(node, path)
@@ -79,11 +93,6 @@ def _refer(
 
 def _checked_name(base: Base, f: streams.FileLike) -> str:
     name = places.bare_name(base.location)
-    if places.is_same(f, base.location):
-        raise ValueError(
-            f"{streams.name_of(f)}: saving here would replace the base, {base.name}; save under "
-            "another name, or without `base`"
-        )
     if not references.is_bare_name(name):
         raise ValueError(
             f"{streams.name_of(f)}: the name of a base is valid UTF-8 without `?`, a backslash or "

@@ -64,8 +64,6 @@ def convert(
         losses = file.other.notes if file.other else Notes()
         checkpoints.note_foreign_losses(file, losses)
         is_lossless = target == "checkpoint" and not (subtree or losses.lines())
-        if file.incremental and file.incremental.has_base_at(destination):
-            raise UnsupportedError("the result would replace its base; choose another destination")
         _protect(source, _parts_of(file, source), destination, is_lossless=is_lossless)
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":

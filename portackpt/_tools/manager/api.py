@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
@@ -13,12 +14,13 @@ from ..._api.save import checked_metadata, save_now
 from ..._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
 from ..._printable import listed
 from ..._report import RestoreReport
-from ..._storage import pending, streams
+from ..._storage import origins, pending, streams
 from ..._storage.folders import LocalFolder, folder_at
 from ..._storage.locks import FolderLock
 from . import history, names
 from .bases import BaseChooser
 from .catalog import Catalog, Identity, is_damage, signature
+from .lineage import descent
 from .retention import Retention
 from .stopping import StopSignals, wait_on_exit
 from .tidying import tidy
@@ -34,7 +36,7 @@ class CheckpointManager:
     From now until the block is left, each of `stop_signals` only makes `should_stop` true.
     With `incremental`, unchanged tensors stay in an earlier file, kept while it is needed.
 
-    Saving an earlier step than the folder's latest sets the steps from there on aside. One process
+    A run that goes back, or starts afresh, sets the steps that it abandons aside. One process
     at a time may save to a folder, and any number may read it.
     """
 
@@ -62,6 +64,8 @@ class CheckpointManager:
         self._bases = BaseChooser(self._catalog) if incremental else None
         self._complaints: list[str] = []
         self._current: Identity | None = None  # the last file to be saved or restored
+        self._since = 0  # what the process read before this time no longer matters
+        self._begun: tuple[int, Identity | None, int] | None = None  # a step, its old file, a time
         self._report: RestoreReport | None = None
         self._stop_signals = StopSignals(stop_signals)
         self._stop_signals.catch()
@@ -103,31 +107,46 @@ class CheckpointManager:
         self.wait()
         catalog = self._catalog
         if isinstance(self._folder, LocalFolder):
+            self._folder.create()  # it may have been removed since
             self._lock.acquire()
-        steps = catalog.refresh()
-        later = [each for each in steps if each >= step]
-        is_again = later == [step] and catalog.files[step] == self._current
+        catalog.refresh()
         catalog.write_notes()
+        if self._begun and catalog.files.get(self._begun[0]) not in (None, self._begun[1]):
+            # The last save wrote its file, though an error or Ctrl-C then ended it.
+            self._current, self._since = Identity("", None), self._begun[2]
+        seen = origins.in_folder(self._folder.name)
+        since = [each for each in seen if each.time > self._since]
         catalog.make_way()  # if a kill stopped that
-        name = names.of_step(step)
-        if is_again and catalog.record(step).is_own:
-            score = catalog.record(step).metric if score is None else score
-        elif later:
-            number = history.next_number(catalog.listing)
-            name = names.incoming(number, step)
+        first, same, is_new_run = descent(catalog, step, obj, self._current, since)
+        name, attempt = names.of_step(step), history.last_number(catalog.listing)
+        if first is not None:
+            attempt += 1
+            name = names.Incoming(attempt, step, first).name
+            abandoned = sorted(each for each in catalog.steps if each >= first)
             warn(
-                f"{self._folder.name}: saving step {step} sets aside the steps from there on that "
-                f"were here ({listed(list(map(str, later)), 5)}), under names such as "
-                f"{names.aside(number, later[-1])}; to return to one, `restore` it and save it"
+                f"{self._folder.name}: saving step {step} sets aside the steps "
+                f"{'of a run that was not resumed' if is_new_run else 'that it does not follow'} "
+                f"({listed(list(map(str, abandoned)), 5)}); once it is saved, they have names such "
+                f"as {names.aside(attempt, abandoned[-1])}; to return to one, `restore` it and "
+                "save it"
             )
-        signed = {**(checked_metadata(metadata) or {}), **signature(step, score)}
-        path, earlier = self._folder.join(name), self._bases.choose(step) if self._bases else None
+        if same:
+            record = catalog.read(same, step)
+            score, attempt = record.metric if score is None else score, record.attempt
+            metadata = catalog.metadata(same) if metadata is None else metadata
+        signed = {**(checked_metadata(metadata) or {}), **signature(step, score, attempt)}
+        path, saved = self._folder.join(name), origins.origin(name, "saved", obj)
+        earlier = self._bases.choose(step if first is None else first) if self._bases else None
+
+        self._begun = step, catalog.files.get(step), saved.time
 
         def finish() -> None:
+            origins.replace(self._folder.name, seen, [saved])
             if name != names.of_step(step):
                 catalog.refresh()
                 catalog.make_way()
-            self._current = tidy(catalog, step, self._retention, self._complaints.append)
+            file = tidy(catalog, step, self._retention, self._complaints.append)
+            self._current, self._begun = file or Identity(name, None), None
 
         if self._background:
             start_save(obj, path, signed, exclude, True, None, finish, earlier, self._lock)
@@ -187,7 +206,10 @@ class CheckpointManager:
             else:
                 if options.get("verify", True) and options.get("select") is None:
                     catalog.found(step, None)
-                self._current = files[step]
+                self._current, self._since, self._begun = files[step], time.monotonic_ns(), None
+                # It is no going back, whatever another manager would make of the damaged steps.
+                last = origins.in_folder(self._folder.name)[-1:]
+                origins.replace(self._folder.name, [o for o in last if o.how == "restored"], [])
                 return step
         if others := self._catalog.misnamed():
             warn(
@@ -221,9 +243,9 @@ class CheckpointManager:
             )
         step = _checked_step(step)
         name, seen = names.of_step(step), list(self._catalog.listing)
-        if (not seen or history.incoming_in(seen)) and not self._running():
+        if (not seen or any(map(names.of_incoming, seen))) and not self._running():
             with contextlib.suppress(OSError):  # a kill may have left the step as an incoming file
-                name = history.steps_in(self._folder.files()).get(step, name)
+                name = history.steps_in(self._folder, self._folder.files()).get(step, name)
         return str(self._folder.join(name))  # without the storage's secrets
 
     def _running(self) -> Sequence[pending.Save]:

@@ -16,9 +16,9 @@ from . import history, names
 _KEY = "checkpoint_manager"  # in a file's metadata
 
 
-def signature(step: int, metric: float | None) -> dict[str, Any]:
+def signature(step: int, metric: float | None, attempt: int) -> dict[str, Any]:
     """The metadata by which a manager knows its own files."""
-    return {_KEY: {"step": step, "metric": metric}}
+    return {_KEY: {"step": step, "metric": metric} | ({"attempt": attempt} if attempt else {})}
 
 
 def is_damage(error: Exception) -> bool:
@@ -33,6 +33,7 @@ class Record(NamedTuple):
     metric: float | None = None
     is_damaged: bool = False
     base: Pin | None = None
+    attempt: int = 0  # how often steps had been set aside when it was first saved
 
 
 class Identity(NamedTuple):
@@ -65,7 +66,7 @@ class Catalog:
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
         listing = self.folder.files()
-        steps = history.steps_in(listing)
+        steps = history.steps_in(self.folder, listing)
         files = {step: Identity(name, listing[name].version) for step, name in steps.items()}
         self.listing, self.files, self._bases = listing, files, {}
         current = set(files.values())
@@ -73,7 +74,7 @@ class Catalog:
         return sorted(files)
 
     def make_way(self) -> None:
-        if history.incoming_in(self.listing):
+        if history.incoming_in(self.folder, self.listing):
             history.make_way(self.folder, self.listing)
             self.refresh()
 
@@ -131,21 +132,26 @@ class Catalog:
     def record(self, step: int) -> Record:
         if (file := self.files[step]) not in self._records:
             try:
-                self._records[file] = self._read(step)
+                self._records[file] = self.read(file.name, step)
             except FileNotFoundError:  # deleted since it was listed
                 return Record()
         return self._records[file]
 
-    def _read(self, step: int) -> Record:
-        if self.listing[self.files[step].name].is_link:  # into what may be another run
+    def metadata(self, name: str) -> dict[str, Any]:
+        with File(self.folder.join(name), only_lists=True) as opened:
+            return metadata_of(opened)
+
+    def read(self, name: str, step: int) -> Record:
+        if self.listing[name].is_link:  # into what may be another run
             return Record()
         try:
-            with File(self.path(step), only_lists=True) as opened:
+            with File(self.folder.join(name), only_lists=True) as opened:
                 signed = metadata_of(opened).get(_KEY)
                 base = opened.incremental.pin if opened.incremental else None
         except Error as error:
             return Record(is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:
             return Record(base=base)
-        metric = signed.get("metric")
-        return Record(True, metric if isinstance(metric, float) else None, base=base)
+        metric, attempt = signed.get("metric"), signed.get("attempt")
+        metric = metric if isinstance(metric, float) else None
+        return Record(True, metric, base=base, attempt=attempt if isinstance(attempt, int) else 0)

@@ -1,25 +1,27 @@
 """A folder holds one line of history, also after a run has gone back to an earlier step.
 
-Such a save writes its file under an *incoming* name. From the moment that this file exists, it is
-its step and no later step counts. The renaming that follows changes nothing that a reader sees, so
+Such a save writes its file under an *incoming* name. From the moment that this file is whole, it is
+its step and no abandoned one counts. The renaming that follows changes nothing that a reader sees, so
 a kill may stop it anywhere, and the next save finishes it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
-from ..._storage.folders import Folder
+from ..._storage.bases import Survey
+from ..._storage.folders import Folder, Listed
 from . import names
 
 
-def steps_in(listing: Collection[str]) -> dict[int, str]:
+def steps_in(folder: Folder, listing: Mapping[str, Listed]) -> dict[int, str]:
     """The name of each step that counts."""
     steps = _plainly_named(listing)
-    for number, step in incoming_in(listing):
-        steps = {each: name for each, name in steps.items() if each < step}
-        steps[step] = names.incoming(number, step)
+    for new in incoming_in(folder, listing):
+        steps = {each: name for each, name in steps.items() if each < new.first}
+        steps[new.step] = new.name
     return steps
 
 
@@ -27,16 +29,22 @@ def _plainly_named(listing: Iterable[str]) -> dict[int, str]:
     return {step: name for name in listing if (step := names.step_of(name)) is not None}
 
 
-def incoming_in(listing: Collection[str]) -> list[tuple[int, int]]:
-    found = filter(None, map(names.numbered, listing))
-    return sorted({pair for pair in found if names.incoming(*pair) in listing})
+def incoming_in(folder: Folder, listing: Mapping[str, Listed]) -> list[names.Incoming]:
+    """Only sealed ones: where files are written in place, a kill leaves a part of one."""
+    found = sorted(filter(None, map(names.of_incoming, listing)))
+    for new in list(found):
+        with contextlib.suppress(FileNotFoundError):  # it has just got its step's name
+            if not Survey(folder, listing).digest_of(new.name):
+                found.remove(new)
+    return found
 
 
-def next_number(listing: Iterable[str]) -> int:
-    return 1 + max((number for number, _ in filter(None, map(names.numbered, listing))), default=0)
+def last_number(listing: Iterable[str]) -> int:
+    found = (names.of_aside(name) or names.of_incoming(name) for name in listing)
+    return max((each[0] for each in found if each), default=0)
 
 
-def make_way(folder: Folder, listing: Collection[str]) -> None:
+def make_way(folder: Folder, listing: Mapping[str, Listed]) -> None:
     """Sets aside the steps that an incoming file has superseded, and gives it its step's name."""
     present = set(listing)
 
@@ -45,12 +53,13 @@ def make_way(folder: Folder, listing: Collection[str]) -> None:
         present.remove(name)
         present.add(free_name)
 
-    for number, step in incoming_in(listing):
+    for new in incoming_in(folder, listing):
+        number, step, first = new
         for each, name in sorted(_plainly_named(present).items()):
-            if each >= step:
+            if each >= first:
                 # The first is taken only if a kill on a URL fell between a copy and its deletion.
                 asides = (names.aside(n, each) for n in itertools.count(number))
                 move(name, next(aside for aside in asides if aside not in present))
         if (note := names.of_step(step) + names.NOTE) in present:
             folder.remove(note)
-        move(names.incoming(number, step), names.of_step(step))
+        move(new.name, names.of_step(step))

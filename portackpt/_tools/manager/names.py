@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 NOTE = ".damaged"  # after a step's name
 ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 _DIGITS = 9
 _STEP = re.compile(r"step-x*([0-9]+)\.h5")
-_NUMBERED = re.compile(r"(aside|incoming)-([1-9][0-9]*)\.(.+)")
+_ASIDE = re.compile(r"aside-([1-9][0-9]*)\.(.+)")
+_INCOMING = re.compile(r"incoming-([1-9][0-9]*)(?:-from-([0-9]+))?\.(.+)")
 
 
 def of_step(step: int) -> str:
@@ -27,13 +29,29 @@ def aside(number: int, step: int) -> str:
     return f"aside-{number}.{of_step(step)}"
 
 
-def incoming(number: int, step: int) -> str:
-    """The step that it went back to, until the others have made way."""
-    return f"incoming-{number}.{of_step(step)}"
+def of_aside(name: str) -> tuple[int, int] | None:
+    """The number and the step in such a name."""
+    match = _ASIDE.fullmatch(name)
+    step = step_of(match[2]) if match else None
+    return (int(match[1]), step) if match and step is not None else None
 
 
-def numbered(name: str) -> tuple[int, int] | None:
-    """The number and the step in a name of either kind."""
-    match = _NUMBERED.fullmatch(name)
-    step = step_of(match[3]) if match else None
-    return (int(match[2]), step) if match and step is not None else None
+class Incoming(NamedTuple):
+    """The first step of a new attempt, until those from `first` on have made way."""
+
+    number: int
+    step: int
+    first: int
+
+    @property
+    def name(self) -> str:
+        reach = f"-from-{self.first}" if self.first < self.step else ""
+        return f"incoming-{self.number}{reach}.{of_step(self.step)}"
+
+
+def of_incoming(name: str) -> Incoming | None:
+    match = _INCOMING.fullmatch(name)
+    if not match or (step := step_of(match[3])) is None:
+        return None
+    found = Incoming(int(match[1]), step, int(match[2] or step))
+    return found if found.name == name else None

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..._errors import warn
+from ..._storage import pending
 
 
 def wait_on_exit(wait: Callable[[], None], error: BaseException | None) -> None:
@@ -19,6 +20,7 @@ def wait_on_exit(wait: Callable[[], None], error: BaseException | None) -> None:
     except Exception as failure:
         if not isinstance(error, Exception):  # a program may answer Ctrl-C with the status 0
             raise
+        pending.queue.put_back(failure)  # the program may catch `error`, and end with the status 0
         warn(f"the last save failed too: {failure}")
 
 
