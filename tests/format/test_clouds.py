@@ -12,7 +12,7 @@ import pytest
 import torch
 from fsspec.asyn import get_loop
 from fsspec.spec import AbstractBufferedFile
-from support.steps import holds, save_steps, state
+from support.steps import going_on, holds, save_steps, state
 from support.stores import ObjectStore, interrupt_halfway
 from support.trees import assert_same
 
@@ -174,7 +174,7 @@ def test_azure_shows_the_steps_that_another_client_saved(clouds):
         options = {"background": False, "storage_options": {"client": 2}}
         other = portackpt.CheckpointManager("fakeaz://c/run", **options)
         fsspec.filesystem("fakeaz", client=2).objects = clouds.az.objects
-        save_steps(other, [step])
+        save_steps(going_on(other), [step])
 
     manager = portackpt.CheckpointManager("fakeaz://c/run", background=False)
     assert save_steps(manager, [1]).steps() == [1]

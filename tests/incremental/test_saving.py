@@ -3,7 +3,6 @@ import io
 import os
 import re
 
-import fsspec
 import h5py
 import numpy as np
 import pytest

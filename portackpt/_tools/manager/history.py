@@ -1,8 +1,8 @@
 """A folder holds one line of history, also after a run has gone back to an earlier step.
 
 Such a save writes its file under an *incoming* name. From the moment that this file is whole, it is
-its step and no abandoned one counts. The renaming that follows changes nothing that a reader sees, so
-a kill may stop it anywhere, and the next save finishes it.
+its step and no abandoned one counts. The renaming that follows changes nothing that a reader sees,
+so a kill may stop it anywhere, and the next save finishes it.
 """
 
 from __future__ import annotations

@@ -23,12 +23,12 @@ def descent(
     later = [each for each in catalog.steps if each >= step]
     read = [each for each in seen if each.how != "saved"]
     is_alone = all(each.name == names.of_step(step) for each in read)
-    if later == [step] and catalog.files[step] == current and is_alone:
-        if catalog.record(step).is_own:
-            return Descent(None, catalog.files[step].name)
-    if not (current or read or any(each.shares_objects_with(tree) for each in seen)):
-        if any(catalog.record(each).is_own for each in catalog.steps):
-            return Descent(0, is_new_run=True)
+    is_again = later == [step] and catalog.files[step] == current and is_alone
+    if is_again and catalog.record(step).is_own:
+        return Descent(None, catalog.files[step].name)
+    goes_on = current or read or any(each.shares_objects_with(tree) for each in seen)
+    if not goes_on and any(catalog.record(each).is_own for each in catalog.steps):
+        return Descent(0, is_new_run=True)
     same, abandoned = None, later
     if source := _source(seen, step, tree, current is None):
         name, number, origin = source
