@@ -107,6 +107,8 @@ def construct(module: Any) -> None:
 
 
 class ModelConfig(Object):
+    is_config = True
+
     def vet(self, obj: Any) -> None:
         _drop_unsafe_aliases(obj)
         vet(obj)

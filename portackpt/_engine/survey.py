@@ -46,7 +46,7 @@ class Existing(NamedTuple):
 
     def find(self, node: Node, record: Node | None, path: str) -> Node | None:
         """The node under which one of the mappings has it."""
-        identity = record or node
+        identity = node if record is None or node.type == "unsupported" else record  # a stand-in
         if identity in self.objects or identity in self.parameters:
             return identity
         return node if node in self.keys and f"{KEYS}/" in path else None

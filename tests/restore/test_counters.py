@@ -429,3 +429,10 @@ def test_what_starts_from_an_argument_and_then_changes_never_starts_over_in_sile
     assert sorted(unclear) == ["name", "options", "temperature"]
     portackpt.restore(target, file, exclude=unclear)
     assert (target.is_warm, target.phase, target.best) == (False, Phase.MAIN, 0.25)
+
+
+def test_arguments_that_a_factory_attaches_are_settings(file):
+    (saved := Net())._model_args, (target := Net())._model_args = {}, {"drop_rate": 0.1}
+    portackpt.save(saved, file)
+    assert lists(portackpt.restore(target, file), "_model_args")
+    assert target._model_args == {"drop_rate": 0.1}

@@ -65,3 +65,17 @@ def test_a_clone_trains_identically(name):
     original = stepped(built(name))
     twin = portackpt.clone(original)
     assert_same_training(stepped(twin), stepped(original))
+
+
+def test_a_changed_rotary_base_stays_in_the_config_and_in_the_frequencies(file):
+    def llama(base):
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+        rope = {"rope_type": "default", "rope_theta": base}
+        config = transformers.LlamaConfig(num_hidden_layers=1, rope_parameters=rope, **sizes)
+        return transformers.LlamaModel(config)
+
+    portackpt.save(llama(10.0), file)
+    report = portackpt.restore(target := llama(500.0), file)
+    assert target.config.rope_parameters["rope_theta"] == 500.0
+    assert [each.path for each in report.differences] == ["config/rope_parameters"]
+    assert torch.equal(target.rotary_emb.inv_freq, llama(500.0).rotary_emb.inv_freq)

@@ -89,6 +89,7 @@ class Object(Kind):
     """Rebuilt without `__init__`, from its attributes or through `__setstate__`."""
 
     name = "object"
+    is_config = False  # all that it holds is a setting, though its methods tidy some up
 
     def split(self, obj: Any) -> Parts:
         state = _state_of(obj)

@@ -7,6 +7,7 @@ could be wrong, so the caller has to make it.
 from __future__ import annotations
 
 import enum
+import re
 from typing import Any
 
 from ..._engine import registry
@@ -15,7 +16,7 @@ from ..._engine.match import Matcher
 from ..._engine.walk import walk
 from . import settings
 from .class_code import Attribute
-from .objects import own_attributes
+from .objects import Object, own_attributes
 
 # These are settings whoever assigns them: how this process runs a model, and Lightning's record of
 # the constructor's arguments.
@@ -23,6 +24,8 @@ _SETTINGS = frozenset(
     {"training", "gradient_checkpointing", "grad_checkpointing", "_hparams", "_hparams_initial"}
 )
 
+# And so are these where something else attaches them, as timm's and Accelerate's functions do.
+_OPTIONS = re.compile(r"(args|cfg|config|hparams|device_map)$")
 _OF_THE_MOMENT = ("time", "perf_counter", "monotonic", "now", "getpid")
 _RANDOM = ("rand", "randn", "randint", "randperm", "random", "normal", "uniform", "default_rng")
 
@@ -38,12 +41,14 @@ def decide(matcher: Matcher, attribute: Attribute, saved: Any, own: Any) -> Verd
         return Verdict.TAKE
     if attribute.name in _SETTINGS:
         return Verdict.KEEP
-    if matcher.keeps_attributes:
+    if matcher.keeps_attributes or _is_in_config(attribute):
         verdict = Verdict.KEEP
     elif {type(saved), type(own)} <= {str, type(None)}:  # a string may name code, so is never taken
         verdict = Verdict.ASK if attribute.is_switched else Verdict.KEEP
     elif (verdict := _by_code(attribute, saved, own)) is Verdict.ASK:
-        verdict = Verdict.KEEP if settings.is_text(saved) and settings.is_text(own) else verdict
+        is_attached = _OPTIONS.search(attribute.name) and not attribute.writers
+        if is_attached or (settings.is_text(saved) and settings.is_text(own)):
+            verdict = Verdict.KEEP
     # A flag that `train` sets, such as that an adapter is merged, holds only in the saved mode.
     is_in_other_mode = id(attribute.holder) in matcher.notes.get("in another mode", ())
     if verdict is Verdict.TAKE and is_in_other_mode and attribute.writers & {"train", "eval"}:
@@ -78,7 +83,7 @@ def _by_code(attribute: Attribute, saved: Any, own: Any) -> Verdict:
 
 def is_state(matcher: Matcher, attribute: Attribute, *, has_arrays: bool) -> bool:
     """For what is no plain value, on one side at least."""
-    if matcher.keeps_attributes or attribute.name in _SETTINGS:
+    if matcher.keeps_attributes or attribute.name in _SETTINGS or _is_in_config(attribute):
         return False
     return attribute.is_updated or (has_arrays and attribute.is_assigned)
 
@@ -86,6 +91,10 @@ def is_state(matcher: Matcher, attribute: Attribute, *, has_arrays: bool) -> boo
 def _has_arrays(holder: Any, names: set[str]) -> bool:
     values = [value for name, value in registry.kind_of(holder).children(holder) if name in names]
     return any(isinstance(visit.kind, Leaf) for visit in walk(values))
+
+
+def _is_in_config(attribute: Attribute) -> bool:
+    return isinstance(kind := registry.kind_of(attribute.holder), Object) and kind.is_config
 
 
 def _is_setting(attribute: Attribute) -> bool:
