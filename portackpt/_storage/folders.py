@@ -40,6 +40,8 @@ class LocalFolder:
         return Path(self.name)
 
     def create(self) -> None:
+        if os.path.isdir(self.name):
+            return
         missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
         try:
             self._path.mkdir(parents=True, exist_ok=True)

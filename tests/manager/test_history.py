@@ -158,6 +158,15 @@ def test_an_incoming_file_that_is_not_whole_hides_no_step(tmp_path, size):
     assert save_steps(manager, [3]).steps() == [1, 2, 3]
 
 
+def test_a_resumed_step_that_a_kill_left_incoming_can_be_saved_again(tmp_path):
+    path = save_steps(CheckpointManager(tmp_path), {1: 0.5}).path(1)
+    os.rename(path, tmp_path / "incoming-1.step-000000001.h5")
+    manager = CheckpointManager(tmp_path)
+    manager.restore_latest(state(0))
+    assert save_steps(manager, [1]).best_step() == 1
+    assert names_in(tmp_path) == ["step-000000001.h5"]
+
+
 def test_a_folder_that_was_removed_is_made_again(tmp_path):
     manager = save_steps(CheckpointManager(tmp_path / "run"), [1])
     shutil.rmtree(tmp_path / "run")

@@ -13,6 +13,7 @@ from support import faults
 from support.processes import in_fresh_process
 
 import portackpt
+from portackpt._storage import bases
 
 pytestmark = pytest.mark.unjudged
 
@@ -31,6 +32,8 @@ def tree(number):
 
 def each_moment(how):
     """Yields a function that runs its argument and interrupts it, a little later each time."""
+    # A descriptor that an interrupt leaks would lengthen each later save, and the end never come.
+    bases.Descriptors = lambda listed=bases.Descriptors(): listed  # noqa: B008
     came = [True]
     for number in itertools.takewhile(lambda _: came.pop(), itertools.count()):
         faulthandler.dump_traceback_later(20, exit=True)

@@ -116,7 +116,10 @@ class CheckpointManager:
             self._current, self._since = Identity("", None), self._begun[2]
         seen = origins.in_folder(self._folder.name)
         since = [each for each in seen if each.time > self._since]
+        was_current = catalog.files.get(step) == self._current
         catalog.make_way()  # if a kill stopped that
+        if was_current:  # its name may have changed just now
+            self._current = catalog.files.get(step)
         first, same, is_new_run = descent(catalog, step, obj, self._current, since)
         name, attempt = names.of_step(step), history.last_number(catalog.listing)
         if first is not None:
