@@ -5,6 +5,7 @@ keys, and stays the same object. So does what is mutable inside it.
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._file import atoms, paths
@@ -77,31 +78,9 @@ def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
     matcher.kept[id(obj)] = node
     # Whatever refers to the node gets the target's object, so its contents are made from a copy.
     matcher.objects.setdefault(node, obj)
-    contents, standing, inside = copy.copy(node), {}, []
-    children = {} if kind.opaque else dict(kind.children(obj))
-    # The items of a log or a replay buffer are not what they were, and may be views of the data.
-    is_log = kind.name == "deque" or (kind.sequence and len(children) != len(list(node.items())))
-    for name, (key, child) in zip(kind.names(list(children)), children.items(), strict=True):
-        is_position = name.startswith("@=") and any(has_identity(v.kind) for v in walk(key))
-        found = None if is_position or is_log else entry.link(name)
-        if (
-            type(child) in atoms.ENCODERS
-            and kind.is_container
-            and not (found and WITHHELD in found.stored.attrs)
-        ):
-            continue
-        below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
-        if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
-            matcher.let_go(found, child, below.path)
-            continue
-        # An array that gets new memory is not held on to.
-        is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
-        standing[name] = matcher.stand_in(None if is_let_go else child)
-        inside += [below] if found else []
-    if kind.is_container and any(name[0] == "." for name in node.children or ()):
-        functions = {name: each for name, each in kind.split(obj).extras.items() if callable(each)}
-        standing |= {f".{name}": matcher.stand_in(each) for name, each in functions.items()}
-    if standing:
+    contents = copy.copy(node)
+    if staying := dict(_staying(matcher, kind, site, entry)):
+        standing = {name: matcher.stand_in(value) for name, value in staying.items()}
         contents.children = {**(node.children or {}), **standing}
     if "class" in node.attrs and (cls := kind.class_of(obj)):
         contents.attrs = {**node.attrs, "class": trust.full_name(cls)}
@@ -112,8 +91,31 @@ def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
     matcher.plan.values.survey.add(saved)
     matcher.plan.replacements.append(Replace(saved, contents_of(obj), bool(site.as_attribute)))
     kind.admit(matcher.trust, obj)
-    for below in inside:
-        matcher.agenda.add(Turn.TREE, matcher.match, below)
+
+
+def _staying(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> Iterator[tuple[str, Any]]:
+    """The children that the saved contents leave in their places, to be matched by themselves."""
+    obj, node = site.obj, entry.stored
+    children = {} if kind.opaque else dict(kind.children(obj))
+    # The items of a log or a replay buffer are not what they were, and may be views of the data.
+    is_log = kind.name == "deque" or (kind.sequence and len(children) != len(list(node.items())))
+    for name, (key, child) in zip(kind.names(list(children)), children.items(), strict=True):
+        if kind.is_container and type(child) in (bool, int, float):
+            continue
+        is_position = name.startswith("@=") and any(has_identity(v.kind) for v in walk(key))
+        found = None if is_position or is_log else entry.link(name)
+        below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
+        if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
+            matcher.let_go(found, child, below.path)
+            continue
+        if found:
+            matcher.agenda.add(Turn.TREE, matcher.match, below)
+        # An array that gets new memory is not held on to.
+        is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
+        yield name, None if is_let_go else child
+    if kind.is_container and any(name[0] == "." for name in node.children or ()):
+        extras = kind.split(obj).extras.items()  # such as a defaultdict's factory
+        yield from ((f".{name}", each) for name, each in extras if callable(each))
 
 
 def _is_matched_by_itself(kind: Kind, child: Site) -> bool:

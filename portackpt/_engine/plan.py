@@ -141,7 +141,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
             if postponed:
                 values.read()
                 made.update((step, step.value(values)) for step in waiting)
-            put_all((step.slot, made[step]) for step in plan.replacements)
+            _put(plan.replacements, made)
             if queue and queue[-1][0].stage is Stage.MODULES:
                 put_back = keeping.keep(plan.attributes, set(map(id, made.values())))
                 _load(queue, Stage.MODULES)
@@ -151,8 +151,14 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
             has_load_code = any(step.stage in _OF_OBJECTS for step, _ in queue)
             _load(queue, Stage.STATEFUL)
             if has_load_code:
-                put_all((step.slot, made[step]) for step in plan.replacements)
+                _put(plan.replacements, made)
             _load(queue, Stage.GENERATORS)
+
+
+def _put(steps: list[Replace], made: dict[Replace, Any]) -> None:
+    """A container gets its contents first, since the other slots may lie among them."""
+    for is_contents in (True, False):
+        put_all((step.slot, made[step]) for step in steps if (step.slot.key is None) == is_contents)
 
 
 def _postponed(plan: Plan) -> set[Node]:

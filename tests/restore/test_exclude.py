@@ -90,3 +90,12 @@ def test_a_rename_to_none_leaves_that_path_as_it_is(file):
     portackpt.restore(target, file, rename={"model/b": None, "old": "new", "old/b": None})
     assert_same(weights(target.pop("model")), weights(Net()))
     assert target == {"old": {"b": 1}, "new": {"c": 2}}
+
+
+def test_an_optimizers_options_or_its_state_can_be_left_alone(file):
+    portackpt.save(saved := trained(lr=0.1), file)
+    portackpt.restore(target := fresh(lr=0.5), file, exclude="optimizer/param_groups")
+    assert target["optimizer"].param_groups[0]["lr"] == 0.5
+    assert_same(state_by_name(**target), state_by_name(**saved))
+    portackpt.restore(target := fresh(lr=0.5), file, exclude="optimizer/state")
+    assert (target["optimizer"].param_groups[0]["lr"], len(target["optimizer"].state)) == (0.1, 0)

@@ -295,3 +295,9 @@ def test_a_defaultdicts_factory_needs_no_trust(file):
     portackpt.save({"meters": saved}, file)
     portackpt.restore({"meters": (own := collections.defaultdict(Recorder))}, file)
     assert own["train"].records == [Record(0.5)]
+
+
+def test_a_tuple_in_a_list_keeps_its_new_values_through_other_objects_load_code(file):
+    portackpt.save({"pairs": [(1, [2])], "logger": Rebinding([])}, file)
+    portackpt.restore({"pairs": (pairs := [(0, [])]), "logger": Rebinding([])}, file)
+    assert pairs == [(1, [2])]
