@@ -22,6 +22,9 @@ def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
 def prefer_huge_pages(address: int, size: int, /) -> None:
     """Ask for huge pages under memory that has not been touched yet."""
 
+def release_freed_memory() -> None:
+    """Hand the pages that malloc keeps after `free` back to the system."""
+
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 

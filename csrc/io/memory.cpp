@@ -10,6 +10,10 @@
 #include <algorithm>
 #include <new>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace portackpt::io {
 namespace {
 
@@ -85,6 +89,12 @@ void prefer_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] std::size_
 #ifdef MADV_HUGEPAGE
   const std::uint64_t into_page = address_of(start) % system_page();
   madvise(start - into_page, size + into_page, MADV_HUGEPAGE);
+#endif
+}
+
+void release_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
 #endif
 }
 

@@ -26,6 +26,9 @@ Memory allocate(std::size_t size);
 // Asks for huge pages under memory that another allocator has just handed out.
 void prefer_huge_pages(char* start, std::size_t size);
 
+// Hands the pages that malloc keeps after `free` back to the system, where the allocator allows it.
+void release_freed_memory();
+
 // One block for each size, aligned to 64 bytes (large ones to kPage). They lie side by side, so
 // that huge pages cover all of them. A block keeps only the pages of 2 MiB that it touches alive.
 std::vector<Memory> allocate_many(const std::vector<std::uint64_t>& sizes);

@@ -208,6 +208,7 @@ PYBIND11_MODULE(_core, module) {
       std::_Exit(EXIT_FAILURE);
     });
   });
+  module.def("release_freed_memory", &io::release_freed_memory);
   module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
     io::prefer_huge_pages(pointer_to(address), size);
   });

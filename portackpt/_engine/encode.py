@@ -27,8 +27,6 @@ from .walk import walk
 
 T = TypeVar("T")
 
-_NUMBERS = frozenset({bool, int, float, type(None)})
-
 
 class Markers(enum.IntEnum):
     """What may leave a marker when it cannot be stored."""
@@ -144,7 +142,7 @@ class Encoder:
                     "or none"
                 )
             return
-        if type(obj) not in _NUMBERS and self._withholds(group, name, obj, path):
+        if type(obj) in secrets.TYPES and self._withholds(group, name, obj, path):
             self._withheld[paths.logical(path)] = None
             children: Any = group.children
             children[name] = atoms.ENCODERS[type(None)](None)
@@ -165,7 +163,7 @@ class Encoder:
     def _withholds(self, group: Node, name: str, obj: Any, path: str) -> bool:
         """Not a part of a value, such as a key or a path's text, which could then not be loaded."""
         holder = self._open[group][1] if group in self._open else None
-        if not (self._is_in_an_attribute() and secrets.is_secret(name, obj, holder)):
+        if not (secrets.is_secret(name, obj, holder) and self._is_in_an_attribute()):
             return False
         is_in_value = self._whole(path) is not None
         return not is_in_value and f"/{KEYS}/" not in f"/{path}"

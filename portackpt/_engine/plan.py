@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import _core
 from .._errors import changing_target
 from .._file import paths
 from .._file.entry import Entry
@@ -139,6 +140,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
             for leaf, pairs in filled.items():
                 leaf.fill(file, pairs)
             if postponed:
+                _core.release_freed_memory()  # or the new arrays might not take the old ones' pages
                 values.read()
                 made.update((step, step.value(values)) for step in waiting)
             _put(plan.replacements, made)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import Any
+
+TYPES = frozenset({str, bytes, list, tuple, dict, type(os.environ)})
 
 _NAMES = re.compile(
     r"((^|_)(api|access|secret|private|account|license|master)_?keys?(_id)?|pass(word|wd|phrase)s?"
@@ -12,8 +15,9 @@ _NAMES = re.compile(
     r"|(^|_)(hf|hub|auth|access|api|session|bearer|refresh)_?tokens?)$"
 )
 _OF_A_TOKENIZER = re.compile(r"(^|_)([be]os|pad|unk|sep|cls|mask|start|end|stop)_token$")
-# Under these names, only its looks tell a secret from `<|image|>`, a word, or a dict's key.
-_BY_LOOKS = [
+# Under all but the first, only its looks tell a secret from `<|image|>`, a word, or a dict's key.
+_BY_NAME = [
+    (_NAMES, re.compile(r".", re.DOTALL)),
     (
         re.compile(r"token$"),
         re.compile(r"(?=\D*\d.{0,999}$|.{16})[A-Za-z0-9][\w.:/+=~-]{7,}$", re.A),
@@ -32,30 +36,36 @@ _MOST_OPTIONS = 500  # a larger container is data, such as a vocabulary
 
 
 def is_secret(name: str, value: Any, holder: Any) -> bool:
-    """`holder` has the value under that name."""
-    if type(value) in (list, tuple, dict) and 0 < len(value) <= _MOST_OPTIONS:
-        texts = list(value.values() if type(value) is dict else value)
-        if not all(type(each) is str for each in texts):
-            return False
-        is_command = type(value) is not dict and any(each.startswith("--") for each in texts)
-        value = " ".join(texts) if is_command else ""
-        return bool(_KNOWN.search(value)) or any(_is_named_so(name, each) for each in texts)
-    if type(value) not in (str, bytes):
-        return type(value) is type(os.environ)
-    if type(value) is str and len(value) >= _SHORTEST and _KNOWN.search(value):
+    """`value` is of one of the `TYPES`, and `holder` has it under that name."""
+    if isinstance(value, (str, bytes)):
+        if isinstance(value, str) and len(value) >= _SHORTEST and _KNOWN.search(value):
+            return True
+        is_data = isinstance(holder, dict) and len(holder) > _MOST_OPTIONS
+        return not is_data and _is_named_so(name, value)
+    if not isinstance(value, (list, tuple, dict)):
+        return True  # the environment
+    texts = value.values() if isinstance(value, dict) else value
+    if len(value) > _MOST_OPTIONS or type(next(iter(texts), None)) is not str:
+        return False
+    if not all(type(each) is str for each in texts):
+        return False
+    is_command = not isinstance(value, dict) and any(each.startswith("--") for each in texts)
+    if is_command and _KNOWN.search(" ".join(texts)):
         return True
-    is_data = isinstance(holder, dict) and len(holder) > _MOST_OPTIONS
-    return not is_data and _is_named_so(name, value)
+    return _looks_under(name) is not None and any(_is_named_so(name, each) for each in texts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _looks_under(name: str) -> re.Pattern[str] | None:
+    """What a secret of this name looks like, if there can be one."""
+    name = _WORDS.sub("_", name).lower()
+    found = (looks for ending, looks in _BY_NAME if ending.search(name))
+    return None if _OF_A_TOKENIZER.search(name) else next(found, None)
 
 
 def _is_named_so(name: str, value: str | bytes) -> bool:
-    name = _WORDS.sub("_", name).lower()
-    if not value or _OF_A_TOKENIZER.search(name):
-        return False
-    return bool(_NAMES.search(name)) or (
-        isinstance(value, str)
-        and any(ending.search(name) and looks.match(value) for ending, looks in _BY_LOOKS)
-    )
+    looks = _looks_under(name)
+    return bool(looks and looks.match(value if isinstance(value, str) else value[:999].hex()))
 
 
 def has_secret(texts: list[Any]) -> bool:
