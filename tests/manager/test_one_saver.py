@@ -25,7 +25,7 @@ try:
     manager.save(int(sys.argv[2]), 0)
 except BlockingIOError:
     sys.exit(print("refused"))
-if os.fork():
+if not os.fork():  # the worker reports, so it has begun to run by then
     print("saved", flush=True)
 sys.stdin.read()
 """

@@ -12,7 +12,7 @@ from support.trees import assert_same
 from torch import nn
 
 import portackpt
-from portackpt import MismatchError, PortackptWarning, UnsupportedError, UntrustedError
+from portackpt import MismatchError, UnsupportedError, UntrustedError
 
 pytestmark = pytest.mark.unjudged
 
@@ -154,7 +154,7 @@ def test_a_model_that_is_saved_itself_leaves_no_buffer_on_the_meta_device(file):
         return model
 
     portackpt.save(build("cpu").state_dict(), file)
-    with pytest.warns(PortackptWarning, match="or save the model itself"):
+    with pytest.raises(MismatchError, match="or save the model itself"):
         portackpt.restore(build("meta"), file, device="cpu")
     portackpt.save(build("cpu"), file)
     portackpt.restore(target := build("meta"), file, device="cpu")
