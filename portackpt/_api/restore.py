@@ -101,5 +101,7 @@ def _find_meta_arrays(target: Any, placed: Container[int], findings: Findings) -
     excused = {id(visit.obj) for visit in found if visit.path in named or id(visit.obj) in placed}
     for visit in found:
         if id(visit.obj) not in excused:
-            remedy = "a state dict lacks non-persistent buffers, so compute it or save the model itself"
+            remedy = (
+                "a state dict lacks non-persistent buffers, so compute it or save the model itself"
+            )
             findings.lost(visit.path, NOTHING, "a meta tensor", remedy)
