@@ -76,12 +76,17 @@ def test_the_python_of_its_manual_runs(source, tmp_path):
 
 
 def test_the_commands_of_its_manual_run(source, tmp_path):
-    [page] = source.glob("docs/**/command-line.md")
-    python("-c", blocks(page, "python")[0], folder=tmp_path)
-    commands = re.findall(r"^\$ portackpt (.*)", page.read_text(), re.MULTILINE)
-    assert commands
-    for arguments in map(shlex.split, commands):
-        python("-m", "portackpt", *arguments, folder=tmp_path, status=int(arguments[0] == "diff"))
+    """Each ends with 0, unless the page shows a difference or an error after it."""
+    pages = [page for page in source.glob("docs/**/*.md") if "\n$ portackpt " in page.read_text()]
+    assert pages
+    for page in pages:
+        (folder := tmp_path / page.stem).mkdir()
+        text = page.read_text()
+        before = re.findall(r"```python\n(.*?)```", text.rpartition("\n$ portackpt ")[0], re.DOTALL)
+        python("-c", "\n".join(before), folder=folder)
+        for command, shown in re.findall(r"(?ms)^\$ portackpt (.*?)\n(.*?)^(?=\$ |```)", text):
+            status = int(command.startswith("diff") or "portackpt: error" in shown)
+            python("-m", "portackpt", *shlex.split(command), folder=folder, status=status)
 
 
 @pytest.mark.parametrize("name", ["demo", "warm_start", "managed_training", "lightning_fine_tune"])
