@@ -36,8 +36,8 @@ build: $(VENV)/.dependencies $(VENV)/.built
 test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
-$(VENV)/.libraries: $(VENV)/.dependencies tests/libraries/requirements.txt
-	$(INSTALL) -r requirements-dev.txt -r tests/libraries/requirements.txt
+$(VENV)/.libraries: $(VENV)/.dependencies tests/backends/libraries/requirements.txt
+	$(INSTALL) -r requirements-dev.txt -r tests/backends/libraries/requirements.txt
 	$(INSTALL) --no-deps timm
 	touch $@
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("spec/**/*.md"))]
 # A page whose examples import one of these runs with the slow tests.
-_LIBRARIES = (ROOT / "tests/libraries/requirements.txt").read_text()
+_LIBRARIES = (ROOT / "tests/backends/libraries/requirements.txt").read_text()
 OPTIONAL = {
     "lightning",
     "transformers",

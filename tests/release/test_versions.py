@@ -35,7 +35,7 @@ def test_the_tests_pass(environment, python_of, tmp_path, monkeypatch):
     source = distributions.copy_checkout(tmp_path)
     shutil.rmtree(source / "portackpt")  # so that only the installed package can be imported
     # Of the slow tests, those that depend most on the versions of torch and fsspec.
-    chosen = ["-k", "not slow or sharded or lightning or test_s3", "-n2", "--dist=loadfile"]
+    chosen = ["-k", "not slow or sharded or dcp or lightning or test_s3", "-n2", "--dist=loadfile"]
     report = run(python_of(environment), "-m", "pytest", *chosen, folder=source)
     print(environment, report.splitlines()[-1])
 

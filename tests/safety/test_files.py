@@ -204,7 +204,7 @@ def test_many_readers_and_one_writer_need_no_locks(shimmed, file):
     ids=["stored in another file", "a terabyte"],
 )
 def test_a_dataset_that_the_file_does_not_hold_is_refused(file, dataset, error, words):
-    """tests/foreign/test_refusals.py has the rest of the kind, and test_limits.py sealed files."""
+    """file/foreign/test_refusals.py has the rest of the kind, and test_limits.py sealed files."""
     with h5py.File(file, "w") as out:
         out.create_dataset("x", dtype="u1", **dataset)
     with pytest.raises(portackpt.FormatError, match="no portackpt seal"):

@@ -1,4 +1,4 @@
-"""A file runs nothing that it names. tree/test_screening.py has those that steer a listed class."""
+"""A file runs nothing that it names. test_screening.py has those that steer a listed class."""
 
 import importlib
 import os

@@ -1,6 +1,6 @@
 """Every use of torch that is not public API. A new torch version breaks things here first.
 
-Each name has a test in tests/backends/test_torch_private.py. The keys of state dicts, such as
+Each name has a test in tests/backends/torch/test_torch_private.py. The keys of state dicts, such as
 `_extra_state`, are not here: torch keeps them stable, since they are in everybody's files.
 """
 

@@ -198,7 +198,7 @@ def test_a_loader_with_its_own_state_dict_is_saved_as_that_alone(file):
 def test_a_place_within_an_epoch_is_refused_before_anything_changes(file, make, stop, workers):
     with pytest.warns(portackpt.PortackptWarning, match="loader is within an epoch") as caught:
         seen = go(make(num_workers=workers), file, stop)
-    page = Path(__file__).parents[2] / str(caught[-1].message).split()[-1]
+    page = Path(__file__).parents[3] / str(caught[-1].message).split()[-1]
     assert "StatefulDataLoader" in page.read_text()
     target = {"loader": make(), "seen": []}
     with pytest.raises(portackpt.MismatchError, match=r"within an epoch.*exclude='loader'"):

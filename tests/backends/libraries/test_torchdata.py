@@ -17,7 +17,7 @@ from torch.utils import data
 import portackpt
 
 pytestmark = pytest.mark.slow
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "preemptible_training.py")
+EXAMPLE = str(Path(__file__).parents[3] / "examples" / "preemptible_training.py")
 
 
 @pytest.fixture(autouse=True)

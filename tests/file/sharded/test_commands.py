@@ -18,7 +18,7 @@ from portackpt.__main__ import main
 
 pytestmark = pytest.mark.unjudged
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "fsdp.py"
 
 
 def command(*arguments):

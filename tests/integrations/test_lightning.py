@@ -36,7 +36,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::portackpt.PortackptWarning"),
 ]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DATA = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

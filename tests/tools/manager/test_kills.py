@@ -11,7 +11,7 @@ from support.processes import TIMEOUT
 
 import portackpt
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "managed_training.py")
+EXAMPLE = str(Path(__file__).parents[3] / "examples" / "managed_training.py")
 # Runs the example as a script. The fork server has only imported torch, which saves seconds.
 SCRIPT = """
 import os, runpy, sys, torch
