@@ -10,19 +10,34 @@ from ._printable import printable
 
 _INSIDE = ("portackpt.", "contextlib")
 
-# Tags, for what our own code has to know of an error beyond its class. Messages are for people.
-UNSEALED = "unsealed"  # HDF5 that `foreign` reads
-OTHER_FORMAT = "other format"  # another library's file, where only a checkpoint will do
+# The codes of errors. They tell our own code what an error's class does not.
+UNSEALED = "unsealed"  # the file is HDF5, and `foreign` reads it
+OTHER_FORMAT = "other format"  # it is another library's file, where only a checkpoint will do
 DAMAGED_DATA = "damaged data"
 EDITED_DATA = "edited data"
 PARTLY_RESTORED = "partly restored"
 
 
 class Error(Exception):
-    """The base of every error that portackpt raises. What the system reports stays an OSError."""
+    """The base of every error that portackpt raises. What the system reports stays an OSError.
+
+    `problem` says what is wrong and where, `remedy` what to do about it, and `file` which file it
+    concerns. The error prints as "file: problem; remedy", without the parts that are empty. A
+    remedy that starts with a line break, as after a list of problems, gets no semicolon.
+    """
+
+    def __init__(
+        self, problem: str = "", remedy: str = "", *, file: str = "", code: str = ""
+    ) -> None:
+        self.problem, self.remedy, self.file, self.code = problem, remedy, file, code
 
     def __str__(self) -> str:
-        return _safe_to_print(super().__str__())
+        start = f"{self.file}: " if self.file else ""
+        gap = "; " if self.remedy and not self.remedy.startswith("\n") else ""
+        return _safe_to_print(f"{start}{self.problem}{gap}{self.remedy}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class FormatError(Error):
@@ -57,13 +72,15 @@ class PortackptWarning(UserWarning):
     """Something was done differently from how it was saved or asked for."""
 
 
-def tagged(error: Exception, tag: str) -> Exception:
-    vars(error)["_tag"] = tag
-    return error
+def from_core(class_name: str, message: str, code: str) -> Error:
+    """The binding calls this. C++ and C have one text for an error, which ends in its remedy."""
+    kind: type[Error] = globals()[class_name]
+    return kind(*message.rsplit("; ", 1), code=code)
 
 
-def tag_of(error: Exception) -> str:
-    return str(vars(error).get("_tag", ""))
+def tagged(error: Error, code: str) -> Error:
+    """For a binding that was built before `from_core`."""
+    return from_core(type(error).__name__, error.problem, code)
 
 
 def _safe_to_print(message: str) -> str:
@@ -80,10 +97,13 @@ def warn(message: str) -> None:
 
 
 class naming:
-    """Puts the file's name in front of the message of any Error that leaves the block."""
+    """Sets the `file` of any Error that leaves the block.
+
+    If the error names another file already, such as a shard, that name joins its problem.
+    """
 
     def __init__(self, file: str) -> None:
-        self._prefix = f"{file}: "
+        self._file = file
 
     def __enter__(self) -> None:
         pass
@@ -91,12 +111,14 @@ class naming:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RecursionError):
             raise LimitError(
-                f"{self._prefix}the tree is nested too deeply for Python's recursion limit; "
-                "flatten it or raise sys.setrecursionlimit"
+                "the tree is nested too deeply for Python's recursion limit",
+                "flatten it or raise sys.setrecursionlimit",
+                file=self._file,
             ) from None
-        if isinstance(error, Error) and not str(error).startswith(_safe_to_print(self._prefix)):
-            error.args = (f"{self._prefix}{error}",)
-        if isinstance(error, FileNotFoundError) and "://" not in self._prefix:
+        if isinstance(error, Error) and not str(error).startswith(printable(f"{self._file}: ")):
+            error.problem = f"{error.file}: {error.problem}" if error.file else error.problem
+            error.file = self._file
+        if isinstance(error, FileNotFoundError) and "://" not in self._file:
             _blame_missing_folder(error)
 
 
@@ -120,12 +142,14 @@ class changing_target:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         notice = "the target is partly restored, so restore it again or build it anew"
         if isinstance(error, Error):
-            tagged(error, PARTLY_RESTORED).args = (f"{error}; {notice}",)
+            error.remedy = f"{error.remedy}; {notice}" if error.remedy else notice
+            error.code = PARTLY_RESTORED
         elif isinstance(error, Exception):
-            failure: Exception = Error(f"{type(error).__name__}: {error}; {notice}")
+            failure: Exception = Error(f"{type(error).__name__}: {error}", notice)
             if isinstance(error, OSError) and error.errno is None:
                 failure = OSError(f"{self._file}: {error}; {notice}")
             elif isinstance(error, OSError):
                 name = error.filename or self._file
                 failure = OSError(error.errno, f"{error.strerror}; {notice}", name)
-            raise tagged(failure, PARTLY_RESTORED) from error
+            vars(failure)["code"] = PARTLY_RESTORED
+            raise failure from error

@@ -45,9 +45,10 @@ const char* class_name(ErrorCode code) {
   return "Error";
 }
 
-py::object to_python(const Error& error, const py::module_& errors) {
+py::object to_python(const Error& error, const char* code = "") {
   const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-  return errors.attr(class_name(error.code()))(message);
+  return py::module_::import("portackpt._errors")
+      .attr("from_core")(class_name(error.code()), message, code);
 }
 
 void set_raised(const py::object& error) { py::set_error(py::type::handle_of(error), error); }
@@ -56,11 +57,9 @@ void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const checkpoint::Convertible& error) {
-    const py::module_ errors = py::module_::import("portackpt._errors");
-    const py::object tag = errors.attr(error.is_hdf5() ? "UNSEALED" : "OTHER_FORMAT");
-    set_raised(errors.attr("tagged")(to_python(error, errors), tag));
+    set_raised(to_python(error, error.is_hdf5() ? "unsealed" : "other format"));
   } catch (const Error& error) {
-    set_raised(to_python(error, py::module_::import("portackpt._errors")));
+    set_raised(to_python(error));
   } catch (const io::SystemError& error) {
     std::string words = error.code().message();
     if (error.advice() != nullptr) words.append(" (").append(error.advice()).append(")");

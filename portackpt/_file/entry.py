@@ -195,7 +195,7 @@ class Entry:
         found = self.find(path) or Entry(self.file, self.file.root).follow(path)
         if found is None:
             known = (each for each, _ in paths.walk(self.stored))
-            raise MismatchError(f"there is nothing at {path!r}{paths.near(path, known)}; {remedy}")
+            raise MismatchError(f"there is nothing at {path!r}{paths.near(path, known)}", remedy)
         return found
 
     def referent(self) -> Entry:

@@ -14,8 +14,6 @@ from .._errors import (
     UNSEALED,
     CorruptError,
     FormatError,
-    tag_of,
-    tagged,
 )
 from .._printable import listed
 from .._storage import streams
@@ -98,7 +96,7 @@ class File:
             return
         except FormatError as error:
             refusal = error
-        if foreign and tag_of(refusal) == UNSEALED:
+        if foreign and refusal.code == UNSEALED:
             from .foreign.reader import read_foreign
 
             self.is_foreign = True
@@ -259,18 +257,20 @@ class File:
         which = listed(names, 20)
         which += self.incremental.culprits(damaged) if self.incremental else ""
         if self.edited.issuperset(damaged):
-            message = (
+            raise CorruptError(
                 f"the data of {which} does not match the checksum that it was saved with, so it "
-                "was edited or damaged; pass verify=False to accept an edit"
+                "was edited or damaged",
+                "pass verify=False to accept an edit",
+                code=EDITED_DATA,
             )
-            raise tagged(CorruptError(message), EDITED_DATA)
         which += self.sharded.culprits(damaged) if self.sharded else ""
         which += self.other.culprits(damaged) if self.other else ""
-        message = (
-            f"the data of {which} fails its checksum; use another copy of the file, or read the "
-            "rest with `select`, or pass verify=False to take the damaged bytes"
+        raise CorruptError(
+            f"the data of {which} fails its checksum",
+            "use another copy of the file, or read the rest with `select`, or pass verify=False "
+            "to take the damaged bytes",
+            code=DAMAGED_DATA,
         )
-        raise tagged(CorruptError(message), DAMAGED_DATA)
 
 
 def _advice_on(folder: Folder) -> str:

@@ -54,15 +54,17 @@ class KeyLimits:
             size, depth = self._measure(key, 0)
             if size > MOST_VALUES or depth > MAX_DEPTH:
                 raise LimitError(
-                    f"a key or a member of {paths.shown(paths.logical(path))} stands for more than "
-                    f"{MOST_VALUES:,} values or {MAX_DEPTH} levels; use a simpler one"
+                    f"a key or a member of {paths.shown(paths.logical(path))} stands for more "
+                    f"than {MOST_VALUES:,} values or {MAX_DEPTH} levels",
+                    "use a simpler one",
                 )
         if len(keys) <= MOST_COLLISIONS:
             return
         if max(collections.Counter(map(_hash, keys)).values()) > MOST_COLLISIONS:
             raise LimitError(
                 f"more than {MOST_COLLISIONS} keys or members of "
-                f"{paths.shown(paths.logical(path))} have the same hash; use a list"
+                f"{paths.shown(paths.logical(path))} have the same hash",
+                "use a list",
             )
 
     def _measure(self, value: Any, above: int) -> tuple[int, int]:
@@ -110,7 +112,8 @@ class Budget:
         if self._left < 0:
             raise LimitError(
                 f"{paths.shown(paths.logical(path))} repeats shared parts of the file so often "
-                "that it stands for far more than the file holds; leave it out with `select`"
+                "that it stands for far more than the file holds",
+                "leave it out with `select`",
             )
 
     def copy(self, node: Node, path: str) -> None:
@@ -149,5 +152,6 @@ class Nesting:
         if levels > MOST_LEVELS:
             raise LimitError(
                 f"{paths.shown(paths.logical(path))} is nested more than {MOST_LEVELS:,} levels "
-                "deep through references; flatten the tree"
+                "deep through references",
+                "flatten the tree",
             )

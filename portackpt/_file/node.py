@@ -151,5 +151,6 @@ def holds_arrays(node: Node) -> bool:
 
 def malformed(path: str, problem: str) -> FormatError:
     return FormatError(
-        f"{path or 'the root'} breaks the format: {problem}; report this to whatever wrote the file"
+        f"{path or 'the root'} breaks the format: {problem}",
+        "report this to whatever wrote the file",
     )

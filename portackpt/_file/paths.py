@@ -77,8 +77,9 @@ def _unmatched(argument: str, entries: list[str], known: Iterable[str]) -> Error
     wrong = ", ".join(f"{entry!r}{near(entry, known)}" for entry in entries)
     firsts = list(dict.fromkeys(path.partition("/")[0] for path in known if path))
     return MismatchError(
-        f"nothing matches {wrong} in `{argument}`; correct or remove it (paths start at the root "
-        f"of the tree, which has {listed(firsts, 5) or 'nothing under it'})"
+        f"nothing matches {wrong} in `{argument}`",
+        "correct or remove it (paths start at the root of the tree, which has "
+        f"{listed(firsts, 5) or 'nothing under it'})",
     )
 
 

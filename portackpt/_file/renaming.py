@@ -56,7 +56,7 @@ class Renaming:
         try:
             self._prefixes.check_all_matched(path for path, _ in paths.walk(top.file.root))
         except MismatchError as error:
-            error.args = (f"{error}; its keys are the file's paths, its values the target's",)
+            error.remedy += "; its keys are the file's paths, its values the target's"
             raise
         return root
 
@@ -83,8 +83,8 @@ class Renaming:
             while last not in units and last.children:
                 last = next(iter(last.children.values()))
             raise MismatchError(
-                f"`rename` sends both {last.path} and {end.path} to {paths.shown(new_path)}; "
-                "rename the other one too, or leave it out with `select`"
+                f"`rename` sends both {last.path} and {end.path} to {paths.shown(new_path)}",
+                "rename the other one too, or leave it out with `select`",
             )
         if is_unit:
             units.add(last)

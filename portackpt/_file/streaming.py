@@ -19,7 +19,7 @@ def read_pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
     while size:
         piece = file.read(min(size, PIECE_SIZE))
         if not piece:
-            raise CorruptError("the file ends in the middle of a tensor; use another copy")
+            raise CorruptError("the file ends in the middle of a tensor", "use another copy")
         size -= len(piece)
         yield piece
 

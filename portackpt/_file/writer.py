@@ -118,6 +118,8 @@ def check_suffix(name: str) -> None:
     """Allows .pt and .ckpt, which scripts and frameworks keep whatever writes them."""
     if name.lower().endswith((".safetensors", ".npz")):
         raise UnsupportedError(
-            f"{name}: a checkpoint is HDF5, which no reader of this format opens; save to a name "
-            "that ends in .h5, and make the other format from that with `portackpt convert`"
+            "a checkpoint is HDF5, which no reader of this format opens",
+            "save to a name that ends in .h5, and make the other format from that with "
+            "`portackpt convert`",
+            file=name,
         )

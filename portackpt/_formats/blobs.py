@@ -27,8 +27,8 @@ _CHECKED_AT_ONCE = 32 << 20
 
 def cut_short(what: str) -> CorruptError:
     return CorruptError(
-        f"the file is damaged or cut short ({what}); finish the copy or download, or use another "
-        "copy"
+        f"the file is damaged or cut short ({what})",
+        "finish the copy or download, or use another copy",
     )
 
 

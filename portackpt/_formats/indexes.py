@@ -56,8 +56,8 @@ def read(
     for key, name in homes.items():
         if key not in shards[name].tree:
             raise CorruptError(
-                f"the index puts {key} in {name}, which lacks it; get the index and the shards "
-                "from one version of the model"
+                f"the index puts {key} in {name}, which lacks it",
+                "get the index and the shards from one version of the model",
             )
     if versions:
         tree = OrderedDict(tree)
@@ -69,10 +69,10 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
     try:
         index = json.load(part.stream)
     except UnicodeDecodeError as error:
-        raise FormatError("the JSON is not in UTF-8; save it in that encoding") from error
+        raise FormatError("the JSON is not in UTF-8", "save it in that encoding") from error
     except ValueError as error:
         raise CorruptError(
-            f"the JSON is not valid, or is cut short ({error}); correct it, or use another copy"
+            f"the JSON is not valid, or is cut short ({error})", "correct it, or use another copy"
         ) from error
     fields: Any = index if isinstance(index, dict) else {}
     homes, metadata = fields.get("weight_map"), fields.get("metadata") or {}
@@ -80,8 +80,8 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
     if not (is_index and all(isinstance(name, str) for name in homes.values())):
         raise FormatError(
             "expected an index of shards but found JSON without a weight_map of file names, "
-            "perhaps a download's error message; download it again, or name a file such as "
-            f"{_WEIGHTS[1]}"
+            "perhaps a download's error message",
+            f"download it again, or name a file such as {_WEIGHTS[1]}",
         )
     # One spelling for each file, or it could be read any number of times.
     spelled = {name: str(PurePosixPath(name)) for name in set(homes.values())}
@@ -93,13 +93,13 @@ def _shard(
 ) -> Contents:
     """Links are followed, since the hub's cache is made of them."""
     if not isinstance(index, (str, bytes, os.PathLike)):
-        raise UnsupportedError("an index needs the shards beside it; pass its path or its URL")
+        raise UnsupportedError("an index needs the shards beside it", "pass its path or its URL")
     steps = PureWindowsPath(name)  # which knows every system's separators and roots
     # In a URL, "::" would start another one, and a server may take "%2e%2e" for "..".
     if steps.anchor or ".." in steps.parts or re.search(r"[\0:%]", name):
         raise FormatError(
-            f"{name}: this shard's name leads outside the index's folder; put the shard beside "
-            "the index, and correct the name"
+            f"{name}: this shard's name leads outside the index's folder",
+            "put the shard beside the index, and correct the name",
         )
     above = streams.with_options(os.path.dirname(os.fsdecode(index)), streams.options_of(index))
     location = folder_at(above).join(name)
@@ -111,5 +111,5 @@ def _shard(
         reason = f"{streams.name_of(index)} lists a shard that is not there; download it too"
         raise FileNotFoundError(errno.ENOENT, reason, streams.name_of(location)) from None
     if not isinstance(shard.tree, dict):
-        raise FormatError(f"{name}: expected a state dict in this shard; check the index")
+        raise FormatError(f"{name}: expected a state dict in this shard", "check the index")
     return shard

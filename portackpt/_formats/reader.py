@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._errors import OTHER_FORMAT, FormatError, tagged
+from .._errors import OTHER_FORMAT, FormatError
 from .._file import dtypes
 from .._file.capsules import address_of
 from .._file.node import Node
@@ -73,12 +73,13 @@ class FormatReader:
             raise blobs.cut_short(f"{min(blob.name for blob in failed)} fails its checksum")
         for part in self._parts:
             if all(blob.crc is None for blob in part.members.values()):
-                message = (
+                raise FormatError(
                     f"{part.name or 'the file'} has no checksums, so damage to its tensors cannot "
-                    "be found; compare its hash with the original's, and make a checkpoint of it "
-                    "with `portackpt convert`"
+                    "be found",
+                    "compare its hash with the original's, and make a checkpoint of it with "
+                    "`portackpt convert`",
+                    code=OTHER_FORMAT,
                 )
-                raise tagged(FormatError(message), OTHER_FORMAT)
 
     def read_into(
         self,

@@ -86,16 +86,16 @@ class _Opening:
                     (npz.read if is_npz else torch_files.read)(part, self._resolver), {}
                 )
         raise FormatError(
-            "expected a safetensors or torch file, but this is neither; if it is a Git LFS "
-            "pointer, run `git lfs pull`, or else download it again"
+            "expected a safetensors or torch file, but this is neither",
+            "if it is a Git LFS pointer, run `git lfs pull`, or else download it again",
         )
 
     def _check_growth(self, total: int) -> None:
         size = sum(part.size for part in self._parts)
         if total > self._growth.factor * size + self._growth.free:
             raise LimitError(
-                f"its {size:,} bytes expand to {total:,} bytes; if that is meant, "
-                f"{self._growth.remedy}"
+                f"its {size:,} bytes expand to {total:,} bytes",
+                f"if that is meant, {self._growth.remedy}",
             )
 
 

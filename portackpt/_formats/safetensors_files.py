@@ -41,8 +41,8 @@ def read(part: Part, resolver: Resolver) -> Contents:
         raise cut_short("it ends within its header")
     if length > LARGEST_HEADER:
         raise LimitError(
-            f"its header has {length:,} bytes, where safetensors allows {LARGEST_HEADER:,}; use "
-            "another copy"
+            f"its header has {length:,} bytes, where safetensors allows {LARGEST_HEADER:,}",
+            "use another copy",
         )
     resolver.allow(length)
     header = json.loads(part.stream.read(length))
@@ -69,8 +69,8 @@ def _view(part: Part, start: int, key: str, entry: dict[str, Any]) -> View:
     dtype, shape = DTYPES.get(entry["dtype"]), sizes(entry["shape"])
     if dtype is None or (dtype == PAIRS and (not shape or shape[-1] % 2)):
         raise UnsupportedError(
-            f"{key} is {dtypes.describe(entry['dtype'], shape)}, which torch cannot hold; save it "
-            "in another dtype"
+            f"{key} is {dtypes.describe(entry['dtype'], shape)}, which torch cannot hold",
+            "save it in another dtype",
         )
     if dtype == PAIRS:
         shape = (*shape[:-1], shape[-1] // 2)

@@ -49,7 +49,8 @@ def read(part: Part, resolver: Resolver) -> Any:
     if len(folders) != 1:
         raise FormatError(
             f"this zip archive, which starts with {next(iter(part.members))}, is neither a torch "
-            "file nor an .npz; unpack it, and open the file in it that holds the weights"
+            "file nor an .npz",
+            "unpack it, and open the file in it that holds the weights",
         )
     members = {name: blob for folder, name, blob in named if folder == folders[0]}
     is_swapped = "byteorder" in members and resolver.read(members["byteorder"]) == b"big"
@@ -68,8 +69,8 @@ def read(part: Part, resolver: Resolver) -> Any:
     state = models.scripted_state_dict(resolver, tree, members)
     if not state and any(name.startswith("constants/") for name in members):
         raise UnsupportedError(
-            "this TorchScript model is frozen, so its weights have no names; save the state dict "
-            "of the model that it was made from"
+            "this TorchScript model is frozen, so its weights have no names",
+            "save the state dict of the model that it was made from",
         )
     return state
 

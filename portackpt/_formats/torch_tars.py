@@ -24,8 +24,8 @@ def read(part: Part, resolver: Resolver) -> Any:
         starts = {member.name: member.offset_data for member in members}
     if not starts.keys() >= set(_MEMBERS):
         raise FormatError(
-            "this tar archive is no torch file; unpack it, and open the file in it that holds the "
-            "weights"
+            "this tar archive is no torch file",
+            "unpack it, and open the file in it that holds the weights",
         )
 
     def numbers(count: int) -> tuple[int, ...]:

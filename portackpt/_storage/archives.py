@@ -38,8 +38,8 @@ def reading() -> Iterator[None]:
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # an offset below zero
             raise
         raise CorruptError(
-            f"the zip archive is damaged or cut short ({error or 'it ends too early'}); finish the "
-            "copy or download, or use another copy"
+            f"the zip archive is damaged or cut short ({error or 'it ends too early'})",
+            "finish the copy or download, or use another copy",
         ) from error
 
 
@@ -62,8 +62,8 @@ def check_directory(archive: zipfile.ZipFile, size: int) -> None:
         is_usual = is_stored or member.compress_type == zipfile.ZIP_DEFLATED
         if member.flag_bits & 1 or not is_usual:
             raise UnsupportedError(
-                f"{member.filename} is encrypted, or compressed otherwise than by deflate; unpack "
-                "the archive and zip it again"
+                f"{member.filename} is encrypted, or compressed otherwise than by deflate",
+                "unpack the archive and zip it again",
             )
 
 

@@ -83,7 +83,8 @@ class Save(concurrent.futures.Future[None]):
         if self._process != os.getpid() and not self.is_over:
             raise UnsupportedError(
                 "this background save was inherited through a fork, and only the parent learns "
-                "how it ends; wait for it there"
+                "how it ends",
+                "wait for it there",
             )
         if timeout is None:
             self.wait()

@@ -229,8 +229,8 @@ def pieces_of(source: Source) -> Iterator[tuple[int, memoryview]]:
         count = source.read_into(offset, buffer[: source.size - offset])
         if not count:
             raise CorruptError(
-                f"the file ended after {offset} of its {source.size} bytes while it was being "
-                "read; try again, or use another copy"
+                f"the file ended after {offset} of its {source.size} bytes while it was being read",
+                "try again, or use another copy",
             )
         yield offset, buffer[:count]
         offset += count

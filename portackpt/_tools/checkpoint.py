@@ -115,7 +115,7 @@ class Checkpoint:
         with naming(self._name):
             patterns = paths.Patterns("select", () if select is None else select)
             if select is not None and not patterns:
-                raise MismatchError("`select` is empty; name a path, or pass None for everything")
+                raise MismatchError("`select` is empty", "name a path, or pass None for everything")
             return measure(self._file, patterns, progress)
 
     @property
@@ -152,7 +152,8 @@ class Checkpoint:
             if node.type not in ("tensor", "ndarray") or node.dtype in ("", "string"):
                 raise MismatchError(
                     f"expected a dense tensor or an array at {paths.shown(path)} but found "
-                    f"{node.type!r}; read it with load({path!r})"
+                    f"{node.type!r}",
+                    f"read it with load({path!r})",
                 )
             return node, read_slice(self._file, node, index)
 
@@ -173,7 +174,9 @@ class Checkpoint:
         dtype = dtypes.to_numpy(node.dtype)
         if dtype is None:
             raise UnsupportedError(
-                f"{self._name}: {path} is {node.dtype}, which NumPy lacks; read it with tensor()"
+                f"{path} is {node.dtype}, which NumPy lacks",
+                "read it with tensor()",
+                file=self._name,
             )
         return raw.view(dtype).reshape(raw.shape[:-1])
 

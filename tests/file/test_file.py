@@ -1,5 +1,6 @@
 """Files that are damaged, cut short or something else."""
 
+import copy
 import io
 import pickle
 
@@ -106,11 +107,27 @@ def test_a_directory_is_the_systems_error(tmp_path):
         portackpt.save(TREE, tmp_path)
 
 
+def through_pickle(value):
+    return pickle.loads(pickle.dumps(value))
+
+
 def test_every_error_has_one_base_and_can_cross_processes():
     for kind in ("Format", "Corrupt", "Mismatch", "Untrusted", "Unsupported", "Device", "Limit"):
         error = pickle.loads(pickle.dumps(getattr(portackpt, f"{kind}Error")("why")))
         assert isinstance(error, portackpt.Error)
         assert str(error) == "why"
+
+
+@pytest.mark.parametrize("passed_on", [copy.copy, copy.deepcopy, through_pickle])
+def test_an_error_has_its_file_its_problem_and_its_remedy_as_fields(tmp_path, passed_on):
+    (path := tmp_path / "a; b.h5").touch()
+    with pytest.raises(portackpt.FormatError) as caught:
+        portackpt.load(path)
+    error = passed_on(caught.value)
+    assert (type(error), error.file) == (portackpt.FormatError, str(path))
+    assert error.problem == "expected a portackpt checkpoint but found an empty file"
+    assert error.remedy == "save or download it again"
+    assert str(error) == f"{path}: {error.problem}; {error.remedy}"
 
 
 def test_a_file_that_is_only_listed_has_every_path_but_not_what_rebuilds_objects(tmp_path):

@@ -27,7 +27,7 @@ def main(argument: str) -> None:
     try:
         outcome = _convert(job["original"], job["copy"])
     except Error as error:
-        outcome = {"error": type(error).__name__, "arguments": [str(error)]}
+        outcome = {"error": type(error).__name__, "arguments": [error.problem, error.remedy]}
     except MemoryError:
         outcome = {"error": "MemoryError"}
     except OSError as error:

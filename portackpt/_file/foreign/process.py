@@ -56,8 +56,7 @@ def convert(original: str, copy: str) -> tuple[list[int], list[str], bool]:
         )
     except subprocess.TimeoutExpired:
         raise LimitError(
-            f"reading it with h5py took more than the {seconds:.0f} s that its size allows; "
-            + _REMEDY
+            f"reading it with h5py took more than the {seconds:.0f} s that its size allows", _REMEDY
         ) from None
     if ended.returncode or not report.exists():
         raise _crash(ended.returncode, ended.stderr.decode(errors="replace"))
@@ -65,7 +64,7 @@ def convert(original: str, copy: str) -> tuple[list[int], list[str], bool]:
     if "edited" in outcome:
         return outcome["edited"], outcome["dropped"], outcome["is_ours"]
     if outcome["error"] == "MemoryError":
-        raise LimitError(f"reading it with h5py ran out of memory ({MEMORY >> 20} MiB); {_REMEDY}")
+        raise LimitError(f"reading it with h5py ran out of memory ({MEMORY >> 20} MiB)", _REMEDY)
     if outcome["error"] == "OSError":
         raise OSError(*outcome["arguments"])
     raise getattr(_errors, outcome["error"])(*outcome["arguments"])
@@ -75,11 +74,12 @@ def _crash(status: int, output: str) -> _errors.Error:
     last_line = output.strip().rpartition("\n")[2][:300]
     if last_line.startswith(("ImportError", "ModuleNotFoundError")):
         return UnsupportedError(
-            f"reading it needs h5py, but {sys.executable} reports {last_line}; install h5py there"
+            f"reading it needs h5py, but {sys.executable} reports {last_line}", "install h5py there"
         )
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     said = f": {last_line}" if last_line else ""
     return CorruptError(
         f"the process that read it with h5py crashed ({how}{said}), so the file is probably "
-        f"damaged; {_REMEDY}"
+        "damaged",
+        _REMEDY,
     )

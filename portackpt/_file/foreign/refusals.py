@@ -43,18 +43,18 @@ def reading(path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise
         raise CorruptError(
-            f"h5py cannot read {path or 'the file'} ({error}); it is damaged, so use another copy"
+            f"h5py cannot read {path or 'the file'} ({error})", "it is damaged, so use another copy"
         ) from error
 
 
 def cycle(path: str) -> FormatError:
-    return FormatError(f"{path} is part of a cycle of links; remove that link with h5py")
+    return FormatError(f"{path} is part of a cycle of links", "remove that link with h5py")
 
 
 def outside(path: str, what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{paths.shown(path)} {what}, and other files are never opened; if you trust the file, "
-        "copy the values into it with h5py"
+        f"{paths.shown(path)} {what}, and other files are never opened",
+        "if you trust the file, copy the values into it with h5py",
     )
 
 
@@ -68,15 +68,15 @@ def check_storage(dataset: Any, path: str) -> None:
     for code, *_ in map(properties.get_filter, range(properties.get_nfilters())):
         if code not in _BUILT_IN_FILTERS or not h5z.filter_avail(code):
             raise UnsupportedError(
-                f"{path} needs the filter plug-in {code}, and plug-ins are never loaded; if you "
-                "trust the file, rewrite it with `h5repack -f NONE`"
+                f"{path} needs the filter plug-in {code}, and plug-ins are never loaded",
+                "if you trust the file, rewrite it with `h5repack -f NONE`",
             )
     if properties.get_layout() == h5d.CHUNKED:
         size = math.prod(properties.get_chunk()) * dataset.get_type().get_size()
         if size > _LARGEST_CHUNK:
             raise LimitError(
-                f"{path} has chunks of {size:,} bytes, where the limit is {_LARGEST_CHUNK:,}; if "
-                "you trust the file, rewrite it with `h5repack -l CONTI`"
+                f"{path} has chunks of {size:,} bytes, where the limit is {_LARGEST_CHUNK:,}",
+                "if you trust the file, rewrite it with `h5repack -l CONTI`",
             )
 
 
@@ -98,5 +98,6 @@ class SizeLimit:
         if self._allowance < 0:
             raise LimitError(
                 f"{path} declares {declared:,} bytes but stores {stored:,}, which makes the file "
-                "expand beyond reason; if you trust it, read that dataset with h5py"
+                "expand beyond reason",
+                "if you trust it, read that dataset with h5py",
             )

@@ -42,7 +42,8 @@ class ForeignTree:
             if self.is_ours and attrs.get("format_version") != 1:
                 raise UnsupportedError(
                     f"the file has format version {attrs.get('format_version')} but this library "
-                    "reads version 1; upgrade portackpt"
+                    "reads version 1",
+                    "upgrade portackpt",
                 )
             root = self._node(group, "", 0)
         root.attrs = {name: v for name, v in root.attrs.items() if name not in WRITTEN_BY_CORE}
@@ -66,13 +67,13 @@ class ForeignTree:
     def _group(self, group: Any, attrs: dict[str, Any], path: str, depth: int) -> Node:
         if depth > _core.MAX_DEPTH:
             raise LimitError(
-                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; flatten it"
+                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep", "flatten it"
             )
         children: dict[str, Node] = {}
         for link in links.listed(group, path):
             name = self._name(link.name.decode(errors="surrogateescape"), link.path)
             if name in children:
-                raise FormatError(f"{link.path} spells the same key as another name; rename it")
+                raise FormatError(f"{link.path} spells the same key as another name", "rename it")
             with refusals.reading(link.path):
                 if child := self._child(group, link, depth + 1):
                     children[name] = child
@@ -93,7 +94,7 @@ class ForeignTree:
         name = names.name_of(given)
         if name is None:
             raise LimitError(
-                f"{path[:60]}... has a name of more than {_core.MAX_NAME_SIZE} bytes; rename it"
+                f"{path[:60]}... has a name of more than {_core.MAX_NAME_SIZE} bytes", "rename it"
             )
         return name
 

@@ -125,8 +125,8 @@ def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob
         own, names = resolver.value(module.state), tensors_of(module)
         if names is None or not isinstance(own, dict):
             raise UnsupportedError(
-                f"only the TorchScript code of {module.name} knows its state; if you trust the "
-                "file, pass torch.jit.load(f).state_dict() to portackpt.save"
+                f"only the TorchScript code of {module.name} knows its state",
+                "if you trust the file, pass torch.jit.load(f).state_dict() to portackpt.save",
             )
         resolver.spend(len(own) + len(names))
         modules = {name: each for name, each in own.items() if tensors_of(each) is not None}

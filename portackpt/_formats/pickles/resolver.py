@@ -54,8 +54,8 @@ class Resolver:
         self._left -= steps
         if self._left < 0:
             raise LimitError(
-                "it repeats shared parts so often that it stands for far more than it holds; if "
-                "you trust it, read it with its own library and pass that to portackpt.save"
+                "it repeats shared parts so often that it stands for far more than it holds",
+                "if you trust it, read it with its own library and pass that to portackpt.save",
             )
 
     def spend_parsing(self, blob: Blob, nbytes: int) -> None:
@@ -64,8 +64,8 @@ class Resolver:
         self._left_to_parse += _PARSED_FOR_A_BYTE * stored - nbytes
         if self._left_to_parse < 0:
             raise LimitError(
-                f"the {stored:,} bytes of {blob.name} expand to {blob.size:,}; if that is meant, "
-                "unpack the archive and zip it again without compression"
+                f"the {stored:,} bytes of {blob.name} expand to {blob.size:,}",
+                "if that is meant, unpack the archive and zip it again without compression",
             )
 
     def read(self, blob: Blob) -> bytes:

@@ -94,16 +94,18 @@ class Weights:
         try:
             restore({"model": model, **target}, file, select=select, trusted=trusted)
         except UntrustedError as error:
-            raise UntrustedError(
-                f"{error}\nA Trainer takes that list as a class attribute: write `trusted = [...]` "
-                "in its class"
-            ) from None
+            error.remedy += (
+                "\nA Trainer takes that list as a class attribute: write `trusted = [...]` in its "
+                "class"
+            )
+            raise
         except MismatchError as error:
-            raise MismatchError(
-                f"{error}\nA Trainer resumes only what it saved. To start a changed run from these "
+            error.remedy += (
+                "\nA Trainer resumes only what it saved. To start a changed run from these "
                 f"weights, call portackpt.restore({{'model': model}}, {str(file)!r}, strict=False) "
                 "and leave out `resume_from_checkpoint`"
-            ) from None
+            )
+            raise
         args = self._args
         counters.put(self.model, updated, args.process_index, args.world_size, args.device)
         for key, module in owners.items():

@@ -134,7 +134,9 @@ def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path
     last = _step_of(asked) if asked else max(gather_object([max(_by_step(run), default=-1)]))
     if last is None:  # a folder of another name has no earlier ones
         if asked and is_ours(asked) and (fault := _fault(asked)):
-            raise CorruptError(f"{asked} cannot be resumed from: {fault}; name another checkpoint")
+            raise CorruptError(
+                f"{asked} cannot be resumed from: {fault}", "name another checkpoint"
+            )
         return asked
     if last < 0:
         raise ValueError(
@@ -145,8 +147,9 @@ def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path
         return found
     if run.resolve() != output.resolve() or any(map(_is_finished, _by_step(run).values())):
         raise CorruptError(
-            f"{run}: no checkpoint up to step {last} is whole; bring back a copy, or leave out "
-            "`resume_from_checkpoint` to start afresh"
+            f"no checkpoint up to step {last} is whole",
+            "bring back a copy, or leave out `resume_from_checkpoint` to start afresh",
+            file=str(run),
         )
     warn(f"{run}: no checkpoint here was ever finished, so training starts afresh")
     return None

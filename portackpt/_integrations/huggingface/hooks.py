@@ -39,7 +39,8 @@ def _check_bases(cls: type) -> None:
     if missing := [name for name in _WRAPPED + _REPLACED if not hasattr(stock, name)]:
         raise UnsupportedError(
             f"the Trainer of Transformers {transformers.__version__} has no {', '.join(missing)}, "
-            "which TrainerMixin needs; install transformers==5.27.1, or leave the mixin out"
+            "which TrainerMixin needs",
+            "install transformers==5.27.1, or leave the mixin out",
         )
     decided = {name for base in cls.__mro__[: -len(later) - 1] for name in vars(base)}
     for base in later[: later.index(stock)]:
@@ -102,9 +103,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             return False
         if reason := why_unsupported(self):
             raise UnsupportedError(
-                f"{folder} was saved by TrainerMixin, which cannot resume under {reason}; call "
-                f"portackpt.restore({{'model': model}}, '{folder}/{folders.FILE}') before you make "
-                "the Trainer, and leave out `resume_from_checkpoint`"
+                f"{folder} was saved by TrainerMixin, which cannot resume under {reason}",
+                f"call portackpt.restore({{'model': model}}, '{folder}/{folders.FILE}') before "
+                "you make the Trainer, and leave out `resume_from_checkpoint`",
             )
         return part == "model" or contents.holds(folder, part)
 

@@ -53,8 +53,8 @@ def load_from_checkpoint(
     with naming(name):
         if not (isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint):
             raise MismatchError(
-                "it has no pytorch-lightning_version, so no Trainer saved it; build the model "
-                "yourself and use portackpt.restore"
+                "it has no pytorch-lightning_version, so no Trainer saved it",
+                "build the model yourself and use portackpt.restore",
             )
         packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
         if hparams_file is not None:
@@ -121,7 +121,8 @@ def _build(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> A
         if is_from_cli and _names_a_class(value):
             raise UnsupportedError(
                 f"{cls.CHECKPOINT_HYPER_PARAMS_KEY}/{key} names a class for LightningCLI to "
-                f"import, which is never done; build the object yourself and pass {key}=..."
+                "import, which is never done",
+                f"build the object yourself and pass {key}=...",
             )
     return cls(**arguments, **overrides)
 
@@ -142,8 +143,9 @@ def _fill(module: Any, checkpoint: dict[str, Any], strict: bool | None, file: st
         )
     except RuntimeError as error:
         raise MismatchError(
-            f"state_dict does not fit {type(module).__name__}; override the hyperparameters that "
-            f"changed, or pass strict=False to skip keys that only one side has. {error}"
+            f"state_dict does not fit {type(module).__name__}",
+            "override the hyperparameters that changed, or pass strict=False to skip keys that "
+            f"only one side has. {error}",
         ) from error
     if keys and keys.missing_keys:
         warn(f"{file}: state_dict lacks {keys.missing_keys}, which keep their initial values")

@@ -52,8 +52,9 @@ def require_same_order(saved: dict[str, Any], module: torch.nn.Module) -> None:
     if swapped := next((pair for pair in pairs if pair[0] != pair[1]), None):
         raise MismatchError(
             f"its optimizer state has no names, and state_dict has {swapped[0]} where the module "
-            f"has {swapped[1]}; declare the layers in the saved order until ExactResume has saved "
-            "once, or leave ExactResume out to match by position all the same"
+            f"has {swapped[1]}",
+            "declare the layers in the saved order until ExactResume has saved once, or leave "
+            "ExactResume out to match by position all the same",
         )
 
 
@@ -84,9 +85,9 @@ def matched(
         if left or lacking or in_file != in_target:
             raise MismatchError(
                 f"{path}/param_groups/{number} has [{listed(list(left), _LISTED)}] only in the "
-                f"file and [{listed(lacking, _LISTED)}] only in the optimizer; make "
-                "configure_optimizers build the saved groups in their order, or change "
-                "param_names in on_load_checkpoint"
+                f"file and [{listed(lacking, _LISTED)}] only in the optimizer",
+                "make configure_optimizers build the saved groups in their order, or change "
+                "param_names in on_load_checkpoint",
             )
         groups.append({**group, "params": list(range(start, len(moved)))})
     # Keys that are no parameter's stay as they are.

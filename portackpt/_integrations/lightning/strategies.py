@@ -39,8 +39,8 @@ def _checking(cls: Any, plugin_class: type, argument: str, value: object) -> Any
         if isinstance(plugin, plugin_class) and loads_with_torch and not is_sharded:
             raise UnsupportedError(
                 f"{cls.__name__} loads with torch whatever the plug-in, so it could not resume "
-                "from what portackpt's CheckpointIO saves; leave the plug-in out, or pass "
-                f"{argument}={value!r} to the strategy"
+                "from what portackpt's CheckpointIO saves",
+                f"leave the plug-in out, or pass {argument}={value!r} to the strategy",
             )
         return connect(strategy, model)
 

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
-from ..._errors import DAMAGED_DATA, EDITED_DATA, UNSEALED, Error, tag_of
+from ..._errors import DAMAGED_DATA, EDITED_DATA, UNSEALED, Error
 from ..._printable import printable
 
 OK = 0
@@ -58,8 +58,7 @@ def is_watched() -> bool:
 def explain(error: Exception) -> str:
     """Back ends raise errors of their own classes, often with no more than a path in them."""
     if isinstance(error, Error):
-        remedy = _REMEDIES.get(tag_of(error))
-        return f"{str(error).rpartition('; ')[0]}; {remedy}" if remedy else str(error)
+        return str(Error(error.problem, _REMEDIES.get(error.code, error.remedy), file=error.file))
     if isinstance(error, OSError) and error.strerror:
         where = error.filename
         return f"{where}: {error.strerror}" if isinstance(where, str) else str(error.strerror)

@@ -104,16 +104,18 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
     target = next((kind for kind, ends in _TARGETS.items() if name.endswith(ends)), None)
     if target is None:
         known = ", ".join(end for ends in _TARGETS.values() for end in ends)
-        raise UnsupportedError(f"the extension chooses the format; end the name in one of {known}")
+        raise UnsupportedError(
+            "the extension chooses the format", f"end the name in one of {known}"
+        )
     if shard_size is not None and (target not in _SEVERAL_FILES or shard_size < 1):
         raise UnsupportedError(
             f"shards need a size above zero, and a destination that ends in {indexes.EXTENSION} "
             "or /"
         )
     if old_format and target != "torch":
-        raise UnsupportedError("only torch has an old format; end the name in .pt")
+        raise UnsupportedError("only torch has an old format", "end the name in .pt")
     if target in _SEVERAL_FILES and _local(destination) is None:
-        raise UnsupportedError("several files are written only locally; upload them afterwards")
+        raise UnsupportedError("several files are written only locally", "upload them afterwards")
     if target == "torch":
         torch_files.check_can_write()
     return target
@@ -149,12 +151,12 @@ def _protect(source: str, parts: list[str], destination: str, *, is_lossless: bo
     """The result may replace its source only if it holds all that the source did."""
     if _is_same(source, destination) and not (is_lossless and not parts):
         raise UnsupportedError(
-            "the result would replace its source, and might not hold all of it; choose another "
-            "destination"
+            "the result would replace its source, and might not hold all of it",
+            "choose another destination",
         )
     if any(_is_same(part, destination) for part in parts):
         raise UnsupportedError(
-            f"{streams.name_of(destination)} is a part of it; choose another destination"
+            f"{streams.name_of(destination)} is a part of it", "choose another destination"
         )
 
 

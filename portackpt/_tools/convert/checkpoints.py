@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from ..._errors import EDITED_DATA, CorruptError, tagged
+from ..._errors import EDITED_DATA, CorruptError
 from ..._file import pools
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node
@@ -67,11 +67,12 @@ def refuse_edits(file: File) -> None:
         return
     changed = listed(file.paths_of(sorted(file.edited)), 20)
     found = f"the data of {changed} was edited or damaged" if changed else "its tensors are sound"
-    message = (
+    raise CorruptError(
         f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its small "
-        "values cannot be checked; pass accept_edits=True to take it as it is now"
+        "values cannot be checked",
+        "pass accept_edits=True to take it as it is now",
+        code=EDITED_DATA,
     )
-    raise tagged(CorruptError(message), EDITED_DATA)
 
 
 def accept_edits(file: File, notes: Notes) -> None:

@@ -64,12 +64,12 @@ def flatten(top: Entry, notes: Notes) -> dict[str, Node]:
         key = ".".join(steps) if steps else _NAME_OF_THE_ROOT
         if origins.setdefault(key, path) != path:
             raise UnsupportedError(
-                f"{origins[key]} and {path} would both be named {key!r}; rename one of them, or "
-                "convert to .pt"
+                f"{origins[key]} and {path} would both be named {key!r}",
+                "rename one of them, or convert to .pt",
             )
         if any(each == "\0" or "\ud800" <= each <= "\udfff" for each in key):
             raise UnsupportedError(
-                f"the target cannot spell the name of {path}; rename it, or convert to .pt"
+                f"the target cannot spell the name of {path}", "rename it, or convert to .pt"
             )
         if not steps:
             notes.add(f"the saved value had no name, so it is named {key!r}")

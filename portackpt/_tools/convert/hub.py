@@ -90,8 +90,9 @@ def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> 
 
     if any(node.at(f"{OBJECT}/peft_config") for _, node in paths.walk(top.stored)):
         raise UnsupportedError(
-            "the model has peft's adapters, whose keys from_pretrained would pass over; save what "
-            "its merge_and_unload() returns, or restore it and call its save_pretrained()"
+            "the model has peft's adapters, whose keys from_pretrained would pass over",
+            "save what its merge_and_unload() returns, or restore it and call its "
+            "save_pretrained()",
         )
     if _attribute(top, _CONFIG) and registry.lacking("transformers"):
         raise registry.not_installed("writing a model's config", "transformers")
@@ -104,8 +105,8 @@ def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> 
         remedy = "give portackpt.save the model, not its state dict, or name a whole hub folder"
         remedy = f"pass --subtree {inner} (subtree={inner!r} in Python)" if inner else remedy
         raise UnsupportedError(
-            f"{paths.shown(top.path)} is not a Transformers model, so it has no config; {remedy}, "
-            "or convert to a file whose name ends in .safetensors"
+            f"{paths.shown(top.path)} is not a Transformers model, so it has no config",
+            f"{remedy}, or convert to a file whose name ends in .safetensors",
         )
     config.architectures = [str(top.class_name).rpartition(".")[2]]
     floats = (each.node for each in tensors.values() if "float" in each.node.dtype)

@@ -36,7 +36,7 @@ def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, 
     nodes = flat.flatten(top, notes)
     if METADATA in nodes:
         raise UnsupportedError(
-            f"safetensors reserves the name {METADATA}; rename that entry, or convert to .pt"
+            f"safetensors reserves the name {METADATA}", "rename that entry, or convert to .pt"
         )
     for dropped, kept in ties(metadata).items():
         if dropped != kept and kept in nodes and nodes.get(dropped) is nodes[kept]:
@@ -94,7 +94,8 @@ def write_tensors(
     if len(text) > LARGEST_HEADER:
         raise LimitError(
             f"the names and metadata take {len(text):,} bytes, where safetensors allows "
-            f"{LARGEST_HEADER:,}; write shards, or convert to .pt"
+            f"{LARGEST_HEADER:,}",
+            "write shards, or convert to .pt",
         )
     out.write(LENGTH.pack(len(text)) + text)
     for key in order:

@@ -76,7 +76,8 @@ def _refuse_blow_up(top: Node, path: str) -> None:
         if repeated > _MOST_REPEATED:
             raise LimitError(
                 f"{paths.shown(path)} repeats more than {_MOST_REPEATED >> 20} MiB of shared "
-                "values, which is too much to write out; read it with portackpt.open"
+                "values, which is too much to write out",
+                "read it with portackpt.open",
             )
         seen.add(node)
 

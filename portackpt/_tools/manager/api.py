@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsFloat
 from ..._api.background import start_save
 from ..._api.restore import restore
 from ..._api.save import checked_metadata, save_now
-from ..._errors import PARTLY_RESTORED, CorruptError, Error, tag_of, warn
+from ..._errors import PARTLY_RESTORED, CorruptError, Error, warn
 from ..._printable import listed
 from ..._report import RestoreReport
 from ..._storage import origins, pending, streams
@@ -190,7 +190,8 @@ class CheckpointManager:
                 self._report = restore(target, catalog.path(step), **options)
             except (Error, FileNotFoundError) as error:
                 is_missing = isinstance(error, FileNotFoundError)
-                if tag_of(error) == PARTLY_RESTORED or not (is_missing or is_damage(error)):
+                has_changed = getattr(error, "code", "") == PARTLY_RESTORED
+                if has_changed or not (is_missing or is_damage(error)):
                     raise
                 # A run that is still going may have moved or deleted this step, or its base.
                 catalog.refresh()
@@ -202,8 +203,9 @@ class CheckpointManager:
                     catalog.found(step, str(error))
                 if step == steps[0]:
                     raise CorruptError(
-                        f"{self._folder.name}: every checkpoint here is damaged ({len(steps)} in "
-                        f"all); bring back a copy, or move them away to start afresh. {error}"
+                        f"every checkpoint here is damaged ({len(steps)} in all)",
+                        f"bring back a copy, or move them away to start afresh. {error}",
+                        file=self._folder.name,
                     ) from error
                 warn(f"step {step} is damaged, so an earlier one is tried: {error}")
             else:

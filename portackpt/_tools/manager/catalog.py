@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError, tag_of
+from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError
 from ..._file.file import File
 from ..._file.incremental.references import Pin
 from ..._storage.bases import Survey
@@ -24,7 +24,7 @@ def signature(step: int, metric: float | None, attempt: int) -> dict[str, Any]:
 def is_damage(error: Exception) -> bool:
     """A crash can leave an empty or zeroed file. One that can be converted is somebody's work."""
     if isinstance(error, FormatError):
-        return tag_of(error) not in (UNSEALED, OTHER_FORMAT)
+        return error.code not in (UNSEALED, OTHER_FORMAT)
     return isinstance(error, CorruptError)
 
 
