@@ -11,7 +11,7 @@ from ._api.restore import restore
 from ._api.save import save
 from ._engine.walk import walk
 from ._file import paths
-from ._file.file import File
+from ._file.native import open_sealed
 from ._printable import listed
 from ._tools.diff.api import compare
 from ._tools.diff.trees import Change
@@ -96,7 +96,7 @@ def _step_and_save(step: Callable[[Any], Any], tree: Any, stem: Path) -> tuple[P
 
 def _changes(old: Path, new: Path) -> list[Change]:
     """By the paths that users know. A difference in layout that matters shows in the values too."""
-    with File(old) as first, File(new) as second:
+    with open_sealed(old) as first, open_sealed(new) as second:
         found = [change for change in compare(first, second) if not change.is_layout]
     known = dict.fromkeys(each._replace(path=paths.logical(each.path)) for each in found)
     return [each for each in known if not each.path.endswith(_NO_STATE)]

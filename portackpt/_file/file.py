@@ -2,140 +2,39 @@
 
 from __future__ import annotations
 
-import errno
-import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from .. import _core
-from .._errors import (
-    DAMAGED_DATA,
-    EDITED_DATA,
-    UNSEALED,
-    CorruptError,
-    FormatError,
-)
+from .._errors import DAMAGED_DATA, EDITED_DATA, CorruptError
 from .._printable import listed
 from .._storage import streams
 from .._storage.progress import Advance
-from . import atoms, grammar, paths
-from .collector import collector_paused
-from .incremental import references
-from .node import OBJECT, Node, malformed
-
-if TYPE_CHECKING:
-    from .._formats.reader import FormatReader
-    from .._storage.folders import Folder
-    from .foreign.reader import ForeignReader
-    from .incremental.reader import IncrementalReader
-    from .sharded.reader import ShardedReader
-
-Request = tuple[int | None, int, int, int]  # a node's id, then start, size and address
-# Given a file and its bytes, or a folder and None.
-Opener = Callable[[streams.FileLike, "bytes | streams.Source | None"], "FormatReader | None"]
+from . import atoms, paths
+from .node import Node, malformed
+from .reader import Reader, ReadOptions
+from .reader import Request as Request
 
 _COMPARED_AT_ONCE = 8 << 20
 
 
 class File:
+    """What everything reads through. It turns the damage that its reader reports into errors."""
+
     def __init__(
         self,
         f: streams.FileLike,
+        reader: Reader,
         *,
         verify: bool = True,
-        foreign: bool = False,
-        requires_shards: bool = True,
-        only_lists: bool = False,
         cache: bool | None = False,
-        base: streams.FileLike | None = None,
-        otherwise: Opener = lambda f, source: None,
     ) -> None:
-        """`f` may be the directory of a sharded checkpoint, which then reads as one file.
-
-        With `only_lists`, nodes that serve only to rebuild objects may be left out. In a model they
-        are most of the nodes. `cache` and `base` are as in `load`. `otherwise` is asked about
-        whatever is no checkpoint.
-        """
-        self.name = streams.name_of(f)
+        """`f` gives it its name. `verify` and `cache` are as in `load`."""
+        self.name, self._reader = streams.name_of(f), reader
+        self.nodes, self.root, self.facts = reader.nodes, reader.nodes[-1], reader.facts
+        self.permuted, self.can_round = reader.permuted, reader.can_round
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
-        self.is_foreign = False
-        self.lost_seal = False  # it is foreign, and was a checkpoint
-        self.is_sequential = False  # reading it out of order is slow
-        # Datasets of a foreign file, by id. Its reader refuses them for as long as they are here.
-        self.edited: set[int] = set()
         self.fit_bfloat16: set[int | None] = set()  # the ids of those rounded without overflow
-        self.dropped: Sequence[str] = ()  # what a foreign file has and its nodes lack
-        self.sharded: ShardedReader | None = None
-        self.incremental: IncrementalReader | None = None
-        self.other: FormatReader | None = None
-        self._places = f, base
-        self._reader: (
-            _core.Reader | ForeignReader | ShardedReader | IncrementalReader | FormatReader
-        )
-        try:
-            self._open_file(streams.open_source(f), foreign, only_lists, otherwise)
-            return
-        except IsADirectoryError:
-            from .._storage.folders import folder_at
-            from .sharded import directory
-
-            if not isinstance(f, (str, bytes, os.PathLike)):
-                raise
-        if directory.has_index(folder := folder_at(os.fsdecode(f))):
-            self._open_sharded(folder, requires_shards)
-        elif not self._open_other(otherwise(f, None)):
-            raise IsADirectoryError(errno.EISDIR, _advice_on(folder), self.name)
-
-    def _open_file(
-        self, source: bytes | streams.Source, foreign: bool, only_lists: bool, otherwise: Opener
-    ) -> None:
-        self.is_sequential = getattr(source, "parallelism", 0) == 1
-        try:
-            self._use(_core.Reader(source, references.FEATURE), OBJECT if only_lists else "")
-            return
-        except FormatError as error:
-            refusal = error
-        if foreign and refusal.code == UNSEALED:
-            from .foreign.reader import read_foreign
-
-            self.is_foreign = True
-            self._use(copy := read_foreign(source))
-            self.edited, self.dropped, self.lost_seal = copy.edited, copy.dropped, copy.lost_seal
-        elif not self._open_other(otherwise(self._places[0], source)):
-            raise refusal
-
-    def _open_other(self, reader: FormatReader | None) -> bool:
-        if reader is not None:
-            self.other, self.is_sequential = reader, reader.is_sequential
-            self._use(reader)
-        return reader is not None
-
-    def _open_sharded(self, folder: Folder, requires_shards: bool) -> None:
-        from .sharded import directory, index, reader, shards
-
-        with shards.blaming("the index", directory.INDEX):
-            source = streams.open_source(folder.join(directory.INDEX))
-            self._use(file := _core.Reader(source, index.FEATURE))
-        with collector_paused():
-            sharded = reader.ShardedReader(folder, file, index.Index(self.nodes, self.raw))
-        self._reader = self.sharded = sharded
-        if requires_shards:
-            sharded.require_shards()
-
-    def _use(self, reader: Any, without: str = "") -> None:
-        self._reader = reader
-        with collector_paused():
-            self.nodes: list[Node] = reader.nodes(Node, without)
-            self.root: Node = self.nodes[-1]
-            if references.has_base(self.root):
-                from .incremental.reader import IncrementalReader
-
-                self._reader = IncrementalReader(reader, self.nodes, *self._places)
-                self.incremental = self._reader
-                if not without:  # a manager may delete the base while this file is open
-                    self.incremental.open_base()
-        grammar.check(self.nodes, lambda node: self.paths_of([node.id or 0])[0])
 
     def __enter__(self) -> File:
         return self
@@ -145,41 +44,38 @@ class File:
 
     def close(self) -> None:
         vars(self).pop("_reader", None)
-        self.sharded = self.incremental = self.other = None
 
-    def require(self, nodes: Iterable[Node]) -> None:
-        """Comes before room is set aside for them, since only a base can vouch for its sizes."""
-        if self.incremental:
-            self.incremental.require(nodes)
+    def require(self, nodes: Iterable[Node] | None = None) -> None:
+        """Call this before making room for the nodes, since only a base can vouch for its sizes."""
+        self._reader.require(nodes)
 
     def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
-        cache = keep_cached or self._cache
-        self._refuse(self._reader.read_into(requests, self.verifies, cache, self.advance))
-
-    @property
-    def can_round(self) -> bool:
-        return hasattr(self._reader, "read_as_bfloat16") and not self.is_foreign
+        options = ReadOptions(self.verifies, keep_cached or self._cache, self.advance)
+        self._refuse(self._reader.read_into(requests, options))
 
     def read_as_bfloat16(self, requests: Sequence[Request]) -> None:
-        """Whole datasets of float32, if it `can_round`."""
-        reader: Any = self._reader
-        found = set(reader.read_as_bfloat16(requests, self.verifies, self._cache, self.advance))
+        """Round whole datasets of float32 as they are read, if the file `can_round`."""
+        options = ReadOptions(self.verifies, self._cache, self.advance)
+        found = set(self._reader.read_as_bfloat16(requests, options))
         # Each of those is damaged, or has a value that is too large.
         self.read_quietly([(node, 0, size, 0) for node, _, size, _ in requests if node in found])
         self.fit_bfloat16.update(node for node, *_ in requests if node not in found)
 
     def read_quietly(self, requests: Sequence[Request]) -> None:
-        """For another thread: progress is reported only on the caller's."""
-        self._refuse(self._reader.read_into(requests, self.verifies, self._cache, None))
+        """Read on another thread than the caller's, which alone may report progress."""
+        options = ReadOptions(self.verifies, self._cache, None)
+        self._refuse(self._reader.read_into(requests, options))
 
-    def read_new(self, nodes: Iterable[Node], mmap: bool) -> list[Any]:
+    def read_new(self, nodes: Sequence[Node], mmap: bool) -> list[Any]:
         """A DLPack capsule for each node."""
-        ids = [node.id for node in nodes]
-        capsules, damaged = self._reader.read_new(
-            ids, self.verifies, mmap, self._cache, self.advance
-        )
+        options = ReadOptions(self.verifies, self._cache, self.advance)
+        capsules, damaged = self._reader.read_new(nodes, mmap, options)
         self._refuse(damaged)
         return capsules
+
+    def verify_all(self) -> None:
+        self.check(node for node in self.nodes if node.children is None)
+        self._reader.verify_rest()
 
     def check(self, nodes: Iterable[Node], *, keep_cached: bool = False) -> None:
         self.read_into([(node.id, 0, node.nbytes, 0) for node in nodes], keep_cached=keep_cached)
@@ -239,43 +135,22 @@ class File:
 
     def paths_of(self, ids: Iterable[int]) -> list[str]:
         """One path for each node, through reserved names only where there is no other."""
-        found: dict[Node, str] = {}
-        for path, node in paths.walk(self.root):
-            found.setdefault(node, path)
-        found.setdefault(self.root, "")
-        for parent in reversed(self.nodes):
-            for name, child in (parent.children or {}).items():
-                if parent in found and child not in found:
-                    found[child] = paths.join(found[parent], name)
-        by_id = {node.id: path for node, path in found.items()}
-        return [paths.shown(paths.logical(by_id.get(i, ""))) for i in ids]
+        return paths.of_ids(self.root, ids)
 
     def _refuse(self, damaged: list[int]) -> None:
         if not damaged:
             return
-        names = self.paths_of(dict.fromkeys(damaged))
-        which = listed(names, 20)
-        which += self.incremental.culprits(damaged) if self.incremental else ""
-        if self.edited.issuperset(damaged):
+        which = listed(self.paths_of(dict.fromkeys(damaged)), 20) + self._reader.culprits(damaged)
+        if self.facts.edited.issuperset(damaged):
             raise CorruptError(
                 f"the data of {which} does not match the checksum that it was saved with, so it "
                 "was edited or damaged",
                 "pass verify=False to accept an edit",
                 code=EDITED_DATA,
             )
-        which += self.sharded.culprits(damaged) if self.sharded else ""
-        which += self.other.culprits(damaged) if self.other else ""
         raise CorruptError(
             f"the data of {which} fails its checksum",
             "use another copy of the file, or read the rest with `select`, or pass verify=False "
             "to take the damaged bytes",
             code=DAMAGED_DATA,
         )
-
-
-def _advice_on(folder: Folder) -> str:
-    """A manager's names sort by step, so the last is its latest."""
-    last = max((name for name in folder.files() if name.endswith(".h5")), default=None)
-    if last is None:
-        return "this is a folder, with no sharded checkpoint or model in it; name a file in it"
-    return f"this is a folder; name a file in it, such as {last}"

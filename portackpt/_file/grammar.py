@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from . import paths
 from .node import KEYS, METADATA, PLAIN, TENSOR_GROUPS, TENSORS, Node, malformed
 
 _ATTRIBUTES = {
@@ -23,7 +24,7 @@ _RULED_NAMES = frozenset({KEYS, TENSORS, *_NAME_LISTS})
 _RULED_TYPES = TENSOR_GROUPS | {"optimizer"}
 
 
-def check(nodes: Sequence[Node], path_of: Callable[[Node], str]) -> None:
+def check(nodes: Sequence[Node]) -> None:
     # Nodes share their attributes, and most have nothing else that could be wrong.
     datasets: set[int] = set()
     groups: set[int] = set()
@@ -38,7 +39,7 @@ def check(nodes: Sequence[Node], path_of: Callable[[Node], str]) -> None:
         elif node.type not in _RULED_TYPES:
             groups.add(attrs)
         if problem := _problem(node):
-            raise malformed(path_of(node), problem)
+            raise malformed(paths.of_ids(nodes[-1], [node.id])[0], problem)
     metadata = nodes[-1].get(METADATA)
     if metadata is not None and (metadata.type != "dict" or metadata.children is None):
         raise malformed("", f"its {METADATA} is not a dict")

@@ -31,6 +31,9 @@ WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
 REQUIRED_FEATURES = "required_features"
 OF_THE_FILE = WRITTEN_BY_CORE | {REQUIRED_FEATURES}
 
+# Attributes of a dataset that say how its tensor lay in memory, and with which others.
+LAYOUT = ("strides", "storage", "storage_offset")
+
 # Groups that stand for one tensor.
 TENSOR_GROUPS = frozenset({"sparse", "quantized", "uninitialized"})
 SEQUENCES = frozenset(

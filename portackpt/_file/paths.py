@@ -59,6 +59,21 @@ def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
             pending += reversed(below)
 
 
+def of_ids(root: Node, ids: Iterable[int | None]) -> list[str]:
+    """One path for each node, through reserved names only where there is no other."""
+    found: dict[Node, str] = {}
+    for path, node in walk(root):
+        found.setdefault(node, path)
+    found.setdefault(root, "")
+    for parent in (pending := list(found)):
+        for name, child in (parent.children or {}).items():
+            if child not in found:
+                found[child] = join(found[parent], name)
+                pending.append(child)
+    by_id = {node.id: path for node, path in found.items()}
+    return [shown(logical(by_id.get(i, ""))) for i in ids]
+
+
 def datasets(node: Node) -> set[Node]:
     """Every dataset that has a path from `node` down, and the components of its tensors."""
     leaves = {each for _, each in walk(node) if each.is_leaf}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import io
 import itertools
@@ -15,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .._errors import CorruptError
+from .._errors import CorruptError, Error
 from .._file import pools, streaming
 from .._storage import archives, streams
 from .._storage.progress import Advance
@@ -23,6 +24,19 @@ from .._storage.progress import Advance
 _BUFFER = 128 << 10
 _SUMMED_AT_ONCE = 4 << 20
 _CHECKED_AT_ONCE = 32 << 20
+
+
+@contextlib.contextmanager
+def malformed_as_damage() -> Iterator[None]:
+    """Any value of a file can be of any type, so parsing it can raise almost any error."""
+    try:
+        yield
+    except (Error, OSError, RecursionError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        # An argument may be a value of the file's, which could take for ever to print.
+        said = "".join(f": {each[:200]}" for each in error.args[:1] if isinstance(each, str))
+        raise cut_short(type(error).__name__ + said) from error
 
 
 def cut_short(what: str) -> CorruptError:
@@ -69,11 +83,18 @@ class Part:
         self.name, self.location = name, location  # of a shard, or a file in a folder
         self.ranges = _core.Ranges(source)
         self.size = self.ranges.size
-        self.is_sequential = getattr(source, "parallelism", 0) == 1
+        self.is_sequential = streams.is_sequential(source)
         self.stream: IO[bytes] = _Buffered(_Stream(self.ranges), _BUFFER)
         self.members: dict[str, Blob] = {}  # if it is a zip archive
         self._lock = threading.Lock()
         self._inflating: tuple[Blob, IO[bytes], int] | None = None
+
+    def head(self, size: int) -> bytes:
+        """Its first bytes. The stream is left at the start."""
+        self.stream.seek(0)
+        head = self.stream.read(size)
+        self.stream.seek(0)
+        return head
 
     def records(self, offsets: Sequence[int], size: int) -> list[bytes]:
         """A few bytes at each offset, fetched in parallel."""
@@ -103,7 +124,7 @@ class Part:
             with archives.reading():
                 blob.offset = archives.data_offset(member, header)
 
-    def inflate(self, request: Request) -> None:
+    def inflate(self, request: Range) -> None:
         """A request that goes on from the one before does not start the member again."""
         blob, start, size, address = request
         with self._lock, archives.reading():
@@ -152,26 +173,26 @@ class Blob:
 
     def read(self) -> np.ndarray[Any, Any]:
         room = np.empty(self.size, np.uint8)
-        fetch([Request(self, 0, room.size, room.ctypes.data)], True, None)
+        fetch([Range(self, 0, room.size, room.ctypes.data)], True, None)
         return room
 
     def contents(self) -> bytes:
         """Always checked."""
         room = self.read()
-        if failing([Request(self, 0, self.size, room.ctypes.data)]):
+        if failing([Range(self, 0, self.size, room.ctypes.data)]):
             raise cut_short(f"{self.name} fails its checksum")
         return room.tobytes()
 
 
-class Request(NamedTuple):
+class Range(NamedTuple):
     blob: Blob
     start: int
     size: int
     address: int
 
 
-def fetch(requests: Iterable[Request], keep_cached: bool | None, progress: Advance) -> None:
-    stored: defaultdict[Part, list[Request]] = defaultdict(list)
+def fetch(requests: Iterable[Range], keep_cached: bool | None, progress: Advance) -> None:
+    stored: defaultdict[Part, list[Range]] = defaultdict(list)
     for request in requests:
         blob, start, size, address = request
         if isinstance(blob.home, Part) and not blob.is_compressed:
@@ -192,13 +213,11 @@ def fetch(requests: Iterable[Request], keep_cached: bool | None, progress: Advan
 def heads(blobs: Iterable[Blob], size: int) -> list[bytes]:
     """The start of each, fetched in parallel."""
     rooms = {blob: np.empty(min(size, blob.size), np.uint8) for blob in blobs}
-    fetch(
-        [Request(blob, 0, room.size, room.ctypes.data) for blob, room in rooms.items()], True, None
-    )
+    fetch([Range(blob, 0, room.size, room.ctypes.data) for blob, room in rooms.items()], True, None)
     return [room.tobytes() for room in rooms.values()]
 
 
-def failing(requests: Sequence[Request]) -> set[Blob]:
+def failing(requests: Sequence[Range]) -> set[Blob]:
     """Of blobs that have just been read whole."""
     return _judge(_add_sums({}, requests))
 
@@ -214,13 +233,13 @@ def check(blobs: Iterable[Blob], keep_cached: bool | None, progress: Advance = N
     return _judge(sums)
 
 
-def _windows(blobs: list[Blob], address: int, room: int) -> Iterator[list[Request]]:
-    requests: list[Request] = []
+def _windows(blobs: list[Blob], address: int, room: int) -> Iterator[list[Range]]:
+    requests: list[Range] = []
     used = 0
     for blob in blobs:
         start = 0
         while size := min(blob.size - start, room - used):
-            requests.append(Request(blob, start, size, address + used))
+            requests.append(Range(blob, start, size, address + used))
             start, used = start + size, used + size
             if used == room:
                 yield requests
@@ -228,10 +247,10 @@ def _windows(blobs: list[Blob], address: int, room: int) -> Iterator[list[Reques
     yield requests
 
 
-def _add_sums(sums: dict[Blob, int], requests: Sequence[Request]) -> dict[Blob, int]:
+def _add_sums(sums: dict[Blob, int], requests: Sequence[Range]) -> dict[Blob, int]:
     """Each request goes on from the one before it of the same blob."""
     pieces = [
-        Request(blob, start + at, min(_SUMMED_AT_ONCE, size - at), address + at)
+        Range(blob, start + at, min(_SUMMED_AT_ONCE, size - at), address + at)
         for blob, start, size, address in requests
         if blob.crc is not None
         for at in range(0, size, _SUMMED_AT_ONCE)
@@ -240,7 +259,7 @@ def _add_sums(sums: dict[Blob, int], requests: Sequence[Request]) -> dict[Blob, 
         return sums
     from zlib_ng import zlib_ng  # five times as fast as zlib, and it can join sums
 
-    def sum_of(share: list[Request]) -> list[int]:
+    def sum_of(share: list[Range]) -> list[int]:
         return [zlib_ng.crc32(_at(each.address)[: each.size]) for each in share]
 
     total = sum(piece.size for piece in pieces)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .views import View
@@ -47,4 +49,4 @@ class Contents(NamedTuple):
     """What a file holds. The tree may have described values, and a pickle's records."""
 
     tree: Any
-    metadata: dict[str, Any]
+    metadata: Mapping[str, Any] = MappingProxyType({})

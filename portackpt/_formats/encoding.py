@@ -116,7 +116,7 @@ def nodes_of(contents: Contents, resolver: Resolver) -> tuple[list[Node], dict[i
                 add(child)
         nodes[node] = None
 
-    add(root := _Encoder(resolver).encode(contents.tree, contents.metadata or None))
+    add(root := _Encoder(resolver).encode(contents.tree, dict(contents.metadata) or None))
     # The versions that the encoder notes are this process's, not those that wrote the file.
     root.attrs = {name: each for name, each in root.attrs.items() if name != "torch_version"}
     views: dict[int | None, View] = {

@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from .._core import DTYPES
 from .._file import dtypes, strides
 from .blobs import Blob, Part, cut_short, heads
-from .described import Tensor
+from .described import Contents, Tensor
 from .pickles.records import sizes
 from .pickles.resolver import Resolver
 from .views import View
@@ -26,14 +26,14 @@ _LARGEST_HEADER = 10_240  # NumPy reads none that is larger
 _HEADERS_AT_ONCE = 1000
 
 
-def read(part: Part, resolver: Resolver) -> dict[str, Any]:
+def read(part: Part, resolver: Resolver) -> Contents:
     resolver.allow(len(part.members))
     members, tree = list(part.members.items()), {}
     for at in range(0, len(members), _HEADERS_AT_ONCE):
         some = dict(members[at : at + _HEADERS_AT_ONCE])
         for name, head in zip(some, heads(some.values(), _LARGEST_HEADER), strict=True):
             tree[name.removesuffix(EXTENSION)] = _array(some[name], io.BytesIO(head), resolver)
-    return tree
+    return Contents(tree)
 
 
 def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:

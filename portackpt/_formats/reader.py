@@ -1,4 +1,4 @@
-"""Files in another format behind the interface of the native reader."""
+"""The reader of other libraries' files, once they have been parsed into nodes and views."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _core
 from .._errors import OTHER_FORMAT, FormatError
 from .._file import dtypes
 from .._file.capsules import address_of
 from .._file.node import Node
-from .._file.notes import Notes
+from .._file.reader import Facts, Permuted, Reader, ReadOptions, Request
 from .._printable import listed
 from .._storage.progress import Advance
 from . import blobs
-from .blobs import Blob, Part, Request
+from .blobs import Blob, Part, Range
 from .views import View
 
 
@@ -26,25 +26,20 @@ def _dataset_of(key: int | None) -> int:
     return max(key or 0, ~(key or 0))
 
 
-class Permuted(NamedTuple):
-    """A dataset with its axes in another order, in which its bytes need no rearranging."""
-
-    id: int  # the complement of the dataset's own
-    axes: list[int]
-
-
-class FormatReader:
+class FormatReader(Reader):
     """A checksum covers a whole blob, so the first read of a part of one reads all of it."""
 
     def __init__(
-        self, nodes: list[Node], views: dict[int | None, View], parts: list[Part], notes: Notes
+        self, nodes: list[Node], views: dict[int | None, View], parts: list[Part], losses: list[str]
     ) -> None:
-        self._nodes, self._views, self._parts = nodes, views, parts
-        self.notes = notes  # what the file holds and the nodes do not
-        self.shards = [part.location for part in parts if part.name]
-        self.is_sequential = any(part.is_sequential for part in parts)
+        self.nodes, self._views, self._parts = nodes, views, parts
+        self.facts = Facts(
+            is_sequential=any(part.is_sequential for part in parts),
+            parts=[part.location for part in parts if part.name],
+            losses=losses,
+        )
         self._users: defaultdict[Blob, list[int | None]] = defaultdict(list)
-        self.permuted: dict[int | None, Permuted] = {}  # such as those in channels_last
+        self.permuted: dict[int | None, Permuted] = {}  # under the complement of the id
         for key, view in list(views.items()):
             self._users[view.blob].append(key)
             if view.strides and (found := view.in_blob_order())[0].is_verbatim:
@@ -59,14 +54,11 @@ class FormatReader:
         self._lock = threading.Lock()
         self._held: dict[Blob, tuple[Any, set[int | None]]] = {}  # bytes, and unread datasets
 
-    def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
-        return self._nodes
-
     def culprits(self, ids: Iterable[int]) -> str:
         names = dict.fromkeys(self._views[each].blob.name for each in ids)
-        return f" in {listed(list(names), 5)}"
+        return f" in {listed(list(names), 5)}" if names else ""
 
-    def check_the_rest(self) -> None:
+    def verify_rest(self) -> None:
         """What `verify` needs beyond the tensors: checksums at all, and of the other members."""
         members = [blob for part in self._parts for blob in part.members.values()]
         if failed := blobs.check((blob for blob in members if not blob.is_sound), False):
@@ -81,15 +73,10 @@ class FormatReader:
                     code=OTHER_FORMAT,
                 )
 
-    def read_into(
-        self,
-        requests: Sequence[tuple[int | None, int, int, int]],
-        verify: bool,
-        keep_cached: bool | None,
-        progress: Advance,
-    ) -> list[int]:
-        direct: list[Request] = []
-        gathered: defaultdict[Blob, list[tuple[int | None, int, int, int]]] = defaultdict(list)
+    def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
+        verify, keep_cached, progress = options
+        direct: list[Range] = []
+        gathered: defaultdict[Blob, list[Request]] = defaultdict(list)
         touched: dict[Blob, None] = {}
         only_checked = 0
         for key, start, size, address in requests:
@@ -104,7 +91,7 @@ class FormatReader:
             elif key in self._gathered:
                 gathered[view.blob].append((key, start, size, address))
             else:
-                direct.append(Request(view.blob, view.start + start, size, address))
+                direct.append(Range(view.blob, view.start + start, size, address))
         blobs.fetch(direct, keep_cached, progress)
         failed: set[Blob] = set()
         with self._lock:
@@ -123,7 +110,7 @@ class FormatReader:
     def _gather(
         self,
         blob: Blob,
-        wanted: list[tuple[int | None, int, int, int]],
+        wanted: list[Request],
         verify: bool,
         progress: Advance,
     ) -> set[Blob]:
@@ -142,27 +129,21 @@ class FormatReader:
             if progress:
                 progress(size)
         is_due = verify and not blob.is_sound
-        return blobs.failing([Request(blob, 0, blob.size, whole.ctypes.data)] if is_due else [])
+        return blobs.failing([Range(blob, 0, blob.size, whole.ctypes.data)] if is_due else [])
 
     def read_new(
-        self,
-        ids: Sequence[int | None],
-        verify: bool,
-        mmap: bool,
-        keep_cached: bool | None,
-        progress: Advance,
+        self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
-        mapped = self._map(ids) if mmap else {}
-        views = {key: self._views[key] for key in ids}
-        rest = [key for key in ids if key not in mapped]
-        capsules = _core.allocate([(views[key].dtype, views[key].shape) for key in rest])
-        made = {**mapped, **dict(zip(rest, capsules, strict=True))}
+        made = self._map([node.id for node in nodes]) if mmap else {}
+        mapped, rest = set(made), [node for node in nodes if node.id not in made]
+        capsules = _core.allocate([(node.dtype, node.shape) for node in rest])
+        made.update(zip((node.id for node in rest), capsules, strict=True))
         requests = [
-            (key, 0, view.nbytes, 0 if key in mapped else address_of(made[key]))
-            for key, view in views.items()
+            (node.id, 0, node.nbytes, 0 if node.id in mapped else address_of(made[node.id]))
+            for node in nodes
         ]
-        damaged = self.read_into(requests, verify, mmap or keep_cached, progress)
-        return [made[key] for key in ids], damaged
+        options = options._replace(keep_cached=mmap or options.keep_cached)
+        return [made[node.id] for node in nodes], self.read_into(requests, options)
 
     def _map(self, ids: Sequence[int | None]) -> dict[int | None, Any]:
         """Those that lie in a local file as they would in memory."""

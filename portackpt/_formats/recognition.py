@@ -1,125 +1,131 @@
-"""Tells a file's format by its content, and opens it."""
+"""Tells what a file or a folder is, by its content, and opens it with the reader for that.
+
+A checkpoint needs none of the other formats' modules, so those are imported late.
+"""
 
 from __future__ import annotations
 
-import json
+import errno
 import os
 import re
+from typing import TYPE_CHECKING, Any
 
-from .._errors import Error, FormatError, LimitError, naming
+from .._errors import UNSEALED, FormatError
+from .._file import native
 from .._file.collector import collector_paused
-from .._file.notes import Notes
-from .._storage import streams
-from .._storage.folders import folder_at
-from . import Growth, blobs, encoding, indexes, npz, safetensors_files, torch_files, torch_tars
-from .blobs import Part
-from .described import Contents
-from .pickles.resolver import Resolver
-from .reader import FormatReader
+from .._file.file import File
+from .._file.reader import Reader
+from .._storage import origins, streams
+
+if TYPE_CHECKING:
+    from .blobs import Part
+    from .opening import Parser
 
 _HEAD_SIZE = 512
 # Before protocol 2 a pickle has no mark, so it is known by a first container or class.
-_PICKLE = re.compile(
-    rb"\x80|L%d|(\([dl]|c[\w.]+\n\w+\n)p\d+\n|([]}]|c[\w.]+\n\w+\n)q[\0\1]"
-    % torch_files.MAGIC_NUMBER
-)
+_PICKLE = rb"\x80|L%d|(\([dl]|c[\w.]+\n\w+\n)p\d+\n|([]}]|c[\w.]+\n\w+\n)q[\0\1]"
 
 
-def _format_of(part: Part) -> str | None:
-    part.stream.seek(0)
-    head = part.stream.read(_HEAD_SIZE)
-    part.stream.seek(0)
+def open_file(
+    f: streams.FileLike, *, verify: bool = True, cache: bool | None = False, **options: Any
+) -> File:
+    """Open whatever `reader_for` can read. `verify` and `cache` are as in `load`."""
+    file = File(f, reader_for(f, verify=verify, **options), verify=verify, cache=cache)
+    origins.note(f, "read")
+    return file
+
+
+def reader_for(
+    f: streams.FileLike,
+    *,
+    verify: bool = True,
+    foreign: bool = False,
+    base: streams.FileLike | None = None,
+    accept_edits: bool = False,
+    only_lists: bool = False,
+    in_pieces: bool = False,
+) -> Reader:
+    """The reader of a checkpoint, or of a file or a folder in any other format that can be read.
+
+    The first three options are those of `load`. With `accept_edits`, what an HDF5 program changed
+    is read as it is now. With `only_lists`, nodes that serve only to rebuild objects may be left
+    out. `in_pieces` promises that the tensors will not all be in memory, so they may be larger.
+    """
+    try:
+        source = streams.open_source(f)
+        try:
+            return native.read_file(f, source, base, only_lists=only_lists)
+        except FormatError as error:
+            refusal = error.with_traceback(None)  # or a cycle would keep the reader open
+    except IsADirectoryError:
+        if not isinstance(f, (str, bytes, os.PathLike)):
+            raise
+    else:
+        if foreign and refusal.code == UNSEALED:
+            from .._file.foreign.reader import read_unsealed
+
+            return read_unsealed(f, source, base, accept_edits=accept_edits)
+        if reader := _other_library(f, source, in_pieces):
+            return reader
+        raise refusal
+    assert isinstance(f, (str, bytes, os.PathLike))
+    return _folder(f if isinstance(f, str) else os.fsdecode(f), verify, in_pieces)
+
+
+def _folder(location: str, verify: bool, in_pieces: bool) -> Reader:
+    from .._storage.folders import folder_at
+
+    folder = folder_at(location)
+    if reader := native.read_directory(folder, verify=verify):
+        return reader
+    from .indexes import weights_in
+
+    files = folder.files()
+    if name := weights_in(files):
+        weights = folder.join(name)
+        if reader := _other_library(weights, streams.open_source(weights), in_pieces, name):
+            reader.facts = reader.facts._replace(model_folder=location)
+            return reader
+    advice = "this is a folder, with no sharded checkpoint or model in it; name a file in it"
+    # A manager's names sort by step, so the last is its latest.
+    if last := max((name for name in files if name.endswith(".h5")), default=None):
+        advice = f"this is a folder; name a file in it, such as {last}"
+    raise IsADirectoryError(errno.EISDIR, advice, streams.name_of(location))
+
+
+def _other_library(
+    f: streams.FileLike, source: bytes | streams.Source, in_pieces: bool, name: str = ""
+) -> Reader | None:
+    """None if no library's format fits. A file that was found in a folder has a `name`."""
+    import json
+
+    from .blobs import Part, malformed_as_damage
+    from .opening import Opening
+
+    part, opening = Part(source, name, f if isinstance(f, str) else ""), Opening(_parser, in_pieces)
+    with malformed_as_damage(), collector_paused():
+        if parser := _parser(part):
+            return opening.file(part, parser)
+        head = part.head(_HEAD_SIZE)
+        is_json = head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{")
+        # By its name too, so that an index with a comment in front is refused as bad JSON.
+        if is_json or streams.name_of(f).lower().endswith(".index.json"):
+            return opening.index(f, part)
+        return opening.file(part, None) if name else None
+
+
+def _parser(part: Part) -> Parser | None:
+    """What reads a file of another library. A new format is one more case here."""
+    from . import npz, safetensors_files, torch_files, torch_tars
+
+    head = part.head(_HEAD_SIZE)
     # First, since the length that it starts with can look like any of the others.
     if head[4:9] == b"\0\0\0\0{":
-        return "safetensors"
+        return safetensors_files.read
     if head.startswith(b"PK"):
-        return "zip"
-    if _PICKLE.match(head):
-        return "pickle"
-    if head[257:262] == b"ustar":
-        return "tar"
-    text = head.decode(json.detect_encoding(head), "ignore")
-    return "index" if text.lstrip().startswith("{") else None
-
-
-def _is_named_as_index(f: streams.FileLike, part: Part) -> bool:
-    """So that an index with a comment in front, or an empty one, is refused as bad JSON."""
-    return streams.name_of(f).lower().endswith(".index.json") and not _format_of(part)
-
-
-class _Opening:
-    def __init__(self, growth: Growth) -> None:
-        self._growth, self._notes = growth, Notes()
-        self._resolver = Resolver(self._notes)
-        self._parts: list[Part] = []
-
-    def reader(self, f: streams.FileLike, part: Part) -> FormatReader:
-        if _format_of(part) == "index" or _is_named_as_index(f, part):
-            self._resolver.allow(part.size)
-            contents = indexes.read(f, part, self._shard, self._notes)
-        else:
-            contents = self._read(part)
-        nodes, views = encoding.nodes_of(contents, self._resolver)
-        self._check_growth(sum(node.nbytes for node in nodes if node.is_dense))
-        encoding.finish(nodes)
-        return FormatReader(nodes, views, self._parts, self._notes)
-
-    def _shard(self, location: str, name: str) -> Contents:
-        with naming(name):
-            tree, metadata = self._read(Part(streams.open_source(location), name, location))
-            return Contents(self._resolver.value(tree), metadata)
-
-    def _read(self, part: Part) -> Contents:
-        self._parts.append(part)
-        match _format_of(part):
-            case "safetensors":
-                return safetensors_files.read(part, self._resolver)
-            case "pickle":
-                return Contents(torch_files.read_old(part, self._resolver), {})
-            case "tar":
-                return Contents(torch_tars.read(part, self._resolver), {})
-            case "zip":
-                part.unzip()
-                self._check_growth(sum(b.size for p in self._parts for b in p.members.values()))
-                is_npz = all(name.endswith(npz.EXTENSION) for name in part.members)
-                return Contents(
-                    (npz.read if is_npz else torch_files.read)(part, self._resolver), {}
-                )
-        raise FormatError(
-            "expected a safetensors or torch file, but this is neither",
-            "if it is a Git LFS pointer, run `git lfs pull`, or else download it again",
-        )
-
-    def _check_growth(self, total: int) -> None:
-        size = sum(part.size for part in self._parts)
-        if total > self._growth.factor * size + self._growth.free:
-            raise LimitError(
-                f"its {size:,} bytes expand to {total:,} bytes",
-                f"if that is meant, {self._growth.remedy}",
-            )
-
-
-@collector_paused()
-def reader_for(
-    f: streams.FileLike, source: bytes | streams.Source | None, growth: Growth
-) -> FormatReader | None:
-    """None if it is in no format that can be read. A folder has no `source`."""
-    name = location = ""
-    if source is None:
-        assert isinstance(f, (str, bytes, os.PathLike))
-        folder = folder_at(f if isinstance(f, str) else os.fsdecode(f))
-        if not (name := indexes.weights_in(folder.files())):
-            return None
-        f = location = folder.join(name)
-        source = streams.open_source(location)
-    part = Part(source, name, location)
-    if not (name or _format_of(part) or _is_named_as_index(f, part)):
-        return None
-    try:
-        return _Opening(growth).reader(f, part)
-    except (Error, OSError, RecursionError, MemoryError, ImportError):
-        raise
-    except Exception as error:  # any value of a file can be of any type
-        # An argument may be a value of the file's, which could take for ever to print.
-        said = "".join(f": {each[:200]}" for each in error.args[:1] if isinstance(each, str))
-        raise blobs.cut_short(type(error).__name__ + said) from error
+        part.unzip()
+        is_npz = all(name.endswith(npz.EXTENSION) for name in part.members)
+        return npz.read if is_npz else torch_files.read
+    if re.match(_PICKLE % torch_files.MAGIC_NUMBER, head):
+        return torch_files.read_old
+    return torch_tars.read if head[257:262] == b"ustar" else None

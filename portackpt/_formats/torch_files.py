@@ -10,6 +10,7 @@ from typing import IO, Any
 from .._errors import FormatError, UnsupportedError
 from .._storage import archives
 from .blobs import Blob, Part, cut_short
+from .described import Contents
 from .pickles import models, torch_values
 from .pickles.records import Name, Record, sizes
 from .pickles.resolver import Resolver, handles
@@ -43,7 +44,7 @@ def _key(key: Any) -> str:
     return key if type(key) is str and len(key) <= _LONGEST_ID else str(*sizes([key]))
 
 
-def read(part: Part, resolver: Resolver) -> Any:
+def read(part: Part, resolver: Resolver) -> Contents:
     named = [(*name.partition("/")[::2], blob) for name, blob in part.members.items()]
     folders = [folder for folder, name, _ in named if name == archives.TORCH_PICKLE]
     if len(folders) != 1:
@@ -65,18 +66,18 @@ def read(part: Part, resolver: Resolver) -> Any:
 
     tree = resolver.unpickle(io.BytesIO(resolver.read(members[archives.TORCH_PICKLE])), storage)
     if "constants.pkl" not in members:
-        return tree
+        return Contents(tree)
     state = models.scripted_state_dict(resolver, tree, members)
     if not state and any(name.startswith("constants/") for name in members):
         raise UnsupportedError(
             "this TorchScript model is frozen, so its weights have no names",
             "save the state dict of the model that it was made from",
         )
-    return state
+    return Contents(state)
 
 
-def read_old(part: Part, resolver: Resolver) -> Any:
-    return _read_pickles(part.stream, part.size, part, part.records, resolver)
+def read_old(part: Part, resolver: Resolver) -> Contents:
+    return Contents(_read_pickles(part.stream, part.size, part, part.records, resolver))
 
 
 @handles("torch.storage._load_from_bytes")

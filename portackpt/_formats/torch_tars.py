@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import FormatError
 from .blobs import Blob, Part, cut_short
+from .described import Contents
 from .pickles import torch_values
 from .pickles.records import sizes
 from .pickles.resolver import Resolver
@@ -17,7 +18,7 @@ _MEMBERS = ("storages", "tensors", "pickle")
 _MOST_MEMBERS = 16  # tarfile can be sent round in a circle by a size below zero
 
 
-def read(part: Part, resolver: Resolver) -> Any:
+def read(part: Part, resolver: Resolver) -> Contents:
     file, found = part.stream, dict[int, Any]()
     with tarfile.open(fileobj=file, mode="r:") as archive:
         members = itertools.islice(archive, _MOST_MEMBERS)
@@ -54,4 +55,5 @@ def read(part: Part, resolver: Resolver) -> Any:
         found[key] = torch_values.dense(resolver, (found[owner], offset, shape, strides))
 
     file.seek(starts["pickle"])
-    return resolver.unpickle(file, lambda id: id[0] if type(id) is tuple else found[int(id)])
+    tree = resolver.unpickle(file, lambda id: id[0] if type(id) is tuple else found[int(id)])
+    return Contents(tree)

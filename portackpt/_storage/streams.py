@@ -222,6 +222,11 @@ def open_source(f: FileLike) -> bytes | Source:
     return FileSource(file)
 
 
+def is_sequential(source: bytes | Source) -> bool:
+    """Whether reading it out of order is slow."""
+    return getattr(source, "parallelism", 0) == 1
+
+
 def pieces_of(source: Source) -> Iterator[tuple[int, memoryview]]:
     """Each piece comes with its offset, and is valid until the next is asked for."""
     buffer, offset = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE))), 0

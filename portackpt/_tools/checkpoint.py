@@ -238,9 +238,6 @@ def verify(
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
     with naming(streams.name_of(f)), open_file(f, foreign=foreign, base=base) as file:
-        datasets = [node for node in file.nodes if node.children is None]
-        total = sum(node.nbytes for node in datasets if node.data is None)
+        total = sum(node.nbytes for node in file.nodes if node.children is node.data is None)
         with tracking(progress, f"Verifying {file.name}", total) as file.advance:
-            file.check(datasets)
-        if file.other:
-            file.other.check_the_rest()
+            file.verify_all()

@@ -12,7 +12,7 @@ from support.trees import assert_same
 import portackpt
 from portackpt import CorruptError, FormatError
 from portackpt._file import paths
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 
 WEIGHT = torch.arange(1.0, 2001.0)
 TREE = {"model": {"weight": WEIGHT, "bias": torch.full((3,), 7.0)}, "step": 3}
@@ -133,7 +133,7 @@ def test_an_error_has_its_file_its_problem_and_its_remedy_as_fields(tmp_path, pa
 def test_a_file_that_is_only_listed_has_every_path_but_not_what_rebuilds_objects(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
     portackpt.save({"model": model, "tied": model[0].weight}, path := tmp_path / "run.h5")
-    with File(path) as whole, File(path, only_lists=True) as listed:
+    with open_sealed(path) as whole, open_sealed(path, only_lists=True) as listed:
         walks = [[(at, n.id) for at, n in paths.walk(file.root)] for file in (whole, listed)]
         assert walks[0] == walks[1]
         assert listed.root.at("model/0/.object") is None

@@ -8,7 +8,7 @@ from support import hollow_files
 from support.trees import assert_same
 
 import portackpt
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 from portackpt._file.node import Node
 from portackpt._file.writer import write_tree
 
@@ -53,7 +53,7 @@ def test_metadata_that_is_read_in_pieces_is_exact_and_still_verified(file):
     links = {str(number): Node({"note": text}, {}) for number, text in enumerate(texts)}
     links["inline"] = Node({"type": "bytes"}, None, "uint8", (4,), 4, b"abcd")
     write_tree(Node({}, links), file, False, None)
-    with File(file) as opened:
+    with open_sealed(file) as opened:
         *groups, inline = opened.root.children.values()
         assert ([group.attrs["note"] for group in groups], inline.data) == (texts, b"abcd")
 

@@ -8,7 +8,7 @@ import pytest
 from spec.make_vectors import VECTORS
 
 import portackpt
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 from spec import h5py_reader, make_vectors
 
 VALID = sorted((VECTORS / "valid").glob("*.h5"))
@@ -83,7 +83,7 @@ def test_the_vectors_use_every_type_dtype_attribute_and_reserved_name_of_the_spe
 @pytest.mark.parametrize("path", VALID, ids=lambda path: path.stem)
 def test_h5py_and_python_read_what_a_valid_vector_holds(path):
     assert h5py_reader.listing(path) == expected_listing(path)
-    with File(path) as file:
+    with open_sealed(path) as file:
         assert "".join(lines_of(file, file.root, "", {})) == expected_listing(path)
 
 

@@ -4,7 +4,7 @@ import io
 
 import portackpt
 from portackpt._file import atoms
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 from portackpt._file.node import Node
 from portackpt._file.writer import write_tree
 
@@ -14,7 +14,7 @@ def nodes_of(tree, **options):
     stream = io.BytesIO()
     portackpt.save(tree, stream, **options)
     stream.seek(0)
-    with File(stream) as file:
+    with open_sealed(stream) as file:
         for node in file.nodes:
             if node.children is None and node.data is None:
                 node.data = memoryview(file.raw(node))

@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 
 TOOLS = ("h5dump", "h5repack")
 # Above this h5dump prints only the headers. h5py and h5repack still read all the data.
@@ -44,7 +44,7 @@ def judge(path):
                 if (
                     "required_features" not in theirs.attrs
                 ):  # it opens only with its shards or its base
-                    with File(path) as ours:
+                    with open_sealed(path) as ours:
                         _compare(ours, ours.root, theirs["/"], "", {})
         finally:
             complaints = [process.communicate()[1] for process in running]

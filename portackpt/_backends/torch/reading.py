@@ -78,7 +78,7 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
         if tensor.shape != node.shape:
             raise AssertionError("a tensor was resized while it was waiting to be filled")
         is_alike = tensor.dtype is dtypes.to_torch(node.dtype)
-        permuted = file.other.permuted.get(node.id) if is_alike and file.other else None
+        permuted = file.permuted.get(node.id) if is_alike else None
         if is_alike and layout.is_addressable(tensor):
             direct.append((node.id, 0, node.nbytes, tensor.data_ptr()))
         elif permuted and layout.is_addressable(torch_private.bare(tensor).permute(permuted.axes)):
@@ -128,7 +128,7 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
     slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
     batches, copier = _batches(targets, slot_size), staging.copier_for(t for _, t in targets)
     reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
-    readers = 1 if file.is_sequential else min(_READERS, _core.usable_cores())
+    readers = 1 if file.facts.is_sequential else min(_READERS, _core.usable_cores())
 
     def read(slot: torch.Tensor, batch: list[_Part]) -> None:
         """It holds the slot, which must outlive it even if the caller stops waiting."""

@@ -70,7 +70,7 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
                     out.write([(piece.ctypes.data, piece.nbytes)], None)
             out.commit()
     edited = _edited(streamed, survey, copy) if survey.first_blocks else []
-    return {"edited": edited, "dropped": survey.dropped, "is_ours": survey.is_ours}
+    return {"edited": edited, "dropped": survey.dropped, "was_sealed": survey.is_ours}
 
 
 def _edited(streamed: list[Node], survey: ForeignTree, copy: str) -> list[int | None]:

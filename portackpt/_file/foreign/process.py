@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from ... import _errors
 from ..._errors import CorruptError, LimitError, UnsupportedError
@@ -29,12 +30,16 @@ _ENVIRONMENT = {
 _REMEDY = "use another copy, or, if you trust this one, read it with h5py and save what you need"
 
 
-def convert(original: str, copy: str) -> tuple[list[int], list[str], bool]:
-    """Write a sealed copy.
+class Found(NamedTuple):
+    """What the child learnt of the original."""
 
-    Returns the ids of its datasets that fail their old checksums, the names of what it lacks, and
-    whether the original was once a checkpoint.
-    """
+    edited: list[int]  # the ids, in the copy, of the datasets that fail their old checksums
+    dropped: list[str]  # what the copy lacks
+    was_sealed: bool
+
+
+def convert(original: str, copy: str) -> Found:
+    """Write a sealed copy."""
     seconds = SECONDS + SECONDS_PER_MIB * os.path.getsize(original) / 2**20
     report = Path(f"{copy}.json")
     job = {
@@ -62,7 +67,7 @@ def convert(original: str, copy: str) -> tuple[list[int], list[str], bool]:
         raise _crash(ended.returncode, ended.stderr.decode(errors="replace"))
     outcome = json.loads(report.read_text())
     if "edited" in outcome:
-        return outcome["edited"], outcome["dropped"], outcome["is_ours"]
+        return Found(**outcome)
     if outcome["error"] == "MemoryError":
         raise LimitError(f"reading it with h5py ran out of memory ({MEMORY >> 20} MiB)", _REMEDY)
     if outcome["error"] == "OSError":

@@ -1,4 +1,4 @@
-"""The sealed copy of an unsealed file, behind the interface of the native reader."""
+"""Reads an unsealed file through a sealed copy of it."""
 
 from __future__ import annotations
 
@@ -7,58 +7,53 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ... import _core
-from ..._storage.progress import Advance
-from ..._storage.streams import Source, download
-from ..incremental import references
-from ..node import Node
+from ..._storage import streams
+from .. import native
+from ..node import LAYOUT, Node
+from ..notes import Notes
+from ..reader import Reader, ReadOptions, Request, Wrapper
 from . import process
 
-# Were these reapplied to edited values, whatever shares their memory would overwrite the edit.
-_LAYOUT = ("strides", "storage", "storage_offset")
 
-
-class ForeignReader:
+class _Unsealed(Wrapper):
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
-    def __init__(
-        self, copy: _core.Reader, edited: Iterable[int], dropped: list[str], lost_seal: bool
-    ) -> None:
-        self._copy, self.edited, self.dropped = copy, set(edited), dropped
-        self.lost_seal = lost_seal
+    def __init__(self, copy: Reader, found: process.Found, accept_edits: bool) -> None:
+        super().__init__(copy)
+        edited, losses = frozenset(found.edited), Notes()
+        if not found.was_sealed:
+            losses.add("HDF5 attributes that another program set, if any, are not kept")
+        if found.dropped:
+            losses.add("not kept, as a checkpoint cannot hold its kind", *found.dropped)
+        self.facts = copy.facts._replace(
+            lost_seal=found.was_sealed, edited=edited, losses=losses.lines()
+        )
+        self._refused = frozenset() if accept_edits else edited
+        # With its old layout, whatever shared an edited tensor's memory would overwrite the edit.
+        for node in (each for each in self.nodes if each.id in edited):
+            node.attrs = {name: v for name, v in node.attrs.items() if name not in LAYOUT}
 
-    def nodes(self, node_class: type[Node], without: str) -> list[Node]:
-        nodes = self._copy.nodes(node_class, without)
-        for node in (each for each in nodes if each.id in self.edited):
-            node.attrs = {name: v for name, v in node.attrs.items() if name not in _LAYOUT}
-        return nodes
-
-    def read_into(
-        self,
-        requests: Sequence[tuple[int | None, int, int, int]],
-        verify: bool,
-        keep_cached: bool | None,
-        progress: Advance,
-    ) -> list[int]:
-        edited = self._edited_among(request[0] for request in requests) if verify else []
-        return edited + self._copy.read_into(requests, verify, keep_cached, progress)
+    def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
+        edited = self._refused_among((request[0] for request in requests), options)
+        return edited + self.inner.read_into(requests, options)
 
     def read_new(
-        self,
-        ids: Sequence[int | None],
-        verify: bool,
-        mmap: bool,
-        keep_cached: bool | None,
-        progress: Advance,
+        self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
-        capsules, damaged = self._copy.read_new(ids, verify, mmap, keep_cached, progress)
-        return capsules, (self._edited_among(ids) if verify else []) + damaged
+        capsules, damaged = self.inner.read_new(nodes, mmap, options)
+        return capsules, self._refused_among((node.id for node in nodes), options) + damaged
 
-    def _edited_among(self, ids: Iterable[int | None]) -> list[int]:
-        return [i for i in ids if i is not None and i in self.edited]
+    def _refused_among(self, ids: Iterable[Any], options: ReadOptions) -> list[int]:
+        return [each for each in ids if options.verify and each in self._refused]
 
 
-def read_foreign(source: bytes | Source) -> ForeignReader:
+def read_unsealed(
+    f: streams.FileLike,
+    source: bytes | streams.Source,
+    base: streams.FileLike | None,
+    *,
+    accept_edits: bool,
+) -> Reader:
     """The copy has no name once this returns, so it goes when its last user does."""
     # Windows cannot remove a file that is open.
     with tempfile.TemporaryDirectory(prefix="portackpt-", ignore_cleanup_errors=True) as folder:
@@ -66,7 +61,7 @@ def read_foreign(source: bytes | Source) -> ForeignReader:
             original = os.path.realpath(os.fsdecode(source))  # the child has another /dev/fd
         else:
             original = os.path.join(folder, "original.h5")
-            download(source, original)
+            streams.download(source, original)
         copy = os.path.join(folder, "sealed.h5")
         found = process.convert(original, copy)
-        return ForeignReader(_core.Reader(os.fsencode(copy), references.FEATURE), *found)
+        return _Unsealed(native.read_file(f, os.fsencode(copy), base), found, accept_edits)

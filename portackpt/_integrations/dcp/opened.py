@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 from typing import Any
@@ -17,22 +18,33 @@ from ..._engine.trust import Trust
 from ..._errors import MismatchError
 from ..._file.entry import Entry
 from ..._file.file import File
+from ..._file.native import Sharded
 from ..._file.node import Node
 from ..._file.sharded import nesting
+from ..._file.sharded.directory import has_index
 from ..._file.sharded.index import PLANNER_DATA, TABLE
+from ..._file.sharded.reader import ShardedReader
 from ..._file.sharded.tiling import Tiling
+from ..._formats.recognition import reader_for
+from ..._storage import streams
+from ..._storage.folders import folder_at
 
 
 class Opened:
     def __init__(self, location: str, verify: bool, trust: Trust) -> None:
-        self.file, self._trust = File(location, verify=verify, requires_shards=False), trust
-        if self.file.sharded is None:
+        folder, is_sharded = folder_at(location), False
+        with contextlib.suppress(NotADirectoryError):
+            is_sharded = has_index(folder)
+        if not is_sharded:
+            reader_for(location)  # raises a better error for what is no checkpoint at all
             raise NotADirectoryError(
                 errno.ENOTDIR,
                 "a checkpoint in one file is read with portackpt.load or portackpt.restore",
-                self.file.name,
+                streams.name_of(location),
             )
-        self.reader = self.file.sharded
+        sharded = Sharded(folder, verify=verify)
+        self.file, self._trust = File(location, sharded, verify=verify), trust
+        self.reader: ShardedReader = sharded.core
         self._root = Entry(self.file, self.file.root)
         self._index = self.reader.index
         self.save_id = str(self._index.table.attrs.get("save_id"))

@@ -39,9 +39,13 @@ def _about(file: str) -> Iterator[None]:
 def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
     """Edited values are taken as they are, since those are what one wants to look at."""
     with _about(file):
-        opened = open_file(file, foreign=options.foreign, only_lists=only_lists, base=options.base)
-    opened.edited.clear()
-    return opened
+        return open_file(
+            file,
+            foreign=options.foreign,
+            base=options.base,
+            accept_edits=True,
+            only_lists=only_lists,
+        )
 
 
 def _wants_bar(options: Namespace) -> bool:

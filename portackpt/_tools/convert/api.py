@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Sequence
 
 from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, naming
@@ -9,7 +10,7 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._formats import STREAMED, open_file
+from ..._formats import open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
 from . import checkpoints, hub, indexes, npz, safetensors_files, subtrees, torch_files
@@ -55,31 +56,37 @@ def convert(
     _check_place(destination, is_folder=target == "folder")
     with (
         naming(streams.name_of(source)),
-        open_file(source, STREAMED, foreign=True, base=base) as file,
+        open_file(source, foreign=True, base=base, accept_edits=True, in_pieces=True) as file,
     ):
         if not accept_edits:
             checkpoints.refuse_edits(file)
-        top, edits = _subtree(file, subtree), Notes()
-        checkpoints.accept_edits(file, edits)
-        losses = file.other.notes if file.other else Notes()
-        checkpoints.note_foreign_losses(file, losses)
-        is_lossless = target == "checkpoint" and not (subtree or losses.lines())
-        _protect(source, _parts_of(file, source), destination, is_lossless=is_lossless)
+        top, losses = _subtree(file, subtree), Notes()
+        is_lossless = target == "checkpoint" and not (subtree or file.facts.losses)
+        _protect(source, file.facts.parts, destination, is_lossless=is_lossless)
+        of_source = [*checkpoints.accepted_edits(file), *file.facts.losses]
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
             root = subtrees.root_of(top, losses) if subtree else file.root
             checkpoints.write(file, root, destination, progress, label)
-            return edits.lines() + losses.lines()
+            return of_source + losses.lines()
         reader, size = PieceReader(file), shard_size or indexes.SHARD_SIZE
         path = _local(destination) or destination
         with tracking(progress, label, reader.nbytes) as file.advance:
             if target == "folder":
-                hub.write(top, reader, path, size, losses, trusted, None if subtree else source)
+                hub.write(
+                    top,
+                    reader,
+                    path,
+                    size,
+                    losses,
+                    trusted,
+                    "" if subtree else file.facts.model_folder,
+                )
             elif target == "shards":
                 indexes.write(top, reader, path, size, losses)
             else:
                 _write_file(top, reader, destination, target, losses, old_format)
-    return edits.lines() + losses.lines()
+    return of_source + losses.lines()
 
 
 def _subtree(file: File, path: str) -> Entry:
@@ -139,15 +146,7 @@ def _check_place(destination: str, *, is_folder: bool) -> None:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
 
-def _parts_of(file: File, source: str) -> list[str]:
-    """The other files that it is read from."""
-    path = _local(source)
-    if file.sharded and path:
-        return [each.path for each in os.scandir(path)]
-    return file.other.shards if file.other else []
-
-
-def _protect(source: str, parts: list[str], destination: str, *, is_lossless: bool) -> None:
+def _protect(source: str, parts: Sequence[str], destination: str, *, is_lossless: bool) -> None:
     """The result may replace its source only if it holds all that the source did."""
     if _is_same(source, destination) and not (is_lossless and not parts):
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Copies an open file into a sealed checkpoint, and notes what an unsealed one loses."""
+"""Copies an open file into a sealed checkpoint, and deals with the edits of an unsealed one."""
 
 from __future__ import annotations
 
@@ -63,9 +63,9 @@ def copy_of(file: File, top: Node) -> Node:
 
 def refuse_edits(file: File) -> None:
     """Sound tensors are no proof: only the seal vouches for small values, such as a step count."""
-    if not file.lost_seal:
+    if not file.facts.lost_seal:
         return
-    changed = listed(file.paths_of(sorted(file.edited)), 20)
+    changed = listed(file.paths_of(sorted(file.facts.edited)), 20)
     found = f"the data of {changed} was edited or damaged" if changed else "its tensors are sound"
     raise CorruptError(
         f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its small "
@@ -75,15 +75,9 @@ def refuse_edits(file: File) -> None:
     )
 
 
-def accept_edits(file: File, notes: Notes) -> None:
-    if file.edited:
+def accepted_edits(file: File) -> list[str]:
+    notes = Notes()
+    if file.facts.edited:
         what = "changed since it was saved, by an edit or by damage, and taken as it is now"
-        notes.add(what, *file.paths_of(sorted(file.edited)))
-        file.edited.clear()  # all else is still verified, such as the data in a base
-
-
-def note_foreign_losses(file: File, notes: Notes) -> None:
-    if file.is_foreign and not file.lost_seal:
-        notes.add("HDF5 attributes that another program set, if any, are not kept")
-    if file.dropped:
-        notes.add("not kept, as a checkpoint cannot hold its kind", *file.dropped)
+        notes.add(what, *file.paths_of(sorted(file.facts.edited)))
+    return notes.lines()

@@ -35,12 +35,14 @@ def write(
     shard_size: int,
     notes: Notes,
     trusted: Trusted,
-    source: str | None,
+    source: str,
 ) -> None:
-    """`source` may be such a folder itself. The config comes last, so it marks a whole folder."""
+    """`source` is such a folder to take the configs from, or empty. They come last, so that they
+    mark a whole folder.
+    """
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
     tensors = safetensors_files.tensors_of(top, _ties(top), notes)
-    stem, configs = _copied(top, source, notes) or ("model", _configs(top, tensors, trusted))
+    stem, configs = _copied(source, notes) or ("model", _configs(top, tensors, trusted))
     there = os.listdir(folder) if os.path.isdir(folder) else []
     if taken := weights_in(there) or next((name for name in configs if name in there), ""):
         raise FileExistsError(
@@ -61,10 +63,10 @@ def write(
             out.write(text)
 
 
-def _copied(top: Entry, source: str | None, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
+def _copied(source: str, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
     """The name that the folder's library gives its weights, and its configs."""
     found: dict[str, bytes] = {}
-    if source is None or top.file.other is None:
+    if not source:
         return None
     folder = folder_at(source)
     for name in f"{_GENERATION}.json", _ADAPTER_CONFIG, f"{_CONFIG}.json":

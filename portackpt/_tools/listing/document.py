@@ -13,7 +13,7 @@ from typing import Any
 from ..._file import paths
 from ..._file.file import File
 from ..._file.node import METADATA, Node
-from .facts import describe, size_of
+from .facts import base_problem, describe, size_of
 from .values import SPELLED, is_small_value, value_of
 
 _VERSIONS = ("format_version", "portackpt_version", "torch_version")
@@ -29,9 +29,8 @@ def document(
         **{name: file.root.attrs.get(name) for name in _VERSIONS},
         "metadata": {} if stored is None else value_of(file, stored, METADATA),
     }
-    if incremental := file.incremental:
-        pin, problem = incremental.pin, incremental.open_base() or None
-        opening["base"] = {"name": pin.name, "sha256": pin.digest, "problem": problem}
+    if base := file.facts.base:
+        opening["base"] = {"name": base.name, "sha256": base.digest, "problem": base_problem(file)}
     yield json.dumps(opening)[:-1] + ', "entries": ['
     # Entries are put together from pieces, since `json.dumps` takes all the time `inspect` has.
     homes: dict[Node, str] = {}
@@ -46,8 +45,8 @@ def document(
             if node.is_dense or not (node.is_leaf or node.type in SPELLED):
                 known[likeness] = found
         fields, size, is_tensor = found
-        if incremental and node.is_leaf:
-            in_base = any(each.id in incremental.paths for each in paths.datasets(node))
+        if base and node.is_leaf:
+            in_base = any(each.id in file.facts.in_base for each in paths.datasets(node))
             fields += f', "in_base": {json.dumps(in_base)}'
         quoted, home = _quoted(path), homes.get(node, "null")
         if home == "null":

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..._errors import CorruptError
 from ..._file import paths
+from ..._file.file import File
 from ..._file.node import Node
 from .labels import ARRAYS
 
@@ -32,3 +34,12 @@ def describe(node: Node) -> Facts:
         node.device if is_tensor else None,
         str(attrs["class"]) if "class" in attrs else None,
     )
+
+
+def base_problem(file: File) -> str | None:
+    """Why the file's base cannot be read, if anything."""
+    try:
+        file.require()
+    except CorruptError as error:
+        return str(error)
+    return None

@@ -8,6 +8,7 @@ from ..._file import paths
 from ..._file.file import File
 from ..._file.node import METADATA, TENSORS, VALUE, Node
 from ..._printable import printable
+from .facts import base_problem
 from .folding import fold, unfolded
 from .forms import Form, Forms
 from .labels import counted, size_text
@@ -42,15 +43,13 @@ class Outline:
         self._plain_rows: dict[tuple[Form, str], list[_Row]] = {}  # by form and indent
         self._in_metadata = False
         shown = unveiled(top) if whole else top
-        self._forms = Forms(shown, path, file.incremental.paths if file.incremental else ())
+        self._forms = Forms(shown, path, file.facts.in_base)
         form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
-        if incremental := file.incremental:
-            size = sum(node.nbytes for node in paths.datasets(top) if node.id in incremental.paths)
-            self.summary += (
-                f", {size_text(size)} of it in the base {printable(incremental.pin.name)}"
-            )
-            if problem := incremental.open_base():
+        if base := file.facts.base:
+            size = sum(node.nbytes for node in paths.datasets(top) if node.id in file.facts.in_base)
+            self.summary += f", {size_text(size)} of it in the base {printable(base.name)}"
+            if problem := base_problem(file):
                 self.summary += f" ({printable(problem)})"
         if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [shown], "", "")

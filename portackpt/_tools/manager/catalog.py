@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError
-from ..._file.file import File
-from ..._file.incremental.references import Pin
+from ..._file.native import open_sealed
+from ..._file.reader import Base
 from ..._storage.bases import Survey
 from ..._storage.folders import Folder, Listed
 from ..checkpoint import metadata_of
@@ -32,7 +32,7 @@ class Record(NamedTuple):
     is_own: bool = False
     metric: float | None = None
     is_damaged: bool = False
-    base: Pin | None = None
+    base: Base | None = None
     attempt: int = 0  # how often steps had been set aside when it was first saved
 
 
@@ -51,7 +51,7 @@ class Catalog:
         self.listing: dict[str, Listed] = {}
         self.files: dict[int, Identity] = {}
         self._records: dict[Identity, Record] = {}
-        self._bases: dict[Pin, str | None] = {}
+        self._bases: dict[Base, str | None] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._findings: dict[Identity, str | None] = {}  # not noted yet; None for a sound file
 
@@ -119,10 +119,10 @@ class Catalog:
 
     def base_of(self, step: int) -> str | None:
         """The name that the step's base has now, if it has one and that is not lost."""
-        pin = self.record(step).base
-        if pin is not None and pin not in self._bases:
-            self._bases[pin] = self.survey().find(pin.digest, pin.name)
-        return pin and self._bases[pin]
+        base = self.record(step).base
+        if base is not None and base not in self._bases:
+            self._bases[base] = self.survey().find(base.digest, base.name)
+        return base and self._bases[base]
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
         """Of those steps whose files are sound, and were written by a manager."""
@@ -138,16 +138,16 @@ class Catalog:
         return self._records[file]
 
     def metadata(self, name: str) -> dict[str, Any]:
-        with File(self.folder.join(name), only_lists=True) as opened:
+        with open_sealed(self.folder.join(name), only_lists=True) as opened:
             return metadata_of(opened)
 
     def read(self, name: str, step: int) -> Record:
         if self.listing[name].is_link:  # into what may be another run
             return Record()
         try:
-            with File(self.folder.join(name), only_lists=True) as opened:
+            with open_sealed(self.folder.join(name), only_lists=True) as opened:
                 signed = metadata_of(opened).get(_KEY)
-                base = opened.incremental.pin if opened.incremental else None
+                base = opened.facts.base
         except Error as error:
             return Record(is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:

@@ -13,7 +13,7 @@ from support import forging
 from support.processes import in_fresh_process, run_python
 
 import portackpt
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 from spec import vector_libraries
 
 pytestmark = pytest.mark.slow
@@ -301,7 +301,7 @@ def test_a_config_admits_its_classes_inside_a_list_that_is_replaced(oc, file):
     portackpt.restore(target, file)
     assert oc.to_object(target["all"][0]) == Schema(4, Speed.SLOW)
     root = forging.nodes_of({"all": [None]})
-    with File(AS_OBJECTS) as old:
+    with open_sealed(AS_OBJECTS) as old:
         root.children["config"] = forging.copied(old.root.children["config"])
     root.at("all").children["0"] = root.children["config"]
     forging.write(root, file)

@@ -13,8 +13,8 @@ from support.sharding import grid, load_box, save_cut, shards_of
 from support.trees import assert_same
 
 import portackpt
-from portackpt._file.file import File
 from portackpt._file.sharded import shards, transfer
+from portackpt._formats import open_file
 
 pytestmark = pytest.mark.unjudged
 
@@ -77,7 +77,7 @@ def test_open_lists_whole_tensors_and_reads_slices(state, directory):
 def test_any_range_of_bytes_can_be_read(state, directory, name, monkeypatch):
     monkeypatch.setattr(transfer, "_BUFFER_SIZE", 64)
     expected = state["model"][name].view(torch.uint8).numpy().tobytes()
-    with File(directory) as file:
+    with open_file(directory) as file:
         node = file.root.at(f"model/{name}")
         ends = np.sort(np.random.default_rng(0).integers(len(expected) + 1, size=(150, 2)))
         for begin, end in [(0, len(expected)), *ends.tolist()]:

@@ -13,7 +13,7 @@ from torch import nn
 
 import portackpt
 from portackpt._file import atoms
-from portackpt._file.file import File
+from portackpt._file.native import open_sealed
 from portackpt._tools.diff import api
 from portackpt._tools.stats import batches
 
@@ -250,7 +250,7 @@ def test_data_is_read_once_and_a_piece_at_a_time(monkeypatch):
     for tree, stream in zip((old, new), streams, strict=True):
         portackpt.save(tree, stream)
         stream.seek(0)
-    [change] = api.compare(*map(File, streams), progress=lambda done, _: reports.append(done))
+    [change] = api.compare(*map(open_sealed, streams), progress=lambda n, _: reports.append(n))
     count = gaps.count_nonzero()
     assert change.detail == (
         f"{count} of 500,001 elements differ, by at most {gaps.max():.3g}, "

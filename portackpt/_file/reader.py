@@ -1,0 +1,146 @@
+"""`Reader`: what a `File` reads from. Each layout on disk, and each other format, is one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+from .. import _core
+from .._storage.progress import Advance
+from .node import Node
+
+Request = tuple[int | None, int, int, int]  # a dataset's id, then start, size and address
+
+
+class ReadOptions(NamedTuple):
+    verify: bool
+    keep_cached: bool | None  # as `cache` in `load`
+    progress: Advance
+
+
+class Base(NamedTuple):
+    """The earlier checkpoint in which some datasets lie."""
+
+    name: str
+    digest: str
+
+
+class Facts(NamedTuple):
+    """What is known about the files behind a reader. The defaults describe one sealed file."""
+
+    is_sequential: bool = False  # reading it out of order is slow
+    parts: Sequence[str] = ()  # where its shards are
+    model_folder: str = ""  # the Hugging Face folder that was opened, which has the configs
+    base: Base | None = None
+    in_base: Collection[int | None] = ()  # the ids of the datasets that lie in the base
+    lost_seal: bool = False  # it was a checkpoint, and then an HDF5 program wrote to it
+    edited: frozenset[int] = frozenset()  # the ids of the datasets which that changed
+    losses: Sequence[str] = ()  # a line for each kind of thing that the nodes do not hold
+
+
+class Permuted(NamedTuple):
+    """A dataset with its axes in the order in which they are stored, such as channels_last."""
+
+    id: int  # to ask `read_into` for
+    axes: list[int]
+
+
+class Reader(Protocol):
+    """A tree of nodes, and the bytes of its datasets.
+
+    A reader sets `nodes` and defines `read_into`, and inherits a correct default for the rest.
+    `_formats/recognition.py` chooses the reader for a file. To show a file differently from how it
+    is stored, derive from `Wrapper`. A reader closes its files when it is freed, so it must not be
+    part of a reference cycle.
+    """
+
+    nodes: list[Node]  # each after its children, so the root is last; no two have the same id
+    facts: Facts = Facts()
+
+    def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
+        """Copy bytes of datasets, in C order, to memory. Return the ids of the damaged datasets.
+
+        A request may be for any range of a dataset. With the address 0, the range is only verified.
+        Two threads may call this at once.
+        """
+
+    def require(self, nodes: Iterable[Node] | None = None) -> None:
+        """Raise a CorruptError if these nodes, or by default any, need a file that is lost."""
+        return
+
+    def culprits(self, ids: Iterable[int]) -> str:
+        """The files in which these datasets were found damaged, as in " in the shard a.h5"."""
+        return ""
+
+    def verify_rest(self) -> None:
+        """Raise an error unless the whole is sound, given that each dataset is."""
+        return
+
+    # The members from here on only save time or memory.
+
+    permuted: Mapping[int | None, Permuted] = MappingProxyType({})  # by the dataset's id
+    can_round: bool = False
+
+    def read_as_bfloat16(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
+        """Like `read_into`, but round whole datasets of float32. It is called only if `can_round`.
+
+        It also returns the ids of the datasets in which a value overflowed.
+        """
+        raise AssertionError("this reader cannot round")
+
+    def read_new(
+        self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
+    ) -> tuple[list[Any], list[int]]:
+        """A DLPack capsule for each dataset, which may be mapped if `mmap`, and the damaged ids."""
+        from .capsules import address_of  # ctypes is slow to import
+
+        capsules = _core.allocate([(node.dtype, node.shape) for node in nodes])
+        pairs = zip(nodes, capsules, strict=True)
+        requests = [(node.id, 0, node.nbytes, address_of(capsule)) for node, capsule in pairs]
+        return capsules, self.read_into(requests, options)
+
+
+class Wrapper(Reader):
+    """A view of another reader. As it is, it changes nothing.
+
+    `nodes` starts as a copy of the inner reader's, and `stored` has the originals by id. To make a
+    view, derive a class that does two things:
+
+    1. Its constructor edits the copies. A dataset whose bytes change gets `data = None`, and loses
+       the attributes that describe its memory (`LAYOUT`). A new node gets an id that is not in
+       `stored`, and a place in `nodes` before its parent.
+    2. Its `read_into` serves the datasets that it changed or made, from bytes that it asks of
+       `super().read_into`, and passes the other requests on. It reports damage under the id that it
+       was asked for.
+
+    Then `File(f, TheView(reader_for(f)))` serves whatever takes a `File`. The inner reader's
+    shortcuts are not passed on, so no read can get around `read_into`.
+    """
+
+    def __init__(self, inner: Reader) -> None:
+        self.inner, self.facts = inner, inner.facts
+        self.stored = {node.id: node for node in inner.nodes}
+        copies: dict[Node, Node] = {}
+        for node in inner.nodes:
+            below = node.children and {name: copies[each] for name, each in node.children.items()}
+            children = None if below is None else dict(below)
+            copies[node] = Node(
+                node.attrs, children, node.dtype, node.shape, node.nbytes, node.data
+            )
+            copies[node].id = node.id
+        self.nodes = list(copies.values())
+
+    def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
+        return self.inner.read_into(requests, options)
+
+    def require(self, nodes: Iterable[Node] | None = None) -> None:
+        ids = {None} if nodes is None else {node.id for node in nodes}
+        # A new dataset may be made of any of the stored ones.
+        self.inner.require([self.stored[i] for i in ids] if ids <= self.stored.keys() else None)
+
+    def culprits(self, ids: Iterable[int]) -> str:
+        return self.inner.culprits([each for each in ids if each in self.stored])
+
+    def verify_rest(self) -> None:
+        self.inner.verify_rest()

@@ -1,0 +1,68 @@
+"""Makes one reader of another library's file, or of an index and its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._errors import FormatError, LimitError, naming
+from .._file import grammar
+from .._file.notes import Notes
+from .._storage import streams
+from . import encoding, indexes
+from .blobs import Part
+from .described import Contents
+from .pickles.resolver import Resolver
+from .reader import FormatReader
+
+Parser = Callable[[Part, Resolver], Contents]
+
+# How many bytes of tensors a file may stand for, by compression or by expanded views: a multiple of
+# its size, and a number of bytes beyond that. The last is the remedy.
+_IN_MEMORY = 100, 128 << 20, "make a checkpoint of it with `portackpt convert` first"
+_IN_PIECES = 1100, 256 << 20, "read it with its own library and pass that to portackpt.save"
+
+
+class Opening:
+    """The shards of one index share their limits and their notes."""
+
+    def __init__(self, parser_of: Callable[[Part], Parser | None], in_pieces: bool) -> None:
+        self._parser_of, self._growth = parser_of, _IN_PIECES if in_pieces else _IN_MEMORY
+        self._resolver = Resolver(Notes())
+        self._parts: list[Part] = []
+
+    def file(self, part: Part, parser: Parser | None) -> FormatReader:
+        return self._reader(self._parse(part, parser))
+
+    def index(self, f: streams.FileLike, part: Part) -> FormatReader:
+        self._resolver.allow(part.size)
+        return self._reader(indexes.read(f, part, self._shard, self._resolver.notes))
+
+    def _reader(self, contents: Contents) -> FormatReader:
+        nodes, views = encoding.nodes_of(contents, self._resolver)
+        self._check_growth(sum(node.nbytes for node in nodes if node.is_dense))
+        encoding.finish(nodes)
+        grammar.check(nodes)
+        return FormatReader(nodes, views, self._parts, self._resolver.notes.lines())
+
+    def _shard(self, location: str, name: str) -> Contents:
+        with naming(name):
+            part = Part(streams.open_source(location), name, location)
+            tree, metadata = self._parse(part, self._parser_of(part))
+            return Contents(self._resolver.value(tree), metadata)
+
+    def _parse(self, part: Part, parser: Parser | None) -> Contents:
+        if parser is None:
+            raise FormatError(
+                "expected a safetensors or torch file, but this is neither",
+                "if it is a Git LFS pointer, run `git lfs pull`, or else download it again",
+            )
+        self._parts.append(part)
+        self._check_growth(sum(blob.size for p in self._parts for blob in p.members.values()))
+        return parser(part, self._resolver)
+
+    def _check_growth(self, total: int) -> None:
+        size, (factor, free, remedy) = sum(part.size for part in self._parts), self._growth
+        if total > factor * size + free:
+            raise LimitError(
+                f"its {size:,} bytes expand to {total:,} bytes", f"if that is meant, {remedy}"
+            )
