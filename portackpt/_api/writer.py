@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._engine.encode import Encoder, Pass
+from .._engine.encode import Encoder, SavePhase
 from .._errors import MismatchError, UnsupportedError, naming
 from .._file import names
 from .._file.node import TENSORS, Node, datasets_under
@@ -68,7 +68,7 @@ class Writer:
             steps = self._free_steps(path)
             holder, encoder = Node({}, {}), Encoder()
             encoder.link(holder, steps[-1], value, "/".join(steps))
-            if encoder.agenda.drop(Pass.OPTIMIZERS):
+            if encoder.agenda.drop(SavePhase.OPTIMIZERS):
                 raise UnsupportedError(f"{path} holds an optimizer, which needs `save` to bind it")
             self._finish(encoder, holder)
         self._write(holder)

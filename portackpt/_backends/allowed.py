@@ -1,8 +1,8 @@
 """What a file may name without `trusted`. Every entry is spelled out; no prefix admits anything.
 
 An entry must be harmless whatever it is called with, and with any attributes that its kind's
-`screen` lets through. Before adding one, read its code for getattr and setattr with a name that is
-data.
+`validate` lets through. Before adding one, read its code for getattr and setattr with a name that
+is data.
 """
 
 from __future__ import annotations
@@ -84,7 +84,7 @@ DEFAULT.homes = {
     f"{module}.{name}": f"{module}:{name}" for module in _NAMES for name in _NAMES[module].split()
 }
 
-# These may only be rebuilt. Called, they would make an object that has not been screened.
+# These may only be rebuilt. Called, they would make an object that has not been validated.
 DEFAULT.never_called = ("torch.nn.ParameterDict", "torch.nn.utils.")
 # Some of torch's own modules run source code when they are rebuilt.
 DEFAULT.closed = ("torch",)

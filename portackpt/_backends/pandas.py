@@ -341,7 +341,9 @@ class Table(Kind):
         self, name: str, split: Callable[[Any], Fields], join: Callable[[Fields], Any]
     ) -> None:
         self.name, self._split, self._join = name, split, join
-        self.opaque = name == "pandas_scalar"  # otherwise an attribute never gets to `line_up`
+        self.opaque = (
+            name == "pandas_scalar"
+        )
 
     def class_of(self, obj: Any) -> type | None:
         return None
@@ -415,7 +417,9 @@ class Table(Kind):
     def assign(self, obj: Any, saved: Any) -> None:
         obj.__setstate__(saved.__getstate__())
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(
+        self, matcher: Matcher, site: Site
+    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """As an attribute it is like an array: restored if it has the saved shape, or is empty."""
         entry: Any = site.entry
         if entry.type == self.name and entry.is_whole:

@@ -77,10 +77,10 @@ class Reseeding:
     def state(self, name: str, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         """For the state dict of a generator of Python's, NumPy's or torch's."""
         if "seed" in own:
-            from .torch import streams
+            from .torch import rng
 
             is_shared = own["seed"] == saved["seed"]
-            return saved if is_shared else streams.seeded_state(own["device"], self.seed(name))
+            return saved if is_shared else rng.seeded_state(own["device"], self.seed(name))
         # After a rollback, this rank's stream is ahead of the saved one.
         if _leads_to(own, saved, self._marks) or _leads_to(saved, own, []):
             return saved

@@ -54,9 +54,9 @@ def set_global_streams(state: dict[str, Any], reseeding: Reseeding | None) -> No
     if "torch" in state and registry.lacking("torch"):
         warn("torch's random streams were not restored, since it is not installed")
     elif "torch" in state:
-        from .torch import streams
+        from .torch import rng
 
-        streams.set_global_state(state, reseeding)
+        rng.set_global_state(state, reseeding)
 
 
 class RNG:
@@ -92,9 +92,9 @@ class RNG:
         importlib.import_module("numpy.random")  # not above, since `inspect` has no time for that
         state = _host_states()
         if sys.modules.get("torch"):  # or else nothing has drawn from its streams, or seeded them
-            from .torch import streams
+            from .torch import rng
 
-            state.update(streams.global_state())
+            state.update(rng.global_state())
         return state
 
     def load_state_dict(self, state: dict[str, Any] | RNG) -> None:

@@ -109,17 +109,17 @@ def construct(module: Any) -> None:
 class ModelConfig(Object):
     is_config = True
 
-    def vet(self, obj: Any) -> None:
+    def sanitize(self, obj: Any) -> None:
         _drop_unsafe_aliases(obj)
-        vet(obj)
+        sanitize(obj)
 
     def comes_with_package(self, cls: type) -> bool:
         return True
 
 
-def vet(obj: Any) -> None:
+def sanitize(obj: Any) -> None:
     """Replace any kernel that a file names, and that is not on this machine, by the plain one."""
-    _vet_attributes(vars(obj))
+    _sanitize_attributes(vars(obj))
     # With this flag on, the next train() or eval() would fetch kernels. from_pretrained sets it
     # unasked, so there is no warning.
     if _is_model(obj):
@@ -127,7 +127,7 @@ def vet(obj: Any) -> None:
     # A layer reads the kernel's name from whatever it holds as its config, of any class.
     config = vars(obj).get("config")
     if _is_theirs(type(obj)) and hasattr(config, "__dict__") and not isinstance(config, type):
-        _vet_attributes(vars(config))
+        _sanitize_attributes(vars(config))
 
 
 def _drop_unsafe_aliases(config: Any) -> None:
@@ -147,7 +147,7 @@ def _drop_unsafe_aliases(config: Any) -> None:
         vars(config)["attribute_map"] = kept
 
 
-def _vet_attributes(attributes: dict[str, Any]) -> None:
+def _sanitize_attributes(attributes: dict[str, Any]) -> None:
     for name, local in _LOCAL_KERNELS.items():
         value = attributes.get(name)
         if (value is None or type(value) is str) and value in local:

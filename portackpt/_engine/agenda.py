@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 S = TypeVar("S", bound=int)
 
 
-class Turn(enum.IntEnum):
+class MatchPhase(enum.IntEnum):
     """The stages of matching."""
 
     TREE = enum.auto()  # what the caller gave

@@ -79,8 +79,8 @@ class Decoder:
         built, self._built = self._built, []
         for entry, kind, cls, parts, made in built:
             try:
-                kind.screen(cls, parts)
-                kind.vet(made)
+                kind.validate(cls, parts)
+                kind.sanitize(made)
             except Unstorable as error:
                 raise refusals.failed(entry.stored, entry.path, error) from error
         for entry, kind, _, _, made in built:
@@ -215,9 +215,9 @@ class Decoder:
                 if name in values and not isinstance(values[name], expected):
                     shown = name if values is parts.items else f".{name}"
                     raise TypeError(f"its {shown!r} is a {type(values[name]).__name__}")
-        kind.screen(cls, parts)
+        kind.validate(cls, parts)
         made = kind.build(cls, blank, parts)
-        kind.vet(made)
+        kind.sanitize(made)
         self._built.append((entry, kind, cls, parts, made))
         if not kind.shows_state:
             inside = itertools.chain(parts.items.values(), parts.extras.values())

@@ -36,7 +36,7 @@ class Markers(enum.IntEnum):
     ANY = enum.auto()
 
 
-class Pass(enum.IntEnum):
+class SavePhase(enum.IntEnum):
     """What is stored after the first pass over the tree."""
 
     OPTIMIZERS = enum.auto()  # their state, now that each parameter has its paths
@@ -54,7 +54,7 @@ def is_record(node: Node) -> bool:
 class Encoder:
     def __init__(self, exclude: str | Iterable[str] = ()) -> None:
         self.exclusion = Exclusion(exclude)
-        self.agenda = Agenda[Pass]()
+        self.agenda = Agenda[SavePhase]()
         self.root = Node({}, {})
         self.is_hidden = False  # no path leads to what is stored now
         self.holder: Any = None  # whose attributes are stored now, if `restore` looks at them
@@ -78,7 +78,7 @@ class Encoder:
         self.link(root, VALUE, obj, "")
         top = root.get(VALUE)
         root = self.root = root if top is None or top.is_leaf else top
-        self.agenda.run(until=Pass.OPTIMIZERS)
+        self.agenda.run(until=SavePhase.OPTIMIZERS)
         self.add_metadata(root, metadata)
         self.finish(root)
         return root
@@ -239,15 +239,15 @@ class Encoder:
             self._state_values[path] = obj
         return encode(obj)
 
-    def screen(self, kind: Kind, obj: Any, parts: Parts) -> None:
+    def validate(self, kind: Kind, obj: Any, parts: Parts) -> None:
         """Nothing is saved that `load` would refuse."""
-        kind.screen(type(obj), parts)
+        kind.validate(type(obj), parts)
 
     def parts(self, kind: Kind, obj: Any, path: str) -> Node:
         """An object as what `split` gives."""
         parts = kind.split(obj)
         if type(obj) is not dict:
-            self.screen(kind, obj, parts)
+            self.validate(kind, obj, parts)
         if kind.name in ("set", "frozenset"):
             self._key_limits.check(parts.items.values(), path)
         if packed := self._packed(kind, obj, parts):
@@ -339,4 +339,4 @@ class Encoder:
             self.fill(group, parts, paths.join(path, OBJECT))
             self.holder = None
 
-        self.agenda.add(Pass.PARTS if as_holder else Pass.OTHER_PARTS, add)
+        self.agenda.add(SavePhase.PARTS if as_holder else SavePhase.OTHER_PARTS, add)

@@ -12,7 +12,7 @@ from .._file import atoms, paths
 from .._file.entry import Entry
 from .._file.node import WITHHELD
 from . import registry, trust
-from .agenda import Turn
+from .agenda import MatchPhase
 from .kind import Kind
 from .leaf import Leaf
 from .plan import Replace
@@ -109,7 +109,7 @@ def _staying(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> Iterator
             matcher.let_go(found, child, below.path)
             continue
         if found:
-            matcher.agenda.add(Turn.TREE, matcher.match, below)
+            matcher.agenda.add(MatchPhase.TREE, matcher.match, below)
         # An array that gets new memory is not held on to.
         is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
         yield name, None if is_let_go else child

@@ -166,10 +166,10 @@ class Kind:
         if cls := self.class_of(obj):
             allowed.admit(cls)
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         """Raises Unstorable unless an object of `cls` may be built from a stranger's parts."""
 
-    def vet(self, obj: Any) -> None:
+    def sanitize(self, obj: Any) -> None:
         """Called on an object that has just been given a stranger's parts."""
 
     # Restoring.
@@ -178,7 +178,9 @@ class Kind:
         """Plan how `site.obj` gets what the file has for it."""
         matcher.match_children(self, site)
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(
+        self, matcher: Matcher, site: Site
+    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """The name, key and value of each child that is state, and what the file has for it."""
         children = list(self.children(site.obj))
         for name, (key, child) in zip(self.names([k for k, _ in children]), children, strict=True):

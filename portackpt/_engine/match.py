@@ -13,7 +13,7 @@ from .._file.node import WITHHELD, Node
 from .._file.renaming import Renaming
 from .._file.selection import Selection
 from . import in_place, registry
-from .agenda import Agenda, Turn
+from .agenda import Agenda, MatchPhase
 from .coverage import Coverage, is_unit
 from .decode import Decoder
 from .findings import Findings, describe, how_to_replace
@@ -21,7 +21,7 @@ from .kind import Kind, Role
 from .leaf import Leaf
 from .match_arrays import ArrayMatcher
 from .placement import Placement
-from .plan import LoadState, Plan, Replace, Stage
+from .plan import LoadPhase, LoadState, Plan, Replace
 from .reading import Options
 from .site import Site, Slot
 from .survey import Existing
@@ -56,7 +56,7 @@ class Matcher:
         self.objects: dict[Node, Any] = {}  # saved ones, and the target's that they are restored to
         self.findings = Findings(self.file.name, strict, selection)
         self.coverage = Coverage(self.findings)
-        self.agenda = Agenda[Turn]()
+        self.agenda = Agenda[MatchPhase]()
         self.arrays = ArrayMatcher(self)
         self.done: set[int] = set()  # the ids of the stateful objects that are restored
         self.kept: dict[int, Node] = {}  # what each object that is filled in place gets, by its id
@@ -156,7 +156,7 @@ class Matcher:
 
     def enter(self, kind: Kind, site: Site) -> None:
         if len(self._above) % _DEEP == _DEEP - 1:  # go on from the agenda, to spare the stack
-            self.agenda.add(Turn.TREE, self._enter_below, kind, site, set(self._above))
+            self.agenda.add(MatchPhase.TREE, self._enter_below, kind, site, set(self._above))
         else:
             self._enter(kind, site)
 
@@ -173,7 +173,7 @@ class Matcher:
         self.coverage.enter(site.entry)
         self._entered.add(id(site.obj))
         self._above.add(id(site.obj))
-        for name, key, child, entry in kind.line_up(self, site):
+        for name, key, child, entry in kind.pair_children(self, site):
             # A function that the file lacks was never state.
             if entry or not site.entry or not callable(child) or holds_state(child):
                 self.match(site.child(kind, name, key, child, entry))
@@ -234,7 +234,7 @@ class Matcher:
 
     def load(
         self,
-        stage: Stage,
+        stage: LoadPhase,
         entries: dict[Any, Entry],
         load: Callable[[dict[Any, Any]], object],
         check: Callable[[dict[Any, Any]], object] | None = None,

@@ -10,7 +10,7 @@ from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
 from . import registry
-from .agenda import Turn
+from .agenda import MatchPhase
 from .findings import TAKE_SHAPE, describe
 from .leaf import META, Fill, Leaf
 from .overflow import Conversion
@@ -47,7 +47,7 @@ class ArrayMatcher:
         if site.is_given or site.slot is None:
             self._match_in_place(leaf, site)
         elif leaf.mutable or site.as_attribute:
-            self._matcher.agenda.add(Turn.HELD_ARRAYS, self._match_held, leaf, site)
+            self._matcher.agenda.add(MatchPhase.HELD_ARRAYS, self._match_held, leaf, site)
         else:
             self._matcher.replace(site)
 

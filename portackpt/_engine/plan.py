@@ -38,7 +38,7 @@ class Replace(NamedTuple):
         return self.convert(saved) if self.convert else saved
 
 
-class Stage(enum.IntEnum):
+class LoadPhase(enum.IntEnum):
     """When load code runs. Random streams are last, since the others may draw from them."""
 
     FIRST = enum.auto()  # before arrays are moved and filled
@@ -49,13 +49,13 @@ class Stage(enum.IntEnum):
     GENERATORS = enum.auto()
 
 
-_OF_OBJECTS = (Stage.TRAINERS, Stage.STATEFUL)
+_OF_OBJECTS = (LoadPhase.TRAINERS, LoadPhase.STATEFUL)
 
 
 class LoadState(NamedTuple):
     """Code that is given values. With a decoder of its own, it alone has their memory."""
 
-    stage: Stage
+    stage: LoadPhase
     entries: dict[Any, Entry]
     decoder: Decoder
     load: Callable[[dict[Any, Any]], object]
@@ -131,7 +131,7 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
         if scanned and file.advance and file.verifies:
             file.advance(_size(late & scanned))
         with changing_target(file.name):
-            _load(queue, Stage.FIRST)
+            _load(queue, LoadPhase.FIRST)
             put_all((step.slot, None) for step in waiting)
             if move:
                 move()
@@ -144,17 +144,17 @@ def execute(plan: Plan, move: Callable[[], object] | None, progress: Progress) -
                 values.read()
                 made.update((step, step.value(values)) for step in waiting)
             _put(plan.replacements, made)
-            if queue and queue[-1][0].stage is Stage.MODULES:
+            if queue and queue[-1][0].stage is LoadPhase.MODULES:
                 put_back = keeping.keep(plan.attributes, set(map(id, made.values())))
-                _load(queue, Stage.MODULES)
+                _load(queue, LoadPhase.MODULES)
                 _fill_attributes_again(plan)
                 put_back()
             # Load code may clear a container of the tree, and then refill it from itself.
             has_load_code = any(step.stage in _OF_OBJECTS for step, _ in queue)
-            _load(queue, Stage.STATEFUL)
+            _load(queue, LoadPhase.STATEFUL)
             if has_load_code:
                 _put(plan.replacements, made)
-            _load(queue, Stage.GENERATORS)
+            _load(queue, LoadPhase.GENERATORS)
 
 
 def _put(steps: list[Replace], made: dict[Replace, Any]) -> None:
@@ -204,7 +204,7 @@ def _state(step: LoadState) -> dict[Any, Any]:
     return state
 
 
-def _load(queue: list[tuple[LoadState, Any]], until: Stage) -> None:
+def _load(queue: list[tuple[LoadState, Any]], until: LoadPhase) -> None:
     """Run the steps at the end of the queue."""
     while queue and queue[-1][0].stage <= until:
         step, state = queue.pop()

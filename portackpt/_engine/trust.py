@@ -151,7 +151,7 @@ class Trust:
         if _package(name := full_name(cls)) not in DEFAULT.closed:
             self._held.update(dict.fromkeys((name, f"__main__.{cls.__qualname__}"), cls))
 
-    def admit_later(self, cls: type, others: Callable[[type], Iterable[type]]) -> None:
+    def allow_later(self, cls: type, others: Callable[[type], Iterable[type]]) -> None:
         """For the classes that go with `cls`, which take time to find and which few files name."""
         self._later[cls] = others
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _core
 from .._engine import registry
-from .._engine.encode import Encoder, Pass
+from .._engine.encode import Encoder, SavePhase
 from .._engine.kind import Atom, Kind, Parts
 from .._file import atoms, dtypes, paths, strides
 from .._file.node import TENSORS, VALUE, Node
@@ -33,7 +33,7 @@ class _Encoder(Encoder):
         self._resolver = resolver
         self._constants: dict[int, tuple[Node, Any]] = {}
         self._tensors: dict[View | Composite, Node] = {}
-        self.agenda.add(Pass.END, self._note_overlaps)
+        self.agenda.add(SavePhase.END, self._note_overlaps)
 
     def link(self, group: Node, name: str, obj: Any, path: str) -> None:
         self._resolver.spend(1)
@@ -79,7 +79,9 @@ class _Encoder(Encoder):
             node = Node(attrs, {}, data=node)
             above, _, name = (path or VALUE).rpartition("/")
             home = paths.join(paths.join(above, TENSORS), name)
-            self.agenda.add(Pass.PARTS, self.fill, node, Parts(tensor.attributes, extras), home)
+            self.agenda.add(
+                SavePhase.PARTS, self.fill, node, Parts(tensor.attributes, extras), home
+            )
         return self.remember(tensor, node, path)
 
     def _values(self, tensor: Tensor, flags: dict[str, Any]) -> Node:

@@ -197,8 +197,10 @@ class Pytree(Kind):
                 _compare_static(matcher, saved, site)
             matcher.enter(self, site)
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
-        for name, key, child, found in super().line_up(matcher, site):
+    def pair_children(
+        self, matcher: Matcher, site: Site
+    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+        for name, key, child, found in super().pair_children(matcher, site):
             # An NNX state has integer keys where its module has positions.
             entry = found or (site.entry.child(f"@{name}") if site.entry else None)
             below = site.child(self, name, key, child, entry)

@@ -24,7 +24,7 @@ from ..._file.node import Node
 from ..._file.pieces import pieces
 from ..._file.writer import InMemory, Streamed
 from . import views
-from .records import OTHER
+from .structs import OTHER
 
 Array = np.ndarray[Any, Any]
 

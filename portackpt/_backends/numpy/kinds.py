@@ -11,7 +11,7 @@ from ..._engine.kind import Kind, Unstorable
 from ..python.generators import Generator
 from ..rng import checked_numpy_state
 from .arrays import ARRAYS, SCALAR
-from .records import DTYPE, OTHER
+from .structs import DTYPE, OTHER
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 

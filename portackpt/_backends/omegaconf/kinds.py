@@ -155,7 +155,7 @@ class Config(Kind):
     def admit(self, allowed: trust.Trust, obj: Any) -> None:
         """Lets a file name the classes of a config that the target holds."""
         super().admit(allowed, obj)
-        # A config that is stored as an `object` is not screened for resolvers. It names
+        # A config that is stored as an `object` is not checked for resolvers. It names
         # `typing.Any`, so a caller who has chosen to restore one has trusted that.
         admits_nodes = allowed.find("typing.Any", as_value=True) is not None
         for _, node in nodes_in(place_of(obj)[0]):
@@ -197,7 +197,9 @@ class Config(Kind):
             if held.issuperset(hazards_in(entry, survey)):
                 del survey.names[self._permit]
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(
+        self, matcher: Matcher, site: Site
+    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """As an attribute it is a setting: compared, and taken only on request."""
         entry: Any = site.entry
         if entry.type == "object" and not (matcher.takes_attributes and may_call(entry)):

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._engine import registry
-from ..._engine.agenda import Turn
+from ..._engine.agenda import MatchPhase
 from ..._engine.coverage import is_stateful, is_unit
 from ..._engine.findings import NOTHING, TAKE_SHAPE, describe
 from ..._engine.kind import Kind
 from ..._engine.leaf import Leaf
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site, Slot
 from ..._engine.walk import admit_all, holds_only_data, holds_state, walk
 from ..._file import atoms, names, paths
@@ -26,7 +26,7 @@ from ..._file.entry import Entry
 from ..._file.node import OBJECT, WITHHELD, holds_arrays
 from . import context, policy, settings, taking
 from .class_code import Attribute
-from .methods import admit_helpers
+from .methods import allow_helpers
 from .objects import Object, own_attributes
 from .policy import Verdict
 
@@ -41,7 +41,7 @@ def match_all(
 ) -> None:
     """`values` has the owner's attributes by their keys, and `saved` the file's by their names."""
     matcher.coverage.attributes += saved.values()
-    admit_helpers(matcher.trust, type(owner.obj))
+    allow_helpers(matcher.trust, type(owner.obj))
     above = owner.entry or owner.above
     outer = owner.held_as if isinstance(owner.held_as, Attribute) else None
 
@@ -54,11 +54,13 @@ def match_all(
     for key, value in values.items():
         entry = saved.get(names.escape(key))
         if type(value) not in atoms.ENCODERS or not (entry and settings.is_saved(entry, value)):
-            matcher.agenda.add(Turn.ATTRIBUTES, matcher.match, site_for(key, value, entry))
+            matcher.agenda.add(MatchPhase.ATTRIBUTES, matcher.match, site_for(key, value, entry))
     for name, entry in saved.items() if not matcher.keeps_attributes else ():
         key = names.unescape(name)
         if key not in values and key.isidentifier() and key[:2] != "__":
-            matcher.agenda.add(Turn.ATTRIBUTES, _match_late, matcher, site_for(key, None, entry))
+            matcher.agenda.add(
+                MatchPhase.ATTRIBUTES, _match_late, matcher, site_for(key, None, entry)
+            )
 
 
 def _attribute(site: Site) -> Attribute:
@@ -90,13 +92,13 @@ def _match(matcher: Matcher, kind: Kind, site: Site) -> None:
         if entry and hasattr(type(obj), "__array__") and not isinstance(kind, Leaf):
             matcher.findings.lost(site.path, "not stored", describe(obj), _AS_ARRAY)
         elif site.above.is_selected:
-            matcher.agenda.add(Turn.LAST, _report_absent, matcher, site)
+            matcher.agenda.add(MatchPhase.LAST, _report_absent, matcher, site)
     elif isinstance(kind, Leaf) and (entry.is_array or entry.type == "numpy_scalar"):
         _match_array(matcher, site, functools.partial(kind.match, matcher, site))
     elif id(obj) in matcher.done or id(obj) in matcher.kept:
         pass  # it is restored at another path
     elif kind.is_borrowed(site) and not matcher.takes_attributes:
-        matcher.agenda.add(Turn.LAST, _leave_borrowed, matcher, kind, site)
+        matcher.agenda.add(MatchPhase.LAST, _leave_borrowed, matcher, kind, site)
     elif kind.stateful:
         if is_stateful(entry.node) and (kind.opaque or _shows_state(entry)):
             kind.match(matcher, site._replace(as_attribute=None, is_given=True))
@@ -144,7 +146,7 @@ def _match_array(matcher: Matcher, site: Site, restore: Callable[[], None]) -> N
             matcher.coverage.excuse(entry)
             refuse_derived(matcher, site.path, str(name))
 
-    matcher.agenda.add(Turn.HELD_ARRAYS, match)
+    matcher.agenda.add(MatchPhase.HELD_ARRAYS, match)
 
 
 def refuse_derived(matcher: Matcher, path: str, setting: str) -> None:
@@ -257,7 +259,7 @@ def _report_absent(matcher: Matcher, site: Site) -> None:
         and (stale or attribute.is_updated)
     ):
         forget = functools.partial(object.__delattr__, attribute.holder, attribute.name)
-        matcher.load(Stage.FIRST, {}, lambda _: forget(), is_own_code=True)
+        matcher.load(LoadPhase.FIRST, {}, lambda _: forget(), is_own_code=True)
         return
     for path, own in stale:
         if site.is_item and is_lacking:

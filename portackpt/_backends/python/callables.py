@@ -18,7 +18,7 @@ from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
 from ..rng import RNG
-from . import context, screening
+from . import context, validation
 
 CLASSES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
@@ -107,8 +107,8 @@ class Partial(_Bound):
         vars(made).update(parts.extras.get("attributes", {}))
         return made
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+    def validate(self, cls: Any, parts: Parts) -> None:
+        validation.check_attributes(cls, parts.extras.get("attributes", {}))
 
     def instead_of_object(self, parts: Parts) -> Any:
         is_data = isinstance(parts.items.get("function"), (str, dict, type(None)))

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ..._engine import in_place, registry
-from ..._engine.agenda import Turn
+from ..._engine.agenda import MatchPhase
 from ..._engine.decode import Decoder, is_hashable
 from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role, Unstorable, Value
@@ -23,8 +23,8 @@ from ..._file import atoms, flattened, names, paths
 from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, Node, holds_arrays
 from .. import state_dicts
-from . import attributes, context, identity_keys, objects, screening, settings
-from .methods import admit_helpers
+from . import attributes, context, identity_keys, objects, settings, validation
+from .methods import allow_helpers
 
 _Line = tuple[str, Any, Any, Entry | None]
 _NO_STATE = ("reference", "callable", "unsupported")
@@ -63,12 +63,12 @@ class Container(Kind):
             object.__setattr__(obj, "__dict__", obj)
         return obj
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+    def validate(self, cls: Any, parts: Parts) -> None:
+        validation.check_attributes(cls, parts.extras.get("attributes", {}))
         if parts.extras.get("items_are_attributes"):
             if DEFAULT.name_of(cls):
                 raise Unstorable(f"a {cls.__name__} whose items are its attributes")
-            screening.check_attributes(cls, parts.items)
+            validation.check_attributes(cls, parts.items)
 
     def as_data(self) -> Kind:
         return _BuiltIn(self)
@@ -98,8 +98,8 @@ class Container(Kind):
     def _add(self, obj: Any, items: dict[Any, Any]) -> None:
         raise NotImplementedError
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
-        yield from super().line_up(matcher, site)
+    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+        yield from super().pair_children(matcher, site)
         entry = site.entry
         if entry and entry.is_whole and (stored := entry.link(ATTRIBUTES)):
             stored.path = entry.path
@@ -128,8 +128,8 @@ class _BuiltIn(Kind):
     def blank(self, cls: Any) -> Any:
         return self._kind.blank(cls)
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        self._kind.screen(cls, _without_attributes(parts))
+    def validate(self, cls: Any, parts: Parts) -> None:
+        self._kind.validate(cls, _without_attributes(parts))
 
     def instead_of_object(self, parts: Parts) -> Any:
         return self._kind.instead_of_object(parts)
@@ -171,11 +171,11 @@ class Mapping(Container):
         super().admit(allowed, obj)
         if self.base is collections.defaultdict and isinstance(obj.default_factory, type):
             allowed.admit(obj.default_factory)
-            admit_helpers(allowed, obj.default_factory)
+            allow_helpers(allowed, obj.default_factory)
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        super().screen(cls, parts)
-        if "factory" in parts.extras and not screening.is_cheap_factory(parts.extras["factory"]):
+    def validate(self, cls: Any, parts: Parts) -> None:
+        super().validate(cls, parts)
+        if "factory" in parts.extras and not validation.is_cheap_factory(parts.extras["factory"]):
             raise Unstorable(
                 "a defaultdict whose factory may do any amount of work", "store its items in a dict"
             )
@@ -202,10 +202,10 @@ class Mapping(Container):
         else:
             super().match(matcher, site)
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
         """A key that is a parameter or a module waits until that has been matched."""
         waiting = []
-        for name, key, child, entry in super().line_up(matcher, site):
+        for name, key, child, entry in super().pair_children(matcher, site):
             if site.entry and name.startswith("@=") and identity_keys.has_identity(key):
                 waiting.append((name, key, child))
             elif entry or not (site.entry and flattened.is_flattened(matcher.file)):
@@ -213,7 +213,7 @@ class Mapping(Container):
             elif not flattened.leaves_nothing(child):
                 yield name, key, child, site.entry.child(name.removeprefix("@"))
         if waiting:
-            matcher.agenda.add(Turn.KEYS, identity_keys.match, matcher, self, site, waiting)
+            matcher.agenda.add(MatchPhase.KEYS, identity_keys.match, matcher, self, site, waiting)
 
 
 def _field_names(cls: type) -> list[str]:
@@ -287,14 +287,14 @@ class Sequence(Container):
         made = self.build(self.base, self.blank(self.base), Parts(dict(enumerate(items)), {}))
         return decoder.made.setdefault(node, made)
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
         """A named tuple's items are found by their fields."""
         entry, fields = site.entry, _field_names(type(site.obj))
         saved = (
             matcher.file.texts(entry.stored.get(".fields"), entry.path) if entry and fields else []
         )
         is_flattened = entry is not None and flattened.is_flattened(matcher.file)
-        for name, key, child, found in super().line_up(matcher, site):
+        for name, key, child, found in super().pair_children(matcher, site):
             if entry and saved:
                 found = entry.child(str(saved.index(fields[key]))) if fields[key] in saved else None
             if found or not (is_flattened and flattened.leaves_nothing(child)):

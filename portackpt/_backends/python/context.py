@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from ..._engine.encode import Encoder, Markers, Pass
+from ..._engine.encode import Encoder, Markers, SavePhase
 from ..._file import atoms, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
@@ -16,7 +16,9 @@ from ..._file.node import CONTEXT, VALUE, Node, datasets_under
 
 def add_later(encoder: Encoder, node: Node, context: Any, path: str) -> None:
     """What cannot be stored leaves a marker, since `restore` can do without it."""
-    encoder.agenda.add(Pass.PARTS, encoder.link, node, CONTEXT, context, paths.join(path, CONTEXT))
+    encoder.agenda.add(
+        SavePhase.PARTS, encoder.link, node, CONTEXT, context, paths.join(path, CONTEXT)
+    )
 
 
 def _encoded(value: Any) -> Node:

@@ -12,21 +12,21 @@ from ..._engine import registry
 from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site
 from ..._file import paths
 from ..._file.node import Node, malformed
 from ..reseeding import ORIGIN_TYPES, Reseeding, current_rank, note_place
 from ..rng import RNG, note_global_places, python_state, set_global_streams, set_python_state
-from .screening import check_small
 from .stateful import HasState
+from .validation import check_small
 
 _RESEEDING = ".reseeding"  # the key under which `adapt` hands one to `load_state`
 
 
 class Generator(HasState):
     opaque = True
-    stage, role = Stage.GENERATORS, Role.HOST
+    stage, role = LoadPhase.GENERATORS, Role.HOST
     extra_types = MappingProxyType(ORIGIN_TYPES)
 
     def __init__(

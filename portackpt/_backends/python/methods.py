@@ -157,6 +157,6 @@ def _helper_classes(cls: type) -> list[type]:
     return found[1:]
 
 
-def admit_helpers(allowed: Trust, cls: type) -> None:
+def allow_helpers(allowed: Trust, cls: type) -> None:
     """A twin has yet to make some of the objects that the saved one had made."""
-    allowed.admit_later(cls, _helper_classes)
+    allowed.allow_later(cls, _helper_classes)

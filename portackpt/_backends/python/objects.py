@@ -14,17 +14,17 @@ from ..._engine import registry
 from ..._engine.decode import is_hashable
 from ..._engine.kind import Kind, Parts, Unstorable, Value
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import HeldAs, Site
 from ..._engine.trust import Trust
 from ..._engine.walk import admit_all, holds_state, substitute
 from ..._file import names
 from ..._file.entry import Entry
 from ..._file.node import holds_arrays
-from . import screening, settings
+from . import settings, validation
 from .class_code import Attribute
-from .methods import admit_helpers
-from .values import Record
+from .methods import allow_helpers
+from .values import Struct
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
 
@@ -111,7 +111,7 @@ class Object(Kind):
                 set_attribute(blank, name, value)
         return blank
 
-    def vet(self, obj: Any) -> None:
+    def sanitize(self, obj: Any) -> None:
         """A dataclass may have gained fields since the save."""
         if not dataclasses.is_dataclass(obj) or hasattr(obj, "__setstate__"):
             return
@@ -138,17 +138,17 @@ class Object(Kind):
     def put(self, obj: Any, key: Any, value: Any) -> None:
         set_attribute(obj, key, value)
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         state = parts.state if hasattr(cls, "__setstate__") else parts.items
         if isinstance(state, dict):
-            screening.check_attributes(cls, state)
+            validation.check_attributes(cls, state)
 
     def is_transparent(self, obj: Any) -> bool:
         return self.base is not None or dataclasses.is_dataclass(obj)
 
     def admit(self, allowed: Trust, obj: Any) -> None:
         super().admit(allowed, obj)
-        admit_helpers(allowed, type(obj))
+        allow_helpers(allowed, type(obj))
 
     def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
         return Attribute(obj, str(key), outer if isinstance(outer, Attribute) else None)
@@ -204,15 +204,17 @@ class Object(Kind):
         admit_all(matcher.trust, obj)
         matcher.coverage.consume(entry)
         matcher.findings.restored(site.path, entry.path)
-        matcher.load(Stage.STATEFUL, {0: entry}, lambda values: self.assign(obj, values[0]))
+        matcher.load(LoadPhase.STATEFUL, {0: entry}, lambda values: self.assign(obj, values[0]))
 
-    def line_up(self, matcher: Matcher, site: Site) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(
+        self, matcher: Matcher, site: Site
+    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
         """Without the attributes that `__getstate__` leaves out, and with those made late."""
-        for name, key, child, entry in super().line_up(matcher, site):
+        for name, key, child, entry in super().pair_children(matcher, site):
             if entry or not site.entry or not self._is_transient(site.obj, key):
                 yield name, key, child, entry
         own = own_attributes(site.obj)
-        admit_helpers(matcher.trust, type(site.obj))
+        allow_helpers(matcher.trust, type(site.obj))
         for name, entry in site.entry.children.items() if site.entry else ():
             key = names.unescape(name)
             if key in own or not Attribute(site.obj, key).is_late:
@@ -257,8 +259,8 @@ class Enum(Value):
     def comes_with_package(self, cls: type) -> bool:
         return True
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        screening.check_small(parts.items.get("value"))
+    def validate(self, cls: Any, parts: Parts) -> None:
+        validation.check_small(parts.items.get("value"))
 
 
 class ScalarSubclass(Value):
@@ -285,8 +287,8 @@ class ScalarSubclass(Value):
     def as_data(self) -> Kind:
         return _ITS_VALUE
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        screening.check_attributes(cls, parts.extras.get("attributes", {}))
+    def validate(self, cls: Any, parts: Parts) -> None:
+        validation.check_attributes(cls, parts.extras.get("attributes", {}))
 
 
 class UserContainer(Object):
@@ -330,7 +332,7 @@ class Registered(Value):
         matcher.replace(site)  # it can only be made anew
 
 
-_ITS_VALUE = Record("value", None, vars, lambda value: value)
+_ITS_VALUE = Struct("value", None, vars, lambda value: value)
 OBJECT = Object()
 ENUM = Enum()
 SCALAR_SUBCLASS = ScalarSubclass()

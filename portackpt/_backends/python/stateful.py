@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._engine import registry, trust
-from ..._engine.agenda import Turn
+from ..._engine.agenda import MatchPhase
 from ..._engine.encode import Encoder, Markers
 from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._engine.walk import walk
@@ -20,14 +20,14 @@ from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
 from ..state_dicts import has_own_design
-from . import screening
+from . import validation
 from .comparison import Comparison
 from .objects import Object
 
 
 class HasState(Kind):
     stateful = True
-    stage, role = Stage.STATEFUL, Role.FREE
+    stage, role = LoadPhase.STATEFUL, Role.FREE
 
     def state(self, obj: Any) -> Any:
         return obj.state_dict()
@@ -46,7 +46,7 @@ class HasState(Kind):
     def check_state(self, obj: Any, state: Any) -> None:
         """Raises Unstorable. Load code may well take a stranger's state as its attributes."""
         if isinstance(state, dict):
-            screening.check_attributes(type(obj), state)
+            validation.check_attributes(type(obj), state)
 
     def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
         """A function that edits the saved state before the object gets it, or None."""
@@ -73,7 +73,7 @@ class HasState(Kind):
             if _is_object(entry):
                 matcher.objects[entry.node] = site.obj
             matcher.findings.restored(site.path, entry.path)
-            matcher.agenda.add(Turn.LAST, self._plan, matcher, site, entry)
+            matcher.agenda.add(MatchPhase.LAST, self._plan, matcher, site, entry)
 
     def _plan(self, matcher: Matcher, site: Site, entry: Entry) -> None:
         saved = entry.contents
@@ -105,7 +105,7 @@ class HasState(Kind):
         load = functools.partial(self._give, site.obj, kept, self.adapt(matcher, site, current))
         check = functools.partial(self._check, site.obj, entry.path)
         state = Entry(entry.file, edited, entry.path, saved.record)
-        stage = Stage.TRAINERS if comparison.has_optimizer else self.stage
+        stage = LoadPhase.TRAINERS if comparison.has_optimizer else self.stage
         decoder = matcher.load(stage, {VALUE: state}, load, check, max(self.role, Role.EXACT))
         for node, device in comparison.devices.items():
             decoder.arrays.overrides[node]["device"] = device

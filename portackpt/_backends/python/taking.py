@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..._engine import in_place, registry
-from ..._engine.agenda import Turn
+from ..._engine.agenda import MatchPhase
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site
 from ..._file import paths
 from ..._file.descriptions import describe_node
@@ -69,13 +69,13 @@ def take(matcher: Matcher, site: Site) -> None:
         site = site._replace(slot=in_place.contents_of(site.obj))
     matcher.replace(site)
     if site.beside is not None:
-        matcher.agenda.add(Turn.LAST, _put_beside, matcher, site._replace(obj=None))
+        matcher.agenda.add(MatchPhase.LAST, _put_beside, matcher, site._replace(obj=None))
     if (
         held_as and matcher.takes_attributes
     ):  # a setting may name code, such as a kernel to download
         holder = held_as.holder
-        vet = registry.kind_of(holder).vet
-        matcher.load(Stage.OPTIMIZERS, {}, lambda _: vet(holder), is_own_code=True)
+        sanitize = registry.kind_of(holder).sanitize
+        matcher.load(LoadPhase.OPTIMIZERS, {}, lambda _: sanitize(holder), is_own_code=True)
 
 
 def _put_beside(matcher: Matcher, site: Site) -> None:

@@ -28,7 +28,7 @@ class Plain(Atom):
     name = "plain"
 
 
-class Record(Value):
+class Struct(Value):
     """A value that is rebuilt from named fields. One that `is_shared` keeps its identity."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Record(Value):
     def is_stored_once(self, parts: Parts) -> bool:
         return self._is_shared
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         for name in self.item_types:
             value = parts.items.get(name)
             if isinstance(value, int) and value.bit_length() > MOST_BITS:
@@ -80,7 +80,7 @@ def _path(pure: type, concrete: type, native: bool) -> list[Kind]:
     """A concrete path of another operating system can only come back as a pure one."""
     flavour = pure.__name__.removeprefix("Pure").removesuffix("Path").lower()
     return [
-        Record(name, cls, lambda path: {"text": str(path)}, lambda text, make=make: make(text))
+        Struct(name, cls, lambda path: {"text": str(path)}, lambda text, make=make: make(text))
         for name, cls, make in [
             (f"pure_{flavour}_path", pure, pure),
             (f"{flavour}_path", concrete, concrete if native else pure),
@@ -111,9 +111,9 @@ _INTEGERS = {
 PLAIN, PLAIN_CLASSES = Plain(), tuple(atoms.ENCODERS)
 
 KINDS: list[Kind] = [
-    Record("range", range, _STEPS, lambda start, stop, step: range(start, stop, step), _INTEGERS),
-    Record("slice", slice, _STEPS, lambda start, stop, step: slice(start, stop, step)),
-    Record(
+    Struct("range", range, _STEPS, lambda start, stop, step: range(start, stop, step), _INTEGERS),
+    Struct("slice", slice, _STEPS, lambda start, stop, step: slice(start, stop, step)),
+    Struct(
         "bytearray",
         bytearray,
         lambda b: {"bytes": bytes(b)},
@@ -123,33 +123,33 @@ KINDS: list[Kind] = [
     ),
     *_path(pathlib.PurePosixPath, pathlib.PosixPath, os.name != "nt"),
     *_path(pathlib.PureWindowsPath, pathlib.WindowsPath, os.name == "nt"),
-    Record("datetime", dt.datetime, _fields(*_DATE, *_TIME), dt.datetime, _INTEGERS),
-    Record("date", dt.date, _fields(*_DATE), dt.date, _INTEGERS),
-    Record("time", dt.time, _fields(*_TIME), dt.time, _INTEGERS),
-    Record("timedelta", dt.timedelta, _fields(*_SPAN), dt.timedelta, _INTEGERS),
-    Record(
+    Struct("datetime", dt.datetime, _fields(*_DATE, *_TIME), dt.datetime, _INTEGERS),
+    Struct("date", dt.date, _fields(*_DATE), dt.date, _INTEGERS),
+    Struct("time", dt.time, _fields(*_TIME), dt.time, _INTEGERS),
+    Struct("timedelta", dt.timedelta, _fields(*_SPAN), dt.timedelta, _INTEGERS),
+    Struct(
         "timezone",
         dt.timezone,
         _timezone,
         lambda offset, name: dt.timezone(offset) if name is None else dt.timezone(offset, name),
     ),
-    Record("zoneinfo", zoneinfo.ZoneInfo, _zone_key, zoneinfo.ZoneInfo, {"key": str}),
-    Record(
+    Struct("zoneinfo", zoneinfo.ZoneInfo, _zone_key, zoneinfo.ZoneInfo, {"key": str}),
+    Struct(
         "decimal",
         decimal.Decimal,
         lambda d: {"value": str(d)},
         lambda value: decimal.Decimal(value),
         {"value": str},
     ),
-    Record(
+    Struct(
         "fraction",
         fractions.Fraction,
         _fields("numerator", "denominator"),
         lambda numerator, denominator: fractions.Fraction(int(numerator), int(denominator)),
         dict.fromkeys(("numerator", "denominator"), numbers.Integral),
     ),
-    Record("uuid", uuid.UUID, _fields("hex"), lambda hex: uuid.UUID(hex), {"hex": str}),
-    Record(
+    Struct("uuid", uuid.UUID, _fields("hex"), lambda hex: uuid.UUID(hex), {"hex": str}),
+    Struct(
         "pattern",
         re.Pattern,
         _fields("pattern", "flags"),

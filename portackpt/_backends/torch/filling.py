@@ -15,7 +15,7 @@ from ..._engine import registry
 from ..._engine.decode import Decoder
 from ..._engine.leaf import CPU, Fill
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._errors import UnsupportedError
 from ..._file import paths
 from ..._file.dtypes import keeps_kind
@@ -144,7 +144,7 @@ def _assign_later(matcher: Matcher, fill: Fill) -> None:
     entry, node = fill.entry, fill.entry.stored
     values = {0: Entry(entry.file, node, entry.path)}
     assign = functools.partial(_assign if node.is_tensor else _adopt, fill.array)
-    decoder = matcher.load(Stage.MODULES, values, assign)
+    decoder = matcher.load(LoadPhase.MODULES, values, assign)
     on_the_cpu(decoder, node)
 
 

@@ -20,7 +20,7 @@ from ..._engine.site import Site
 from ..._engine.walk import walk
 from .. import transformers
 from ..python.callables import Callable
-from ..python.values import Record
+from ..python.values import Struct
 from . import torch_private
 
 
@@ -142,7 +142,7 @@ class LoadHook(Kind):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return cls(parts.items["hook"], parts.items["module"])
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         if isinstance(parts.items["hook"], type):
             # Torch's wrapper would take all of the class's methods as attributes of its own.
             raise Unstorable("a load hook that is a class")
@@ -160,7 +160,7 @@ class Function(Callable):
         return WEIGHT_NORM_HOOK if torch_private.is_weight_norm_hook(obj) else self
 
 
-WEIGHT_NORM_HOOK = Record(
+WEIGHT_NORM_HOOK = Struct(
     "weight_norm_hook",
     None,
     lambda hook: {"name": torch_private.weight_norm_hook_name(hook)},

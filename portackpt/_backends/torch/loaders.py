@@ -15,7 +15,7 @@ from ..._engine import registry
 from ..._engine.encode import Encoder, Markers
 from ..._engine.kind import Kind, Parts
 from ..._engine.match import Matcher
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site
 from ..._errors import warn
 from ..._file import atoms, paths
@@ -101,7 +101,7 @@ class Plain(Sampler):
         super().match_state(matcher, site)
         loader = unwrapped(site.obj)
         if entry.link(".has_workers") and loader.persistent_workers:
-            matcher.load(Stage.STATEFUL, {}, lambda _: _spare_a_seed(loader), is_own_code=True)
+            matcher.load(LoadPhase.STATEFUL, {}, lambda _: _spare_a_seed(loader), is_own_code=True)
 
 
 def _spare_a_seed(loader: Any) -> None:

@@ -34,8 +34,8 @@ class Scheduler(Stateful):
     def comes_with_package(self, cls: type) -> bool:
         return True
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        super().screen(cls, parts)
+    def validate(self, cls: Any, parts: Parts) -> None:
+        super().validate(cls, parts)
         if isinstance(parts.state, dict):
             _check_schedules(cls, parts.state)
 
@@ -130,10 +130,10 @@ def _check_schedules(cls: type, state: Mapping[Any, Any]) -> None:
 
 
 class Scaler(Stateful):
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         if not isinstance(parts.state, dict):
             raise Unstorable("a scaler whose state is not a dict")
-        super().screen(cls, parts)
+        super().validate(cls, parts)
 
 
 SCHEDULER, SCALER = Scheduler("scheduler", Role.EXACT), Scaler("scaler", Role.EXACT)

@@ -10,7 +10,7 @@ from torch import nn
 
 from ... import _core
 from ..._engine import trust
-from ..._engine.encode import Encoder, Pass
+from ..._engine.encode import Encoder, SavePhase
 from ..._engine.exclusion import offer_exclusion
 from ..._engine.kind import Unstorable
 from ..._errors import LimitError, UnsupportedError
@@ -54,7 +54,7 @@ class TensorTable:
     def __init__(self, encoder: Encoder | None = None) -> None:
         if encoder is not None:
             encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.quick_node))
-            encoder.agenda.add(Pass.END, self._note_overlaps)
+            encoder.agenda.add(SavePhase.END, self._note_overlaps)
         self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others

@@ -12,12 +12,12 @@ from torch import nn
 
 from ..._engine import registry
 from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder, Pass, is_record
+from ..._engine.encode import Encoder, SavePhase, is_record
 from ..._engine.kind import Kind, Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
 from ..._engine.match import Matcher
 from ..._engine.placement import Placement
-from ..._engine.plan import Stage
+from ..._engine.plan import LoadPhase
 from ..._engine.site import Site
 from ..._engine.survey import Survey
 from ..._engine.trust import Trust
@@ -29,7 +29,7 @@ from ..._file.descriptions import describe_subclass
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import STATE, TENSORS, VALUE, Node, malformed
-from ..python import attributes, objects, screening
+from ..python import attributes, objects, validation
 from . import (
     composite,
     copies,
@@ -73,10 +73,10 @@ class Tensors(Leaf):
         identity.set_state(blank, parts)
         return blank
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         state = parts.state
         for table in (parts.items, state) if isinstance(state, dict) else (parts.items,):
-            screening.check_attributes(cls, table)
+            validation.check_attributes(cls, table)
 
     def side_attributes(self, obj: Any) -> dict[str, Any]:
         return identity.attributes_of(obj)
@@ -89,7 +89,7 @@ class Tensors(Leaf):
             return node
         try:
             parts = self.split(obj)
-            encoder.screen(self, obj, parts)
+            encoder.validate(self, obj, parts)
             node = encoder.remember(obj, encoder.shared(TensorTable).node(obj, path), path)
         except Unstorable:
             if type(obj) not in registry.REGISTERED:
@@ -98,7 +98,7 @@ class Tensors(Leaf):
         if is_record(node):
             above, _, name = (path or VALUE).rpartition("/")
             home = paths.join(paths.join(above, TENSORS), name)
-            encoder.agenda.add(Pass.PARTS, encoder.fill, node, parts, home)
+            encoder.agenda.add(SavePhase.PARTS, encoder.fill, node, parts, home)
         return node
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
@@ -157,7 +157,7 @@ class Tensors(Leaf):
                 parts.items[names.unescape(name)] = decoder.decode(attribute)
         if state := record.link(STATE):
             parts.extras["state"] = decoder.decode(state)
-        self.screen(type(tensor), parts)
+        self.validate(type(tensor), parts)
         self.build(type(tensor), tensor, parts)
 
     def detach(self, array: Any) -> Any:
@@ -246,10 +246,10 @@ class Tensors(Leaf):
             saved = {"state": Entry(entry.file, state, entry.path, entry.record.record(STATE))}
             load = functools.partial(_give_state, tensor)
             matcher.load(
-                Stage.STATEFUL,
+                LoadPhase.STATEFUL,
                 saved,
                 load,
-                lambda state: self.screen(type(tensor), Parts({}, state)),
+                lambda state: self.validate(type(tensor), Parts({}, state)),
             )
         elif saved := entry.attributes():
             own = (

@@ -19,11 +19,11 @@ from ..._engine.trust import DEFAULT
 from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
-from ..python import screening
+from ..python import validation
 from ..python.containers import Sequence
 from ..python.generators import Generator
 from ..python.objects import Object
-from . import streams, torch_private
+from . import rng, torch_private
 from .modules.structure import GUARDED
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -88,8 +88,8 @@ class Data(Object):
 
 
 class AssigningHook(Object):
-    def screen(self, cls: Any, parts: Parts) -> None:
-        super().screen(cls, parts)
+    def validate(self, cls: Any, parts: Parts) -> None:
+        super().validate(cls, parts)
         for base, field in ASSIGNING.items():
             name = parts.items.get(field)
             if issubclass(cls, base) and (
@@ -103,7 +103,7 @@ def _guarded_names() -> frozenset[str]:
     """The same for an object of any class, since a hook can be handed any."""
     classes = [each for name in DEFAULT.homes if isinstance(each := DEFAULT.find(name), type)]
     return GUARDED.union(
-        *map(screening.library_methods, (torch.Tensor, *classes)), ASSIGNING.values()
+        *map(validation.library_methods, (torch.Tensor, *classes)), ASSIGNING.values()
     )
 
 
@@ -122,8 +122,8 @@ KINDS: list[Kind] = [
     Generator(
         "torch_generator",
         torch.Generator,
-        streams.generator_state,
-        streams.set_generator_state,
-        streams.new_generator,
+        rng.generator_state,
+        rng.set_generator_state,
+        rng.new_generator,
     ),
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends.numpy import records
+from ..._backends.numpy import structs
 from ..._core import DTYPES
 from ..described import Group
 from .records import Name, Record, sizes
@@ -52,7 +52,7 @@ def _description(resolver: Resolver, record: Any) -> Any:
 
 @handles("numpy.dtype")
 def _dtype(resolver: Resolver, record: Record) -> np.dtype[Any]:
-    return records.dtype_of(_description(resolver, record), itertools.count())
+    return structs.dtype_of(_description(resolver, record), itertools.count())
 
 
 def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: Any) -> Any:
@@ -60,8 +60,8 @@ def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: A
     if dtype.hasobject and dtype.kind != "O":
         raise NotKnown
     if dtype.hasobject:  # its items are listed in C order, whatever its own is
-        return records.join(dtype, shape, False, resolver.of(data, list))
-    array = records.join(dtype, shape[::-1] if is_fortran else shape, False, resolver.raw(data))
+        return structs.join(dtype, shape, False, resolver.of(data, list))
+    array = structs.join(dtype, shape[::-1] if is_fortran else shape, False, resolver.raw(data))
     return array.T if is_fortran else array
 
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ..._backends.torch import dtypes
-from ..._engine.encode import Encoder, Pass
+from ..._engine.encode import Encoder, SavePhase
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.node import REQUIRED_FEATURES, Node
@@ -64,7 +64,7 @@ class IndexDraft:
             home = paths.join(TABLE, PLANNER_DATA)
             encoder.link(table, PLANNER_DATA, metadata.planner_data, home)
         encoder.attach(self.root, TABLE, table)
-        encoder.agenda.drop(Pass.OPTIMIZERS)  # their parameters have no paths here
+        encoder.agenda.drop(SavePhase.OPTIMIZERS)  # their parameters have no paths here
         encoder.finish(self.root)
 
     def _group(self, way: list[str], following: nesting.Steps) -> Node:

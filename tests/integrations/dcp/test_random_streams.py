@@ -12,7 +12,7 @@ from support.resuming import one_warning
 
 import portackpt
 from portackpt._backends import reseeding
-from portackpt._backends.torch import streams
+from portackpt._backends.torch import rng as torch_rng
 from portackpt.testing import assert_resumes
 
 RANKS = 3
@@ -232,7 +232,7 @@ class Gpus:
     def run(self, function, file):
         """The draws after `function` has saved or restored."""
         stand_in = mock.Mock(wraps=torch, cuda=self, Generator=lambda _: torch.Generator())
-        with mock.patch.object(streams, "torch", stand_in):
+        with mock.patch.object(torch_rng, "torch", stand_in):
             function(portackpt.RNG(), file)
         return self.draw()
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...._engine import registry, trust
-from ...._engine.agenda import Turn
+from ...._engine.agenda import MatchPhase
 from ...._engine.kind import Kind
 from ...._engine.leaf import Fill
 from ...._engine.match import Matcher
@@ -18,7 +18,7 @@ from ...._file.entry import Entry
 from ...._file.node import OBJECT, holds_arrays
 from ...python import attributes, policy
 from ...python.class_code import Attribute
-from ...python.screening import library_methods
+from ...python.validation import library_methods
 from .. import hooks, torch_private
 from . import structure
 
@@ -44,7 +44,9 @@ def match(
         saved.update((name, child) for name, child in entry.children.items() if child.is_attribute)
         _compare_classes(matcher, kind, site, entry)
         if (tables := entry.stored.at(f"{OBJECT}/.hooks")) and holds_arrays(tables):
-            matcher.agenda.add(Turn.LAST, _compare_hooks, matcher, site, Entry(entry.file, tables))
+            matcher.agenda.add(
+                MatchPhase.LAST, _compare_hooks, matcher, site, Entry(entry.file, tables)
+            )
     methods = library_methods(module.__class__)
     own = {
         key: value
@@ -61,7 +63,7 @@ def match(
         _match_buffer(matcher, site, key, own, saved)
     attributes.match_all(matcher, kind, site, own, saved | as_state)
     if torch_private.buffers(module) and not matcher.keeps_attributes:
-        matcher.agenda.add(Turn.LAST, _check_derived_buffers, matcher, site)
+        matcher.agenda.add(MatchPhase.LAST, _check_derived_buffers, matcher, site)
 
 
 def _check_derived_buffers(matcher: Matcher, site: Site) -> None:

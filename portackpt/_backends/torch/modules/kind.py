@@ -21,7 +21,7 @@ from ... import transformers
 from ...python import methods
 from ...state_dicts import SavedModule
 from .. import hooks, torch_private
-from . import matching, screening, view
+from . import matching, validation, view
 from .structure import HOOK_TABLES, plain_attributes, unwrap
 
 _MEMBERS = torch_private.MEMBER_TABLES
@@ -94,8 +94,8 @@ class Module(SavedModule):
             blank.flatten_parameters()
         return blank
 
-    def vet(self, obj: Any) -> None:
-        transformers.vet(obj)
+    def sanitize(self, obj: Any) -> None:
+        transformers.sanitize(obj)
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         for table in _MEMBERS.values():
@@ -122,8 +122,8 @@ class Module(SavedModule):
     def comes_with_package(self, cls: type) -> bool:
         return True
 
-    def screen(self, cls: Any, parts: Parts) -> None:
-        screening.check_module(cls, parts)
+    def validate(self, cls: Any, parts: Parts) -> None:
+        validation.check_module(cls, parts)
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         return view.encode(encoder, self, obj, path)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...._engine import registry
-from ...._engine.agenda import Turn
+from ...._engine.agenda import MatchPhase
 from ...._engine.coverage import is_unit
 from ...._engine.findings import describe
 from ...._engine.kind import Kind, Role
 from ...._engine.leaf import CPU, Fill
 from ...._engine.match import Matcher
-from ...._engine.plan import Stage
+from ...._engine.plan import LoadPhase
 from ...._engine.site import Site, Slot
 from ...._engine.walk import admit_all, arrays_in
 from ...._errors import UnsupportedError
@@ -285,7 +285,7 @@ class _ModuleMatch:
         if beside is not None:
             arrays = self._matcher.arrays
             self._matcher.agenda.add(
-                Turn.LAST, lambda: arrays.put_on(entry, arrays.device_of(beside, path))
+                MatchPhase.LAST, lambda: arrays.put_on(entry, arrays.device_of(beside, path))
             )
         return True
 
@@ -343,7 +343,7 @@ class _ModuleMatch:
             )
             for key, entry in handed.items()
         }
-        decoder = matcher.load(Stage.MODULES, values, load, role=Role.FREE)
+        decoder = matcher.load(LoadPhase.MODULES, values, load, role=Role.FREE)
         beside = next(self._site.obj.parameters(), None)
         for key, entry in values.items():
             if not key.endswith(EXTRA_STATE):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...._engine.agenda import Turn
+from ...._engine.agenda import MatchPhase
 from ...._engine.match import Matcher
 from ...._file import paths
 from ...._file.entry import Entry
@@ -29,7 +29,7 @@ def check_later(matcher: Matcher, tensors: dict[str, Any], saved: dict[str, Entr
     if is_out_of_order(places.values()):
         matcher.arrays.moved.update(places)
     if "orders" not in matcher.notes:
-        matcher.agenda.add(Turn.CHECKS, _refuse, matcher)
+        matcher.agenda.add(MatchPhase.CHECKS, _refuse, matcher)
     orders: set[_Shapes] = matcher.notes.setdefault("orders", set())
     for is_listed in (_is_parameter, _is_trained, lambda tensor: True):
         ours = {id(t): key for key, t in reversed(tensors.items()) if key in saved and is_listed(t)}

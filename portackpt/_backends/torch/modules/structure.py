@@ -11,7 +11,7 @@ from torch import nn
 
 from ...._errors import UnsupportedError
 from ...._file import names, paths
-from ...python.screening import NEXT_CLASS
+from ...python.validation import NEXT_CLASS
 from .. import torch_private
 
 _BLANK = vars(nn.Module())

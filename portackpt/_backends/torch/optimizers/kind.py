@@ -15,8 +15,8 @@ from ...._engine.match import Matcher
 from ...._engine.placement import Placement
 from ...._engine.site import Site
 from ...._file.node import Node
-from ...python.screening import check_attributes, is_list_of
 from ...python.stateful import STATEFUL, Stateful
+from ...python.validation import check_attributes, is_list_of
 from ...state_dicts import SavedOptimizer, has_own_design, is_optimizer_state
 from .. import hooks, torch_private
 from . import devices, matching, state, view
@@ -65,7 +65,7 @@ class Optimizer(SavedOptimizer):
     def comes_with_package(self, cls: type) -> bool:
         return True
 
-    def screen(self, cls: Any, parts: Parts) -> None:
+    def validate(self, cls: Any, parts: Parts) -> None:
         items = parts.items
         check_attributes(cls, items)
         groups = items.get("param_groups", [])

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...._engine import registry, trust
-from ...._engine.agenda import Turn
+from ...._engine.agenda import MatchPhase
 from ...._engine.decode import Decoder
 from ...._engine.findings import describe
 from ...._engine.kind import Kind
 from ...._engine.match import Matcher
 from ...._engine.placement import COUNTERS
-from ...._engine.plan import Stage
+from ...._engine.plan import LoadPhase
 from ...._engine.site import Site
 from ...._engine.walk import admit_all
 from ...._file import names, paths
@@ -22,7 +22,7 @@ from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
 from ...python import attributes
-from ...python.methods import admit_helpers
+from ...python.methods import allow_helpers
 from ...python.objects import OBJECT, own_attributes
 from .. import layout, torch_private
 from . import devices, flat, groups, state
@@ -35,12 +35,12 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
     if entry.type in ("optimizer", "stateful") and entry.node:
         matcher.objects[entry.node] = site.obj
     for each in (site.obj, *state.inner_optimizers(site.obj)):
-        admit_helpers(matcher.trust, type(each))
+        allow_helpers(matcher.trust, type(each))
     options = (o for group in state.groups_of(site.obj) for o in group.items())
     admit_all(matcher.trust, [value for name, value in options if name != "params"])
     matcher.notes.setdefault("optimized", set()).update(map(id, state.parameters_of(site.obj)))
     matcher.agenda.add(
-        Turn.OPTIMIZERS, _OptimizerMatch(matcher, site.obj, entry.contents, site.path).run
+        MatchPhase.OPTIMIZERS, _OptimizerMatch(matcher, site.obj, entry.contents, site.path).run
     )
     if entry.type == "optimizer":
         _match_attributes(matcher, kind, site, entry)
@@ -223,10 +223,10 @@ class _OptimizerMatch:
             optimizer, set(self._states), options, filled & matcher.arrays.sources.keys()
         )
         if not state.overrides_load(optimizer):
-            matcher.load(Stage.FIRST, {}, loading.drop_state, is_own_code=True)
+            matcher.load(LoadPhase.FIRST, {}, loading.drop_state, is_own_code=True)
         check = functools.partial(loading.check, self._entry.path)
         decoder = matcher.load(
-            Stage.OPTIMIZERS, entries | rest, loading.run, check, is_own_code=is_own_code
+            LoadPhase.OPTIMIZERS, entries | rest, loading.run, check, is_own_code=is_own_code
         )
         group_of = [group for group in state.groups_of(optimizer) for _ in group["params"]]
         for index, entry in entries.items():

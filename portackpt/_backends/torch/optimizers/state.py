@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...._engine.kind import Unstorable
-from ...python.screening import check_small
+from ...python.validation import check_small
 from .. import torch_private
 
 _SCALARS = ("step", "eta", "mu", "mu_product")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...._engine.encode import Encoder, Markers, Pass, is_record
+from ...._engine.encode import Encoder, Markers, SavePhase, is_record
 from ...._engine.kind import Kind, Parts
 from ...._engine.walk import arrays_in
 from ...._errors import warn
@@ -36,12 +36,12 @@ def encode(encoder: Encoder, kind: Kind, optimizer: Any, path: str) -> Node:
     with encoder.group(kind, optimizer, path) as node:
         if not encoder.is_hidden:
             encoder.add_parts_later(node, kind, optimizer, path, as_holder=True)
-            encoder.agenda.add(Pass.OPTIMIZERS, _add_state, encoder, node, optimizer, path)
+            encoder.agenda.add(SavePhase.OPTIMIZERS, _add_state, encoder, node, optimizer, path)
         elif encoder.needs_state(kind, optimizer, path) and not _is_saved_by_wrapper(
             encoder, optimizer
         ):
             encoder.agenda.add(
-                Pass.HIDDEN_OPTIMIZERS, _add_hidden, encoder, node, kind, optimizer, path
+                SavePhase.HIDDEN_OPTIMIZERS, _add_hidden, encoder, node, kind, optimizer, path
             )
         else:
             encoder.add_parts_later(node, kind, optimizer, path)

@@ -17,7 +17,7 @@ from ..._engine.kind import Parts, Unstorable
 from ..._engine.match import Matcher
 from ..._engine.site import Site
 from ..._file import dtypes
-from ..python.values import Record
+from ..python.values import Struct
 
 _PLAIN_DTYPE = re.compile(r"[<>|]?[A-Za-z]\w*(\[\w+\])?", re.ASCII)
 _FORM = "dtype", "shape"
@@ -95,7 +95,7 @@ def _strings(**options: Any) -> np.dtype[Any]:
     return made
 
 
-class _Dtype(Record):
+class _Dtype(Struct):
     """The options of a StringDType lie under reserved names, which older readers ignore."""
 
     def split(self, obj: Any) -> Parts:
@@ -145,7 +145,7 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
-class _Other(Record):
+class _Other(Struct):
     def match(self, matcher: Matcher, site: Site) -> None:
         """As for any array, except that strings are replaced by longer ones."""
         entry, array = site.entry, site.obj

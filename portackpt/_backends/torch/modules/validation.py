@@ -1,4 +1,4 @@
-"""What a module may be rebuilt from. python/screening.py gives the reasons."""
+"""What a module may be rebuilt from. python/validation.py gives the reasons."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...._engine.kind import Parts, Unstorable
-from ...python.screening import NEXT_CLASS, check_attributes, is_list_of
+from ...python.validation import NEXT_CLASS, check_attributes, is_list_of
 from .. import hooks, torch_private
 from .structure import MACHINERY, TABLE_KEYS
 

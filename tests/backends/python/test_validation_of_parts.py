@@ -84,7 +84,7 @@ STEERED = {
 @pytest.mark.parametrize("name", STEERED)
 def test_listed_classes_cannot_be_steered(name, file, monkeypatch):
     with monkeypatch.context() as patch:  # as a writer that checks nothing
-        patch.setattr("portackpt._engine.encode.Encoder.screen", lambda *_: None)
+        patch.setattr("portackpt._engine.encode.Encoder.validate", lambda *_: None)
         patch.setattr(torch.optim.SGD, "state_dict", lambda _: {})
         patch.setattr(nn.Module, "state_dict", lambda *_, **__: {})
         portackpt.save(STEERED[name](), file)
@@ -129,7 +129,7 @@ def test_an_unsafe_value_is_neither_saved_nor_loaded(make, file, monkeypatch):
     with pytest.raises(UnsupportedError, match=r"a is a .* whose .*exclude=\['a'\]"):
         portackpt.save({"a": make()}, file)
     with monkeypatch.context() as patch:
-        patch.setattr("portackpt._engine.encode.Encoder.screen", lambda *_: None)
+        patch.setattr("portackpt._engine.encode.Encoder.validate", lambda *_: None)
         patch.setattr(torch.Tensor, "data_ptr", property(lambda t: super(torch.Tensor, t).data_ptr))
         root = forging.nodes_of({"a": make()})
     forging.write(root, file)
