@@ -127,29 +127,26 @@ class Node:
                 yield name, child
 
 
-def datasets_under(root: Node) -> list[Node]:
-    """Each once, also under reserved names."""
-    seen, pending = {root: None}, [root]
+def nodes_under(root: Node) -> Iterator[Node]:
+    """`root` and each node below it once, under any name. `paths.walk` gives paths."""
+    yield root
+    seen, pending = {root}, [root]
     while pending:
         for child in (pending.pop().children or {}).values():
             if child not in seen:
-                seen[child] = None
+                seen.add(child)
+                yield child
                 if child.children:
                     pending.append(child)
-    return [node for node in seen if node.children is None]
 
 
-def holds_arrays(node: Node) -> bool:
-    """Or generators; under any name, but not through a reference."""
-    seen, pending = {node}, [node]
-    while pending:
-        node = pending.pop()
-        if node.is_array or node.type.endswith("_generator"):
-            return True
-        below = [child for child in (node.children or {}).values() if child not in seen]
-        seen.update(below)
-        pending += below
-    return False
+def datasets_under(root: Node) -> list[Node]:
+    return [node for node in nodes_under(root) if node.children is None]
+
+
+def holds_arrays(root: Node) -> bool:
+    """Whether there is an array or a generator in it. References are not followed."""
+    return any(node.is_array or node.type.endswith("_generator") for node in nodes_under(root))
 
 
 def malformed(path: str, problem: str) -> FormatError:

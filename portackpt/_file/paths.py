@@ -5,15 +5,16 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from .._errors import Error, MismatchError
 from .._printable import listed
-from .node import TENSOR_GROUPS, VALUE, Node
+from .node import POSITION, TENSOR_GROUPS, VALUE, Node
 
 T = TypeVar("T")
 
+_IN_PATHS = (POSITION, VALUE)  # the reserved names that every walk goes through
 _INVISIBLE = re.compile(r"/\.(?:object|value|tensors)(?=/|$)")
 _RESERVED = re.compile(r"(?:^|/)\.(?!position(?:/|$))")
 _GLOB_TOKEN = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]|.", re.DOTALL)
@@ -42,40 +43,59 @@ def canonical(path: str) -> str:
     return path.strip("/").replace(".", "/")
 
 
-def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
-    """Every path from `node` down, parents first. A shared node is met once for each path."""
-    pending = [(path, node)]
-    while pending:
-        path, node = pending.pop()
-        if node.children is None:
-            yield path, node
-            continue
-        kind = node.attrs.get("type")
-        if kind != "value":
-            yield path, node
-        if kind not in TENSOR_GROUPS:
+def walk(
+    node: Node, path: str = "", reserved: Sequence[str] | bool = False
+) -> Iterator[tuple[str, Node]]:
+    """Every path from `node` down, parents first. A shared node is met once for each path.
+
+    After the last path, the walk goes on under the `reserved` names, or under all if that is True.
+    It does so once for each group, and those names stay in the paths: `logical` takes them out.
+    """
+    starts, entered = [(path, node)], set[Node]()
+    for start in starts:  # it grows on the way
+        pending = [start]
+        while pending:
+            path, node = pending.pop()
+            if node.children is None:
+                yield path, node
+                continue
+            kind = node.attrs.get("type")
+            if kind != "value":
+                yield path, node
+            if kind in TENSOR_GROUPS:
+                continue
             above = f"{path}/" if path else ""
             below = [(path if name == VALUE else above + name, n) for name, n in node.items()]
             pending += reversed(below)
+            if reserved and node not in entered:
+                entered.add(node)
+                for name in node.children if reserved is True else reserved:
+                    if name[0] == "." and name in node.children and name not in _IN_PATHS:
+                        starts.append((above + name, node.children[name]))
+
+
+def first_paths(root: Node) -> dict[Node, str]:
+    """One path for each node, through reserved names only where there is no other."""
+    found = {root: ""}
+    for path, node in walk(root, reserved=True):
+        found.setdefault(node, path)
+        if node.children and node.is_leaf:
+            found.update(
+                (part, join(path, name)) for name, part in node.items() if part not in found
+            )
+    return found
 
 
 def of_ids(root: Node, ids: Iterable[int | None]) -> list[str]:
-    """One path for each node, through reserved names only where there is no other."""
-    found: dict[Node, str] = {}
-    for path, node in walk(root):
-        found.setdefault(node, path)
-    found.setdefault(root, "")
-    for parent in (pending := list(found)):
-        for name, child in (parent.children or {}).items():
-            if child not in found:
-                found[child] = join(found[parent], name)
-                pending.append(child)
-    by_id = {node.id: path for node, path in found.items()}
+    """What a message calls each of these nodes."""
+    by_id = {node.id: path for node, path in first_paths(root).items()}
     return [shown(logical(by_id.get(i, ""))) for i in ids]
 
 
 def datasets(node: Node) -> set[Node]:
     """Every dataset that has a path from `node` down, and the components of its tensors."""
+    if node.children is None:
+        return {node}
     leaves = {each for _, each in walk(node) if each.is_leaf}
     return {part for leaf in leaves for part in (leaf.children or {"": leaf}).values()}
 

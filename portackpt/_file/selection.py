@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from . import names, paths
 from .node import ATTRIBUTES, INFO, KEYS, OBJECT, PLAIN, POSITION, SEQUENCES, TENSORS, Node
 
-
-def _with_attributes(root: Node) -> Iterator[str]:
-    """Every path, also of the attributes that objects have beside their state dicts."""
-    pending, seen = [(root, "")], set[Node]()
-    while pending:
-        for path, node in paths.walk(*pending.pop()):
-            yield path
-            if (parts := node.get(OBJECT)) and parts not in seen:
-                seen.add(parts)
-                pending.append((parts, path))
+_OBJECT_STEP = f"/{OBJECT}"
 
 
 def _add_parents(found: set[str], path: str) -> None:
@@ -45,7 +36,9 @@ class Selection:
         self._excluded: set[str] = set()
         self._in_the_target: set[str] = set()
         self._above_excluded: set[str] = set()
-        for path in _with_attributes(root) if exclude else ():
+        # An object's attributes, which it has beside its state dict, can be excluded too.
+        for stored, _ in paths.walk(root, reserved=[OBJECT]) if exclude else ():
+            path = ("/" + stored).replace(_OBJECT_STEP, "")[1:]
             if exclude and (exclude.matches(path) or exclude.matches(renamed(path))):
                 self._excluded.add(path)
                 self._in_the_target.add(renamed(path))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from .. import atoms, names, paths
-from ..node import KEYS, MEMBER_LISTS, OBJECT, SEQUENCES, TENSOR_GROUPS, VALUE, Node
+from ..node import KEYS, MEMBER_LISTS, OBJECT, SEQUENCES, TENSOR_GROUPS, VALUE, Node, nodes_under
 from . import strings
 
 _NUMBERED = SEQUENCES | {"hooks", "module"}
@@ -29,7 +28,7 @@ def put_in_order(group: Node, stated: str) -> None:
 
 
 def reconcile(root: Node, added: set[Node]) -> None:
-    groups = list(_groups(root, "", set()))
+    groups = [each for each in paths.first_paths(root).items() if each[0].children is not None]
     tensors_only: set[Node] = set()
     for group, path in groups:
         children: Any = group.children
@@ -40,7 +39,7 @@ def reconcile(root: Node, added: set[Node]) -> None:
         if group.type in ("module", *TENSOR_GROUPS) or group.at(".attributes/_metadata"):
             tensors_only.add(group)
         elif children.keys() >= {"state", "param_groups"}:
-            tensors_only.update(each for each, _ in _groups(children["state"], "", set()))
+            tensors_only.update(nodes_under(children["state"]))
     for group, _ in groups:
         children = group.children
         for name, child in children.items():
@@ -50,15 +49,6 @@ def reconcile(root: Node, added: set[Node]) -> None:
             elif _dangles(root, child):
                 why = f"a reference to {_text(child)}, which an edit removed"
                 children[name] = atoms.text("unsupported", why)
-
-
-def _groups(node: Node, path: str, seen: set[Node]) -> Iterator[tuple[Node, str]]:
-    """Each group once, with its first path."""
-    if node.children is not None and node not in seen:
-        seen.add(node)
-        yield node, path
-        for name, child in node.children.items():
-            yield from _groups(child, paths.join(path, name), seen)
 
 
 def _text(node: Node) -> str:

@@ -75,21 +75,15 @@ def _places(root: Node) -> Iterator[tuple[str, Node]]:
     """
     seen: set[Node] = set()
     taken: set[str] = set()
-    groups = [("", root)]
-    for path, node in paths.walk(root):
-        yield path, node
-        taken.add(path)
-        if node not in seen and not node.is_leaf:
-            groups.append((path, node))
+    for stored, node in paths.walk(root, reserved=True):
+        path = paths.logical(stored)
+        if path == stored and not paths.is_reserved(path):
+            taken.add(path)
+        elif node in seen:
+            continue
+        elif path in taken:
+            path = stored
+        elif _is_measured(node):
+            taken.add(path)
         seen.add(node)
-    for above, group in groups:  # it grows on the way
-        for name, node in (group.children or {}).items():
-            if node not in seen:
-                seen.add(node)
-                stored = paths.join(above, name)
-                path = stored if paths.logical(stored) in taken else paths.logical(stored)
-                yield path, node
-                if _is_measured(node):
-                    taken.add(path)
-                elif node.children:
-                    groups.append((stored, node))
+        yield path, node
