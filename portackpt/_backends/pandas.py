@@ -341,9 +341,7 @@ class Table(Kind):
         self, name: str, split: Callable[[Any], Fields], join: Callable[[Fields], Any]
     ) -> None:
         self.name, self._split, self._join = name, split, join
-        self.opaque = (
-            name == "pandas_scalar"
-        )
+        self.opaque = name == "pandas_scalar"
 
     def class_of(self, obj: Any) -> type | None:
         return None

@@ -96,7 +96,7 @@ class Part:
         self.stream.seek(0)
         return head
 
-    def records(self, offsets: Sequence[int], size: int) -> list[bytes]:
+    def read_at(self, offsets: Sequence[int], size: int) -> list[bytes]:
         """A few bytes at each offset, fetched in parallel."""
         room = np.empty((len(offsets), size), np.uint8)
         addresses = itertools.count(room.ctypes.data, size)
@@ -119,7 +119,7 @@ class Part:
         """Where a member's bytes start is known only to its own header."""
         members = {blob: blob.member for blob in blobs if blob.offset is None and blob.member}
         starts = [member.header_offset for member in members.values()]
-        headers = self.records(starts, archives.LOCAL_HEADER.size)
+        headers = self.read_at(starts, archives.LOCAL_HEADER.size)
         for (blob, member), header in zip(members.items(), headers, strict=True):
             with archives.reading():
                 blob.offset = archives.data_offset(member, header)

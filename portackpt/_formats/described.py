@@ -46,7 +46,7 @@ class Tensor:
 
 
 class Contents(NamedTuple):
-    """What a file holds. The tree may have described values, and a pickle's records."""
+    """What a file holds. The tree may have described values, and a pickle's calls."""
 
     tree: Any
     metadata: Mapping[str, Any] = MappingProxyType({})

@@ -12,8 +12,8 @@ from .._core import DTYPES
 from .._file import dtypes, strides
 from .blobs import Blob, Part, cut_short, heads
 from .described import Contents, Tensor
-from .pickles.records import sizes
 from .pickles.resolver import Resolver
+from .pickles.unpickler import sizes
 from .views import View
 
 EXTENSION = ".npy"

@@ -10,8 +10,8 @@ from .._errors import LimitError, UnsupportedError
 from .._file import dtypes
 from .blobs import Blob, Part, cut_short
 from .described import Contents, Tensor
-from .pickles.records import sizes
 from .pickles.resolver import Resolver
+from .pickles.unpickler import sizes
 from .views import View
 
 LENGTH = struct.Struct("<Q")

@@ -12,8 +12,8 @@ from .._storage import archives
 from .blobs import Blob, Part, cut_short
 from .described import Contents
 from .pickles import models, torch_values
-from .pickles.records import Name, Record, sizes
 from .pickles.resolver import Resolver, handles
+from .pickles.unpickler import Call, Name, sizes
 
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
@@ -77,25 +77,25 @@ def read(part: Part, resolver: Resolver) -> Contents:
 
 
 def read_old(part: Part, resolver: Resolver) -> Contents:
-    return Contents(_read_pickles(part.stream, part.size, part, part.records, resolver))
+    return Contents(_read_pickles(part.stream, part.size, part, part.read_at, resolver))
 
 
 @handles("torch.storage._load_from_bytes")
-def _nested(resolver: Resolver, record: Record) -> Any:
+def _nested(resolver: Resolver, call: Call) -> Any:
     """Outside `torch.save`, each storage is pickled as a whole file of the old layout."""
-    raw = resolver.raw(record.args[0])
+    raw = resolver.raw(call.args[0])
 
-    def records(offsets: list[int], size: int) -> list[bytes]:
+    def read_at(offsets: list[int], size: int) -> list[bytes]:
         return [raw[offset : offset + size] for offset in offsets]
 
-    return _read_pickles(io.BytesIO(raw), len(raw), Blob.of(raw).home, records, resolver)
+    return _read_pickles(io.BytesIO(raw), len(raw), Blob.of(raw).home, read_at, resolver)
 
 
 def _read_pickles(
     file: IO[bytes],
     size: int,
     home: Any,
-    records: Callable[[list[int], int], list[bytes]],
+    read_at: Callable[[list[int], int], list[bytes]],
     resolver: Resolver,
 ) -> Any:
     """The storages follow the pickles, each after the number of its elements."""
@@ -129,7 +129,7 @@ def _read_pickles(
         at = blob.offset + blob.size
     if at > size:
         raise cut_short(f"it has {size:,} bytes, where its tensors need {at:,}")
-    counts = [int.from_bytes(raw, "little") for raw in records(starts, _COUNT_SIZE)]
+    counts = [int.from_bytes(raw, "little") for raw in read_at(starts, _COUNT_SIZE)]
     if counts != [found[key][1] for key in keys]:
         raise cut_short("a storage does not have the size that its tensors need")
     return tree

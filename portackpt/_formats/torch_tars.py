@@ -11,8 +11,8 @@ from .._errors import FormatError
 from .blobs import Blob, Part, cut_short
 from .described import Contents
 from .pickles import torch_values
-from .pickles.records import sizes
 from .pickles.resolver import Resolver
+from .pickles.unpickler import sizes
 
 _MEMBERS = ("storages", "tensors", "pickle")
 _MOST_MEMBERS = 16  # tarfile can be sent round in a circle by a size below zero

@@ -17,7 +17,7 @@ from ..._errors import Error
 from ..node import Node
 from . import edits, refusals
 from .datasets import Stored
-from .survey import CHECKSUMS, ForeignTree
+from .tree import CHECKSUMS, ForeignTree
 
 
 def main(argument: str) -> None:
@@ -56,11 +56,11 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
     with refusals.reading(""):
         file = h5py.File(original, "r")
     with file:
-        survey = ForeignTree(file, os.path.getsize(original))
-        root = survey.run()
-        if survey.is_ours:
-            edits.reconcile(root, survey.added)
-        with contextlib.closing(_core.Writer(os.fsencode(copy), False, survey.block_size)) as out:
+        tree = ForeignTree(file, os.path.getsize(original))
+        root = tree.run()
+        if tree.is_ours:
+            edits.reconcile(root, tree.added)
+        with contextlib.closing(_core.Writer(os.fsencode(copy), False, tree.block_size)) as out:
             # The core checks the format's limits here, before any data has been copied.
             streamed = out.add(root, True)
             for node in streamed:
@@ -69,20 +69,20 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
                 for piece in data.pieces(file) if is_stored else [np.frombuffer(data, np.uint8)]:
                     out.write([(piece.ctypes.data, piece.nbytes)], None)
             out.commit()
-    edited = _edited(streamed, survey, copy) if survey.first_blocks else []
-    return {"edited": edited, "dropped": survey.dropped, "was_sealed": survey.is_ours}
+    edited = _edited(streamed, tree, copy) if tree.first_blocks else []
+    return {"edited": edited, "dropped": tree.dropped, "was_sealed": tree.is_ours}
 
 
-def _edited(streamed: list[Node], survey: ForeignTree, copy: str) -> list[int | None]:
+def _edited(streamed: list[Node], tree: ForeignTree, copy: str) -> list[int | None]:
     """The copy has the original's block size, so equal bytes have equal checksums."""
     with h5py.File(copy, "r") as file:
         fresh = file[CHECKSUMS][()]
     edited, start = [], 0
     for node in streamed:
-        count = -(-node.nbytes // survey.block_size)
-        first = survey.first_blocks.get(node)
+        count = -(-node.nbytes // tree.block_size)
+        first = tree.first_blocks.get(node)
         if first is not None and not np.array_equal(
-            fresh[start : start + count], survey.checksums[first : first + count]
+            fresh[start : start + count], tree.checksums[first : first + count]
         ):
             edited.append(node.id)
         start += count

@@ -12,8 +12,8 @@ from ..._errors import UnsupportedError
 from ..blobs import Blob
 from ..described import Group, Tensor
 from .python_values import modern
-from .records import Record
 from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
+from .unpickler import Call
 
 # A module's own tensors and its submodules, by name.
 Members = tuple[dict[str, Any], dict[str, Any]]
@@ -44,16 +44,16 @@ def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Member
 
 
 def _attributes(resolver: Resolver, obj: Any) -> dict[str, Any]:
-    if type(obj) is not Record:
+    if type(obj) is not Call:
         raise NotKnown
     return resolver.attributes(modern(resolver, obj).state)
 
 
-def _model(resolver: Resolver, record: Record) -> Any:
+def _model(resolver: Resolver, call: Call) -> Any:
     def members_of(module: Any) -> Members:
         own = _attributes(resolver, module)
         if any(
-            type(each) is Record and modern(resolver, each).name == _PACKED for each in own.values()
+            type(each) is Call and modern(resolver, each).name == _PACKED for each in own.values()
         ):
             raise NotKnown
         parameters, buffers, modules = (
@@ -62,17 +62,17 @@ def _model(resolver: Resolver, record: Record) -> Any:
         transient = resolver.of(own.get("_non_persistent_buffers_set", ()), set, tuple)
         return {**parameters, **{k: v for k, v in buffers.items() if k not in transient}}, modules
 
-    return _state_dict(resolver, record, members_of)
+    return _state_dict(resolver, call, members_of)
 
 
 @handles(_PACKED)
-def _packed(resolver: Resolver, record: Record) -> Any:
+def _packed(resolver: Resolver, call: Call) -> Any:
     """Nothing can rebuild it. As a call, it has paths to the tensors in its state."""
     raise NotKnown
 
 
-def _optimizer(resolver: Resolver, record: Record) -> Any:
-    own = _attributes(resolver, record)
+def _optimizer(resolver: Resolver, call: Call) -> Any:
+    own = _attributes(resolver, call)
     if own.keys() != {"defaults", "state", "param_groups"}:
         raise NotKnown
     groups, places = [], dict[Tensor, int]()
@@ -87,8 +87,8 @@ def _optimizer(resolver: Resolver, record: Record) -> Any:
     return {"state": {places.get(k, k): v for k, v in state.items()}, "param_groups": groups}
 
 
-def _scheduler(resolver: Resolver, record: Record) -> Any:
-    own = _attributes(resolver, record)
+def _scheduler(resolver: Resolver, call: Call) -> Any:
+    own = _attributes(resolver, call)
     if not own.keys() >= {"optimizer", "last_epoch"} or not own.keys() & {"base_lrs", "_last_lr"}:
         raise NotKnown
 
@@ -118,7 +118,7 @@ def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob
         return {name: re.findall(r'"([^"]*)"', " ".join(lists)) for name, *lists in found}
 
     def tensors_of(obj: Any) -> list[str] | None:
-        package, _, name = obj.name.rpartition(".") if type(obj) is Record else ("", "", "")
+        package, _, name = obj.name.rpartition(".") if type(obj) is Call else ("", "", "")
         return classes_in(archive.get(f"code/{package.replace('.', '/')}.py")).get(name)
 
     def members_of(module: Any) -> Members:

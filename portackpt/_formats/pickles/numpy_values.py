@@ -10,8 +10,8 @@ import numpy as np
 from ..._backends.numpy import structs
 from ..._core import DTYPES
 from ..described import Group
-from .records import Name, Record, sizes
 from .resolver import NotKnown, Resolver, handles
+from .unpickler import Call, Name, sizes
 
 _GENERATORS = {
     "numpy.random._pickle.__generator_ctor": "numpy_generator",
@@ -23,15 +23,15 @@ def _in_core(*names: str) -> list[str]:
     return [f"numpy.{core}.{name}" for core in ("core", "_core") for name in names]
 
 
-def _description(resolver: Resolver, record: Any) -> Any:
+def _description(resolver: Resolver, call: Any) -> Any:
     """Without the file's flags."""
-    if type(record) is not Record or record.name != "numpy.dtype":
+    if type(call) is not Call or call.name != "numpy.dtype":
         raise NotKnown
     resolver.spend(1)
-    code = record.args[0]
+    code = call.args[0]
     if type(code) is Name and code.text.removeprefix("ml_dtypes.") in DTYPES:
         return code.text.removeprefix("ml_dtypes.")
-    code, state = resolver.of(code, str), resolver.of(record.state, tuple)
+    code, state = resolver.of(code, str), resolver.of(call.state, tuple)
     _, order, subarray, names, fields, size = state[:6]
     if subarray is not None:
         return _description(resolver, subarray[0]), sizes(subarray[1])
@@ -51,8 +51,8 @@ def _description(resolver: Resolver, record: Any) -> Any:
 
 
 @handles("numpy.dtype")
-def _dtype(resolver: Resolver, record: Record) -> np.dtype[Any]:
-    return structs.dtype_of(_description(resolver, record), itertools.count())
+def _dtype(resolver: Resolver, call: Call) -> np.dtype[Any]:
+    return structs.dtype_of(_description(resolver, call), itertools.count())
 
 
 def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: Any) -> Any:
@@ -66,32 +66,32 @@ def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: A
 
 
 @handles(*_in_core("multiarray._reconstruct"))
-def _reconstruct(resolver: Resolver, record: Record) -> Any:
-    if getattr(record.args[0], "text", "") != "numpy.ndarray":
+def _reconstruct(resolver: Resolver, call: Call) -> Any:
+    if getattr(call.args[0], "text", "") != "numpy.ndarray":
         raise NotKnown
-    shape, dtype, is_fortran, data = resolver.of(record.state, tuple)[-4:]
+    shape, dtype, is_fortran, data = resolver.of(call.state, tuple)[-4:]
     return _array(resolver, dtype, shape, bool(is_fortran), data)
 
 
 @handles(*_in_core("numeric._frombuffer"))
-def _from_buffer(resolver: Resolver, record: Record) -> Any:
-    data, dtype, shape, order, *axes = record.args
+def _from_buffer(resolver: Resolver, call: Call) -> Any:
+    data, dtype, shape, order, *axes = call.args
     array = _array(resolver, dtype, shape, order == "F", data)
     return array.transpose(sizes(axes[0])) if order == "K" and axes else array
 
 
 @handles(*_in_core("multiarray.scalar"))
-def _scalar(resolver: Resolver, record: Record) -> Any:
-    dtype, data = record.args
+def _scalar(resolver: Resolver, call: Call) -> Any:
+    dtype, data = call.args
     if resolver.of(dtype, np.dtype).hasobject:
         raise NotKnown
     return _array(resolver, dtype, (), False, data)[()]
 
 
 @handles(*_GENERATORS)
-def _generator(resolver: Resolver, record: Record) -> Group:
+def _generator(resolver: Resolver, call: Call) -> Group:
     """Since NumPy 2, a Generator's state is with its bit generator, beside the seed."""
-    state = record.state
+    state = call.state
     if state is None:
-        state = resolver.of(getattr(record.args[0], "state", None), tuple)[0]
-    return Group({"type": _GENERATORS[record.name]}, resolver.of(state, dict))
+        state = resolver.of(getattr(call.args[0], "state", None), tuple)[0]
+    return Group({"type": _GENERATORS[call.name]}, resolver.of(state, dict))

@@ -1,4 +1,4 @@
-"""Python's containers and value types, and objects of any class, from their records."""
+"""Python's containers and value types, and objects of any class, from the calls that make them."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from ..._engine import registry
 from ..described import Group
-from .records import Name, Record
 from .resolver import NAME_RULES, OBJECT_RULES, NotKnown, Resolver, handles
+from .unpickler import Call, Name
 
 _PLAIN = (type(None), int, float, str, dt.timedelta)
 # Each is cheap and harmless, whatever plain values it is given.
@@ -48,30 +48,30 @@ _LIGHTNING_DICTS = (
 )
 
 
-def _items(resolver: Resolver, record: Record) -> list[Any]:
-    given = resolver.of(record.args[0], list, tuple) if record.args else ()
-    return [*given, *record.items]
+def _items(resolver: Resolver, call: Call) -> list[Any]:
+    given = resolver.of(call.args[0], list, tuple) if call.args else ()
+    return [*given, *call.items]
 
 
-def _entries(resolver: Resolver, record: Record) -> dict[Any, Any]:
-    given = resolver.of(record.args[0], dict, list, tuple) if record.args else {}
+def _entries(resolver: Resolver, call: Call) -> dict[Any, Any]:
+    given = resolver.of(call.args[0], dict, list, tuple) if call.args else {}
     if not isinstance(given, dict):
         pairs = [resolver.of(pair, list, tuple) for pair in given]
         given = dict(zip(resolver.keys(k for k, _ in pairs), (v for _, v in pairs), strict=True))
     else:
         resolver.keys(given)
-    return {**given, **resolver.entries(record)}
+    return {**given, **resolver.entries(call)}
 
 
 @handles(*_MAPPINGS)
-def _dict(resolver: Resolver, record: Record) -> Any:
-    return _MAPPINGS[record.name](_entries(resolver, record))
+def _dict(resolver: Resolver, call: Call) -> Any:
+    return _MAPPINGS[call.name](_entries(resolver, call))
 
 
 @handles("collections.OrderedDict")
-def _ordered_dict(resolver: Resolver, record: Record) -> Any:
-    made = collections.OrderedDict(_entries(resolver, record))
-    attributes = resolver.attributes(record.state)
+def _ordered_dict(resolver: Resolver, call: Call) -> Any:
+    made = collections.OrderedDict(_entries(resolver, call))
+    attributes = resolver.attributes(call.state)
     if attributes.keys() - {"_metadata"}:  # others could take the place of its methods
         return Group({"type": "ordered_dict"}, dict(made), {"attributes": attributes})
     vars(made).update({name: resolver.value(each) for name, each in attributes.items()})
@@ -79,47 +79,47 @@ def _ordered_dict(resolver: Resolver, record: Record) -> Any:
 
 
 @handles("collections.defaultdict")
-def _defaultdict(resolver: Resolver, record: Record) -> Any:
-    factory = record.args[0] if record.args else None
-    return Group({"type": "defaultdict"}, resolver.entries(record), {"factory": factory})
+def _defaultdict(resolver: Resolver, call: Call) -> Any:
+    factory = call.args[0] if call.args else None
+    return Group({"type": "defaultdict"}, resolver.entries(call), {"factory": factory})
 
 
 @handles("builtins.list", "builtins.tuple")
-def _list(resolver: Resolver, record: Record) -> Any:
-    return (list if record.name.endswith("list") else tuple)(_items(resolver, record))
+def _list(resolver: Resolver, call: Call) -> Any:
+    return (list if call.name.endswith("list") else tuple)(_items(resolver, call))
 
 
 @handles("builtins.set", "builtins.frozenset")
-def _set(resolver: Resolver, record: Record) -> Any:
-    members = resolver.keys(_items(resolver, record))
-    return frozenset(members) if record.name.endswith("frozenset") else set(members)
+def _set(resolver: Resolver, call: Call) -> Any:
+    members = resolver.keys(_items(resolver, call))
+    return frozenset(members) if call.name.endswith("frozenset") else set(members)
 
 
 @handles("collections.deque")
-def _deque(resolver: Resolver, record: Record) -> Any:
-    return collections.deque(_items(resolver, record), *record.args[1:])
+def _deque(resolver: Resolver, call: Call) -> Any:
+    return collections.deque(_items(resolver, call), *call.args[1:])
 
 
 @handles("_codecs.encode", "builtins.bytes", "builtins.bytearray")
-def _bytes(resolver: Resolver, record: Record) -> Any:
+def _bytes(resolver: Resolver, call: Call) -> Any:
     """Before protocol 3, bytes are text with one character for each."""
-    if len(record.args) == 2 and record.args[1] in ("latin1", "latin-1"):
-        raw = resolver.of(record.args[0], str).encode("latin-1")
-    elif len(record.args) <= 1 and record.name != "_codecs.encode":
-        raw = resolver.raw(record.args[0]) if record.args else b""
+    if len(call.args) == 2 and call.args[1] in ("latin1", "latin-1"):
+        raw = resolver.of(call.args[0], str).encode("latin-1")
+    elif len(call.args) <= 1 and call.name != "_codecs.encode":
+        raw = resolver.raw(call.args[0]) if call.args else b""
     else:
         raise NotKnown
-    return bytearray(raw) if record.name.endswith("bytearray") else raw
+    return bytearray(raw) if call.name.endswith("bytearray") else raw
 
 
 @handles(*_SIMPLE)
-def _simple(resolver: Resolver, record: Record) -> Any:
-    return _SIMPLE[record.name](*(resolver.of(each, *_PLAIN) for each in record.args))
+def _simple(resolver: Resolver, call: Call) -> Any:
+    return _SIMPLE[call.name](*(resolver.of(each, *_PLAIN) for each in call.args))
 
 
 @handles(*_FIELDS)
-def _fields(resolver: Resolver, record: Record) -> Any:
-    (kind, *fields), args = _FIELDS[record.name], record.args
+def _fields(resolver: Resolver, call: Call) -> Any:
+    (kind, *fields), args = _FIELDS[call.name], call.args
     if kind == "fraction" and len(args) == 1:  # before Python 3.11
         found = re.fullmatch(r"(-?\d{1,999})(?:/(\d{1,999}))?", resolver.of(args[0], str))
         args = (int(found[1]), int(found[2] or 1)) if found else ()
@@ -129,55 +129,55 @@ def _fields(resolver: Resolver, record: Record) -> Any:
 
 
 @handles(*_DATED)
-def _dated(resolver: Resolver, record: Record) -> Any:
-    raw, *zone = record.args
-    naive = _DATED[record.name](resolver.raw(raw))
+def _dated(resolver: Resolver, call: Call) -> Any:
+    raw, *zone = call.args
+    naive = _DATED[call.name](resolver.raw(raw))
     kind = registry.kind_of(naive)
     fields = kind.split(naive).items
     return Group({"type": kind.name}, {**fields, "tzinfo": zone[0]} if zone else fields)
 
 
 @handles(*_PATHS)
-def _path(resolver: Resolver, record: Record) -> Any:
-    pure = pathlib.PureWindowsPath if "Windows" in record.name else pathlib.PurePosixPath
-    text = str(pure(*(resolver.of(step, str) for step in record.args)))
-    return Group({"type": _PATHS[record.name]}, {"text": text})
+def _path(resolver: Resolver, call: Call) -> Any:
+    pure = pathlib.PureWindowsPath if "Windows" in call.name else pathlib.PurePosixPath
+    text = str(pure(*(resolver.of(step, str) for step in call.args)))
+    return Group({"type": _PATHS[call.name]}, {"text": text})
 
 
 @handles("uuid.UUID")
-def _uuid(resolver: Resolver, record: Record) -> Any:
-    return uuid.UUID(int=resolver.of(resolver.attributes(record.state).get("int"), int))
+def _uuid(resolver: Resolver, call: Call) -> Any:
+    return uuid.UUID(int=resolver.of(resolver.attributes(call.state).get("int"), int))
 
 
 @handles("random.Random")
-def _generator(resolver: Resolver, record: Record) -> Any:
-    state = zip(("version", "words", "gauss"), resolver.of(record.state, tuple), strict=True)
+def _generator(resolver: Resolver, call: Call) -> Any:
+    state = zip(("version", "words", "gauss"), resolver.of(call.state, tuple), strict=True)
     return Group({"type": "python_generator"}, dict(state))
 
 
 @handles(*_NAMESPACES)
-def _namespace(resolver: Resolver, record: Record) -> Any:
-    return Group({"type": _NAMESPACES[record.name]}, resolver.attributes(record.state))
+def _namespace(resolver: Resolver, call: Call) -> Any:
+    return Group({"type": _NAMESPACES[call.name]}, resolver.attributes(call.state))
 
 
 @handles(*_LIGHTNING_DICTS)
-def _lightning_dict(resolver: Resolver, record: Record) -> Any:
-    resolver.notes.add("instances became plain dicts", record.name)
-    return resolver.entries(record)
+def _lightning_dict(resolver: Resolver, call: Call) -> Any:
+    resolver.notes.add("instances became plain dicts", call.name)
+    return resolver.entries(call)
 
 
 @handles("copyreg._reconstructor", "copyreg.__newobj__")
-def _before_protocol_2(resolver: Resolver, record: Record) -> Any:
-    return resolver.value(modern(resolver, record))
+def _before_protocol_2(resolver: Resolver, call: Call) -> Any:
+    return resolver.value(modern(resolver, call))
 
 
-def modern(resolver: Resolver, record: Record) -> Record:
-    """The record that protocol 2 would have given."""
-    if record.name == "copyreg.__newobj__":
-        made = Record(record.args[0], record.args[1:], is_new=True)
-    elif record.name == "copyreg._reconstructor":
-        cls, base, contents = record.args
-        made = Record(cls, is_new=True)
+def modern(resolver: Resolver, call: Call) -> Call:
+    """The call that protocol 2 would have given."""
+    if call.name == "copyreg.__newobj__":
+        made = Call(call.args[0], call.args[1:], is_new=True)
+    elif call.name == "copyreg._reconstructor":
+        cls, base, contents = call.args
+        made = Call(cls, is_new=True)
         if type(base) is Name and base.text == "builtins.dict":
             made.pairs = [each for pair in resolver.of(contents, dict).items() for each in pair]
         elif type(base) is Name and base.text == "builtins.list":
@@ -185,41 +185,41 @@ def modern(resolver: Resolver, record: Record) -> Record:
         elif contents is not None:
             made.args = (contents,)
     else:
-        return record
-    resolver.spend(len(record.args) + len(record.pairs) + len(record.items))
-    made.state = record.state
-    made.pairs += record.pairs
-    made.items += record.items
+        return call
+    resolver.spend(len(call.args) + len(call.pairs) + len(call.items))
+    made.state = call.state
+    made.pairs += call.pairs
+    made.items += call.items
     return made
 
 
-def _time_zone(resolver: Resolver, record: Record) -> Any:
-    """Its record calls a method, which a call of `getattr` names."""
-    maker = record.maker
-    owner = maker.args[0] if type(maker) is Record and maker.args else maker
-    if not (type(owner) is Name and owner.text.startswith("zoneinfo.ZoneInfo") and record.args):
+def _time_zone(resolver: Resolver, call: Call) -> Any:
+    """It is made by a method, which a call of `getattr` names."""
+    maker = call.maker
+    owner = maker.args[0] if type(maker) is Call and maker.args else maker
+    if not (type(owner) is Name and owner.text.startswith("zoneinfo.ZoneInfo") and call.args):
         raise NotKnown
-    return Group({"type": "zoneinfo"}, {"key": record.args[0]})
+    return Group({"type": "zoneinfo"}, {"key": call.args[0]})
 
 
-def _instance(resolver: Resolver, record: Record) -> Any:
+def _instance(resolver: Resolver, call: Call) -> Any:
     """One that needs no constructor, and so is stored as `save` would store it."""
-    if not record.name or record.args or record.keywords or (record.pairs and record.items):
+    if not call.name or call.args or call.keywords or (call.pairs and call.items):
         raise NotKnown
-    if record.pairs or record.items:
-        attributes = resolver.attributes(record.state)
-        items = resolver.entries(record) or dict(enumerate(record.items))
+    if call.pairs or call.items:
+        attributes = resolver.attributes(call.state)
+        items = resolver.entries(call) or dict(enumerate(call.items))
         # Of Python's dicts, only an ordered one is pickled as a call without arguments.
-        kind = "list" if record.items else "" if record.is_new else "ordered_dict"
-        attrs = {**({"type": kind} if kind else {}), "class": record.name}
+        kind = "list" if call.items else "" if call.is_new else "ordered_dict"
+        attrs = {**({"type": kind} if kind else {}), "class": call.name}
         return Group(attrs, items, {"attributes": attributes} if attributes else {})
-    if not record.is_new:
+    if not call.is_new:
         raise NotKnown
-    attrs = {"type": "object", "class": record.name}
+    attrs = {"type": "object", "class": call.name}
     try:
-        return Group(attrs, resolver.attributes(record.state))
+        return Group(attrs, resolver.attributes(call.state))
     except NotKnown:
-        return Group(attrs, {}, {"state": record.state})
+        return Group(attrs, {}, {"state": call.state})
 
 
 NAME_RULES.append({"builtins.Ellipsis": ...}.get)

@@ -1,4 +1,4 @@
-"""Gives records their meaning, one level at a time, within a budget that the file's size sets."""
+"""Gives a pickle's calls their meaning, one level at a time, within a budget that the file's size sets."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from ..._file.limits import KeyLimits
 from ..._file.notes import Notes
 from ..blobs import Blob
 from ..described import Group, Text
-from .records import Name, Record, Unpickler
+from .unpickler import Call, Name, Unpickler
 
-Handler = Callable[["Resolver", Record], Any]
+Handler = Callable[["Resolver", Call], Any]
 H = TypeVar("H", bound=Handler)
 
 _HANDLERS: dict[str, Handler] = {}
@@ -20,13 +20,13 @@ _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
 # Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
 _FREE_PARSED, _PARSED_FOR_A_BYTE = 1 << 18, 32
 
-# In turn, each may claim a record that has no handler, or a name.
+# In turn, each may claim a call that has no handler, or a name.
 OBJECT_RULES: list[Handler] = []
 NAME_RULES: list[Callable[[str], Any]] = []
 
 
 class NotKnown(Exception):
-    """A record has a name that is known, in a form that is not. It stays a call."""
+    """A call has a name that is known, in a form that is not. It is stored as a call."""
 
 
 def handles(*names: str) -> Callable[[H], H]:
@@ -38,7 +38,7 @@ def handles(*names: str) -> Callable[[H], H]:
 
 
 class Resolver:
-    """A value may still hold records, so a cycle needs no care and unused ones cost nothing."""
+    """A value may still hold calls, so a cycle needs no care and unused ones cost nothing."""
 
     def __init__(self, notes: Notes) -> None:
         self.notes = notes
@@ -83,7 +83,7 @@ class Resolver:
         return found
 
     def value(self, obj: Any) -> Any:
-        if type(obj) is Record:
+        if type(obj) is Call:
             if obj.value is obj:
                 self._depth += 1
                 obj.value = self._resolve(obj)
@@ -94,21 +94,21 @@ class Resolver:
             return next(filter(None, texts), None) or Text("callable", obj.text)
         return obj
 
-    def _resolve(self, record: Record) -> Any:
-        self.spend(1 + len(record.args))
-        known = [_HANDLERS[record.name]] if record.name in _HANDLERS else []
+    def _resolve(self, call: Call) -> Any:
+        self.spend(1 + len(call.args))
+        known = [_HANDLERS[call.name]] if call.name in _HANDLERS else []
         for handler in known or OBJECT_RULES:
             try:
-                return handler(self, record)
+                return handler(self, call)
             except NotKnown:
                 continue
         parts = {
-            "function": record.name or record.maker,
-            "args": record.args,
-            "keywords": record.keywords,
-            "state": record.state,
-            "items": record.items or None,
-            "entries": self.entries(record) or None,
+            "function": call.name or call.maker,
+            "args": call.args,
+            "keywords": call.keywords,
+            "state": call.state,
+            "items": call.items or None,
+            "entries": self.entries(call) or None,
         }
         return Group({"type": "call"}, {k: part for k, part in parts.items() if part is not None})
 
@@ -141,8 +141,8 @@ class Resolver:
         key = self.of(obj, object)
         return tuple(map(self._key, key)) if type(key) is tuple else key
 
-    def entries(self, record: Record) -> dict[Any, Any]:
-        return dict(zip(self.keys(record.pairs[::2]), record.pairs[1::2], strict=True))
+    def entries(self, call: Call) -> dict[Any, Any]:
+        return dict(zip(self.keys(call.pairs[::2]), call.pairs[1::2], strict=True))
 
     def attributes(self, state: Any) -> dict[str, Any]:
         """An object's usual state: its dict, or that and its slots."""

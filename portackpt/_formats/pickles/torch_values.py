@@ -1,4 +1,4 @@
-"""torch's tensors and small values, from the records of the functions that would rebuild them."""
+"""torch's tensors and small values, from the calls that would rebuild them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from ..._file import dtypes, strides
 from ..blobs import Blob, cut_short
 from ..described import Composite, Group, Tensor, Text
 from ..views import View
-from .records import Record, sizes
 from .resolver import NAME_RULES, NotKnown, Resolver, handles
+from .unpickler import Call, sizes
 
 _HOLDERS = {
     "qint8": "int8",
@@ -114,11 +114,11 @@ def dense(resolver: Resolver, args: tuple[Any, ...], dtype: str = "", flags: Any
 
 
 @handles(*(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")))
-def _tensor(resolver: Resolver, record: Record) -> Tensor:
-    more = list(record.args[6:])
-    dtype = _constant(resolver, more.pop(0)) if record.name.endswith("_v3") else ""
-    tensor = dense(resolver, record.args, dtype, *more)
-    tensor.requires_grad = len(record.args) > 4 and bool(record.args[4])
+def _tensor(resolver: Resolver, call: Call) -> Tensor:
+    more = list(call.args[6:])
+    dtype = _constant(resolver, more.pop(0)) if call.name.endswith("_v3") else ""
+    tensor = dense(resolver, call.args, dtype, *more)
+    tensor.requires_grad = len(call.args) > 4 and bool(call.args[4])
     return tensor
 
 
@@ -137,28 +137,28 @@ def _give_state(resolver: Resolver, tensor: Tensor, state: Any) -> Tensor:
 
 
 @handles(*(f"torch._utils._rebuild_parameter{end}" for end in ("", "_with_state")))
-def _parameter(resolver: Resolver, record: Record) -> Tensor:
-    data, requires_grad, _, state = (*record.args, None)[:4]
+def _parameter(resolver: Resolver, call: Call) -> Tensor:
+    data, requires_grad, _, state = (*call.args, None)[:4]
     made = _like(resolver, data, is_parameter=True, requires_grad=bool(requires_grad))
     return _give_state(resolver, made, state)
 
 
 @handles(_PARAMETER, "torch.autograd.variable.Variable")
-def _variable(resolver: Resolver, record: Record) -> Tensor:
+def _variable(resolver: Resolver, call: Call) -> Tensor:
     """Before torch 1.0. Before 0.4 the values are in its state."""
-    if record.state is None:
-        data, requires_grad = record.args
+    if call.state is None:
+        data, requires_grad = call.args
     else:
-        data, _, _, requires_grad, _ = resolver.of(record.state, tuple)
-    is_parameter = record.name == _PARAMETER
+        data, _, _, requires_grad, _ = resolver.of(call.state, tuple)
+    is_parameter = call.name == _PARAMETER
     return _like(resolver, data, is_parameter=is_parameter, requires_grad=bool(requires_grad))
 
 
 @handles(*(f"torch._tensor._rebuild_from_type{version}" for version in ("", "_v2")))
-def _with_class(resolver: Resolver, record: Record) -> Tensor:
-    function, cls, args, state = record.args
+def _with_class(resolver: Resolver, call: Call) -> Tensor:
+    function, cls, args, state = call.args
     name = _constant(resolver, cls)
-    made = _like(resolver, Record(function, args))
+    made = _like(resolver, Call(function, args))
     made.is_parameter = name == _PARAMETER
     made.class_name = None if name in ("torch.Tensor", _PARAMETER) else name
     return _give_state(resolver, made, state)
@@ -174,9 +174,9 @@ def _in_memory(values: Any, dtype: str) -> Tensor:
     "torch._utils._rebuild_device_tensor_from_numpy",
     "torch._utils._rebuild_xla_tensor",
 )
-def _from_device(resolver: Resolver, record: Record) -> Tensor:
+def _from_device(resolver: Resolver, call: Call) -> Tensor:
     """A device without storages, such as XLA, saves a copy."""
-    data, dtype, device, requires_grad = record.args
+    data, dtype, device, requires_grad = call.args
     data = resolver.of(data, Tensor, np.ndarray)
     if isinstance(data, np.ndarray):
         resolver.spend(data.nbytes // 16)
@@ -191,9 +191,9 @@ def _composite(attrs: dict[str, Any], parts: dict[str, Tensor]) -> Tensor:
 
 
 @handles("torch._utils._rebuild_sparse_tensor")
-def _sparse(resolver: Resolver, record: Record) -> Tensor:
-    layout = _constant(resolver, record.args[0]).removeprefix("sparse_")
-    data, names = resolver.of(record.args[1], tuple), _SPARSE_PARTS[layout]
+def _sparse(resolver: Resolver, call: Call) -> Tensor:
+    layout = _constant(resolver, call.args[0]).removeprefix("sparse_")
+    data, names = resolver.of(call.args[1], tuple), _SPARSE_PARTS[layout]
     parts = {name: _like(resolver, part) for name, part in zip(names, data, strict=False)}
     shape, *flag = data[len(names) :]
     attrs: dict[str, Any] = {"type": "sparse", "layout": layout, "shape": _shape(resolver, shape)}
@@ -202,9 +202,9 @@ def _sparse(resolver: Resolver, record: Record) -> Tensor:
 
 
 @handles("torch._utils._rebuild_qtensor")
-def _quantized(resolver: Resolver, record: Record) -> Tensor:
-    base, shape = resolver.of(record.args[0], Storage), _shape(resolver, record.args[2])
-    scheme, scale, zero_point, *axis = resolver.of(record.args[4], tuple)
+def _quantized(resolver: Resolver, call: Call) -> Tensor:
+    base, shape = resolver.of(call.args[0], Storage), _shape(resolver, call.args[2])
+    scheme, scale, zero_point, *axis = resolver.of(call.args[4], tuple)
     attrs = {"type": "quantized", "dtype": base.element, "shape": shape}
     attrs.update({"axis": sizes(axis)[0]} if axis else {})
     is_float = _constant(resolver, scheme).endswith("float_qparams")
@@ -216,7 +216,7 @@ def _quantized(resolver: Resolver, record: Record) -> Tensor:
         return found if isinstance(found, Tensor) else _in_memory(found, dtype)
 
     parts = {
-        "values": base if "x" in base.element else dense(resolver, record.args),
+        "values": base if "x" in base.element else dense(resolver, call.args),
         "scale": numbers(scale, "float32" if is_float else "float64"),
         "zero_point": numbers(zero_point, "float32" if is_float else "int64"),
     }
@@ -224,34 +224,34 @@ def _quantized(resolver: Resolver, record: Record) -> Tensor:
 
 
 @handles(*(f"torch.nn.parameter.Uninitialized{kind}" for kind in ("Parameter", "Buffer")))
-def _uninitialized(resolver: Resolver, record: Record) -> Tensor:
+def _uninitialized(resolver: Resolver, call: Call) -> Tensor:
     """Its dtype and its device are not pickled."""
     values = Composite({"type": "uninitialized", "dtype": "float32"}, {})
-    return Tensor(values, "cpu", record.name.endswith("Parameter"), bool(record.args[0]))
+    return Tensor(values, "cpu", call.name.endswith("Parameter"), bool(call.args[0]))
 
 
 @handles("torch._C.Generator")
-def _generator(resolver: Resolver, record: Record) -> Group:
-    seed, _, state = resolver.of(record.state, tuple)
-    items = {"device": _constant(resolver, record.args[0]), "seed": seed, "state": state}
+def _generator(resolver: Resolver, call: Call) -> Group:
+    seed, _, state = resolver.of(call.state, tuple)
+    items = {"device": _constant(resolver, call.args[0]), "seed": seed, "state": state}
     return Group({"type": "torch_generator"}, items)
 
 
 @handles("torch.serialization._get_layout")
-def _layout(resolver: Resolver, record: Record) -> Text:
-    return Text("torch_constant", _device(record.args[0]).removeprefix("torch."))
+def _layout(resolver: Resolver, call: Call) -> Text:
+    return Text("torch_constant", _device(call.args[0]).removeprefix("torch."))
 
 
 @handles("torch.device")
-def _torch_device(resolver: Resolver, record: Record) -> Text:
-    return Text("device", ":".join([_device(record.args[0]), *map(str, sizes(record.args[1:]))]))
+def _torch_device(resolver: Resolver, call: Call) -> Text:
+    return Text("device", ":".join([_device(call.args[0]), *map(str, sizes(call.args[1:]))]))
 
 
 @handles("torch.Size")
-def _size(resolver: Resolver, record: Record) -> Group:
-    return Group({"type": "size"}, dict(enumerate(resolver.of(record.args[0], tuple, list))))
+def _size(resolver: Resolver, call: Call) -> Group:
+    return Group({"type": "size"}, dict(enumerate(resolver.of(call.args[0], tuple, list))))
 
 
 @handles("torch.torch_version.TorchVersion")
-def _version(resolver: Resolver, record: Record) -> Group:
-    return Group({"type": "scalar_subclass", "class": record.name}, {"value": record.args[0]})
+def _version(resolver: Resolver, call: Call) -> Group:
+    return Group({"type": "scalar_subclass", "class": call.name}, {"value": call.args[0]})

@@ -112,7 +112,7 @@ class Weights:
             module.set_extra_state(model[key])
 
 
-def restore_streams(folder: str, args: Any, step: int) -> None:
+def restore_rng(folder: str, args: Any, step: int) -> None:
     with Checkpoint(Path(folder, FILE)) as checkpoint:
         saved = checkpoint.load("rng")
     if len(saved) == args.world_size:

@@ -168,7 +168,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_rng_state(self, checkpoint: str) -> None:
         if self.__resumes(checkpoint, "rng"):
-            contents.restore_streams(checkpoint, self.args, self.state.global_step)
+            contents.restore_rng(checkpoint, self.args, self.state.global_step)
         else:
             super()._load_rng_state(checkpoint)
 

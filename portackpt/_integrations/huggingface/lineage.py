@@ -42,7 +42,7 @@ class Lineage:
         return step if self._named_best.name == f"checkpoint-{step}" else None
 
     def find_best(self, run: Path) -> Path | None:
-        """Where that model is now: the folder of its step which records the same best metric."""
+        """Where that model is now: the folder of its step which has the same best metric."""
         if self.resumed is None or self.best_step is None:
             return None
         runs = [run, self._named_best.parent, self.resumed.parent]

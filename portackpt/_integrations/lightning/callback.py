@@ -19,8 +19,8 @@ from .plateaus import Plateaus
 class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
     """Saves `RNG()` for each rank, and has optimizer state follow its parameter's name.
 
-    On resuming, Lightning always starts the training loader, which draws from the streams. The
-    uninterrupted run did so too only if a new epoch is next. So the streams are set before that,
+    On resuming, Lightning always starts the training loader, which draws random numbers. The
+    uninterrupted run did so too only if a new epoch is next. So the RNG is set before that,
     and once more if it turns out that the saved epoch goes on.
     """
 
@@ -30,7 +30,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         self._forget()
 
     def _forget(self) -> None:
-        self._streams: dict[str, Any] | None = None
+        self._rng_state: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
         self._names: list[optimizers.Names | None] = []
         self._step_to_seed: int | None = None
@@ -88,7 +88,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
 
     def _take(self, own: dict[str, Any], trainer: Any, checkpoint: dict[str, Any]) -> None:
         if len(ranks := own["rng"]) == trainer.world_size:
-            self._streams = ranks[trainer.global_rank]
+            self._rng_state = ranks[trainer.global_rank]
         else:
             self._step_to_seed = checkpoint["global_step"]
             warn(
@@ -109,7 +109,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             checkpoint["optimizer_states"] = self._matched(checkpoint["optimizer_states"], trainer)
         if self._step_to_seed is not None:
             reseed(self._step_to_seed, trainer.strategy.root_device)
-        self._set_streams()
+        self._set_rng_state()
 
     def _matched(self, states: list[dict[str, Any]], trainer: Any) -> Iterator[dict[str, Any]]:
         found = zip(states, self._names, trainer.optimizers, strict=False)
@@ -122,8 +122,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
         if index > 0:
-            self._set_streams()
-        self._streams = None
+            self._set_rng_state()
+        self._rng_state = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._plateaus.catch_up(trainer)
@@ -133,12 +133,12 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._plateaus.end_epoch(trainer)
-        self._set_streams()
-        self._streams = None
+        self._set_rng_state()
+        self._rng_state = None
 
-    def _set_streams(self) -> None:
-        if self._streams is not None:
-            RNG().load_state_dict(self._streams)
+    def _set_rng_state(self) -> None:
+        if self._rng_state is not None:
+            RNG().load_state_dict(self._rng_state)
 
 
 def _close_finished_epoch(loop: dict[str, Any]) -> None:

@@ -86,7 +86,7 @@ def _statistics(file: File, options: Namespace) -> Iterable[str]:
     patterns = paths.Patterns("PATH", options.paths)
     found = measure(file, patterns, _wants_bar(options))
     if options.json:
-        return document(file, matches(Entry.top(file).stored, patterns), map(table.record, found))
+        return document(file, matches(Entry.top(file).stored, patterns), map(table.as_json, found))
     return table.lines(file.name, found)
 
 

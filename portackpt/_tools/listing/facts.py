@@ -9,7 +9,7 @@ from ..._file.node import Node
 from .labels import ARRAYS
 
 
-class Facts(NamedTuple):
+class Description(NamedTuple):
     """What `Checkpoint.info` and `inspect --json` both tell of a node."""
 
     type: str
@@ -24,10 +24,10 @@ def size_of(node: Node) -> int:
     return node.nbytes if node.children is None else sum(n.nbytes for n in paths.datasets(node))
 
 
-def describe(node: Node) -> Facts:
+def describe(node: Node) -> Description:
     attrs, is_tensor = node.attrs, node.is_tensor
     has_shape = is_tensor or node.type in ARRAYS
-    return Facts(
+    return Description(
         node.type,
         str(attrs.get("dtype", node.dtype)) if has_shape else None,
         node.tensor_shape if has_shape else None,

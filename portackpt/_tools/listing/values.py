@@ -155,7 +155,7 @@ def _numbers(file: File, node: Node) -> list[Any] | None:
 
 
 def _spelled(file: File, node: Node) -> str | None:
-    """None for a record that has to be shown by its fields."""
+    """None for a value that has to be shown by its fields."""
     from ..._backends.python.values import KINDS
     from ..._engine.kind import Parts
 

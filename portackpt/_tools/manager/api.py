@@ -134,8 +134,8 @@ class CheckpointManager:
                 "save it"
             )
         if same:
-            record = catalog.read(same, step)
-            score, attempt = record.metric if score is None else score, record.attempt
+            info = catalog.read(same, step)
+            score, attempt = info.metric if score is None else score, info.attempt
             metadata = catalog.metadata(same) if metadata is None else metadata
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score, attempt)}
         path, saved = self._folder.join(name), origins.origin(name, "saved", obj)

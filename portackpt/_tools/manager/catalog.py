@@ -28,7 +28,9 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, CorruptError)
 
 
-class Record(NamedTuple):
+class StepInfo(NamedTuple):
+    """What the index of a step's file tells."""
+
     is_own: bool = False
     metric: float | None = None
     is_damaged: bool = False
@@ -50,7 +52,7 @@ class Catalog:
         self.folder = folder
         self.listing: dict[str, Listed] = {}
         self.files: dict[int, Identity] = {}
-        self._records: dict[Identity, Record] = {}
+        self._infos: dict[Identity, StepInfo] = {}
         self._bases: dict[Base, str | None] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._findings: dict[Identity, str | None] = {}  # not noted yet; None for a sound file
@@ -70,7 +72,7 @@ class Catalog:
         files = {step: Identity(name, listing[name].version) for step, name in steps.items()}
         self.listing, self.files, self._bases = listing, files, {}
         current = set(files.values())
-        self._records = {file: record for file, record in self._records.items() if file in current}
+        self._infos = {file: info for file, info in self._infos.items() if file in current}
         return sorted(files)
 
     def make_way(self) -> None:
@@ -114,44 +116,44 @@ class Catalog:
         file = self.files[step]
         if self._findings.get(file, file.name + names.NOTE in self.listing):
             return False
-        record = self.record(step)
-        return not record.is_damaged and (record.base is None or bool(self.base_of(step)))
+        info = self.info(step)
+        return not info.is_damaged and (info.base is None or bool(self.base_of(step)))
 
     def base_of(self, step: int) -> str | None:
         """The name that the step's base has now, if it has one and that is not lost."""
-        base = self.record(step).base
+        base = self.info(step).base
         if base is not None and base not in self._bases:
             self._bases[base] = self.survey().find(base.digest, base.name)
         return base and self._bases[base]
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
         """Of those steps whose files are sound, and were written by a manager."""
-        own = (step for step in steps if self.is_sound(step) and self.record(step).is_own)
-        return {step: self.record(step).metric for step in own}
+        own = (step for step in steps if self.is_sound(step) and self.info(step).is_own)
+        return {step: self.info(step).metric for step in own}
 
-    def record(self, step: int) -> Record:
-        if (file := self.files[step]) not in self._records:
+    def info(self, step: int) -> StepInfo:
+        if (file := self.files[step]) not in self._infos:
             try:
-                self._records[file] = self.read(file.name, step)
+                self._infos[file] = self.read(file.name, step)
             except FileNotFoundError:  # deleted since it was listed
-                return Record()
-        return self._records[file]
+                return StepInfo()
+        return self._infos[file]
 
     def metadata(self, name: str) -> dict[str, Any]:
         with open_sealed(self.folder.join(name), only_lists=True) as opened:
             return metadata_of(opened)
 
-    def read(self, name: str, step: int) -> Record:
+    def read(self, name: str, step: int) -> StepInfo:
         if self.listing[name].is_link:  # into what may be another run
-            return Record()
+            return StepInfo()
         try:
             with open_sealed(self.folder.join(name), only_lists=True) as opened:
                 signed = metadata_of(opened).get(_KEY)
                 base = opened.facts.base
         except Error as error:
-            return Record(is_damaged=is_damage(error))
+            return StepInfo(is_damaged=is_damage(error))
         if not isinstance(signed, dict) or signed.get("step") != step:
-            return Record(base=base)
+            return StepInfo(base=base)
         metric, attempt = signed.get("metric"), signed.get("attempt")
         metric = metric if isinstance(metric, float) else None
-        return Record(True, metric, base=base, attempt=attempt if isinstance(attempt, int) else 0)
+        return StepInfo(True, metric, base=base, attempt=attempt if isinstance(attempt, int) else 0)

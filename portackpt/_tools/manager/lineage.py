@@ -24,10 +24,10 @@ def descent(
     read = [each for each in seen if each.how != "saved"]
     is_alone = all(each.name == names.of_step(step) for each in read)
     is_again = later == [step] and catalog.files[step] == current and is_alone
-    if is_again and catalog.record(step).is_own:
+    if is_again and catalog.info(step).is_own:
         return Descent(None, catalog.files[step].name)
     goes_on = current or read or any(each.shares_objects_with(tree) for each in seen)
-    if not goes_on and any(catalog.record(each).is_own for each in catalog.steps):
+    if not goes_on and any(catalog.info(each).is_own for each in catalog.steps):
         return Descent(0, is_new_run=True)
     same, abandoned = None, later
     if source := _source(seen, step, tree, current is None):
@@ -36,7 +36,7 @@ def descent(
             same = name
         for each in (each for each in catalog.steps if each < step):
             is_past = each > origin and catalog.is_sound(each)
-            if is_past or (number and catalog.record(each).attempt >= number):
+            if is_past or (number and catalog.info(each).attempt >= number):
                 abandoned.append(each)
     return Descent(min(step, *abandoned) if abandoned else None, same)
 

@@ -30,7 +30,7 @@ def tidy(
                 metrics |= catalog.metrics([each])
                 unread = last
         surplus = retention.surplus(metrics)
-        whole = [each for each in surplus if catalog.record(each).base is None]
+        whole = [each for each in surplus if catalog.info(each).base is None]
         for each in (each for each in surplus if each not in whole):  # first, to free their bases
             with tolerating():
                 catalog.remove(each)

@@ -45,7 +45,7 @@ class Composite:
             raise malformed(self._path, f"it has no {name}")
         return part
 
-    def _stream(self, part: Node) -> Iterator[Array]:
+    def _stretches(self, part: Node) -> Iterator[Array]:
         for _, _, rows in stretches([self._file], {(part,): part.nbytes}, self._advance):
             yield rows[0]
 
@@ -63,7 +63,9 @@ class Composite:
         attrs = self._node.attrs
         may_repeat = attrs.get("layout") == "coo" and not attrs.get("coalesced")
         self.summary, zeros = Summary(), self._size
-        for numbers in self._coalesced(values) if may_repeat else map(decode, self._stream(values)):
+        for numbers in (
+            self._coalesced(values) if may_repeat else map(decode, self._stretches(values))
+        ):
             self.summary.add(numbers)
             zeros -= len(numbers)
         self._expect(zeros >= 0)
@@ -119,7 +121,7 @@ class Composite:
         self._expect(math.prod(values.shape) * (per_byte or 1) >= self._size)
         self._expect(len(scale) == len(zero) == channels)
         self.summary, done = Summary(), 0
-        for raw in self._stream(values) if self._size else ():
+        for raw in self._stretches(values) if self._size else ():
             codes = unpacked(raw, per_byte) if per_byte else raw.view(values.dtype)
             codes = codes[: self._size - done]  # packed ones end in padding
             at = 0 if axis is None else np.arange(done, done + len(codes)) // run % channels
@@ -138,7 +140,7 @@ class Composite:
             data, dtype = self._part("data"), np.dtype(self.dtype)
             self._expect(data.nbytes == math.prod(self.shape) * dtype.itemsize)
             self.summary = Summary()
-            for raw in self._stream(data):
+            for raw in self._stretches(data):
                 self.summary.add(raw.view(dtype))
 
 

@@ -34,8 +34,8 @@ def _row(stats: Stats) -> tuple[str, ...]:
     )
 
 
-def record(stats: Stats) -> dict[str, Any]:
-    """For JSON, which has no infinity."""
+def as_json(stats: Stats) -> dict[str, Any]:
+    """JSON has no infinity, so that becomes text."""
     return {
         name: repr(value) if value in (math.inf, -math.inf) else value
         for name, value in vars(stats).items()

@@ -32,7 +32,7 @@ class Name:
         self.text = text
 
 
-class Record:
+class Call:
     """A call that was not made, and what the pickle then did to its result."""
 
     __slots__ = ("args", "is_new", "items", "keywords", "maker", "pairs", "state", "value")
@@ -84,7 +84,7 @@ class Unpickler(_Base):  # type: ignore[misc]
 
     def persistent_load(self, saved: Any) -> Any:
         if self._load_persistent is None:
-            return Record(Name("pickle.persistent_load"), (saved,))
+            return Call(Name("pickle.persistent_load"), (saved,))
         return self._load_persistent(saved)
 
     def find_class(self, module: str, name: str) -> Name:
@@ -106,7 +106,7 @@ class Unpickler(_Base):  # type: ignore[misc]
             return raw
 
     def _instantiate(self, cls: Any, args: list[Any]) -> None:
-        self.append(Record(cls, tuple(args), is_new=not args))
+        self.append(Call(cls, tuple(args), is_new=not args))
 
     def load_put(self) -> None:
         """Larger numbers could all have one hash."""
@@ -114,7 +114,7 @@ class Unpickler(_Base):  # type: ignore[misc]
         self.memo[place] = self.stack[-1]
 
     def load_reduce(self) -> None:
-        self.stack[-2:] = [Record(self.stack[-2], self.stack[-1])]
+        self.stack[-2:] = [Call(self.stack[-2], self.stack[-1])]
 
     def load_newobj(self) -> None:
         self.load_reduce()
@@ -127,12 +127,12 @@ class Unpickler(_Base):  # type: ignore[misc]
 
     def load_build(self) -> None:
         state = self.stack.pop()
-        if type(self.stack[-1]) is not Record:
+        if type(self.stack[-1]) is not Call:
             raise ValueError("a state is given to something that is no object")
         self.stack[-1].state = state
 
     def load_empty_dictionary(self) -> None:
-        self.append(Record(_DICT))
+        self.append(Call(_DICT))
 
     def load_dict(self) -> None:
         pairs = self.pop_mark()
@@ -140,15 +140,15 @@ class Unpickler(_Base):  # type: ignore[misc]
         self.stack[-1].pairs = pairs
 
     def load_empty_set(self) -> None:
-        self.append(Record(_SET))
+        self.append(Call(_SET))
 
     def load_frozenset(self) -> None:
         members = self.pop_mark()
-        self.append(Record(_FROZENSET, (members,)))
+        self.append(Call(_FROZENSET, (members,)))
 
     def load_bytearray8(self) -> None:
         self.load_binbytes8()
-        self.append(Record(Name("builtins.bytearray"), (self.stack.pop(),)))
+        self.append(Call(Name("builtins.bytearray"), (self.stack.pop(),)))
 
     def load_readonly_buffer(self) -> None:
         pass
