@@ -78,11 +78,6 @@ def from_core(class_name: str, message: str, code: str) -> Error:
     return kind(*message.rsplit("; ", 1), code=code)
 
 
-def tagged(error: Error, code: str) -> Error:
-    """For a binding that was built before `from_core`."""
-    return from_core(type(error).__name__, error.problem, code)
-
-
 def _safe_to_print(message: str) -> str:
     """Messages quote names from the file, and end up on terminals."""
     return "\n".join(map(printable, message.split("\n")))

@@ -11,8 +11,7 @@ from .._storage import streams
 from .._storage.progress import Advance
 from . import atoms, paths
 from .node import Node, malformed
-from .reader import Reader, ReadOptions
-from .reader import Request as Request
+from .reader import Reader, ReadOptions, Request
 
 _COMPARED_AT_ONCE = 8 << 20
 
@@ -134,7 +133,7 @@ class File:
         raise malformed(path, "it is not a list of UTF-8 strings")
 
     def paths_of(self, ids: Iterable[int]) -> list[str]:
-        """One path for each node, through reserved names only where there is no other."""
+        """What a message calls each of these nodes."""
         return paths.of_ids(self.root, ids)
 
     def _refuse(self, damaged: list[int]) -> None:

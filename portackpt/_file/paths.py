@@ -5,10 +5,10 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from .._errors import Error, MismatchError
+from .._errors import MismatchError
 from .._printable import listed
 from .node import POSITION, TENSOR_GROUPS, VALUE, Node
 
@@ -107,11 +107,18 @@ def near(path: str, known: Iterable[str]) -> str:
     return f" (did you mean {close[0]}?)" if close else ""
 
 
-def _unmatched(argument: str, entries: list[str], known: Iterable[str]) -> Error:
-    known = list(known)
-    wrong = ", ".join(f"{entry!r}{near(entry, known)}" for entry in entries)
+def _check_all_matched(
+    argument: str, unused: dict[str, str], known: Iterable[str], match: Callable[[str], object]
+) -> None:
+    """An entry that lies under another has not been tried yet, so it gets a try at `known`."""
+    known = list(known) if unused else []
+    for path in known:
+        match(path)  # which takes what matches out of `unused`
+    if not unused:
+        return
+    wrong = ", ".join(f"{entry!r}{near(entry, known)}" for entry in unused.values())
     firsts = list(dict.fromkeys(path.partition("/")[0] for path in known if path))
-    return MismatchError(
+    raise MismatchError(
         f"nothing matches {wrong} in `{argument}`",
         "correct or remove it (paths start at the root of the tree, which has "
         f"{listed(firsts, 5) or 'nothing under it'})",
@@ -149,7 +156,7 @@ class Patterns:
         if not all(isinstance(entry, str) for entry in entries):
             raise TypeError(f"`{argument}` takes a path or a list of paths, not {entries!r}")
         self._patterns = {entry: _compile(entry) for entry in entries}
-        self._unused = dict.fromkeys(entries)
+        self._unused = {entry: entry for entry in entries}
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
@@ -161,13 +168,7 @@ class Patterns:
         return bool(hits)
 
     def check_all_matched(self, known: Iterable[str]) -> None:
-        """An entry that lies under another has not been tried yet, so it gets a try at `known`."""
-        if self._unused:
-            known = list(known)
-            for path in known:
-                self.matches(path)
-        if self._unused:
-            raise _unmatched(self._argument, list(self._unused), known)
+        _check_all_matched(self._argument, self._unused, known, self.matches)
 
 
 class Prefixes(Generic[T]):
@@ -193,9 +194,4 @@ class Prefixes(Generic[T]):
             prefix = prefix.rpartition("/")[0]
 
     def check_all_matched(self, known: Iterable[str]) -> None:
-        if self._unused:
-            known = list(known)
-            for path in known:
-                self.find(path)
-        if self._unused:
-            raise _unmatched(self._argument, list(self._unused.values()), known)
+        _check_all_matched(self._argument, self._unused, known, self.find)

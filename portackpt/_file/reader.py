@@ -51,8 +51,8 @@ class Reader(Protocol):
 
     A reader sets `nodes` and defines `read_into`, and inherits a correct default for the rest.
     `_formats/recognition.py` chooses the reader for a file. To show a file differently from how it
-    is stored, derive from `Wrapper`. A reader closes its files when it is freed, so it must not be
-    part of a reference cycle.
+    is stored, derive from `WrappingReader`. A reader closes its files when it is freed, so it must
+    not be part of a reference cycle.
     """
 
     nodes: list[Node]  # each after its children, so the root is last; no two have the same id
@@ -101,7 +101,7 @@ class Reader(Protocol):
         return capsules, self.read_into(requests, options)
 
 
-class Wrapper(Reader):
+class WrappingReader(Reader):
     """A view of another reader. As it is, it changes nothing.
 
     `nodes` starts as a copy of the inner reader's, and `stored` has the originals by id. To make a

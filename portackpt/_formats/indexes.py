@@ -98,8 +98,9 @@ def _shard(
     # In a URL, "::" would start another one, and a server may take "%2e%2e" for "..".
     if steps.anchor or ".." in steps.parts or re.search(r"[\0:%]", name):
         raise FormatError(
-            f"{name}: this shard's name leads outside the index's folder",
+            "this shard's name leads outside the index's folder",
             "put the shard beside the index, and correct the name",
+            file=name,
         )
     above = streams.with_options(os.path.dirname(os.fsdecode(index)), streams.options_of(index))
     location = folder_at(above).join(name)
@@ -111,5 +112,5 @@ def _shard(
         reason = f"{streams.name_of(index)} lists a shard that is not there; download it too"
         raise FileNotFoundError(errno.ENOENT, reason, streams.name_of(location)) from None
     if not isinstance(shard.tree, dict):
-        raise FormatError(f"{name}: expected a state dict in this shard", "check the index")
+        raise FormatError("expected a state dict in this shard", "check the index", file=name)
     return shard

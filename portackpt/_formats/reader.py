@@ -8,10 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import _core
 from .._errors import OTHER_FORMAT, FormatError
 from .._file import dtypes
-from .._file.capsules import address_of
 from .._file.node import Node
 from .._file.reader import Facts, Permuted, Reader, ReadOptions, Request
 from .._printable import listed
@@ -135,15 +133,12 @@ class FormatReader(Reader):
         self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
         made = self._map([node.id for node in nodes]) if mmap else {}
-        mapped, rest = set(made), [node for node in nodes if node.id not in made]
-        capsules = _core.allocate([(node.dtype, node.shape) for node in rest])
-        made.update(zip((node.id for node in rest), capsules, strict=True))
-        requests = [
-            (node.id, 0, node.nbytes, 0 if node.id in mapped else address_of(made[node.id]))
-            for node in nodes
-        ]
         options = options._replace(keep_cached=mmap or options.keep_cached)
-        return [made[node.id] for node in nodes], self.read_into(requests, options)
+        rest = [node for node in nodes if node.id not in made]
+        damaged = self.read_into([(key, 0, self._views[key].nbytes, 0) for key in made], options)
+        capsules, more = super().read_new(rest, False, options)
+        made.update(zip((node.id for node in rest), capsules, strict=True))
+        return [made[node.id] for node in nodes], damaged + more
 
     def _map(self, ids: Sequence[int | None]) -> dict[int | None, Any]:
         """Those that lie in a local file as they would in memory."""

@@ -61,7 +61,7 @@ class Survey:
                     self._descriptors = Descriptors()
                 if self._descriptors.is_other_open_file(place):
                     return None
-            with copies.opened(streams.open_source(place)) as source:
+            with copies.reading(place) as source:
                 answer = question(source)
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.clear()
@@ -168,7 +168,7 @@ def _spare(folder: Folder, name: str) -> bool:
             raise FileExistsError(errno.EEXIST, reason, streams.name_of(file))
     # A mark is enough, since another machine may be writing the file that needs it.
     elif digest and (_mark(digest) in listing or survey.needs(digest)):
-        with copies.opened(streams.open_source(file)) as held:
+        with copies.reading(file) as held:
             if digests.own(held) == digest:  # or else another save has been quicker
                 _keep(folder, digest, file, held)
         return True
@@ -177,7 +177,7 @@ def _spare(folder: Folder, name: str) -> bool:
 
 def _is_involved(folder: Folder, file: streams.FileLike) -> bool:
     """Whether it is marked as a base, or may be the last file to need one."""
-    with copies.opened(streams.open_source(file)) as source:
+    with copies.reading(file) as source:
         digest = digests.own(source)
         return bool((digest and folder.has(_mark(digest))) or digests.of_base(source))
 
@@ -228,6 +228,6 @@ def _holds(folder: Folder, name: str, digest: str) -> bool:
     """A symlink does not count, since whoever deletes its target does not look in this folder."""
     with contextlib.suppress(FileNotFoundError):
         if folder.has(name) and not folder.is_link(name):  # opening a pipe would wait for ever
-            with copies.opened(streams.open_source(folder.at(name))) as source:
+            with copies.reading(folder.at(name)) as source:
                 return digests.own(source) == digest
     return False

@@ -7,8 +7,11 @@ import os
 from collections.abc import Iterator
 
 from .. import _core
+from .._errors import CorruptError
 from . import streams
 from .remote import Remote
+
+_PIECE = 16 << 20
 
 
 @contextlib.contextmanager
@@ -19,6 +22,29 @@ def opened(source: bytes | streams.Source) -> Iterator[streams.Source]:
         return
     with open(os.fsdecode(source), "rb", buffering=0) as file:
         yield streams.FileSource(file)
+
+
+def reading(f: streams.FileLike) -> contextlib.AbstractContextManager[streams.Source]:
+    return opened(streams.open_source(f))
+
+
+def contents(f: streams.FileLike) -> bytes:
+    with reading(f) as source:
+        return b"".join(bytes(piece) for _, piece in pieces_of(source))
+
+
+def pieces_of(source: streams.Source) -> Iterator[tuple[int, memoryview]]:
+    """Each piece comes with its offset, and is valid until the next is asked for."""
+    buffer, offset = memoryview(bytearray(min(source.size, _PIECE))), 0
+    while offset < source.size:
+        count = source.read_into(offset, buffer[: source.size - offset])
+        if not count:
+            raise CorruptError(
+                f"the file ended after {offset} of its {source.size} bytes while it was being read",
+                "try again, or use another copy",
+            )
+        yield offset, buffer[:count]
+        offset += count
 
 
 def read(source: streams.Source, start: int, end: int) -> bytearray:
@@ -43,7 +69,7 @@ def atomic_sink(destination: streams.FileLike) -> Iterator[streams.Sink]:
 
 def write(source: streams.Source, destination: streams.FileLike) -> None:
     with atomic_sink(destination) as sink:
-        for offset, piece in streams.pieces_of(source):
+        for offset, piece in pieces_of(source):
             while piece:
                 written = sink.write_at(offset, bytes(piece))
                 offset, piece = offset + written, piece[written:]
@@ -64,7 +90,7 @@ def clone(origin: streams.FileLike, free_name: streams.FileLike) -> bool:
 
 def copy(origin: streams.FileLike, free_name: streams.FileLike) -> None:
     if not clone(origin, free_name):
-        with opened(streams.open_source(origin)) as source:
+        with reading(origin) as source:
             write(source, free_name)
 
 

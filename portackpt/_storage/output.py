@@ -36,15 +36,6 @@ class _SinkFile(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _buffered(sink: streams.Sink, *, can_seek: bool) -> Iterator[IO[bytes]]:
-    """After a failure, what is left in the buffer is dropped."""
-    with _SinkFile(sink, can_seek=can_seek) as raw:
-        file = io.BufferedWriter(raw)
-        yield file
-        file.flush()
-
-
-@contextlib.contextmanager
 def replacing(destination: str) -> Iterator[IO[bytes]]:
     """What is written appears at a path or a URL whole, if the block ends well, or not at all."""
     place = streams.locate(destination)
@@ -52,7 +43,9 @@ def replacing(destination: str) -> Iterator[IO[bytes]]:
     with (
         bases.replacement(places_of(destination)) as spare_bases,
         copies.atomic_sink(destination) as sink,
+        _SinkFile(sink, can_seek=can_seek) as raw,
     ):
-        with _buffered(sink, can_seek=can_seek) as file:
-            yield file
+        # After a failure `raw` closes first, so what is left in the buffer is dropped.
+        yield (file := io.BufferedWriter(raw))
+        file.flush()
         spare_bases()

@@ -11,15 +11,12 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
-from .._errors import CorruptError
-
 if TYPE_CHECKING:
     from .remote import Remote
 
 FileLike: TypeAlias = str | bytes | os.PathLike[str] | IO[bytes]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
-_DOWNLOAD_PIECE = 16 << 20
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 
 _F = TypeVar("_F")
@@ -225,26 +222,6 @@ def open_source(f: FileLike) -> bytes | Source:
 def is_sequential(source: bytes | Source) -> bool:
     """Whether reading it out of order is slow."""
     return getattr(source, "parallelism", 0) == 1
-
-
-def pieces_of(source: Source) -> Iterator[tuple[int, memoryview]]:
-    """Each piece comes with its offset, and is valid until the next is asked for."""
-    buffer, offset = memoryview(bytearray(min(source.size, _DOWNLOAD_PIECE))), 0
-    while offset < source.size:
-        count = source.read_into(offset, buffer[: source.size - offset])
-        if not count:
-            raise CorruptError(
-                f"the file ended after {offset} of its {source.size} bytes while it was being read",
-                "try again, or use another copy",
-            )
-        yield offset, buffer[:count]
-        offset += count
-
-
-def download(source: Source, path: str) -> None:
-    """For libraries that read only local files."""
-    with open(path, "wb") as file:
-        file.writelines(piece for _, piece in pieces_of(source))
 
 
 @contextlib.contextmanager

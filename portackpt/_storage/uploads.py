@@ -114,7 +114,7 @@ class _Renamed:
 
 def _drop_cached_copy(cache: Any, path: str) -> None:
     cache.pop_from_cache(path)
-    # That misses what the cache does not list: any file of simplecache, and one that was only written.
+    # That misses what it does not list: any file of simplecache, and one that was only written.
     with contextlib.suppress(FileNotFoundError):
         os.remove(os.path.join(cache.storage[-1], cache.hash_name(path)))
 

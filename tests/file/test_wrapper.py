@@ -12,14 +12,14 @@ import torch.distributed.checkpoint as dcp
 
 import portackpt
 from portackpt._file.node import LAYOUT, Node
-from portackpt._file.reader import Wrapper
+from portackpt._file.reader import WrappingReader
 from portackpt._formats import recognition
 from portackpt.distributed import StorageWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-class Transposed(Wrapper):
+class Transposed(WrappingReader):
     """Transposes each matrix of float32."""
 
     def __init__(self, inner):
@@ -40,7 +40,7 @@ class Transposed(Wrapper):
         return damaged
 
 
-class WithFirstRow(Wrapper):
+class WithFirstRow(WrappingReader):
     """Adds the dataset `row`, which is the first row of `weight`."""
 
     def __init__(self, inner):

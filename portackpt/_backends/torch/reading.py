@@ -14,9 +14,10 @@ from ... import _core
 from ..._engine.leaf import Memory, Spec
 from ..._errors import DeviceError
 from ..._file import pools
-from ..._file.file import File, Request
+from ..._file.file import File
 from ..._file.node import Node
 from ..._file.pieces import Piece, pieces
+from ..._file.reader import Request
 from ..._file.writer import padded
 from ..._storage import streams
 from . import dtypes, layout, staging, torch_private

@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..._storage import streams
+from ..._storage import copies, streams
 from .. import native
 from ..node import LAYOUT, Node
 from ..notes import Notes
-from ..reader import Reader, ReadOptions, Request, Wrapper
+from ..reader import Reader, ReadOptions, Request, WrappingReader
 from . import process
 
 
-class _Unsealed(Wrapper):
+class _Unsealed(WrappingReader):
     """Reports as damaged the datasets that no longer have the checksums they were saved with."""
 
     def __init__(self, copy: Reader, found: process.Found, accept_edits: bool) -> None:
@@ -61,7 +61,8 @@ def read_unsealed(
             original = os.path.realpath(os.fsdecode(source))  # the child has another /dev/fd
         else:
             original = os.path.join(folder, "original.h5")
-            streams.download(source, original)
+            with open(original, "wb") as file:
+                file.writelines(piece for _, piece in copies.pieces_of(source))
         copy = os.path.join(folder, "sealed.h5")
         found = process.convert(original, copy)
         return _Unsealed(native.read_file(f, os.fsencode(copy), base), found, accept_edits)

@@ -1,4 +1,4 @@
-"""Pickles as data. One is first read into calls that are never made, and only then given a meaning."""
+"""Reads a pickle into calls that are never made, and only then gives those a meaning."""
 
 from . import models, numpy_values, python_values, torch_values
 

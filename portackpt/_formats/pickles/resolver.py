@@ -1,4 +1,4 @@
-"""Gives a pickle's calls their meaning, one level at a time, within a budget that the file's size sets."""
+"""Gives a pickle's calls their meaning, level by level, within a budget set by the file's size."""
 
 from __future__ import annotations
 

@@ -26,11 +26,6 @@ from .adapters import Adapted
 from .folders import FILE
 
 
-def holds(folder: str, part: str) -> bool:
-    with Checkpoint(Path(folder, FILE)) as checkpoint:
-        return part in checkpoint
-
-
 def unwrapped(optimizer: Any) -> Any:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer

@@ -48,11 +48,13 @@ def is_ours(folder: str | Path) -> bool:
     return state.read_text(errors="replace").endswith(OUR_ENDING)
 
 
+def holds(folder: str | Path, part: str) -> bool:
+    with Checkpoint(Path(folder, FILE)) as checkpoint:
+        return part in checkpoint
+
+
 def has_optimizer(folder: Path) -> bool:
-    if not is_ours(folder):
-        return (folder / _SCHEDULER).exists()
-    with Checkpoint(folder / FILE) as checkpoint:
-        return "optimizer" in checkpoint or (folder / _SCHEDULER).exists()
+    return (is_ours(folder) and holds(folder, "optimizer")) or (folder / _SCHEDULER).exists()
 
 
 def _step_of(folder: Path) -> int | None:

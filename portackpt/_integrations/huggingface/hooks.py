@@ -107,7 +107,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"call portackpt.restore({{'model': model}}, '{folder}/{folders.FILE}') before "
                 "you make the Trainer, and leave out `resume_from_checkpoint`",
             )
-        return part == "model" or contents.holds(folder, part)
+        return part == "model" or folders.holds(folder, part)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         with contextlib.ExitStack() as stack:

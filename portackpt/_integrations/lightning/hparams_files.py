@@ -15,7 +15,7 @@ from typing import Any
 
 import yaml
 
-from ..._storage import streams
+from ..._storage import copies, streams
 from . import packages
 
 _HEADER = ("key", "value")
@@ -39,19 +39,15 @@ def read(
     extension = os.path.splitext(name)[1].lower()
     if extension not in (".yaml", ".yml", ".csv"):
         raise ValueError(f"`hparams_file` takes a .yaml, .yml or .csv file, not {name}")
+    try:
+        raw = copies.contents(streams.with_options(path, storage_options))
+        text = io.TextIOWrapper(io.BytesIO(raw), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not UTF-8; save it in that encoding") from None
+    if extension == ".csv":
+        return _csv(text, name, saved)
     with tempfile.TemporaryDirectory() as folder:
-        source = streams.open_source(streams.with_options(path, storage_options))
-        copy = Path(folder, "hparams")
-        if not isinstance(source, bytes):
-            streams.download(source, str(copy))
-        try:
-            local = Path(os.fsdecode(source)) if isinstance(source, bytes) else copy
-            text = local.read_text("utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError(f"{name} is not UTF-8; save it in that encoding") from None
-        if extension == ".csv":
-            return _csv(text, name, saved)
-        copy.write_text(_tagged_yaml(text, name, saved))
+        (copy := Path(folder, "hparams")).write_text(_tagged_yaml(text, name, saved))
         return packages.each("core.saving.load_hparams_from_yaml")[0](copy)
 
 

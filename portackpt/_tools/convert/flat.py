@@ -36,11 +36,6 @@ def value_of(file: File, node: Node, path: str) -> Any:
     return load_entry(Entry(file, node, path))
 
 
-def metadata_of(file: File) -> dict[Any, Any]:
-    node = file.root.get(METADATA)
-    return dict(value_of(file, node, METADATA)) if node else {}
-
-
 def note_lost_metadata(file: File, notes: Notes) -> None:
     """Its values are not loaded, since a tensor among them would need torch."""
     if stored := file.root.get(METADATA):

@@ -16,9 +16,8 @@ from ..._file.entry import Entry
 from ..._file.node import OBJECT
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._formats.blobs import Part
 from ..._formats.indexes import weights_in
-from ..._storage import output, streams
+from ..._storage import copies, output
 from ..._storage.folders import folder_at
 from . import flat, indexes, safetensors_files
 from .safetensors_files import StoredTensor
@@ -70,8 +69,8 @@ def _copied(source: str, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
         return None
     folder = folder_at(source)
     for name in f"{_GENERATION}.json", _ADAPTER_CONFIG, f"{_CONFIG}.json":
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            found[name] = Part(streams.open_source(folder.join(name))).stream.read()
+        with contextlib.suppress(FileNotFoundError):
+            found[name] = copies.contents(folder.join(name))
     if not found.keys() - {f"{_GENERATION}.json"}:
         return None
     stem = weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_")

@@ -12,7 +12,8 @@ from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from ..._formats.indexes import TOTAL
 from ..._storage import output
-from . import flat, safetensors_files
+from ..checkpoint import metadata_of
+from . import safetensors_files
 from .safetensors_files import StoredTensor
 
 EXTENSION = ".safetensors.index.json"
@@ -20,7 +21,7 @@ SHARD_SIZE = 5_000_000_000
 
 
 def write(top: Entry, reader: PieceReader, path: str, shard_size: int, notes: Notes) -> None:
-    metadata = flat.metadata_of(top.file)
+    metadata = metadata_of(top.file)
     numbers = {k: v for k, v in metadata.items() if type(k) is str and type(v) is int}
     texts = safetensors_files.as_text({k: metadata[k] for k in metadata if k not in numbers}, notes)
     tensors = safetensors_files.tensors_of(top, texts, notes)

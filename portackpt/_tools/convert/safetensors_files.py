@@ -21,6 +21,7 @@ from ..._formats.safetensors_files import (
     PAIRS,
     ties,
 )
+from ..checkpoint import metadata_of
 from . import flat
 
 
@@ -71,7 +72,7 @@ def as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
 
 
 def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes) -> None:
-    metadata = as_text(flat.metadata_of(top.file), notes)
+    metadata = as_text(metadata_of(top.file), notes)
     write_tensors(reader, tensors_of(top, metadata, notes), metadata, out)
 
 
