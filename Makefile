@@ -3,7 +3,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
-CORE_SOURCES := $(shell find csrc/hdf5 csrc/io csrc/checkpoint csrc/python csrc/include -type f)
+CORE_SOURCES := $(shell find $(addprefix csrc/,hdf5 io checkpoint resolve python include) -type f)
 NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '*.[ch]' -o -name '*.[ch]pp')
 # As system headers, so that their warnings are not ours.
 PYBIND_INCLUDES = $(patsubst -I%,-isystem %,$(shell $(BIN)/python -m pybind11 --includes))
@@ -118,7 +118,7 @@ test-asan test-tsan: test-%: %
 FUZZ_SECONDS ?= 1200
 FUZZ := build/asan/fuzz_reader -max_len=16384 -timeout=60 -print_final_stats=1 \
   -artifact_prefix=build/asan/
-SEEDS := spec/vectors/valid spec/vectors/invalid
+SEEDS := $(addprefix spec/vectors/,valid invalid incremental sharded directories)
 
 # libFuzzer adds to the first folder that it is given.
 fuzz-short: asan

@@ -1,12 +1,13 @@
 """The C++ core. Reads and writes release the GIL. Addresses must stay valid during a call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from ._file.node import Node
 from ._storage.streams import Sink, Source
 
 _Progress: TypeAlias = Callable[[int], object] | None
+_Box: TypeAlias = tuple[Sequence[int], Sequence[int]]  # a start and a size in each dimension
 
 VERSION: str
 # Name -> (bytes per element, whether its capsules say "signed integer" instead).
@@ -15,6 +16,7 @@ MAX_DEPTH: int
 MAX_NAME_SIZE: int
 MAX_RANK: int
 BLOCK_SIZE: int
+MOST_REFERENCES: int  # to one dataset of a base
 
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
@@ -37,6 +39,17 @@ def usable_cores() -> int:
 def fail_at_exit() -> None:
     """End the process with the status 1 once Python has shut down in its usual way."""
 
+def is_bare_name(name: str, /) -> bool:
+    """Whether a file may give this as the name of its base."""
+
+def is_shard_name(name: str, /) -> bool: ...
+def chunk_name(escaped_key: str, start: Sequence[int], /) -> str: ...
+def tiling_flaw(shape: Sequence[int], chunks: Sequence[_Box], /) -> str | None:
+    """Why the chunks do not hold each element of a tensor exactly once, if they do not."""
+
+def covering(shape: Sequence[int], begin: int, end: int, /) -> list[_Box]:
+    """The few boxes that the elements from `begin` up to `end` consist of, in C order."""
+
 class AtomicFile:
     """Bytes that replace a path all at once, as a `Writer`'s do."""
 
@@ -48,14 +61,64 @@ class AtomicFile:
     def close(self) -> None:
         """Let go of the file. Without a commit, the destination stays as it was."""
 
-class Reader:
-    def __init__(self, source: bytes | Source, feature: str = "", /) -> None:
-        """`feature` is a required feature that the caller implements."""
+class _Storage(Protocol):
+    """Where a checkpoint's other files come from, as in csrc/resolve/storage.hpp."""
 
-    def metadata(self) -> bytes: ...
+    is_local: bool  # if so, only a limited number of its shards are kept open
+
+    def locate(self, name: str) -> list[str]: ...
+    def open(self, location: str) -> bytes | Source | None: ...
+
+class _BaseStorage(_Storage, Protocol):
+    def search(self, digest: str) -> list[str]: ...
+
+class _ShardStorage(_Storage, Protocol):
+    def sizes(self) -> dict[str, int]: ...
+
+class SealedFile:
+    """One file as it is stored, in which a tensor of a base or of shards is still a group."""
+
+    def __init__(self, source: bytes | Source, /) -> None: ...
+    @property
+    def features(self) -> set[str]: ...
+    def nodes(self, node_class: type[Node], /) -> list[Node]: ...
+    def digest(self) -> str:
+        """The `base_sha256` by which another file would refer to it."""
+
     def block_size(self) -> int: ...
     def checksums(self, dataset: int | None, /) -> bytes:
         """Its entries of the table, as they are stored."""
+
+    def differing(self, requests: Sequence[tuple[int | None, int, int, int]], /) -> list[int]:
+        """Compare each (id, start, size, address). Returns the ids that differ or are damaged."""
+
+    def find_base(self, storage: _BaseStorage, /) -> SealedFile:
+        """Its base, which is the last file that the storage is asked to open."""
+
+def open_directory(storage: _ShardStorage, /) -> Reader | None:
+    """None if the directory has no index, and does not look like a checkpoint either."""
+
+class Reader:
+    """A checkpoint as one tree with whole tensors. Other files are opened as they are needed."""
+
+    def __init__(self, file: SealedFile, storage: _BaseStorage | None = None) -> None: ...
+    def require_files(self) -> None:
+        """Raise a CorruptError unless its base, or each of its shards, is there."""
+
+    def base(self) -> tuple[str, str, set[int | None]]:
+        """The name and the digest of its base, and the ids of the datasets that lie there."""
+
+    def file_names(self) -> list[str]:
+        """The names of its index and of its shards."""
+
+    def index(self) -> tuple[int, list[str], list[str], dict[int | None, list[_Box]]]:
+        """The id of `.shards`, its keys and its paths, and the chunks of each tensor by its id."""
+
+    def add_box(self, dataset: int | None, start: Sequence[int], size: Sequence[int], /) -> int:
+        """An id under which `read_into` reads this box as if it were a dataset."""
+
+    def culprits(self, ids: Iterable[int], /) -> str:
+        """Where these datasets were found damaged, as in " in the shard a.h5"."""
 
     def nodes(self, node_class: type[Node], without: str = "") -> list[Node]:
         """Every node, by id. The root is last.
@@ -84,14 +147,11 @@ class Reader:
     ) -> list[int]:
         """The same for whole datasets of float32, which are rounded on their way."""
 
-    def differing(self, requests: Sequence[tuple[int | None, int, int, int]], /) -> list[int]:
-        """Compare each (id, start, size, address). Returns the ids that differ or are damaged."""
-
     def read_new(
         self,
         ids: Sequence[int | None],
-        verify: bool,
         mmap: bool,
+        verify: bool,
         keep_cached: bool | None,
         progress: _Progress,
         /,

@@ -72,12 +72,6 @@ class PortackptWarning(UserWarning):
     """Something was done differently from how it was saved or asked for."""
 
 
-def from_core(class_name: str, message: str, code: str) -> Error:
-    """The binding calls this. C++ and C have one text for an error, which ends in its remedy."""
-    kind: type[Error] = globals()[class_name]
-    return kind(*message.rsplit("; ", 1), code=code)
-
-
 def _safe_to_print(message: str) -> str:
     """Messages quote names from the file, and end up on terminals."""
     return "\n".join(map(printable, message.split("\n")))

@@ -27,6 +27,12 @@ T* given(T* pointer) {
   return pointer;
 }
 
+template <typename T>
+std::vector<T> copied(const T* items, std::size_t count) {
+  if (count == 0) return {};
+  return std::vector<T>(items, given(items) + count);
+}
+
 DType dtype_named(const char* name);
 
 // Whether `flag` is set. Any other is refused, so that it can be given a meaning later.

@@ -5,6 +5,7 @@
 
 namespace {
 
+using portackpt::c::copied;
 using portackpt::c::dtype_named;
 using portackpt::c::given;
 using portackpt::c::guarded;
@@ -66,7 +67,8 @@ class Keeper {
 }  // namespace
 
 struct portackpt_reader {
-  portackpt_reader(const char* name, bool verify) : file(name, {verify}) {}
+  portackpt_reader(const char* name, const portackpt::ReaderOptions& options)
+      : file(name, options) {}
 
   portackpt::Reader file;
   Keeper<Description> descriptions;
@@ -76,10 +78,15 @@ struct portackpt_reader {
 
 portackpt_status portackpt_reader_open(const char* file, uint32_t flags,
                                        portackpt_reader** reader) {
+  return portackpt_reader_open_with_base(file, nullptr, flags, reader);
+}
+
+portackpt_status portackpt_reader_open_with_base(const char* file, const char* base, uint32_t flags,
+                                                 portackpt_reader** reader) {
   return guarded([&] {
     *given(reader) = nullptr;
     const bool verify = !portackpt::c::only_flag(flags, PORTACKPT_NO_VERIFY);
-    *reader = new portackpt_reader(given(file), verify);
+    *reader = new portackpt_reader(given(file), {verify, base != nullptr ? base : ""});
   });
 }
 
@@ -109,6 +116,15 @@ portackpt_status portackpt_view(portackpt_reader* reader, const char* path, cons
 portackpt_status portackpt_read(portackpt_reader* reader, const char* path, const char* dtype,
                                 void* into, uint64_t nbytes) {
   return guarded([&] { given(reader)->file.read(given(path), dtype_named(dtype), into, nbytes); });
+}
+
+portackpt_status portackpt_read_box(portackpt_reader* reader, const char* path, const char* dtype,
+                                    size_t rank, const int64_t* start, const int64_t* size,
+                                    void* into, uint64_t nbytes) {
+  return guarded([&] {
+    given(reader)->file.read_box(given(path), {copied(start, rank), copied(size, rank)},
+                                 dtype_named(dtype), into, nbytes);
+  });
 }
 
 portackpt_status portackpt_read_bytes(portackpt_reader* reader, const char* path, uint64_t offset,

@@ -6,15 +6,10 @@ struct portackpt_writer {
 
 namespace {
 
+using portackpt::c::copied;
 using portackpt::c::dtype_named;
 using portackpt::c::given;
 using portackpt::c::guarded;
-
-template <typename T>
-std::vector<T> copied(const T* items, std::size_t count) {
-  if (count == 0) return {};
-  return std::vector<T>(items, given(items) + count);
-}
 
 portackpt::Attributes converted(const portackpt_attribute* attributes, std::size_t count) {
   portackpt::Attributes result;

@@ -5,80 +5,51 @@
 #include <stdexcept>
 
 #include "checkpoint/bfloat16.hpp"
+#include "checkpoint/children.hpp"
 #include "checkpoint/metadata.hpp"
+#include "io/sha256.hpp"
 
 namespace portackpt::checkpoint {
 namespace {
 
 using hdf5::require;
 
-const Child* find_child(const Node& group, std::string_view name) {
-  for (const Child& child : group.children) {
-    if (child.name == name) return &child;
-  }
-  return nullptr;
-}
-
-void check_features(const hdf5::Attributes& root, std::string_view known) {
-  for (const hdf5::Attribute& attribute : root) {
-    if (attribute.name != "required_features") continue;
-    const auto* features = std::get_if<std::string>(&attribute.value);
-    if (features == nullptr) throw hdf5::Malformed("required features that are not text");
-    if (features->empty() || *features == known) return;
-    if (const auto* base = hdf5::find<std::string>(root, "base_name");
-        base && *features == "base") {
-      throw Error(
-          ErrorCode::unsupported,
-          "the file needs the feature `base`, as some of its tensors lie in " + *base +
-              "; open it from Python, or make it whole with `portackpt convert FILE WHOLE`");
-    }
-    if (*features == "shards") {
-      throw Error(ErrorCode::unsupported,
-                  "this is the index of a checkpoint whose tensors lie in shards; open its "
-                  "directory from Python, or merge it into one file with "
-                  "`portackpt convert DIRECTORY FILE`");
-    }
-    throw Error(ErrorCode::unsupported, "the file needs features that this library lacks: " +
-                                            *features + "; upgrade portackpt");
-  }
-}
-
-Tree read_tree(StoredMetadata& metadata, const Envelope& envelope, std::string_view feature) {
+Tree read_tree(StoredMetadata& metadata, const Envelope& envelope, const Features& known) {
   Tree tree;
   try {
     tree = read_headers(metadata, envelope);
   } catch (const std::runtime_error&) {
     // A feature that we lack may be what made a node unreadable, and is then the better report.
-    check_features(read_root_attributes(metadata, envelope), feature);
+    check_features(features_of(read_root_attributes(metadata, envelope)), known);
     throw;
   }
-  check_features(tree.root().attributes, feature);
+  check_features(features_of(tree.root().attributes), known);
   return tree;
 }
 
 // Telling damage from a faulty writer would take reading all the rest, and damage is likelier.
 Tree read_unverified_tree(StoredMetadata& metadata, const Envelope& envelope,
-                          std::string_view feature) {
+                          const Features& known) {
   try {
-    return read_tree(metadata, envelope, feature);
+    return read_tree(metadata, envelope, known);
   } catch (const hdf5::Malformed& error) {
     throw_damaged(std::string("the metadata holds ") + error.what());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::limit) throw;
-    const std::string message = error.what();
-    throw_damaged("the metadata claims " + message.substr(0, message.find(';')));
+    throw_damaged("the metadata claims " + error.problem());
   }
 }
 
 }  // namespace
 
-Reader::Reader(std::unique_ptr<io::Source> source, std::string_view feature)
+Reader::Reader(std::unique_ptr<io::Source> source, const Features& known)
     : source_(std::move(source)) {
   try {
     const Envelope envelope = read_envelope(*source_);
     StoredMetadata metadata(*source_, envelope);
-    tree_ = metadata.is_verified() ? read_tree(metadata, envelope, feature)
-                                   : read_unverified_tree(metadata, envelope, feature);
+    tree_ = metadata.is_verified() ? read_tree(metadata, envelope, known)
+                                   : read_unverified_tree(metadata, envelope, known);
+    features_ = features_of(tree_.root().attributes);
     metadata_ = metadata.finish();
     metadata_size_ = envelope.end - envelope.metadata;
     check_orders();
@@ -135,6 +106,8 @@ const Dataset& Reader::dataset(NodeId node) const {
 std::string_view Reader::inline_bytes(const Dataset& dataset) const {
   return {metadata_.get() + dataset.offset, dataset.size};
 }
+
+std::string Reader::digest() const { return io::sha256({metadata_.get(), metadata_size_}); }
 
 std::string_view Reader::checksums(const Dataset& dataset) const {
   if (dataset.is_inline) return {};

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/features.hpp"
 #include "checkpoint/read_data.hpp"
 #include "checkpoint/tree.hpp"
 #include "io/file.hpp"
@@ -22,13 +23,15 @@ struct ReadRequest {
 // A sealed file. All of its metadata is checked on opening. Many threads may use it at once.
 class Reader {
  public:
-  // `feature` is a required feature that the caller implements.
-  explicit Reader(std::unique_ptr<io::Source> source, std::string_view feature = {});
+  // A file that needs a feature other than the `known` ones is refused.
+  explicit Reader(std::unique_ptr<io::Source> source, const Features& known = {});
 
   const Tree& tree() const { return tree_; }
+  const Features& features() const { return features_; }
   const Dataset& dataset(NodeId node) const;
   std::string_view inline_bytes(const Dataset& dataset) const;
-  std::string_view metadata() const { return {metadata_.get(), metadata_size_}; }
+  // The `base_sha256` by which another file would refer to this one.
+  std::string digest() const;
   std::uint64_t block_size() const { return block_size_; }
   // The dataset's entries of the table, as they are stored.
   std::string_view checksums(const Dataset& dataset) const;
@@ -49,6 +52,7 @@ class Reader {
   io::Memory metadata_;
   std::size_t metadata_size_ = 0;
   Tree tree_;
+  Features features_;
   std::string_view checksums_;
   std::uint64_t block_size_ = 0;
 };

@@ -107,6 +107,8 @@ class FileSystem {
   virtual std::unique_ptr<Sink> upload(const std::string& /*path*/) { return nullptr; }
   // Of a destination, following links: nothing if it is absent, an error if it may not be written.
   virtual std::optional<Status> status(const std::string& path) = 0;
+  // Of a regular file, following links. Nothing if the path leads to anything else, or nowhere.
+  virtual std::optional<std::uint64_t> file_size(const std::string& path) = 0;
   // The absolute path that a write would reach, also through a link to a file that is not there.
   // Its separators are slashes on every system.
   virtual std::string resolve(const std::string& path) = 0;

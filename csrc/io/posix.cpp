@@ -78,6 +78,20 @@ class PosixFileSystem : public FileSystem {
     return Status{S_ISREG(status.st_mode), status.st_mode & 0777U, status.st_uid, status.st_gid};
   }
 
+  std::optional<std::uint64_t> file_size(const std::string& path) override {
+    struct stat status {};
+    if (uninterrupted([&] { return stat(path.c_str(), &status); }) < 0) {
+      // A disk that does not answer must not pass for one that lacks the file.
+      const int number = errno;
+      for (const int absent : {ENOENT, ENOTDIR, ELOOP, ENAMETOOLONG, EINVAL, EILSEQ}) {
+        if (number == absent) return std::nullopt;
+      }
+      throw SystemError(number, path);
+    }
+    if (!S_ISREG(status.st_mode)) return std::nullopt;
+    return static_cast<std::uint64_t>(status.st_size);
+  }
+
   std::string resolve(const std::string& path) override {
     constexpr int kMaxLinks = 40;
     std::error_code error;

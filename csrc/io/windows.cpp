@@ -176,6 +176,24 @@ class WindowsFileSystem : public FileSystem {
     return Status{true};
   }
 
+  // Names such as CON are devices in every folder, which only an open handle tells.
+  std::optional<std::uint64_t> file_size(const std::string& path) override {
+    HANDLE opened = CreateFileW(wide(path).c_str(), 0, 0, nullptr, OPEN_EXISTING,
+                                FILE_FLAG_BACKUP_SEMANTICS, nullptr);
+    if (opened == INVALID_HANDLE_VALUE) {
+      if (GetLastError() == ERROR_INVALID_PARAMETER) return std::nullopt;  // the console
+      const int number = last_errno();
+      if (number == ENOENT || number == EINVAL || number == ENAMETOOLONG) return std::nullopt;
+      throw SystemError(number, path);
+    }
+    const Handle file(opened, CloseHandle);
+    if (GetFileType(opened) != FILE_TYPE_DISK) return std::nullopt;
+    BY_HANDLE_FILE_INFORMATION found{};
+    check(GetFileInformationByHandle(opened, &found), path);
+    if ((found.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0) return std::nullopt;
+    return std::uint64_t{found.nFileSizeHigh} << 32 | found.nFileSizeLow;
+  }
+
   // A link is followed only if its target exists.
   std::string resolve(const std::string& path) override {
     const std::wstring name = wide(path);

@@ -47,12 +47,4 @@ std::string join(std::string_view path, std::string_view name) {
   return std::string(path).append(path.empty() ? "" : "/").append(name);
 }
 
-std::string describe(DType dtype, const Shape& shape) {
-  std::string text = std::string(name_of(dtype)) + "[";
-  for (std::size_t i = 0; i < shape.size(); ++i) {
-    text.append(i == 0 ? "" : ", ").append(std::to_string(shape[i]));
-  }
-  return text + "]";
-}
-
 }  // namespace portackpt

@@ -4,12 +4,14 @@
 #include <set>
 
 #include "library/vocabulary.hpp"
+#include "resolve/local.hpp"
+#include "resolve/messages.hpp"
 
 namespace portackpt::library {
 namespace {
 
-constexpr std::size_t kLargeGroup = 16;
-constexpr std::size_t kListed = 8;  // names in one message
+using resolve::kListed;
+using resolve::listed;
 
 template <typename Call>
 auto naming(const std::string& file, const Call& call) {
@@ -26,11 +28,11 @@ std::string_view trimmed(std::string_view path) {
   return path;
 }
 
-std::string listed(const std::vector<std::string>& first, std::size_t total) {
-  std::string text;
-  for (const std::string& name : first) text.append(text.empty() ? "" : ", ").append(name);
-  if (total > first.size()) text += " and " + std::to_string(total - first.size()) + " more";
-  return total == 0 ? "nothing" : text;
+// Callers set memory aside by what `info` says, so the other files have to vouch for that at once.
+std::unique_ptr<resolve::Checkpoint> open_whole(const std::string& name, const std::string& base) {
+  auto opened = resolve::open_local(io::native_file_system(), name, checked_file_name(base));
+  opened->require_files();
+  return opened;
 }
 
 }  // namespace
@@ -38,30 +40,8 @@ std::string listed(const std::vector<std::string>& first, std::size_t total) {
 OpenFile::OpenFile(const std::string& name, const ReaderOptions& options)
     : name_(checked_file_name(name)),
       verifies_(options.verify),
-      core_(naming(name, [&] { return checkpoint::Reader(io::native_file_system().open(name)); })) {
-  for (NodeId id = 0; id <= root(); ++id) {
-    if (node(id).children.size() < kLargeGroup) continue;
-    auto& index = large_groups_[id];
-    for (const checkpoint::Child& each : node(id).children) index.emplace(each.name, each.node);
-  }
-}
-
-std::string_view OpenFile::type(NodeId id) const {
-  if (const auto* type = hdf5::find<std::string>(node(id).attributes, "type")) return *type;
-  return node(id).dataset ? "tensor" : "dict";
-}
-
-std::optional<NodeId> OpenFile::child(NodeId group, std::string_view name) const {
-  if (node(group).children.size() >= kLargeGroup) {
-    const auto& index = large_groups_.at(group);
-    const auto found = index.find(name);
-    return found != index.end() ? std::optional(found->second) : std::nullopt;
-  }
-  for (const checkpoint::Child& each : node(group).children) {
-    if (each.name == name) return each.node;
-  }
-  return std::nullopt;
-}
+      core_(naming(name, [&] { return open_whole(name, options.base); })),
+      children_(core_->tree()) {}
 
 NodeId OpenFile::descend(std::string_view& path) const {
   NodeId id = root();
@@ -69,9 +49,9 @@ NodeId OpenFile::descend(std::string_view& path) const {
   const auto step = [&](std::size_t size) {
     std::string name(path.substr(0, size));
     std::replace(name.begin(), name.end(), '/', '.');
-    const auto next = child(id, name);
-    if (!next || (size < path.size() && node(*next).dataset)) return false;
-    id = *next;
+    const checkpoint::Child* next = children_.find(node(id), name);
+    if (next == nullptr || (size < path.size() && node(next->node).dataset)) return false;
+    id = next->node;
     path.remove_prefix(std::min(size + 1, path.size()));
     return true;
   };
@@ -132,44 +112,49 @@ std::string OpenFile::path_of(NodeId id) const {
   return path;
 }
 
-void OpenFile::read(const std::vector<checkpoint::ReadRequest>& requests,
+void OpenFile::read(const std::vector<resolve::Request>& requests,
                     const checkpoint::ReadOptions& options) const {
-  const std::vector<NodeId> failed = naming(name_, [&] { return core_.read(requests, options); });
-  if (failed.empty()) return;
-  const std::set<NodeId> damaged(failed.begin(), failed.end());
+  const resolve::Damage damage = naming(name_, [&] { return core_->read(requests, options); });
+  if (damage.nodes.empty()) return;
+  const std::set<NodeId> damaged(damage.nodes.begin(), damage.nodes.end());
   std::vector<std::string> paths;
   for (const NodeId id : damaged) {
     if (paths.size() < kListed) paths.push_back(path_of(id));
   }
   throw Error(ErrorCode::corrupt, name_ + ": the data of " + listed(paths, damaged.size()) +
+                                      damage.where +
                                       " fails its checksum; use another copy of the file, or turn "
                                       "verification off to take the damaged bytes");
 }
 
-void OpenFile::read(const std::vector<checkpoint::ReadRequest>& requests) const {
+void OpenFile::read(const std::vector<resolve::Request>& requests) const {
   checkpoint::ReadOptions options;
   options.verify = verifies_;
   read(requests, options);
 }
 
 std::shared_ptr<const void> OpenFile::map(NodeId id) const {
-  const checkpoint::Dataset& dataset = core_.dataset(id);
-  if (dataset.is_inline) {  // such bytes are not aligned
-    const io::Memory copy = io::allocate_many({dataset.size}).front();
-    read({{id, 0, dataset.size, copy.get()}});
+  const std::uint64_t size = core_->tree().dataset(id).size;
+  const std::optional<resolve::Stored> stored = naming(name_, [&] { return core_->stored(id); });
+  // Chunks have to be put together, and inline bytes are not aligned.
+  if (!stored || stored->member->reader->dataset(stored->node).is_inline) {
+    const io::Memory copy = io::allocate_many({size}).front();
+    read({{id, 0, size, copy.get()}});
     return copy;
   }
   checkpoint::ReadOptions options;
   options.verify = verifies_;
   options.keep_cached = true;
-  read({{id, 0, dataset.size, nullptr}}, options);
+  read({{id, 0, size, nullptr}}, options);
+  const checkpoint::Reader& file = *stored->member->reader;
   const std::lock_guard<std::mutex> lock(mapping_mutex_);
-  if (!mapping_) mapping_ = core_.map();
-  return {mapping_, mapping_.get() + dataset.offset};
+  io::Memory& mapping = mappings_[stored->member];
+  if (!mapping) naming(name_, [&] { stored->member->blame([&] { mapping = file.map(); }); });
+  return {mapping, mapping.get() + file.dataset(stored->node).offset};
 }
 
 void OpenFile::verify() const {
-  std::vector<checkpoint::ReadRequest> requests;
+  std::vector<resolve::Request> requests;
   for (NodeId id = 0; id <= root(); ++id) {
     if (const auto& dataset = node(id).dataset) requests.push_back({id, 0, dataset->size, nullptr});
   }

@@ -105,8 +105,26 @@ void Reader::read(std::string_view path, DType dtype, void* into, std::uint64_t 
   if (dtype == DType::boolean) check_booleans(*file_, path, into, nbytes);
 }
 
+void Reader::read_box(std::string_view path, const Box& box, DType dtype, void* into,
+                      std::uint64_t nbytes) const {
+  const NodeId id = file_->at(path);
+  const auto& dataset = file_->node(id).dataset;
+  // A negative number becomes one that is past the end of every dataset.
+  const resolve::Box part{{box.start.begin(), box.start.end()}, {box.size.begin(), box.size.end()}};
+  if (!holds(*file_, id, dtype) || !is_inside(part, dataset->shape) ||
+      volume(part) * dataset->item_size != nbytes) {
+    const std::string start = describe(dtype, box.start).substr(name_of(dtype).size());
+    file_->refuse(path, id,
+                  "a box " + describe(dtype, box.size) + " at " + start + " of " +
+                      std::to_string(nbytes) + " bytes");
+  }
+  if (into == nullptr && nbytes > 0) throw std::invalid_argument("the destination is null");
+  file_->read({{id, 0, nbytes, static_cast<char*>(into), &part}});
+  if (dtype == DType::boolean) check_booleans(*file_, path, into, nbytes);
+}
+
 void Reader::read(const std::vector<Request>& requests) const {
-  std::vector<checkpoint::ReadRequest> resolved;
+  std::vector<resolve::Request> resolved;
   resolved.reserve(requests.size());
   for (const auto& [path, into, nbytes, offset] : requests) {
     const NodeId id = file_->at(path);

@@ -56,6 +56,26 @@ class WithGil {
   PyGILState_STATE state_{};
 };
 
+// An object that the core holds, and may drop without the GIL.
+class Held {
+ public:
+  explicit Held(pybind11::object object) : object_(object.release()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() {
+    try {
+      const WithGil gil;
+      parked_at_exit([&] { Py_DECREF(object_.ptr()); });
+    } catch (const std::exception&) {
+      // Python is exiting, and needs nothing back.
+    }
+  }
+  pybind11::handle get() const { return object_; }
+
+ private:
+  pybind11::handle object_;
+};
+
 template <typename... Arguments>
 pybind11::object call_python(pybind11::handle function, const Arguments&... arguments) {
   const pybind11::tuple packed = pybind11::make_tuple(arguments...);

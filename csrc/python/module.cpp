@@ -16,6 +16,8 @@
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
 #include "python/ranges.hpp"
+#include "python/reader.hpp"
+#include "python/rules.hpp"
 #include "python/streams.hpp"
 #include "python/writer.hpp"
 
@@ -25,9 +27,6 @@ namespace portackpt::python {
 namespace {
 
 using checkpoint::Dataset;
-using checkpoint::NodeId;
-using checkpoint::Reader;
-using checkpoint::ReadRequest;
 
 const char* class_name(ErrorCode code) {
   switch (code) {
@@ -46,9 +45,11 @@ const char* class_name(ErrorCode code) {
 }
 
 py::object to_python(const Error& error, const char* code = "") {
-  const py::object message = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-  return py::module_::import("portackpt._errors")
-      .attr("from_core")(class_name(error.code()), message, code);
+  const auto text = [](const std::string& bytes) {
+    return py::bytes(bytes).attr("decode")("utf-8", "replace");
+  };
+  const py::object kind = py::module_::import("portackpt._errors").attr(class_name(error.code()));
+  return kind(text(error.problem()), text(error.remedy()), py::arg("code") = code);
 }
 
 void set_raised(const py::object& error) { py::set_error(py::type::handle_of(error), error); }
@@ -67,55 +68,6 @@ void translate(std::exception_ptr failure) {  // NOLINT(performance-unnecessary-
     set_raised(py::handle(PyExc_OSError)(error.code().value(), decode(py::bytes(words)),
                                          decode(py::bytes(error.path()))));
   }
-}
-
-// What is done with the bytes that are read.
-enum class Use { copy, round, compare };
-
-std::vector<NodeId> read_requests(const Reader& reader, const std::vector<ReadRequest>& requests,
-                                  bool verify, std::optional<bool> keep_cached, py::handle progress,
-                                  Use use = Use::copy) {
-  const checkpoint::ReadOptions options{verify, keep_cached, make_progress(progress),
-                                        use == Use::round, use == Use::compare};
-  const WithoutGil released;
-  return reader.read(requests, options);
-}
-
-using RawRequest = std::tuple<NodeId, std::uint64_t, std::uint64_t, std::uintptr_t>;
-
-template <Use use>
-std::vector<NodeId> read_into(const Reader& reader, const std::vector<RawRequest>& raw, bool verify,
-                              std::optional<bool> keep_cached, py::handle progress) {
-  std::vector<ReadRequest> requests;
-  requests.reserve(raw.size());
-  for (const auto& [node, start, size, address] : raw) {
-    requests.push_back({node, start, size, pointer_to(address)});
-  }
-  return read_requests(reader, requests, verify, keep_cached, progress, use);
-}
-
-py::tuple read_new(const Reader& reader, const std::vector<NodeId>& nodes, bool verify, bool map,
-                   std::optional<bool> keep_cached, py::handle progress) {
-  const io::Memory mapping = map ? reader.map() : nullptr;
-  const auto is_mapped = [&](const Dataset& dataset) { return mapping && !dataset.is_inline; };
-  std::vector<std::uint64_t> sizes;
-  for (const NodeId node : nodes) {
-    if (!is_mapped(reader.dataset(node))) sizes.push_back(reader.dataset(node).size);
-  }
-  std::vector<io::Memory> blocks = io::allocate_many(sizes);
-  auto block = blocks.begin();
-  std::vector<ReadRequest> requests;
-  py::list capsules(nodes.size());
-  for (std::size_t i = 0; i < nodes.size(); ++i) {
-    const Dataset& dataset = reader.dataset(nodes[i]);
-    const bool mapped = is_mapped(dataset);
-    requests.push_back({nodes[i], 0, dataset.size, mapped ? nullptr : block->get()});
-    capsules[i] = make_capsule(
-        mapped ? io::Memory(mapping, mapping.get() + dataset.offset) : std::move(*block++),
-        dataset);
-  }
-  return py::make_tuple(
-      capsules, read_requests(reader, requests, verify, map ? true : keep_cached, progress));
 }
 
 py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
@@ -212,28 +164,8 @@ PYBIND11_MODULE(_core, module) {
     io::prefer_huge_pages(pointer_to(address), size);
   });
 
-  py::class_<Reader>(module, "Reader")
-      .def(py::init([](const py::object& source, const std::string& feature) {
-             std::unique_ptr<io::Source> opened = open_source(source);
-             const WithoutGil released;
-             return std::make_unique<Reader>(std::move(opened), feature);
-           }),
-           py::arg("source"), py::arg("feature") = "")
-      .def("nodes", nodes_to_python, py::arg("node_class"), py::arg("without") = "")
-      .def("metadata", [](const Reader& reader) { return py::bytes(reader.metadata()); })
-      .def("block_size", &Reader::block_size)
-      .def("checksums",
-           [](const Reader& reader, NodeId node) {
-             return py::bytes(reader.checksums(reader.dataset(node)));
-           })
-      .def("read_into", read_into<Use::copy>)
-      .def("read_as_bfloat16", read_into<Use::round>)
-      .def("differing",
-           [](const Reader& reader, const std::vector<RawRequest>& requests) {
-             return read_into<Use::compare>(reader, requests, true, std::nullopt, py::none());
-           })
-      .def("read_new", read_new);
-
+  bind_reader(module);
+  bind_rules(module);
   bind_ranges(module);
   bind_writer(module);
   bind_atomic_file(module);

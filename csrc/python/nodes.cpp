@@ -64,7 +64,7 @@ class AttributeDicts {
 };
 
 // Parents come after their children, so one pass from the root finds all.
-std::vector<bool> reached_without(const checkpoint::Tree& tree, std::string_view name) {
+std::vector<bool> reached_without(const resolve::ResolvedTree& tree, std::string_view name) {
   std::vector<bool> reached(tree.size(), name.empty());
   if (name.empty()) return reached;
   reached.back() = true;
@@ -171,8 +171,8 @@ Dataset dataset_from_python(py::handle dtype, py::handle shape) {
   return checkpoint::make_dataset(*known, shape.cast<hdf5::Shape>(), 1);
 }
 
-py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_class,
-                         std::string_view without) {
+py::list nodes_to_python(const resolve::ResolvedTree& tree, const checkpoint::Reader& reader,
+                         const py::type& node_class, std::string_view without) {
   const Fields fields;
   AttributeDicts attribute_dicts;
   std::vector<py::str> dtype_names;
@@ -181,7 +181,6 @@ py::list nodes_to_python(const checkpoint::Reader& reader, const py::type& node_
   const hdf5::Shape* last_extents = &group.shape;
   py::tuple last_shape;
 
-  const checkpoint::Tree& tree = reader.tree();
   const std::vector<bool> is_wanted = reached_without(tree, without);
   std::vector<py::handle> by_id(tree.size());
   py::list nodes;

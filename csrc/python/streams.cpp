@@ -11,28 +11,16 @@ namespace py = pybind11;
 namespace portackpt::python {
 namespace {
 
-// The core calls its sources and sinks, and may drop them, without the GIL.
 class Method {
  public:
-  Method(const py::object& owner, const char* name)
-      : method_(py::object(owner.attr(name)).release()) {}
-  Method(const Method&) = delete;
-  Method& operator=(const Method&) = delete;
-  ~Method() {
-    try {
-      const WithGil gil;
-      parked_at_exit([&] { Py_DECREF(method_.ptr()); });
-    } catch (const std::exception&) {
-      // Python is exiting, and needs nothing back.
-    }
-  }
+  Method(const py::object& owner, const char* name) : method_(owner.attr(name)) {}
   std::size_t operator()(std::uint64_t offset, const py::object& bytes) const {
-    return call_python(method_, offset, bytes).cast<std::size_t>();
+    return call_python(method_.get(), offset, bytes).cast<std::size_t>();
   }
-  void operator()(std::uint64_t size) const { call_python(method_, size); }
+  void operator()(std::uint64_t size) const { call_python(method_.get(), size); }
 
  private:
-  py::handle method_;
+  Held method_;
 };
 
 std::size_t hint(const py::object& source, const char* name) {

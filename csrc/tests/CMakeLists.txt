@@ -6,7 +6,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 file(GLOB sources CONFIGURE_DEPENDS *.cpp */*_test.cpp)
 add_executable(core_tests ${sources})
 target_include_directories(core_tests PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-set_source_files_properties(vectors_test.cpp PROPERTIES
+set_source_files_properties(vectors_test.cpp resolve/storage_test.cpp fuzz/target.cpp PROPERTIES
                             COMPILE_DEFINITIONS VECTORS="${PROJECT_SOURCE_DIR}/spec/vectors")
 target_link_libraries(core_tests PRIVATE portackpt::portackpt Threads::Threads)
 

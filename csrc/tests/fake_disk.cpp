@@ -95,6 +95,7 @@ void FakeDisk::cut_power(bool names_survive) {
 
 std::unique_ptr<io::Source> FakeDisk::open(const std::string& path) {
   const auto lock = enter("open");
+  if (!path.empty() && path.back() == '/') throw io::SystemError(EISDIR, path);
   return std::make_unique<FileSource>(*this, names_.at(path));
 }
 
@@ -113,6 +114,12 @@ std::optional<io::FileSystem::Status> FakeDisk::status(const std::string& path) 
   const auto lock = enter("status");
   if (names_.count(path) == 0) return std::nullopt;
   return Status{true, 0644};
+}
+
+std::optional<std::uint64_t> FakeDisk::file_size(const std::string& path) {
+  const auto lock = enter("file_size");
+  if (names_.count(path) == 0) return std::nullopt;
+  return names_[path]->bytes.size();
 }
 
 std::string FakeDisk::resolve(const std::string& path) {

@@ -39,6 +39,7 @@ class FakeDisk : public io::FileSystem {
                                    const std::optional<Status>& like) override;
   std::unique_ptr<io::Sink> open_stream(const std::string& path) override;
   std::optional<Status> status(const std::string& path) override;
+  std::optional<std::uint64_t> file_size(const std::string& path) override;
   std::string resolve(const std::string& path) override;
   void rename(const std::string& from, const std::string& to) override;
   void remove(const std::string& path) override;

@@ -1,6 +1,7 @@
 // The public reader on spec/vectors/, whose README describes the listings and the verdicts.
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <portackpt/portackpt.hpp>
 #include <sstream>
 
@@ -54,6 +55,34 @@ std::string listing(const Reader& reader, const std::string& path,
   return text;
 }
 
+void check_verdicts(const std::string& table, const std::function<void(const std::string&)>& read) {
+  const std::map<std::string, std::string> kinds{
+      {"other", "format"},    {"unsealed", "format"}, {"invalid", "format"},
+      {"damaged", "corrupt"}, {"limit", "limit"},     {"unsupported", "unsupported"}};
+  std::istringstream rows(contents_of(VECTORS + table));
+  int count = 0;
+  for (std::string name, verdict, words; std::getline(rows >> name >> verdict >> std::ws, words);
+       ++count) {
+    CHECK_FAILS(kinds.at(verdict), words, read(name));
+  }
+  CHECK(count > 0);
+}
+
+// A view and a read have to agree on them.
+std::vector<float> floats_of(const Reader& reader, const std::string& path) {
+  const View<float> view = reader.view<float>(path);
+  std::vector<float> values(view.size());
+  reader.read(path, values.data(), values.size());
+  CHECK(std::equal(values.begin(), values.end(), view.begin()));
+  return values;
+}
+
+std::vector<float> counting(std::size_t count) {
+  std::vector<float> values(count);
+  std::iota(values.begin(), values.end(), 0.0F);
+  return values;
+}
+
 }  // namespace
 
 TEST(every_valid_vector_holds_what_its_listing_says) {
@@ -84,23 +113,56 @@ TEST(a_later_dtype_is_neither_read_as_another_nor_copied) {
   CHECK_FAILS("unsupported", "dtype x-unknown", writer.commit());
 }
 
-TEST(an_incremental_file_is_refused_with_the_names_of_its_feature_and_its_base) {
-  CHECK_FAILS("unsupported", "`base`, as some of its tensors lie in base.h5",
-              Reader(VECTORS "/incremental/valid.h5"));
-  Reader(VECTORS "/incremental/base.h5").verify();
+TEST(every_invalid_vector_gets_its_verdict) {
+  check_verdicts("/invalid/verdicts.txt", [](const std::string& name) {
+    Reader(VECTORS "/invalid/" + name + ".h5").verify();
+  });
 }
 
-TEST(every_invalid_vector_gets_its_verdict) {
-  const std::map<std::string, std::string> kinds{
-      {"other", "format"},    {"unsealed", "format"}, {"invalid", "format"},
-      {"damaged", "corrupt"}, {"limit", "limit"},     {"unsupported", "unsupported"}};
-  std::istringstream rows(contents_of(VECTORS "/invalid/verdicts.txt"));
-  int count = 0;
-  for (std::string name, verdict, words; std::getline(rows >> name >> verdict >> std::ws, words);
-       ++count) {
-    CHECK_FAILS(kinds.at(verdict), words, Reader(VECTORS "/invalid/" + name + ".h5").verify());
+TEST(an_incremental_vector_reads_as_one_file) {
+  const Reader reader(VECTORS "/incremental/valid.h5");
+  reader.verify();
+  CHECK(reader.tensors() == std::vector<std::string>{"equal", "own", "tied", "w"});
+  CHECK(floats_of(reader, "w") == counting(20) && floats_of(reader, "equal") == counting(20));
+  CHECK(floats_of(reader, "array") == std::vector<float>{5, 6});
+  CHECK(reader.get<double>("own") == 7 && reader.get<std::int64_t>("step") == 3);
+  CHECK(reader.info("w").id == reader.info("tied").id);
+  CHECK(shown(reader.info("w").attributes) == "parameter=1 requires_grad=1");
+  CHECK(shown(reader.info("array").attributes) == "type=\"ndarray\"");
+  CHECK(shown(reader.info("").attributes) == "format=\"portackpt\" format_version=1");
+  CHECK(floats_of(Reader(VECTORS "/incremental/spaced-features.h5"), "w") == counting(20));
+}
+
+TEST(every_refused_incremental_vector_gets_its_verdict) {
+  const Scratch scratch;
+  check_verdicts("/incremental/verdicts.tsv", [&](const std::string& name) {
+    std::string file = VECTORS "/incremental/" + name + ".h5";
+    if (name == "base-missing") {  // beside base.h5, it only has a wrong hint
+      CHECK(floats_of(Reader(file), "w") == counting(20));
+      overwrite(scratch / "alone.h5", contents_of(file));
+      file = scratch / "alone.h5";
+    }
+    Reader(file).verify();
+  });
+}
+
+TEST(a_sharded_vector_reads_as_one_file) {
+  CHECK(floats_of(Reader(VECTORS "/sharded"), "w") == counting(4));
+  const Reader reader(VECTORS "/directories/valid");
+  reader.verify();
+  CHECK(reader.children("", true) == std::vector<std::string>{"empty", "model", "scalar", "step"});
+  CHECK(reader.tensors().size() == 5 && reader.get<std::int64_t>("step") == 3);
+  for (const std::string& path : reader.tensors()) {
+    CHECK(floats_of(reader, path) == counting(reader.info(path).nbytes / sizeof(float)));
   }
-  CHECK(count > 0);
+  const Info info = reader.info("model.pinwheel");
+  CHECK(info.shape == Shape{6, 7} && info.device == "cpu" && info.attributes.empty());
+  CHECK_FAILS("unsupported", "open its directory", Reader(VECTORS "/sharded/index.h5"));
+}
+
+TEST(every_refused_sharded_vector_gets_its_verdict) {
+  check_verdicts("/directories/verdicts.tsv",
+                 [](const std::string& name) { Reader(VECTORS "/directories/" + name).verify(); });
 }
 
 }  // namespace portackpt::tests

@@ -1,6 +1,6 @@
 """
 Saves and loads portackpt checkpoints: nested named tuples, tuples, dicts and arrays, by path.
-See [`save`](@ref), [`load`](@ref), [`load!`](@ref) and [`verify`](@ref).
+See [`save`](@ref), [`load`](@ref), [`load!`](@ref), [`load_box`](@ref) and [`verify`](@ref).
 """
 module Portackpt
 

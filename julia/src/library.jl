@@ -1,6 +1,6 @@
 # The C ABI of portackpt.h.
 
-const ABI_VERSION = 1
+const ABI_VERSION = 2
 const NO_VERIFY, NO_FSYNC = 1, 2
 const TEXT, INTEGER, INTEGERS = 0, 1, 2
 const CODES =
@@ -123,9 +123,14 @@ function with_c_attributes(use, attributes::Attributes)
     ])
 end
 
-function with_reader(use, file::AbstractString, verify::Bool)
+function with_reader(use, file::AbstractString, verify::Bool, base)
     reader = Ref{Handle}()
-    @checked reader_open(file::Cstring, (verify ? 0 : NO_VERIFY)::UInt32, reader::Ref{Handle})
+    @checked reader_open_with_base(
+        file::Cstring,
+        something(base, C_NULL)::Cstring,
+        (verify ? 0 : NO_VERIFY)::UInt32,
+        reader::Ref{Handle},
+    )
     try
         return use(reader[])
     finally

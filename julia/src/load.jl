@@ -14,27 +14,41 @@ struct Loader
 end
 
 """
-    load(file, path = ""; exact = false, verify = true)
+    load(file, path = ""; exact = false, verify = true, base = nothing)
 
 The tree in `file`, or the part of it at `path`. An array has the file's dimensions in reverse.
+`file` may be the directory of a sharded checkpoint. `base` is an incremental file's base, or its
+folder, if it is not beside the file.
 
 With `exact = true`, groups and arrays come as [`Group`](@ref) and [`Dataset`](@ref), so that
 [`save`](@ref) can write back all that Python wrote: devices, classes, what rebuilding needs.
 """
-function load(file::AbstractString, path::AbstractString = ""; exact = false, verify = true)
-    with_reader(file, verify) do reader
+function load(
+    file::AbstractString,
+    path::AbstractString = "";
+    exact = false,
+    verify = true,
+    base = nothing,
+)
+    with_reader(file, verify, base) do reader
         decode(Loader(file, reader, exact, Dict()), String(path))
     end
 end
 
 """
-    load!(array, file, path; verify = true)
+    load!(array, file, path; verify = true, base = nothing)
 
 Fill `array` from the dataset at `path`, which must have its element type and size. Damaged
 data leaves it as it was; that takes a temporary copy, which `verify = false` spares.
 """
-function load!(array::Array, file::AbstractString, path::AbstractString; verify = true)
-    with_reader(file, verify) do reader
+function load!(
+    array::Array,
+    file::AbstractString,
+    path::AbstractString;
+    verify = true,
+    base = nothing,
+)
+    with_reader(file, verify, base) do reader
         node = info(reader, String(path))
         dims = Tuple(reverse(node.shape))
         if node.dtype != get(DTYPES, eltype(array), "") || dims != size(array)
@@ -47,8 +61,47 @@ function load!(array::Array, file::AbstractString, path::AbstractString; verify 
     end
 end
 
+"""
+    load_box(file, path, ranges...; verify = true, base = nothing)
+
+The same as `load(file, path)[ranges...]`, with a range such as `3:4` for each dimension. Only the
+shards and the blocks that the box spans are read.
+"""
+function load_box(
+    file::AbstractString,
+    path::AbstractString,
+    ranges::AbstractUnitRange{<:Integer}...;
+    verify = true,
+    base = nothing,
+)
+    with_reader(file, verify, base) do reader
+        node = info(reader, String(path))
+        dims = Tuple(reverse(node.shape))
+        if !haskey(ELEMENTS, node.dtype) || length(ranges) != length(dims) ||
+           !all(issubset.(ranges, Base.OneTo.(dims)))
+            found = node.dtype === nothing ? "a group" : "$(node.dtype) of size $dims"
+            remedy = "give a range inside each dimension of an array that Julia has a type for"
+            throw(Error(:mismatch, "$file: $path is $found, without a box $ranges; $remedy"))
+        end
+        array = Array{ELEMENTS[node.dtype]}(undef, length.(ranges)...)
+        start = Int64[isempty(each) ? 0 : first(each) - 1 for each in reverse(ranges)]
+        @checked read_box(
+            reader::Handle,
+            path::Cstring,
+            node.dtype::Cstring,
+            length(dims)::Csize_t,
+            start::Ptr{Int64},
+            Int64[reverse(size(array))...]::Ptr{Int64},
+            array::Ptr{Cvoid},
+            sizeof(array)::UInt64,
+        )
+        return array
+    end
+end
+
 "Check all of the file's data. The [`Error`](@ref) names what is damaged."
-verify(file::AbstractString) = with_reader(reader -> @checked(verify(reader::Handle)), file, true)
+verify(file::AbstractString; base = nothing) =
+    with_reader(reader -> @checked(verify(reader::Handle)), file, true, base)
 
 function read_into!(array::Array, reader, path, node)
     @checked read(

@@ -1,4 +1,4 @@
-using Portackpt: Portackpt, load, load!, save
+using Portackpt: Portackpt, load, load!, load_box, save
 using Test
 
 same(a, b) = typeof(a) == typeof(b) && isequal(a, b)
@@ -15,6 +15,7 @@ function failure(call)
 end
 
 const FILE = joinpath(mktempdir(), "прогон 1.h5")
+const VECTORS = joinpath(@__DIR__, "../../spec/vectors")
 round_trip(tree) = (save(FILE, tree); load(FILE))
 
 @testset "Portackpt" begin
@@ -96,9 +97,28 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         @test load(FILE) == (step = 1,) && readdir(dirname(FILE)) == [basename(FILE)]
     end
 
-    @testset "an incremental file is refused by name" begin
-        file = joinpath(@__DIR__, "../../spec/vectors/incremental/valid.h5")
-        @test contains(failure(() -> load(file)), "unsupported: $file: the file needs the feature `base`")
+    @testset "an incremental file finds its base beside it, or where the caller says" begin
+        file = joinpath(VECTORS, "incremental/valid.h5")
+        tree = load(file)
+        @test tree.w == 0:19 && tree.tied === tree.w && tree.equal !== tree.w && tree.own == [7]
+        alone = cp(file, joinpath(mktempdir(), "alone.h5"))
+        @test contains(failure(() -> load(alone)), r"^corrupt: .*base.h5 is missing")
+        @test load(alone; base = dirname(file)) == tree
+        @test load_box(alone, "w", 3:5; base = joinpath(dirname(file), "base.h5")) == 2:4
+    end
+
+    @testset "a sharded directory loads whole, or a box of it" begin
+        directory = joinpath(VECTORS, "directories/valid")
+        whole = reshape(0:41, 7, 6)
+        @test load(directory).model.pinwheel == whole && load(directory, "step") == 3
+        @test load!(zeros(Float32, 7, 6), directory, "model/pinwheel") == whole
+        for ranges in [(2:6, 2:5), (1:7, 3:3), (9:8, 1:6)]
+            @test load_box(directory, "model/pinwheel", ranges...) == whole[ranges...]
+        end
+        @test load_box(directory, "scalar") == fill(0)
+        for (path, ranges...) in [("model/rows", 1:4, 1:4), ("model/rows", 1:1), ("model",)]
+            @test startswith(failure(() -> load_box(directory, path, ranges...)), "mismatch")
+        end
     end
 
     @testset "a wrong type, a missing path and a damaged file are named" begin

@@ -1,7 +1,8 @@
-"""Opens our own checkpoints: one file, a file with a base, or a directory of shards."""
+"""Opens our own checkpoints. The core resolves a base or shards, in the storage that it gets."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,6 @@ from .._storage import streams
 from . import grammar
 from .collector import collector_paused
 from .file import File
-from .incremental import references
 from .node import OBJECT, Node
 from .reader import Base, Facts, Reader, ReadOptions, Request
 
@@ -19,68 +19,33 @@ if TYPE_CHECKING:
     from .._storage.folders import Folder
 
 
-class _Sealed(Reader):
-    """`core` is the core's reader, or has the same methods."""
+class NativeReader(Reader):
+    """One file, a file with a base, or a directory of shards."""
 
-    can_round = True
-
-    def __init__(self, core: Any, nodes: list[Node]) -> None:
-        self.core, self.nodes = core, nodes
+    def __init__(self, core: _core.Reader, facts: Facts, without: str = "") -> None:
+        self.core, self.facts, self.can_round = core, facts, not facts.parts
+        with collector_paused():
+            self.nodes = core.nodes(Node, without)
+        grammar.check(self.nodes)
 
     def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
-        return list(self.core.read_into(requests, *options))
+        return self.core.read_into(requests, *options)
 
     def read_as_bfloat16(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
-        return list(self.core.read_as_bfloat16(requests, *options))
+        return self.core.read_as_bfloat16(requests, *options)
 
     def read_new(
         self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
-        ids, (verify, keep_cached, progress) = [node.id for node in nodes], options
-        capsules, damaged = self.core.read_new(ids, verify, mmap, keep_cached, progress)
-        return capsules, damaged
-
-
-class _WithBase(_Sealed):
-    def __init__(self, own: _Sealed, f: streams.FileLike, base: streams.FileLike | None) -> None:
-        from .incremental.reader import IncrementalReader
-
-        super().__init__(IncrementalReader(own.core, own.nodes, f, base), own.nodes)
-        self.facts = Facts(base=Base(*self.core.pin), in_base=self.core.paths.keys())
+        return self.core.read_new([node.id for node in nodes], mmap, *options)
 
     def require(self, nodes: Iterable[Node] | None = None) -> None:
-        if nodes is not None:
-            self.core.require(nodes)
-        elif problem := self.core.open_base():
-            raise CorruptError(problem)
+        in_base = self.facts.in_base
+        if nodes is None or (in_base and any(node.id in in_base for node in nodes)):
+            self.core.require_files()
 
     def culprits(self, ids: Iterable[int]) -> str:
-        return str(self.core.culprits(ids))
-
-
-class Sharded(_Sealed):
-    """A directory of shards. It looks for them only when it is read, or on `require()`."""
-
-    can_round = False
-
-    def __init__(self, folder: Folder, *, verify: bool) -> None:
-        from .sharded import directory, index, reader, shards
-
-        with shards.blaming("the index", directory.INDEX), collector_paused():
-            source = streams.open_source(folder.join(directory.INDEX))
-            own = _Sealed(core := _core.Reader(source, index.FEATURE), core.nodes(Node))
-            grammar.check(own.nodes)
-        with collector_paused():
-            table = index.Index(own.nodes, File(folder.name, own, verify=verify).raw)
-            super().__init__(reader.ShardedReader(folder, core, table), own.nodes)
-        self.facts = Facts(parts=[folder.join(name) for name in (directory.INDEX, *table.files)])
-
-    def require(self, nodes: Iterable[Node] | None = None) -> None:
-        if nodes is None:
-            self.core.require_shards()
-
-    def culprits(self, ids: Iterable[int]) -> str:
-        return str(self.core.culprits(ids))
+        return self.core.culprits(ids)
 
 
 def read_file(
@@ -95,26 +60,33 @@ def read_file(
     With `only_lists`, the nodes that serve only to rebuild objects are left out. In a model they
     are most of the nodes.
     """
-    core = _core.Reader(source, references.FEATURE)
-    with collector_paused():
-        reader = _Sealed(core, core.nodes(Node, OBJECT if only_lists else ""))
-        if references.has_base(reader.nodes[-1]):
-            reader = _WithBase(reader, f, base)
-            if not only_lists:  # a manager may delete the base while this file is open
-                reader.core.open_base()
-    grammar.check(reader.nodes)
-    reader.facts = reader.facts._replace(is_sequential=streams.is_sequential(source))
-    return reader
+    file, facts = _core.SealedFile(source), Facts(is_sequential=streams.is_sequential(source))
+    if "base" not in file.features:
+        return NativeReader(_core.Reader(file), facts, OBJECT if only_lists else "")
+    from .storage import storage_of_base
+
+    core = _core.Reader(file, storage_of_base(f, base))
+    name, digest, in_base = core.base()
+    if not only_lists:  # a manager may delete the base while this file is open
+        with contextlib.suppress(CorruptError):  # the file's own data can still be read
+            core.require_files()
+    facts = facts._replace(base=Base(name, digest), in_base=in_base)
+    return NativeReader(core, facts, OBJECT if only_lists else "")
 
 
-def read_directory(folder: Folder, *, verify: bool) -> Reader | None:
-    """The sharded checkpoint in a folder, with all its shards, or None if there is none."""
-    from .sharded import directory
+def read_index(folder: Folder) -> NativeReader | None:
+    """The sharded checkpoint in a folder, if there is one. Its shards are not looked for yet."""
+    from .storage import ShardStorage
 
-    if not directory.has_index(folder):
+    if (core := _core.open_directory(ShardStorage(folder))) is None:
         return None
-    reader = Sharded(folder, verify=verify)
-    reader.require()
+    return NativeReader(core, Facts(parts=[folder.join(name) for name in core.file_names()]))
+
+
+def read_directory(folder: Folder) -> Reader | None:
+    """The sharded checkpoint in a folder, with all its shards, or None if there is none."""
+    if reader := read_index(folder):
+        reader.require()
     return reader
 
 

@@ -30,7 +30,7 @@ def open_file(
     f: streams.FileLike, *, verify: bool = True, cache: bool | None = False, **options: Any
 ) -> File:
     """Open whatever `reader_for` can read. `verify` and `cache` are as in `load`."""
-    file = File(f, reader_for(f, verify=verify, **options), verify=verify, cache=cache)
+    file = File(f, reader_for(f, **options), verify=verify, cache=cache)
     origins.note(f, "read")
     return file
 
@@ -38,7 +38,6 @@ def open_file(
 def reader_for(
     f: streams.FileLike,
     *,
-    verify: bool = True,
     foreign: bool = False,
     base: streams.FileLike | None = None,
     accept_edits: bool = False,
@@ -47,7 +46,7 @@ def reader_for(
 ) -> Reader:
     """The reader of a checkpoint, or of a file or a folder in any other format that can be read.
 
-    The first three options are those of `load`. With `accept_edits`, what an HDF5 program changed
+    The first two options are those of `load`. With `accept_edits`, what an HDF5 program changed
     is read as it is now. With `only_lists`, nodes that serve only to rebuild objects may be left
     out. `in_pieces` promises that the tensors will not all be in memory, so they may be larger.
     """
@@ -69,14 +68,14 @@ def reader_for(
             return reader
         raise refusal
     assert isinstance(f, (str, bytes, os.PathLike))
-    return _folder(f if isinstance(f, str) else os.fsdecode(f), verify, in_pieces)
+    return _folder(f if isinstance(f, str) else os.fsdecode(f), in_pieces)
 
 
-def _folder(location: str, verify: bool, in_pieces: bool) -> Reader:
+def _folder(location: str, in_pieces: bool) -> Reader:
     from .._storage.folders import folder_at
 
     folder = folder_at(location)
-    if reader := native.read_directory(folder, verify=verify):
+    if reader := native.read_directory(folder):
         return reader
     from .indexes import weights_in
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _core
 from .._file import dtypes, strides
-from .._file.sharded import boxes
 from .blobs import Blob
 
 
@@ -62,10 +62,10 @@ class View(NamedTuple):
         element = np.dtype(f"u{item}" if item <= 8 else f"V{item}")
         source: Any = np.ndarray(shape, element, whole.data, self.start, in_bytes)
         out, at = np.empty(last - first, element), 0
-        for box in boxes.covering(shape, first, last):
-            count = math.prod(box.size)
-            taken = tuple(slice(a, a + n) for a, n in zip(box.start, box.size, strict=True))
-            out[at : at + count].reshape(box.size)[...] = source[taken]
+        for corner, box in _core.covering(shape, first, last):
+            count = math.prod(box)
+            taken = tuple(slice(a, a + n) for a, n in zip(corner, box, strict=True))
+            out[at : at + count].reshape(box)[...] = source[taken]
             at += count
         self._resolve(out.view(f"u{item // 2 if 'complex' in self.dtype else item}"))
         return out.view(np.uint8)[start - first * item :][:size]

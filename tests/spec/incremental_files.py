@@ -69,6 +69,7 @@ REFUSED = {
 FILES = {
     "base.h5": BASE,
     "valid.h5": VALID,
+    "spaced-features.h5": referring({"w": in_base()}, required_features=" base  base "),
     **{f"{name}.h5": contents for name, (*_, contents) in REFUSED.items()},
     "verdicts.tsv": "".join(
         f"{name}\t{row[0]}\t{row[1]}\n" for name, row in REFUSED.items()

@@ -79,6 +79,10 @@ def unsupported():
     sound = _sound()
     files = {
         "later-version": ("version 4000000000", head(*_ends(sound), 4 * 10**9) + sound[64:]),
+        "unknown-second-feature": (
+            "lacks: x-unknown;",
+            _sound(attrs={"required_features": "base x-unknown"}),
+        ),
         "unknown-feature": ("x-unknown", _sound(attrs={"required_features": "x-unknown"})),
     }
     return {name: ("unsupported", *rest) for name, rest in files.items()}

@@ -13,6 +13,7 @@ from spec import (
     h5py_reader,
     incremental_files,
     invalid_files,
+    sharded_files,
     vector_libraries,
     vector_training,
     vector_values,
@@ -146,7 +147,8 @@ def main(folder=VECTORS):
             pin(folder, f"valid/{name}.h5", contents())
             listing = h5py_reader.listing(folder / f"valid/{name}.h5")
             pin(folder, f"valid/{name}.txt", listing.encode())
-    for directory, files in {"sharded": sharded(), "incremental": incremental_files.FILES}.items():
+    with_others = {"incremental": incremental_files.FILES, "directories": sharded_files.FILES}
+    for directory, files in {"sharded": sharded(), **with_others}.items():
         for name, contents in files.items():
             if f" {directory}/{name}\n" not in pinned:
                 pin(folder, f"{directory}/{name}", contents)

@@ -29,6 +29,10 @@ def expected_listing(path):
     return path.with_suffix(".txt").read_bytes().decode()
 
 
+def files_below(folder):
+    return [path for path in folder.glob("*/**/*") if path.is_file()]
+
+
 def lines_of(file, node, path, seen):
     if seen.setdefault(node, path) != path:
         yield f"/{path}\t= /{seen[node]}\n"
@@ -45,7 +49,7 @@ def test_the_valid_vectors_have_not_changed():
     for count, digest in RELEASED.items():
         assert hashlib.sha256(b"".join(lines[:count])).hexdigest() == digest
     pinned = dict(reversed(line.decode().split()) for line in lines)
-    files = {f"{f.parent.name}/{f.name}": f for f in VECTORS.glob("*/*")}
+    files = {f.relative_to(VECTORS).as_posix(): f for f in files_below(VECTORS)}
     kept = {name: f.read_bytes() for name, f in files.items() if not name.startswith("invalid/")}
     assert {name: hashlib.sha256(data).hexdigest() for name, data in kept.items()} == pinned
 
@@ -57,8 +61,8 @@ def test_the_script_leaves_valid_vectors_alone_and_makes_the_same_invalid_ones(t
     make_vectors.main(folder)
     with pytest.raises(FileExistsError):
         make_vectors.pin(folder, "valid/keys.h5", b"new")
-    made = {f.relative_to(folder): f.read_bytes() for f in folder.glob("*/*")}
-    there = {f.relative_to(VECTORS): f.read_bytes() for f in VECTORS.glob("*/*")}
+    made = {f.relative_to(folder): f.read_bytes() for f in files_below(folder)}
+    there = {f.relative_to(VECTORS): f.read_bytes() for f in files_below(VECTORS)}
     assert made == {**there, (folder / "valid/keys.h5").relative_to(folder): b"kept"}
 
 

@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define PORTACKPT_ABI_VERSION 1
+#define PORTACKPT_ABI_VERSION 2
 
 typedef int32_t portackpt_status;
 enum {
@@ -75,18 +75,29 @@ PORTACKPT_API int32_t portackpt_last_errno(void);
 /* Many threads may use one reader. Every pointer that it hands out is valid until it is closed. */
 typedef struct portackpt_reader portackpt_reader;
 
+/* `file` may be the directory of a sharded checkpoint. */
 PORTACKPT_API portackpt_status portackpt_reader_open(const char* file, uint32_t flags,
                                                      portackpt_reader** reader);
+/* `base` is an incremental file's base, or its folder. With NULL it is looked for beside `file`. */
+PORTACKPT_API portackpt_status portackpt_reader_open_with_base(const char* file, const char* base,
+                                                               uint32_t flags,
+                                                               portackpt_reader** reader);
 PORTACKPT_API void portackpt_reader_close(portackpt_reader* reader);
 PORTACKPT_API portackpt_status portackpt_info(portackpt_reader* reader, const char* path,
                                               const portackpt_node** node);
 PORTACKPT_API portackpt_status portackpt_verify(portackpt_reader* reader);
 
-/* A whole dataset, which must have this dtype; a view copies nothing. */
+/* A whole dataset, which must have this dtype; a view copies only to join several chunks. */
 PORTACKPT_API portackpt_status portackpt_view(portackpt_reader* reader, const char* path,
                                               const char* dtype, const void** data);
 PORTACKPT_API portackpt_status portackpt_read(portackpt_reader* reader, const char* path,
                                               const char* dtype, void* into, uint64_t nbytes);
+/* A box of a dataset, in C order. `start` and `size` each have `rank` numbers of elements. Only the
+ * shards and the blocks that it spans are read and verified. */
+PORTACKPT_API portackpt_status portackpt_read_box(portackpt_reader* reader, const char* path,
+                                                  const char* dtype, size_t rank,
+                                                  const int64_t* start, const int64_t* size,
+                                                  void* into, uint64_t nbytes);
 /* Some bytes of a dataset. Only the blocks that they touch are read and verified. */
 PORTACKPT_API portackpt_status portackpt_read_bytes(portackpt_reader* reader, const char* path,
                                                     uint64_t offset, void* into, uint64_t nbytes);

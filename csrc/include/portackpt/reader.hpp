@@ -16,7 +16,14 @@ class OpenFile;
 }
 
 struct ReaderOptions {
-  bool verify = true;  // check the data that is read or viewed; the metadata is always checked
+  bool verify = true;     // check the data that is read or viewed; the metadata is always checked
+  std::string base = {};  // an incremental file's base, or its folder, if it is not beside the file
+};
+
+// A part of a tensor: where it starts and how large it is in each dimension, in elements.
+struct Box {
+  Shape start;
+  Shape size;
 };
 
 // Bytes of one dataset, and where they go. With a null `into` they are only verified.
@@ -33,7 +40,8 @@ struct Request {
 // other, so "fc/weight" finds the key "fc.weight" of a flat state dict, and the reverse.
 class Reader {
  public:
-  // On Windows, `file` is UTF-8.
+  // `file` may be the directory of a sharded checkpoint. Its shards, or the base of an incremental
+  // file, have to be there. On Windows, `file` is UTF-8.
   explicit Reader(const std::string& file, const ReaderOptions& options = {});
 
   const std::string& file() const;
@@ -52,7 +60,8 @@ class Reader {
   template <typename T>
   std::vector<T> list(std::string_view path) const;
 
-  // No bytes are copied. Each call verifies them, so keep the view rather than asking again.
+  // No bytes are copied, except those of a tensor that is cut into several chunks. Each call
+  // verifies them, so keep the view rather than asking again.
   template <typename T>
   View<T> view(std::string_view path) const {
     return {map(path, DTypeOf<T>::value), info(path).shape};
@@ -66,6 +75,14 @@ class Reader {
     read(path, DTypeOf<T>::value, into, count * sizeof(T));
   }
   void read(std::string_view path, DType dtype, void* into, std::uint64_t nbytes) const;
+  // Fills `into` with a box of a dataset, in C order. The box must have exactly `count` elements.
+  // Only the shards and the blocks that it spans are read and verified.
+  template <typename T>
+  void read_box(std::string_view path, const Box& box, T* into, std::size_t count) const {
+    read_box(path, box, DTypeOf<T>::value, into, count * sizeof(T));
+  }
+  void read_box(std::string_view path, const Box& box, DType dtype, void* into,
+                std::uint64_t nbytes) const;
   // Any bytes of any datasets, in parallel. After an error the destinations hold nothing of use.
   void read(const std::vector<Request>& requests) const;
 

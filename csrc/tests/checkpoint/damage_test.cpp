@@ -116,13 +116,18 @@ TEST(a_required_feature_is_refused_by_name_even_if_it_makes_nodes_unreadable) {
   CHECK(load(sound_file({{"from_the_future", std::int64_t{1}}})).size() == 2);
 }
 
-TEST(an_index_of_shards_opens_only_for_a_caller_that_expects_one) {
+TEST(required_features_are_a_set_of_which_the_caller_has_to_know_each) {
+  using checkpoint::Features;
   FakeDisk disk;
-  disk.put(kPath, sound_file({{"required_features", std::string("shards")}}));
-  CHECK(checkpoint::Reader(disk.open(kPath), "shards").tree().size() == 4);
-  CHECK_FAILS("unsupported", "open its directory", checkpoint::Reader{disk.open(kPath)});
-  disk.put(kPath, sound_file({{"required_features", std::string("shards more")}}));
-  CHECK_FAILS("unsupported", "shards more", checkpoint::Reader(disk.open(kPath), "shards"));
+  const auto features = [&](const char* text, const Features& known) {
+    disk.put(kPath, sound_file({{"required_features", std::string(text)}}));
+    return checkpoint::Reader(disk.open(kPath), known).features();
+  };
+  CHECK(features("  ", {}).empty());
+  CHECK(features("b", {"a", "b"}) == Features{"b"});
+  CHECK(features(" b  a b ", {"a", "b"}) == Features{"a", "b"});
+  CHECK_FAILS("unsupported", "lacks: a c;", features("c b a", {"b"}));
+  CHECK_FAILS("unsupported", "lacks: ab;", features("ab", {"a", "b"}));
 }
 
 TEST(metadata_that_lies_is_refused) {

@@ -117,9 +117,36 @@ static void read_damaged_file(void) {
   FAILS(PORTACKPT_SYSTEM, kFile, portackpt_reader_open(kFile, 0, &reader));
   CHECK(portackpt_last_errno() == ENOENT);
   FAILS(PORTACKPT_ARGUMENT, "flag", portackpt_reader_open(kFile, 64, &reader));
-  FAILS(PORTACKPT_UNSUPPORTED, "the feature `base`",
-        portackpt_reader_open(VECTORS "/incremental/valid.h5", 0, &reader));
   portackpt_reader_close(NULL);
+}
+
+static void read_with_a_base(void) {
+  const char* const file = VECTORS "/incremental/valid.h5";
+  portackpt_reader* reader = NULL;
+  const void* view = NULL;
+  OK(portackpt_reader_open(file, 0, &reader));
+  OK(portackpt_view(reader, "w", "float32", &view));
+  CHECK(view && ((const float*)view)[19] == 19);
+  portackpt_reader_close(reader);
+  FAILS(PORTACKPT_CORRUPT, "is not the base",
+        portackpt_reader_open_with_base(file, file, 0, &reader));
+  OK(portackpt_reader_open_with_base(file, VECTORS "/incremental/base.h5", 0, &reader));
+  portackpt_reader_close(reader);
+}
+
+static void read_a_box_of_shards(void) {
+  const int64_t start[] = {1, 4};
+  const float expected[] = {11, 12, 13, 18, 19, 20};
+  portackpt_reader* reader = NULL;
+  float box[6];
+  OK(portackpt_reader_open(VECTORS "/directories/valid", 0, &reader));
+  OK(portackpt_read_box(reader, "model/pinwheel", "float32", 2, start, kShape, box, sizeof box));
+  CHECK(!memcmp(box, expected, sizeof box));
+  FAILS(PORTACKPT_MISMATCH, "float32[4, 3], but was read as a box float32[2, 3] at [1, 4]",
+        portackpt_read_box(reader, "model/rows", "float32", 2, start, kShape, box, sizeof box));
+  FAILS(PORTACKPT_ARGUMENT, "NULL",
+        portackpt_read_box(reader, "model/rows", "float32", 2, NULL, kShape, box, sizeof box));
+  portackpt_reader_close(reader);
 }
 
 int main(void) {
@@ -127,6 +154,8 @@ int main(void) {
   write_file();
   read_file();
   read_damaged_file();
+  read_with_a_base();
+  read_a_box_of_shards();
   printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }

@@ -43,14 +43,14 @@ def checksums(node: Node, block_size: int) -> bytes:
 
 
 def equal_among(
-    reader: _core.Reader, nodes: Mapping[int | None, Node], digests: Digests | None
+    base: _core.SealedFile, nodes: Mapping[int | None, Node], digests: Digests | None
 ) -> list[Node]:
     """Those whose bytes are those of the dataset with their id, if that passes its checksums."""
     if digests is None:
-        return [nodes[each] for each in _compared(reader, nodes)]
+        return [nodes[each] for each in _compared(base, nodes)]
     own = {each: _digest(node) for each, node in nodes.items()}
     unknown = {each: node for each, node in nodes.items() if each not in digests}
-    digests.update((each, own[each]) for each in _compared(reader, unknown))
+    digests.update((each, own[each]) for each in _compared(base, unknown))
     return [node for each, node in nodes.items() if digests.get(each) == own[each]]
 
 
@@ -61,13 +61,13 @@ def _digest(node: Node) -> bytes:
     return digest.digest()
 
 
-def _compared(reader: _core.Reader, nodes: Mapping[int | None, Node]) -> list[int | None]:
+def _compared(base: _core.SealedFile, nodes: Mapping[int | None, Node]) -> list[int | None]:
     near = {each: node for each, node in nodes.items() if type(node.data) is InMemory}
     requests = [(each, 0, node.nbytes, node.data.address) for each, node in near.items()]
-    differing: set[int | None] = set(reader.differing(requests))
+    differing: set[int | None] = set(base.differing(requests))
     for each in (each for each in nodes if each not in near):
         for number, (address, size) in enumerate(_spans(nodes[each], PIECE_SIZE)):
-            if reader.differing([(each, number * PIECE_SIZE, size, address)]):
+            if base.differing([(each, number * PIECE_SIZE, size, address)]):
                 differing.add(each)
                 break
     return [each for each in nodes if each not in differing]

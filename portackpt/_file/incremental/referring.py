@@ -8,14 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..._errors import Error
+from ... import _core
+from ..._errors import CorruptError, Error
 from ..._storage import bases, copies, digests, streams
 from ..._storage.folders import places_of
-from .. import paths
+from .. import paths, places
 from ..collector import collector_paused
 from ..node import METADATA, Node, datasets_under
-from . import comparing, places, references
-from .base import Base, whole_file_of
+from . import comparing, references
+from .base import OpenBase, base_at
 
 # A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.
 LARGEST_COPIED = 4096
@@ -62,8 +63,8 @@ def _refer(
     root: Node, f: streams.FileLike, earlier: Earlier, stack: contextlib.ExitStack
 ) -> Callable[[], str] | None:
     """Returns what makes sure that the base is in the folder of `f`, if the tree now needs it."""
-    base = whole_file_of(earlier.location)
-    name, digest, claim = _checked_name(base, f), base.digest(), None
+    base = base_at(earlier.location)
+    name, digest, claim = _checked_name(base, f), base.digest, None
     homes = [] if places.is_stream(f) else places_of(f)[-1:]
     if not homes and places.is_same(f, base.location):
         raise ValueError(
@@ -74,7 +75,7 @@ def _refer(
         hint = None if name == own_name else name
         found = bases.name_in(folder, digest, hint)
         if found and not places.is_same(folder.at(found), base.location):
-            base = Base(folder.at(found))  # readers will use this copy, so its bytes count
+            base = base_at(folder.at(found))  # readers will use this copy, so its bytes count
             _checked_name(base, f)
         held = stack.enter_context(copies.opened(base.source))
         if isinstance(base.source, bytes) and digests.own(held) != digest:  # replaced just now
@@ -85,15 +86,15 @@ def _refer(
     # A manager deletes only after its own save, and a kill is to leave nothing that holds it up.
     if homes and earlier.least_share is None:
         stack.enter_context(bases.reserved(homes[0][0], digest))
-    references.put_pin(root, references.Pin(claim() if claim else name, digest))
+    references.put_pin(root, claim() if claim else name, digest)
     for node, path in unchanged.items():
         references.make_reference(node, path)
     return claim
 
 
-def _checked_name(base: Base, f: streams.FileLike) -> str:
+def _checked_name(base: OpenBase, f: streams.FileLike) -> str:
     name = places.bare_name(base.location)
-    if not references.is_bare_name(name):
+    if not _core.is_bare_name(name):
         raise ValueError(
             f"{streams.name_of(f)}: the name of a base is valid UTF-8 without `?`, a backslash or "
             f"control characters; rename {name!r}"
@@ -101,7 +102,7 @@ def _checked_name(base: Base, f: streams.FileLike) -> str:
     return name
 
 
-def _unchanged(root: Node, base: Base, digest: str, earlier: Earlier) -> dict[Node, str]:
+def _unchanged(root: Node, base: OpenBase, digest: str, earlier: Earlier) -> dict[Node, str]:
     """The datasets to leave out, each with its path in the base."""
     datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
     least = max(1, (earlier.least_share or 0) * _size(datasets))
@@ -110,30 +111,42 @@ def _unchanged(root: Node, base: Base, digest: str, earlier: Earlier) -> dict[No
     large = list(filter(references.is_plain_array, large))
     if not (candidates := _candidates(large, base, least)):
         return {}
-    path_of = _paths(base.root)
+    path_of = _paths(base.nodes[-1])
     known = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
-    pairs = (
-        (n, target.id) for n, target in candidates.items() if len(path_of[target]) <= _LONGEST_PATH
-    )
-    with base.blamed():
-        rounds = references.in_rounds(pairs)
+    pairs = [(n, each.id) for n, each in candidates.items() if len(path_of[each]) <= _LONGEST_PATH]
+    try:
         equal = [
-            node for nodes in rounds for node in comparing.equal_among(base.reader, nodes, known)
+            n for nodes in _rounds(pairs) for n in comparing.equal_among(base.file, nodes, known)
         ]
+    except CorruptError as error:
+        raise CorruptError(
+            f"the base {base.name} is damaged: {error.problem}",
+            "pass a sound copy as `base`, or save without it",
+        ) from None
     return {node: path_of[candidates[node]] for node in equal} if _size(equal) >= least else {}
+
+
+def _rounds(pairs: Iterable[tuple[Node, int | None]]) -> list[dict[int | None, Node]]:
+    """Nodes by the id of their dataset in the base, in as few dicts as will hold them all."""
+    rounds: defaultdict[int, dict[int | None, Node]] = defaultdict(dict)
+    seen: Counter[int | None] = Counter()
+    for node, dataset in pairs:
+        rounds[seen[dataset]][dataset] = node
+        seen[dataset] += 1
+    return list(rounds.values())
 
 
 def _size(nodes: Iterable[Node]) -> int:
     return sum(node.nbytes for node in nodes)
 
 
-def _candidates(nodes: list[Node], base: Base, least: float) -> dict[Node, Node]:
+def _candidates(nodes: list[Node], base: OpenBase, least: float) -> dict[Node, Node]:
     """Datasets that checksums do not tell from these nodes, if they come to `least` bytes."""
-    block_size, possible = base.reader.block_size(), _size(nodes)
+    block_size, possible = base.file.block_size(), _size(nodes)
     known: defaultdict[object, dict[bytes, list[Node]]] = defaultdict(dict)
     for each in base.nodes:
         if each.nbytes > LARGEST_COPIED and references.can_be_referred_to(each):
-            sums = base.reader.checksums(each.id)
+            sums = base.file.checksums(each.id)
             known[each.dtype, each.shape, sums[:4]].setdefault(sums, []).append(each)
     found: dict[Node, Node] = {}
     uses: Counter[Node] = Counter()
@@ -144,7 +157,7 @@ def _candidates(nodes: list[Node], base: Base, least: float) -> dict[Node, Node]
             same = alike.get(
                 comparing.checksums(node, block_size) if len(alike) > 1 else min(alike)
             )
-        if same and uses[same[0]] < references.MOST_REFERENCES * len(same):
+        if same and uses[same[0]] < _core.MOST_REFERENCES * len(same):
             found[node] = same[uses[same[0]] % len(same)]
             uses[same[0]] += 1
         elif (possible := possible - node.nbytes) < least:

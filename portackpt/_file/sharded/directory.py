@@ -1,16 +1,18 @@
-"""The names in the directory of a sharded checkpoint."""
+"""The names that the writer of a sharded checkpoint gives to its files and to what is in them."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable
 
-from ..._errors import CorruptError, FormatError
 from ..._storage.folders import Folder, LocalFolder, folder_at
 
+FEATURE = "shards"
 INDEX = "index.h5"
-SHARD_NAME = re.compile(r"shard-[0-9]{1,10}-[0-9a-f]{32}\.h5")
+TABLE = ".shards"
+PLANNER_DATA = "planner_data"
+
+Point = tuple[int, ...]  # the start or the size of a box
 
 
 def new_shard_name(rank: int) -> str:
@@ -31,20 +33,3 @@ def absent(folder: Folder, names: Iterable[str]) -> list[str]:
         return [name for name in names if not os.path.isfile(folder.join(name))]
     present = folder.files()
     return [name for name in names if name not in present]
-
-
-def has_index(folder: Folder) -> bool:
-    """Raises for a directory that looks like a checkpoint but has none."""
-    if not absent(folder, [INDEX]):
-        return True
-    names = folder.files()
-    if any(map(SHARD_NAME.fullmatch, names)):
-        raise CorruptError(
-            f"there are shards but no {INDEX}, so the save did not finish; use another checkpoint"
-        )
-    if ".metadata" in names:
-        raise FormatError(
-            "expected a portackpt checkpoint but found one from torch's FileSystemWriter; load it "
-            "with FileSystemReader, and save it with portackpt.distributed.StorageWriter"
-        )
-    return False

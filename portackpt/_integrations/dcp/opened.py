@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
+import math
 from typing import Any
 
 import torch
@@ -16,15 +17,14 @@ from ..._engine.decode import Decoder
 from ..._engine.reading import Options
 from ..._engine.trust import Trust
 from ..._errors import MismatchError
+from ..._file import names
+from ..._file.dtypes import item_size
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.native import Sharded
+from ..._file.native import read_index
 from ..._file.node import Node
 from ..._file.sharded import nesting
-from ..._file.sharded.directory import has_index
-from ..._file.sharded.index import PLANNER_DATA, TABLE
-from ..._file.sharded.reader import ShardedReader
-from ..._file.sharded.tiling import Tiling
+from ..._file.sharded.directory import PLANNER_DATA, TABLE
 from ..._formats.recognition import reader_for
 from ..._storage import streams
 from ..._storage.folders import folder_at
@@ -32,61 +32,60 @@ from ..._storage.folders import folder_at
 
 class Opened:
     def __init__(self, location: str, verify: bool, trust: Trust) -> None:
-        folder, is_sharded = folder_at(location), False
+        reader = None
         with contextlib.suppress(NotADirectoryError):
-            is_sharded = has_index(folder)
-        if not is_sharded:
+            reader = read_index(folder_at(location))
+        if reader is None:
             reader_for(location)  # raises a better error for what is no checkpoint at all
             raise NotADirectoryError(
                 errno.ENOTDIR,
                 "a checkpoint in one file is read with portackpt.load or portackpt.restore",
                 streams.name_of(location),
             )
-        sharded = Sharded(folder, verify=verify)
-        self.file, self._trust = File(location, sharded, verify=verify), trust
-        self.reader: ShardedReader = sharded.core
-        self._root = Entry(self.file, self.file.root)
-        self._index = self.reader.index
-        self.save_id = str(self._index.table.attrs.get("save_id"))
+        self.file, self._trust = File(location, reader, verify=verify), trust
+        self._core, self._root = reader.core, Entry(self.file, self.file.root)
+        table, keys, paths, self._chunks = reader.core.index()
+        self._table = reader.nodes[table]
+        self._paths = dict(zip(map(names.unescape, keys), paths, strict=True))
+        self.save_id = str(self._table.attrs.get("save_id"))
 
     def _entry(self, key: str) -> Entry:
-        path = self._index.paths.get(key)
+        path = self._paths.get(key)
         found = None if path is None else self._root.follow(path)
         if found is None:
-            raise MismatchError(f"the plan asks for {key}, which is not there; correct the planner")
+            raise MismatchError(
+                f"the plan asks for {key}, which is not there", "correct the planner"
+            )
         return found
 
     def _decoded(self, entries: list[Entry]) -> list[Any]:
         return Decoder(self.file, Options(self._trust)).load(*entries)
 
     def metadata(self) -> described.Metadata:
-        index, root = self._index, self.file.root
-        chunks: dict[Tiling, list[described.ChunkStorageMetadata]] = {}
+        root, table = self.file.root, self._table
+        chunks: dict[int, list[described.ChunkStorageMetadata]] = {}  # tensors cut alike share one
         entries: dict[str, Any] = {}
-        for key in index.paths:
-            tensor = index.tensors.get(self._entry(key).stored.id)
-            if tensor is None:
+        for key in self._paths:
+            node = self._entry(key).stored
+            if (boxes := self._chunks.get(node.id)) is None:
                 entries[key] = described.BytesStorageMetadata()
                 continue
-            node, tiling = tensor.node, tensor.tiling
-            if tiling not in chunks:
-                chunks[tiling] = [
+            if id(boxes) not in chunks:
+                chunks[id(boxes)] = [
                     described.ChunkStorageMetadata(torch.Size(start), torch.Size(size))
-                    for start, size in tiling.chunks
+                    for start, size in boxes
                 ]
             properties = described.TensorProperties(
                 dtypes.to_torch(node.dtype), requires_grad=bool(node.attrs.get("requires_grad"))
             )
             entries[key] = described.TensorStorageMetadata(
-                properties, torch.Size(node.shape), list(chunks[tiling])
+                properties, torch.Size(node.shape), list(chunks[id(boxes)])
             )
-        if stored := index.table.get(PLANNER_DATA):
-            entry = Entry(
-                self.file, stored, f"{TABLE}/{PLANNER_DATA}", index.table.record(PLANNER_DATA)
-            )
+        if stored := table.get(PLANNER_DATA):
+            entry = Entry(self.file, stored, f"{TABLE}/{PLANNER_DATA}", table.record(PLANNER_DATA))
             [planner_data] = self._decoded([entry])
         else:
-            planner_data = {key: nesting.steps_of(root, path) for key, path in index.paths.items()}
+            planner_data = {key: nesting.steps_of(root, path) for key, path in self._paths.items()}
         origin = described.StorageMeta(checkpoint_id=self.file.name, save_id=self.save_id)
         return described.Metadata(entries, planner_data, storage_meta=origin)
 
@@ -117,11 +116,16 @@ class Opened:
         is_inside = len(size) == len(node.shape) and all(
             0 <= at <= whole - n for at, n, whole in zip(start, size, node.shape, strict=True)
         )
-        if node.id not in self._index.tensors or not is_inside or tensor.shape != size:
+        if node.id not in self._chunks or not is_inside or tensor.shape != size:
             raise MismatchError(
                 f"the plan reads {list(size)} at {list(start)} of {key}, which is "
-                f"{list(node.shape)}, into {list(tensor.shape)}; correct the planner"
+                f"{list(node.shape)}, into {list(tensor.shape)}",
+                "correct the planner",
             )
         if tensor.layout != torch.strided or tensor.is_quantized:
-            raise MismatchError(f"{key} is dense in the file but not in the target; make it dense")
-        return self.reader.window(node, start, size), tensor
+            raise MismatchError(
+                f"{key} is dense in the file but not in the target", "make it dense"
+            )
+        box = Node({}, None, node.dtype, size, math.prod(size) * item_size(node.dtype))
+        box.id = self._core.add_box(node.id, start, size)
+        return box, tensor

@@ -73,10 +73,10 @@ class StorageReader(storage.StorageReader):
             opened = self._open()
             if others := [n for n, plan in enumerate(plans) if plan.storage_data != opened.save_id]:
                 raise CorruptError(
-                    f"rank {others[0]} sees another {INDEX} than the coordinator; let a save end "
-                    "before loading, and pass every rank the same directory"
+                    f"rank {others[0]} sees another {INDEX} than the coordinator",
+                    "let a save end before loading, and pass every rank the same directory",
                 )
-            opened.reader.require_shards()  # here, so that one rank lists the directory
+            opened.file.require()  # here, so that one rank lists the directory
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:

@@ -16,11 +16,9 @@ from ... import _core
 from ..._backends.torch import torch_private
 from ..._errors import CorruptError, Error, FormatError, UnsupportedError, naming, warn
 from ..._file.collector import collector_paused
-from ..._file.node import Node
-from ..._file.sharded import shards
-from ..._file.sharded.directory import INDEX, SHARD_NAME, absent, is_location
-from ..._file.sharded.index import FEATURE
+from ..._file.sharded.directory import FEATURE, INDEX, absent, is_location
 from ..._file.writer import write_tree
+from ..._printable import listed
 from ..._storage import streams
 from ..._storage.folders import folder_at
 from .kept_copy import KeptCopy
@@ -78,8 +76,10 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise UnsupportedError(
-                f"{self.checkpoint_id}: with use_collectives=False no rank knows when the "
-                "checkpoint is whole, so none could commit it; leave that option out"
+                "with use_collectives=False no rank knows when the "
+                "checkpoint is whole, so none could commit it",
+                "leave that option out",
+                file=self.checkpoint_id,
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
@@ -91,11 +91,11 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         with naming(folder.name):
             folder.create()
             present = folder.files()
-            self._old_shards = list(filter(SHARD_NAME.fullmatch, present))
+            self._old_shards = list(filter(_core.is_shard_name, present))
             if INDEX in present and _is_something_else(folder.join(INDEX), bool(self._old_shards)):
                 raise FormatError(
-                    f"its {INDEX} is not an index of shards, and saving would replace it; move it "
-                    "away, or save to another directory"
+                    f"its {INDEX} is not an index of shards, and saving would replace it",
+                    "move it away, or save to another directory",
                 )
         return plans
 
@@ -115,10 +115,11 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         folder = folder_at(self._location)
         with naming(folder.name), collector_paused():
             draft = IndexDraft(metadata, results)
-            if unseen := absent(folder, draft.files):
+            if unseen := sorted(absent(folder, draft.files)):
                 raise Error(
-                    f"the coordinator cannot see {shards.named(unseen)}; save to a directory "
-                    "that all ranks share, and one checkpoint at a time"
+                    f"the coordinator cannot see the shard{'s' if unseen[1:] else ''} "
+                    f"{listed(unseen, 8)}",
+                    "save to a directory that all ranks share, and one checkpoint at a time",
                 )
             write_tree(draft.root, folder.join(INDEX), self._fsync, None)
         try:
@@ -139,7 +140,6 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 def _is_something_else(path: str, has_shards: bool) -> bool:
     """A file that does not open is taken for a damaged index if there are shards beside it."""
     try:
-        root = _core.Reader(streams.open_source(path), FEATURE).nodes(Node)[-1]
+        return FEATURE not in _core.SealedFile(streams.open_source(path)).features
     except (CorruptError, FormatError):
         return not has_shards
-    return root.attrs.get("required_features") != FEATURE

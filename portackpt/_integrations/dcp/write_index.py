@@ -11,14 +11,14 @@ import numpy as np
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.storage import WriteResult
 
+from ... import _core
 from ..._backends.torch import dtypes
 from ..._engine.encode import Encoder, SavePhase
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.node import REQUIRED_FEATURES, Node
 from ..._file.sharded import nesting
-from ..._file.sharded.index import FEATURE, PLANNER_DATA, TABLE
-from ..._file.sharded.tiling import Point, Tiling
+from ..._file.sharded.directory import FEATURE, PLANNER_DATA, TABLE, Point
 from .write_shard import Chunk, PickledValue
 
 
@@ -54,7 +54,7 @@ class IndexDraft:
             elif isinstance(entry, TensorStorageMetadata):
                 encoder.attach(group, name, self._tensor(key, entry))
             else:
-                raise MismatchError(f"no rank has written {key}; correct the planner")
+                raise MismatchError(f"no rank has written {key}", "correct the planner")
         for group in self._lists:
             _fill_gaps(group)
         columns = {"files": self.files, "keys": map(names.escape, steps), "paths": homes}
@@ -82,7 +82,7 @@ class IndexDraft:
         # A planner may have converted the tensor since it was planned.
         found = {c.dtype for c in chunks} or {dtypes.STORABLE[entry.properties.dtype]}
         if len(found) > 1:
-            raise MismatchError(f"the ranks have {key} as {sorted(found)}; give it one dtype")
+            raise MismatchError(f"the ranks have {key} as {sorted(found)}", "give it one dtype")
         attrs = {"type": "sharded", "dtype": (dtype := found.pop()), "shape": shape}
         if entry.properties.requires_grad and dtypes.to_torch(dtype) == entry.properties.dtype:
             attrs["requires_grad"] = 1  # type: ignore[assignment]
@@ -95,10 +95,10 @@ class IndexDraft:
     def _tiling(self, key: str, shape: Point, boxes: tuple[tuple[Point, Point], ...]) -> Node:
         if (shape, boxes) not in self._boxes:
             array = np.array(boxes, "<i8").reshape(len(boxes), 2, len(shape))
-            if flaw := Tiling(array).flaw(shape):
+            if flaw := _core.tiling_flaw(shape, boxes):
                 raise MismatchError(
-                    f"the ranks do not hold {key} {list(shape)} exactly once: {flaw}; save from "
-                    "every rank that has a part of it, in one process group"
+                    f"the ranks do not hold {key} {list(shape)} exactly once: {flaw}",
+                    "save from every rank that has a part of it, in one process group",
                 )
             self._boxes[shape, boxes] = _dataset(array)
         return self._boxes[shape, boxes]

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
+from ... import _core
 from ..._api.save import encode
 from ..._backends.torch.table import TensorTable
 from ..._engine.encode import is_record
@@ -17,10 +18,7 @@ from ..._engine.kind import Unstorable
 from ..._errors import MismatchError, UnsupportedError
 from ..._file import names
 from ..._file.node import Node
-from ..._file.sharded.directory import new_shard_name
-from ..._file.sharded.index import chunk_name
-from ..._file.sharded.shards import IDENTITY
-from ..._file.sharded.tiling import Point
+from ..._file.sharded.directory import Point, new_shard_name
 from ..._file.writer import core_writer, write_data
 from ..._storage.folders import Folder, LocalFolder
 from .planners import gives_views
@@ -64,13 +62,13 @@ def write_shard(
     with core_writer(folder.join(name), fsync) as writer:
         for item in chunks:
             start, node = _chunk(item, planner, TensorTable() if is_streamed else table)
-            children[chunk_name(names.escape(item.index.fqn), start)] = node
+            children[_core.chunk_name(names.escape(item.index.fqn), start)] = node
             written = Chunk(start, node.shape, node.dtype, name)
             results.append(WriteResult(item.index, node.nbytes, written))
             if is_streamed:
                 write_data(writer, writer.add(node, False), None)
                 node.data = None
-        root = Node({IDENTITY: name, "torch_version": str(torch.__version__)}, children)
+        root = Node({"shard": name, "torch_version": str(torch.__version__)}, children)
         write_data(writer, writer.add(root, True), None)
     return results
 
@@ -82,8 +80,8 @@ def _is_composite(item: WriteItem) -> bool:
         return False
     if data.chunk.sizes != data.size:
         raise UnsupportedError(
-            f"{item.index.fqn} is sharded but sparse or quantized; put its parts in the state "
-            "dict as dense tensors"
+            f"{item.index.fqn} is sharded but sparse or quantized",
+            "put its parts in the state dict as dense tensors",
         )
     return True
 
@@ -92,8 +90,9 @@ def _value(item: WriteItem, planner: Any) -> PickledValue:
     if not hasattr(planner, "lookup_object"):
         raise UnsupportedError(
             f"{item.index.fqn} is not a tensor, and a {type(planner).__name__} offers it only as "
-            "bytes, which may be a pickle; give the planner a method lookup_object(index) that "
-            "returns the value, as DefaultSavePlanner has"
+            "bytes, which may be a pickle",
+            "give the planner a method lookup_object(index) that returns the value, as "
+            "DefaultSavePlanner has",
         )
     value = planner.lookup_object(item.index)
     encode({item.index.fqn: value}, None, ())  # what cannot be stored fails before any writing
@@ -106,12 +105,13 @@ def _chunk(item: Any, planner: SavePlanner, table: TensorTable) -> tuple[Point, 
     if tensor.numel() != math.prod(box.sizes):
         raise MismatchError(
             f"the plan has a chunk {list(box.sizes)} of {key}, but this rank holds "
-            f"{list(tensor.shape)}; shard it as torch.chunk would"
+            f"{list(tensor.shape)}",
+            "shard it as torch.chunk would",
         )
     try:
         node = table.quick_node(tensor) or table.node(tensor, key)
     except Unstorable as why:
-        raise UnsupportedError(f"{key} is {why}; put a plain tensor in the state dict") from None
+        raise UnsupportedError(f"{key} is {why}", "put a plain tensor in the state dict") from None
     node = node.data if is_record(node) else node
     # A new node even for tied tensors, since no two chunks may share a dataset.
     copy = Node(node.attrs, None, node.dtype, tuple(box.sizes), node.nbytes, node.data)

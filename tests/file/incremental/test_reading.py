@@ -44,6 +44,7 @@ def test_the_valid_vector_holds_what_its_page_says():
     assert_same(
         portackpt.load(FOLDER / "valid.h5"), {**expected, "step": 3, "tied": tied, "w": tied}
     )
+    assert_same(portackpt.load(FOLDER / "spaced-features.h5"), {"w": torch.arange(20.0)})
 
 
 @pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])

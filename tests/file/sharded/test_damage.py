@@ -15,7 +15,6 @@ import portackpt
 from portackpt import CorruptError, FormatError, LimitError, UnsupportedError, _core
 from portackpt._file import atoms
 from portackpt._file.node import Node
-from portackpt._file.sharded.tiling import Tiling
 from portackpt._file.writer import write_tree
 
 pytestmark = pytest.mark.unjudged
@@ -187,7 +186,7 @@ LIES = [
 @pytest.mark.parametrize(("lie", "error", "complaint"), LIES)
 def test_an_index_that_lies_is_refused(directory, lie, error, complaint):
     index = save_cut({"w": torch.randn(4, 3), "step": 1}, directory, ROWS) / "index.h5"
-    nodes = _core.Reader(bytes(index), "shards").nodes(Node)
+    nodes = _core.SealedFile(bytes(index)).nodes(Node)
     for node in nodes:
         node.id = None
     nodes[-1].attrs = {"required_features": "shards"}
@@ -221,4 +220,4 @@ def test_chunks_pass_exactly_when_they_hold_each_element_once(cutting):
     counts = np.zeros(shape, int)
     for start, size in boxes:
         counts[tuple(map(slice, start, start + size))] += 1
-    assert (Tiling(boxes).flaw(shape) is None) == bool((counts == 1).all())
+    assert (_core.tiling_flaw(shape, boxes.tolist()) is None) == bool((counts == 1).all())

@@ -1,23 +1,28 @@
 """A directory of shards, read in one plain process."""
 
 import io
+import math
 import os
+import re
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
 import torch
+from spec.make_vectors import VECTORS
+from spec.test_vectors import ERRORS
 from support import judge
 from support.processes import run_python
 from support.sharding import grid, load_box, save_cut, shards_of
 from support.trees import assert_same
 
 import portackpt
-from portackpt._file.sharded import shards, transfer
 from portackpt._formats import open_file
 
 pytestmark = pytest.mark.unjudged
 
+ROWS = [row.split("\t") for row in (VECTORS / "directories/verdicts.tsv").read_text().splitlines()]
 PINWHEEL = [
     (slice(0, 2), slice(0, 5)),
     (slice(0, 4), slice(5, 7)),
@@ -74,8 +79,7 @@ def test_open_lists_whole_tensors_and_reads_slices(state, directory):
 
 
 @pytest.mark.parametrize("name", ["rows.weight", "columns.weight", "blocks", "pinwheel"])
-def test_any_range_of_bytes_can_be_read(state, directory, name, monkeypatch):
-    monkeypatch.setattr(transfer, "_BUFFER_SIZE", 64)
+def test_any_range_of_bytes_can_be_read(state, directory, name):
     expected = state["model"][name].view(torch.uint8).numpy().tobytes()
     with open_file(directory) as file:
         node = file.root.at(f"model/{name}")
@@ -134,14 +138,47 @@ def test_a_url_serves_as_the_directory(tmp_path):
     assert torch.equal(load_box(url, "w", np.s_[1:3, 1:5], torch.empty(2, 4)), tensor[1:3, 1:5])
 
 
-def test_many_shards_do_not_use_up_the_open_files(directory, monkeypatch):
-    monkeypatch.setattr(shards, "_MOST_KEPT_OPEN", 2)
-    tensor = torch.randn(12, 3)
-    save_cut({"w": tensor}, directory, {"w": grid(range(13), [0, 3])}, count=12)
+def test_columns_of_more_than_fits_in_the_cores_buffer_are_put_together(directory):
+    tensor = torch.randn(3000, 2000)
+    save_cut({"w": tensor}, directory, {"w": grid([0, 3000], [0, 3, 2000])})
+    assert torch.equal(portackpt.load(directory)["w"], tensor)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_many_shards_do_not_use_up_the_open_files(directory, mmap):
+    state = {"w": torch.randn(200, 3), "whole": torch.randn(5)}
+    save_cut(state, directory, {"w": grid(range(201), [0, 3])}, count=200)
+    assert_same(portackpt.load(directory, mmap=mmap), state)
     before = len(os.listdir("/dev/fd"))
     with portackpt.open(directory) as checkpoint:
-        assert torch.equal(checkpoint["w"], tensor)
-        assert len(os.listdir("/dev/fd")) <= before + 2 * 3  # each may have one for direct I/O
+        assert torch.equal(checkpoint["w"], state["w"])
+        assert len(os.listdir("/dev/fd")) <= before + 1 + 128
+    assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_a_shard_that_leaves_its_url_between_two_reads_is_named(tmp_path):
+    url = f"memory://{tmp_path.name}/run"
+    save_cut({"w": torch.randn(4, 6)}, url, {"w": grid([0, 4], [0, 2, 6])})
+    system = fsspec.filesystem("memory")
+    with portackpt.open(url) as checkpoint:
+        checkpoint["w"]
+        system.rm(shard := system.glob(f"{url}/shard-00001-*")[0])
+        with pytest.raises(portackpt.CorruptError, match=f"lacks the shard {shard.split('/')[-1]}"):
+            checkpoint["w"]
+
+
+def test_the_valid_vector_holds_what_its_page_says():
+    shapes = {"pinwheel": (6, 7), "rows": (4, 3), "whole": (20,)}
+    model = {name: torch.arange(float(math.prod(n))).view(n) for name, n in shapes.items()}
+    expected = {"empty": torch.ones(0, 3), "model": model, "scalar": torch.tensor(0.0), "step": 3}
+    assert_same(portackpt.load(VECTORS / "directories/valid"), expected)
+
+
+@pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])
+def test_a_refused_vector_gets_its_verdict(name, verdict, words):
+    for read in (portackpt.load, portackpt.verify):
+        with pytest.raises(ERRORS[verdict], match=f"{name}: .*{re.escape(words)}"):
+            read(VECTORS / "directories" / name)
 
 
 def test_a_relative_directory_survives_a_change_of_the_working_one(state, tmp_path, monkeypatch):

@@ -8,10 +8,10 @@ import urllib.parse
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..._storage import streams
+from .._storage import streams
 
 if TYPE_CHECKING:
-    from ..._storage.remote import Remote
+    from .._storage.remote import Remote
 
 
 def beside(f: streams.FileLike, name: str) -> list[streams.FileLike]:

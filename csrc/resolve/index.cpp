@@ -1,0 +1,211 @@
+#include "resolve/index.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/children.hpp"
+#include "checkpoint/envelope.hpp"
+#include "resolve/messages.hpp"
+
+namespace portackpt::resolve {
+namespace {
+
+using checkpoint::Child;
+using checkpoint::Dataset;
+using checkpoint::Node;
+
+constexpr const char* kTable = ".shards";
+constexpr std::uint64_t kMostChunks = 1 << 28;
+constexpr std::uint64_t kReadAtOnce = 1 << 20;
+
+class IndexReader {
+ public:
+  IndexReader(const Member& file, ResolvedTree& tree)
+      : file_(file), tree_(tree), children_(file.reader->tree()) {}
+
+  Index read() {
+    const Child* table = children_.find(tree_.root(), kTable);
+    if (table == nullptr || type_of(tree_.root()) != "dict") {
+      throw_invalid(kIndexName, std::string("it is not a dict with a table ") + kTable);
+    }
+    index_.table = table->node;
+    index_.files = lines("files");
+    if (!std::all_of(index_.files.begin(), index_.files.end(), is_shard_name)) {
+      throw_invalid(".shards/files", "it lists something that is not a shard's name");
+    }
+    index_.keys = lines("keys");
+    index_.paths = lines("paths");
+    if (index_.keys.size() != index_.paths.size()) {
+      throw_invalid(kTable, "it has not as many keys as paths");
+    }
+    for (std::size_t i = 0; i < index_.keys.size(); ++i) add(index_.keys[i], index_.paths[i]);
+    for (NodeId id = 0; id < tree_.size(); ++id) {
+      if (type_of(tree_[id]) == "sharded") throw_invalid(kTable, "it leaves out a sharded tensor");
+    }
+    Node root = tree_.root();
+    root.attributes = without(root.attributes, {checkpoint::kRequiredFeatures});
+    root.children.erase(root.children.begin() + (table - tree_.root().children.data()));
+    tree_.replace(tree_.root_id(), std::move(root));
+    return std::move(index_);
+  }
+
+ private:
+  // A dataset may be a hole in a sparse file, so memory grows only with what has passed `check`.
+  template <typename Items, typename Check>
+  Items contents(NodeId node, std::uint64_t at_once, const Check& check) const {
+    constexpr std::uint64_t kItem = sizeof(typename Items::value_type);
+    const std::uint64_t count = file_.reader->dataset(node).size / kItem;
+    Items items;
+    for (std::uint64_t at = 0; at < count; at += at_once) {
+      const std::uint64_t size = std::min(at_once, count - at);
+      items.resize(at + size);
+      file_.blame([&] {
+        auto* memory = reinterpret_cast<char*>(&items[at]);
+        if (file_.reader->read({{node, at * kItem, size * kItem, memory}}, {}).empty()) return;
+        checkpoint::throw_damaged("its table of chunks fails its checksum");
+      });
+      check(&items[at], size);
+    }
+    return items;
+  }
+
+  std::vector<std::string> lines(const std::string& name) const {
+    const std::string path = kTable + ("/" + name);
+    const Child* child = children_.find(tree_[index_.table], name);
+    if (child == nullptr || !tree_[child->node].dataset || type_of(tree_[child->node]) != "str") {
+      throw_invalid(path, "it is not a text");
+    }
+    bool has_ended = false;
+    auto text = contents<std::string>(child->node, kReadAtOnce, [&](char* piece, std::size_t size) {
+      if (has_ended) throw_invalid(path, "its text is not UTF-8");
+      has_ended = piece[size - 1] == '\0';
+    });
+    if (tree_.dataset(child->node).dtype == DType::string) {
+      text.erase(text.find_last_not_of('\0') + 1);
+    }
+    if (!checkpoint::is_text(text)) throw_invalid(path, "its text is not UTF-8");
+    std::vector<std::string> found;
+    std::set<std::string_view> seen;
+    for (std::size_t at = 0, end = 0; !text.empty() && at <= text.size(); at = end + 1) {
+      end = std::min(text.find('\n', at), text.size());
+      const std::string_view line = std::string_view(text).substr(at, end - at);
+      if (!seen.insert(line).second)
+        throw_invalid(kTable, "it lists a file, a key or a path twice");
+      found.emplace_back(line);
+    }
+    return found;
+  }
+
+  void add(const std::string& key, const std::string& path) {
+    const bool is_ordinary = ("/" + path).find("/.") == std::string::npos;
+    const Child* entry = is_ordinary ? children_.follow(tree_, path) : nullptr;
+    if (entry == nullptr || index_.tensors.count(entry->node) != 0) {
+      throw_invalid(kTable,
+                    "it lists the path " + in_quotes(path) + ", which has no node of its own");
+    }
+    if (type_of(tree_[entry->node]) == "sharded") add_tensor(key, path, entry->node);
+  }
+
+  void add_tensor(const std::string& key, const std::string& path, NodeId id) {
+    const Node& group = tree_[id];
+    const auto* dtype = hdf5::find<std::string>(group.attributes, "dtype");
+    const auto* shape = hdf5::find<std::vector<std::int64_t>>(group.attributes, "shape");
+    if (dtype == nullptr || shape == nullptr ||
+        std::any_of(shape->begin(), shape->end(), [](std::int64_t size) { return size < 0; })) {
+      throw_invalid(path, "it lacks a dtype or a shape");
+    }
+    Dataset whole = declared_dataset(path, *dtype, *shape);
+    const Child* boxes = children_.find(group, "boxes");
+    const Child* shards = children_.find(group, "shards");
+    const hdf5::Shape* count = shape_of(shards, DType::uint32);
+    const hdf5::Shape* corners = shape_of(boxes, DType::int64);
+    if (boxes == nullptr || shards == nullptr || count == nullptr || corners == nullptr ||
+        count->size() != 1 || *corners != hdf5::Shape{count->front(), 2, shape->size()}) {
+      throw_invalid(path, "it has not one box and one shard for each chunk");
+    }
+    chunk_count_ += count->front();
+    if (chunk_count_ > kMostChunks) {
+      throw Error(ErrorCode::limit,
+                  "there are more than " + std::to_string(kMostChunks) + " chunks",
+                  "use another checkpoint");
+    }
+    index_.tensors[id] = {key, tiling(boxes->node, whole.shape, path), numbers(shards->node, path)};
+    Node node{{}, {}, std::move(whole)};
+    for (const hdf5::Attribute& attribute : group.attributes) {
+      if (attribute.name == "requires_grad") node.attributes.push_back(attribute);
+    }
+    tree_.replace(id, std::move(node));
+  }
+
+  // Null unless the index itself holds a dataset of this dtype there.
+  const hdf5::Shape* shape_of(const Child* child, DType dtype) const {
+    if (child == nullptr) return nullptr;
+    const auto& dataset = file_.reader->tree()[child->node].dataset;
+    return dataset && dataset->dtype == dtype ? &dataset->shape : nullptr;
+  }
+
+  // Chunks can tile only one shape, so no dataset of boxes is read more than twice.
+  std::shared_ptr<const Tiling> tiling(NodeId boxes, const hdf5::Shape& shape,
+                                       const std::string& path) {
+    std::shared_ptr<const Tiling>& known = tilings_[{boxes, shape}];
+    if (known) return known;
+    const std::size_t width = std::max<std::size_t>(1, 2 * shape.size());
+    const auto check = [&](const std::int64_t* piece, std::size_t size) {
+      Tiling::check_each(shape, piece, size / width);
+    };
+    try {
+      auto values = contents<std::vector<std::int64_t>>(boxes, kReadAtOnce / width * width, check);
+      known =
+          std::make_shared<const Tiling>(shape, tree_.dataset(boxes).shape[0], std::move(values));
+    } catch (const BadTiling& flaw) {
+      throw_invalid(path, flaw.what());
+    }
+    return known;
+  }
+
+  std::shared_ptr<const std::vector<std::uint32_t>> numbers(NodeId shards,
+                                                            const std::string& path) {
+    using Numbers = std::vector<std::uint32_t>;
+    std::shared_ptr<const Numbers>& known = numbers_[shards];
+    const auto check = [&](const std::uint32_t* piece, std::size_t size) {
+      if (*std::max_element(piece, piece + size) < index_.files.size()) return;
+      throw_invalid(path, "a chunk lies in a shard that is not listed");
+    };
+    if (!known) known = std::make_shared<Numbers>(contents<Numbers>(shards, kReadAtOnce, check));
+    return known;
+  }
+
+  const Member& file_;
+  ResolvedTree& tree_;
+  checkpoint::ChildIndex children_;
+  Index index_;
+  std::uint64_t chunk_count_ = 0;
+  std::map<std::pair<NodeId, hdf5::Shape>, std::shared_ptr<const Tiling>> tilings_;
+  std::map<NodeId, std::shared_ptr<const std::vector<std::uint32_t>>> numbers_;
+};
+
+}  // namespace
+
+bool is_shard_name(std::string_view name) {
+  const auto take = [&](std::string_view literal, std::string_view digits) {
+    if (name.substr(0, literal.size()) != literal) return std::size_t{0};
+    name.remove_prefix(literal.size());
+    const std::size_t count = std::min(name.find_first_not_of(digits), name.size());
+    name.remove_prefix(count);
+    return count;
+  };
+  const std::size_t rank = take("shard-", "0123456789");
+  return rank >= 1 && rank <= 10 && take("-", "0123456789abcdef") == 32 && name == ".h5";
+}
+
+std::string chunk_name(std::string_view key, const hdf5::Shape& start) {
+  std::string name = std::string(key) + "@";
+  for (std::size_t i = 0; i < start.size(); ++i) {
+    name.append(i == 0 ? "" : ",").append(std::to_string(start[i]));
+  }
+  return name;
+}
+
+Index read_index(const Member& file, ResolvedTree& tree) { return IndexReader(file, tree).read(); }
+
+}  // namespace portackpt::resolve

@@ -1,0 +1,38 @@
+// One of the files that a checkpoint's bytes lie in.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "checkpoint/reader.hpp"
+
+namespace portackpt::resolve {
+
+using checkpoint::NodeId;
+
+constexpr const char* kBaseFeature = "base";
+constexpr const char* kShardsFeature = "shards";
+
+// Opens a file that may need any of the features that this folder implements.
+std::shared_ptr<checkpoint::Reader> open_sealed(std::unique_ptr<io::Source> source);
+
+struct Member {
+  // `named` is the file that the caller has named, so errors need not say which it is.
+  enum class Role { named, base, index, shard };
+
+  // Runs `work`, and makes its errors name this file and a remedy that suits its role.
+  void blame(const std::function<void()>& work) const;
+
+  Role role;
+  std::string name;
+  std::shared_ptr<checkpoint::Reader> reader;
+};
+
+// A dataset as it is stored.
+struct Stored {
+  const Member* member;
+  NodeId node;
+};
+
+}  // namespace portackpt::resolve
