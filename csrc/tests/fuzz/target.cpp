@@ -1,13 +1,17 @@
-// Reads a file through the public library in every way. Any exception but an Error is a finding,
+// Reads a file through the public library in every way: by itself, and in each role that it could
+// have among the vectors, as an index, a shard or a base. Any exception but an Error is a finding,
 // as is a disagreement between two ways to the same bytes.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <portackpt/portackpt.hpp>
 #include <random>
 #include <set>
+
+#include "checkpoint/envelope.hpp"
+#include "checkpoint/reader.hpp"
+#include "resolve/member.hpp"
+#include "tests/scratch.hpp"
 
 namespace portackpt::tests {
 namespace {
@@ -18,13 +22,31 @@ void expect(bool holds, const char* what) {
   std::abort();
 }
 
-// The library opens files by name.
-const std::string& file_holding(const std::uint8_t* data, std::size_t size) {
-  static const int fd = memfd_create("checkpoint", 0);
-  static const std::string name = "/proc/self/fd/" + std::to_string(fd);
-  const auto length = static_cast<off_t>(size);
-  expect(pwrite(fd, data, size, 0) == length && ftruncate(fd, length) == 0, "the input is written");
-  return name;
+const Scratch& folder() {
+  static const Scratch scratch;
+  return scratch;
+}
+
+std::string put(const std::string& name, const std::string& bytes) {
+  std::filesystem::remove(folder() / name);  // to truncate it would wait for the disk
+  overwrite(folder() / name, bytes);
+  return folder() / name;
+}
+
+// The files of the valid vectors that have several, by name. The folder gets a copy of each.
+const std::map<std::string, std::string>& companions() {
+  static const auto files = [] {
+    std::map<std::string, std::string> found;
+    for (const char* directory : {VECTORS "/sharded", VECTORS "/directories/valid"}) {
+      for (const auto& each : std::filesystem::directory_iterator(directory)) {
+        found[each.path().filename()] = contents_of(each.path());
+      }
+    }
+    found["base.h5"] = contents_of(VECTORS "/incremental/base.h5");
+    for (const auto& [name, bytes] : found) put(name, bytes);
+    return found;
+  }();
+  return files;
 }
 
 template <typename Call>
@@ -33,15 +55,15 @@ bool succeeds(const Call& call) {
     call();
     return true;
   } catch (const Error& error) {
-    expect(std::string_view(error.what()).rfind("/proc/self/fd/", 0) == 0, "errors name the file");
+    expect(std::string_view(error.what()).rfind(folder() / "", 0) == 0, "errors name the file");
     return false;
   }
 }
 
 class Visitor {
  public:
-  Visitor(const Reader& reader, std::string_view file, unsigned seed)
-      : reader_(reader), file_(file), random_(seed) {}
+  Visitor(const Reader& reader, std::size_t stored_size, unsigned seed)
+      : reader_(reader), stored_size_(stored_size), random_(seed) {}
 
   void visit(const std::string& path) {
     const Info info = reader_.info(path);
@@ -58,7 +80,7 @@ class Visitor {
 
  private:
   void read_bytes(const std::string& path, const Info& info) {
-    expect(info.nbytes <= file_.size(), "a dataset is no larger than its file");
+    expect(info.nbytes <= stored_size_, "a dataset is no larger than its files");
     std::vector<char> whole(info.nbytes);
     if (!succeeds([&] { reader_.read(path, info.dtype, whole.data(), whole.size()); })) return;
     const std::string_view bytes(whole.data(), whole.size());
@@ -70,6 +92,29 @@ class Visitor {
     reader_.read({{path, part.data(), part.size(), start}, {path, nullptr, start, 0}});
     expect(bytes.substr(start, part.size()) == std::string_view(part.data(), part.size()),
            "a slice is part of the whole");
+    read_box(path, info, bytes);
+  }
+
+  void read_box(const std::string& path, const Info& info, std::string_view whole) {
+    Box box;
+    std::vector<std::size_t> elements{0};
+    for (const std::int64_t extent : info.shape) {
+      box.start.push_back(whole.empty() ? 0 : random_() % extent);
+      box.size.push_back(whole.empty() ? 0 : 1 + random_() % (extent - box.start.back()));
+      std::vector<std::size_t> inner;
+      for (const std::size_t outer : elements) {
+        for (std::int64_t i = 0; i < box.size.back(); ++i) {
+          inner.push_back(outer * extent + box.start.back() + i);
+        }
+      }
+      elements = std::move(inner);
+    }
+    std::string expected;
+    for (const std::size_t at : elements)
+      expected += whole.substr(at * info.item_size, info.item_size);
+    std::vector<char> part(expected.size());
+    reader_.read_box(path, box, info.dtype, part.data(), part.size());
+    expect(expected == std::string_view(part.data(), part.size()), "a box is part of the whole");
   }
 
   template <typename T>
@@ -114,28 +159,67 @@ class Visitor {
   }
 
   const Reader& reader_;
-  std::string_view file_;
+  std::size_t stored_size_;
   std::minstd_rand random_;
   std::set<std::uint64_t> seen_;
 };
 
-void read_everything(const std::string& name, std::string_view file) {
+void read_everything(const std::string& name, const std::string& input,
+                     const std::string& base = "") {
   // Taken from the input, so that a finding repeats.
-  const auto seed = static_cast<unsigned>(std::hash<std::string_view>()(file));
+  const auto seed = static_cast<unsigned>(std::hash<std::string>()(input));
   std::optional<Reader> reader;
-  if (!succeeds([&] { reader.emplace(name, ReaderOptions{seed % 4 != 0}); })) return;
+  if (!succeeds([&] { reader.emplace(name, ReaderOptions{seed % 4 != 0, base}); })) return;
   succeeds([&] { reader->verify(); });
   succeeds([&] {
     for (const auto& path : reader->tensors()) expect(reader->contains(path), "tensors are there");
   });
-  Visitor(*reader, file, seed).visit("");
+  std::size_t stored_size = input.size();
+  for (const auto& [companion, bytes] : companions()) stored_size += bytes.size();
+  Visitor(*reader, stored_size, seed).visit("");
+}
+
+std::string digest_of(const std::string& path) {
+  return resolve::open_sealed(io::native_file_system().open(path))->digest();
+}
+
+// The valid incremental vector, with another digest for its base.
+std::string pinned_to(const std::string& digest) {
+  const std::string path = VECTORS "/incremental/valid.h5";
+  auto envelope = checkpoint::read_envelope(*io::native_file_system().open(path));
+  std::string file = contents_of(path).substr(0, envelope.end);
+  file.replace(file.find(digest_of(folder() / "base.h5")), digest.size(), digest);
+  envelope.metadata_crc = io::crc32c(std::string_view(file).substr(envelope.metadata));
+  return file + checkpoint::write_seal(envelope);
+}
+
+void read_in_each_role(const std::string& input) {
+  const auto& others = companions();
+  const auto mentions = [&](const std::string& words) { return input.find(words) != input.npos; };
+  const std::string file = put("input.h5", input);
+  read_everything(file, input);
+  for (const auto& [name, original] : others) {
+    const bool is_index = mentions(".shards");
+    if (is_index ? name != "index.h5" : name.rfind("shard-", 0) != 0 || !mentions(name)) continue;
+    put(name, input);
+    read_everything(folder() / "", input);
+    put(name, original);
+  }
+  if (!mentions("layer")) return;  // as the vectors' base does
+  std::string digest;
+  try {
+    digest = digest_of(file);
+  } catch (const Error&) {
+    return;
+  }
+  read_everything(put("pinned.h5", pinned_to(digest)), input, file);
+  std::filesystem::remove(folder() / "pinned.h5");
 }
 
 }  // namespace
 }  // namespace portackpt::tests
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using namespace portackpt::tests;
-  read_everything(file_holding(data, size), {reinterpret_cast<const char*>(data), size});
+  portackpt::tests::read_in_each_role({data, data + size});
   return 0;
 }
