@@ -7,7 +7,11 @@ import importlib.util
 import numpy as np
 import torch
 from native.builds import ROOT
+from support.bases import in_base
+from support.sharding import grid, save_cut
 from torch import nn
+
+import portackpt
 
 _spec = importlib.util.spec_from_file_location("train", ROOT / "examples/cpp/train.py")
 example = importlib.util.module_from_spec(_spec)
@@ -40,6 +44,17 @@ def tree_of_everything():
         "others": [collections.OrderedDict(b=1, a=2), datetime.date(2020, 1, 2), torch.float16],
         "loop": loop,
     }
+
+
+def in_each_layout(folder):
+    """A tree, and where it is as one file, as a file with a base and as a directory of shards."""
+    tree = {"model": dict(nn.Linear(40, 50).state_dict()), "step": 7}
+    plain, incremental, sharded = (folder / name for name in ("plain.h5", "later.h5", "sharded"))
+    portackpt.save(tree, plain)
+    portackpt.save(tree, incremental, base=plain)
+    assert list(in_base(incremental)) == ["model/weight"]
+    save_cut(tree, sharded, {"model.weight": grid([0, 20, 50], [0, 7, 30, 40])}, count=4)
+    return tree, [plain, incremental, sharded]
 
 
 def damage(file, tensor):

@@ -6,6 +6,7 @@ from native import samples
 from native.builds import ROOT, build, run
 from native.consuming import CONSUMER, assert_gives_pythons_scores, assert_serves_a_project
 from support import judge
+from support.bases import in_base
 from support.outside import need_program
 from support.trees import assert_same
 
@@ -55,6 +56,24 @@ def test_a_copy_made_in_cpp_is_the_same_tree_in_python(library, file, tmp_path):
     judge.judge(tmp_path / "copy.h5")
     assert spec_reader.read((tmp_path / "copy.h5").read_bytes())[-1].links[".metadata"]
     assert_same(portackpt.load(tmp_path / "copy.h5"), tree)
+
+
+def test_a_copy_of_an_incremental_file_is_whole_and_the_same_tree(library, file, tmp_path):
+    tree, copy = samples.tree_of_everything(), tmp_path / "copy.h5"
+    portackpt.save(tree, base := tmp_path / "base.h5")
+    portackpt.save(tree, file, base=base)
+    assert in_base(file)
+    portackpt.save({}, base)  # which keeps the base under another name
+    run(library / "copy_checkpoint", file, copy)
+    assert not in_base(copy)
+    assert_same(portackpt.load(copy), tree)
+
+
+def test_a_copy_of_each_layout_is_the_same_tree(library, file, tmp_path):
+    tree, places = samples.in_each_layout(tmp_path)
+    for place in places:
+        run(library / "copy_checkpoint", place.name, file, folder=tmp_path)
+        assert_same(portackpt.load(file), tree)
 
 
 def test_the_shared_library_exports_the_c_header_and_nothing_else(library):

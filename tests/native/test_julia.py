@@ -74,6 +74,21 @@ def test_julia_sees_the_dimensions_in_reverse_and_python_restores_its_tree(julia
     assert torch.equal(target.weight, 2 * model.weight)
 
 
+def test_julia_loads_each_layout_and_a_box_of_it(julia, tmp_path):
+    tree, places = samples.in_each_layout(tmp_path)
+    code = """
+        import Portackpt as P
+        for f in ARGS
+            box = P.load_box(f, "model/weight", 6:35, 16:25)
+            P.save(f * ".copy", (; tree = P.load(f), box))
+        end
+    """
+    julia("-e", code, *places)
+    box = tree["model"]["weight"][15:25, 5:35].contiguous()
+    for place in places:
+        assert_same(portackpt.load(f"{place}.copy"), {"tree": tree, "box": box})
+
+
 def test_a_julia_training_loop_resumes_exactly(julia, tmp_path):
     script, whole, parts = ROOT / "julia/examples/train.jl", tmp_path / "a.h5", tmp_path / "b.h5"
     log = julia(script, whole, 400)

@@ -15,7 +15,8 @@ import portackpt
 def programs(installed):
     prefixes = f"{installed};{torch.utils.cmake_prefix_path}"
     source, folder = ROOT / "tests/native/libtorch", ROOT / "build/libtorch"
-    return build(source, folder, targets=["trainer", "resume"], CMAKE_PREFIX_PATH=prefixes)
+    targets = ["trainer", "parts", "resume"]
+    return build(source, folder, targets=targets, CMAKE_PREFIX_PATH=prefixes)
 
 
 @pytest.fixture
@@ -138,6 +139,17 @@ def test_training_goes_on_on_a_gpu(programs, file, result, cuda):
     model = portackpt.load(result)["model"]
     assert model["tied"].device == torch.device(cuda)
     assert_close(model, train(tree, 2)["model"].state_dict(), check_device=False)
+
+
+def test_a_model_and_a_box_load_from_each_layout(programs, tmp_path, result):
+    tree, places = samples.in_each_layout(tmp_path)
+    expected = {"model": tree["model"], "box": tree["model"]["weight"][15:25, 5:35]}
+    for place in places:
+        run(programs / "parts", place, result, 15, 5, 10, 30)
+        loaded = portackpt.load(result)
+        assert_close(loaded, expected, atol=0, rtol=0)
+        for box in ((45, 0, 10, 1), (0, 0, 2**40, 1), (0, 0, -1, 1)):
+            assert "was read as a box" in run(programs / "parts", place, result, *box, status=1)
 
 
 def test_without_strict_what_only_one_side_has_is_left_alone(programs, file, result):

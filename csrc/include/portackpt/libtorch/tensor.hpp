@@ -2,6 +2,7 @@
 
 #include <torch/types.h>
 
+#include <algorithm>
 #include <array>
 #include <portackpt/portackpt.hpp>
 #include <utility>
@@ -70,6 +71,21 @@ inline torch::Tensor load_tensor(const Reader& reader, const std::string& path,
   const Info info = reader.info(path);
   const torch::Tensor tensor = torch::empty(info.shape, detail::scalar_type(reader, path, info));
   reader.read(path, info.dtype, tensor.data_ptr(), info.nbytes);
+  return tensor.to(device);
+}
+
+// A box of one tensor, such as the part that this rank holds. No more than that is read.
+inline torch::Tensor load_box(const Reader& reader, const std::string& path, const Box& box,
+                              torch::Device device = torch::kCPU) {
+  const Info info = reader.info(path);
+  const at::ScalarType type = detail::scalar_type(reader, path, info);
+  // A box that is too large gets no memory, and is then refused by the read.
+  const auto fits = [](std::int64_t size, std::int64_t whole) {
+    return size >= 0 && size <= whole;
+  };
+  const torch::Tensor tensor =
+      torch::empty(std::ranges::equal(box.size, info.shape, fits) ? box.size : Shape{0}, type);
+  reader.read_box(path, box, info.dtype, tensor.data_ptr(), tensor.nbytes());
   return tensor.to(device);
 }
 
