@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any, TypeVar
 
+from .._engine.capabilities import CopiesItself, Unwraps
 from .._engine.destinations import Destinations
 from .._engine.kind import Atom, Kind, Parts, Unstorable
 from .._engine.leaf import Leaf
-from .._engine.placement import DeviceSpec, Placement
+from .._engine.placement import DeviceSpec, FollowsDevices, Placement
 from .._engine.registry import kind_of
 from .._engine.walk import arrays_in
 from .._errors import UnsupportedError, naming
@@ -45,7 +46,8 @@ def clone(obj: T, device: DeviceSpec = None) -> T:
             raise
         cloned: T = cloner.copy(obj)
         for path, original, kind, _ in where.stateful if device is not None else ():
-            kind.settle(cloner.copy(original), path, placement)
+            if isinstance(kind, FollowsDevices):
+                kind.adapt_to_devices(cloner.copy(original), path, placement)
         return cloned
 
 
@@ -79,9 +81,9 @@ class _Cloner:
         if isinstance(kind, Leaf):  # one that only a __getstate__ shows
             self.copy_arrays({kind: [(obj, kind.device(obj))]})
             return self._memo[id(obj)]
-        if (inner := kind.unwrap(obj)) is not obj:
+        if isinstance(kind, Unwraps) and (inner := kind.unwrap(obj)) is not obj:
             self.copy(inner)
-        elif not kind.copies_itself(obj):
+        elif not (kind.opaque or (isinstance(kind, CopiesItself) and kind.copies_itself(obj))):
             try:
                 parts = kind.split(obj)
             except Unstorable:
@@ -113,12 +115,13 @@ class _Cloner:
         except Exception as error:
             if any(arrays_in(obj)):
                 raise UnsupportedError(
-                    f"a {type(obj).__name__} holds tensors but cannot be copied ({error}); clone "
-                    "its state_dict() if it has one, or say how to take it apart with "
-                    "portackpt.register"
+                    f"a {type(obj).__name__} holds tensors but cannot be copied ({error})",
+                    "clone its state_dict() if it has one, or say how to take it apart with "
+                    "portackpt.register",
                 ) from error
             while len(self._memo) > count:
                 self._memo.popitem()  # half-made copies
             made = obj
-        kind.relink(obj, made, self.copy)
+        if isinstance(kind, CopiesItself):
+            kind.relink(obj, made, self.copy)
         return self._remember(obj, made)

@@ -6,11 +6,10 @@ from typing import Any, Literal
 from .. import _core
 from .._engine import registry
 from .._engine.decode import Decoder
-from .._engine.leaf import CPU, Leaf, Memory
+from .._engine.leaf import CPU, Leaf, Memory, Trainable
+from .._engine.options import Options
 from .._engine.placement import DeviceSpec, MapLocation, Placement
-from .._engine.reading import Options
 from .._engine.trust import Trust, Trusted
-from .._engine.walk import is_filled
 from .._errors import MismatchError, naming
 from .._file import paths
 from .._file.collector import collector_paused
@@ -71,7 +70,7 @@ def load(
             selection = None if select is None else Selection(file.root, select)
             if selection and selection.is_empty:
                 raise MismatchError(
-                    "`select` is empty; name a path, or pass None to load everything"
+                    "`select` is empty", "name a path, or pass None to load everything"
                 )
             return _load(Entry.top(file, selection), options, progress)
 
@@ -91,7 +90,7 @@ def arrays_without_torch() -> Leaf | None:
 
 def tensor_of(raw: Any, dtype: str, device: DeviceSpec) -> Any:
     """`raw` is a NumPy array of bytes, whose last dimension holds those of one element."""
-    leaf = registry.leaf("tensor", "a tensor", "read it with numpy()")
+    leaf = registry.with_devices("a tensor", "read it with numpy()")
     return leaf.from_bytes(raw, dtype, Placement(device).by_path([""]) or CPU)
 
 
@@ -141,4 +140,4 @@ def _refuse_target(f: object, map_location: object) -> None:
 
 def _has_state(obj: object) -> bool:
     kind = registry.kind_of(obj)
-    return is_filled(kind) or kind.stateful
+    return isinstance(kind, Trainable) or kind.stateful

@@ -7,8 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from .._engine.destinations import Destinations
-from .._engine.leaf import Leaf
+from .._engine.destinations import Destinations, Moves
 from .._engine.placement import DeviceSpec, Placement
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ def prepare_move(
 ) -> Callable[[], Any]:
     """Raises if the move cannot be made. `device` may also name the `known` paths."""
     where = Destinations(tree, placement, decided)
-    leaves, paths = where.leaves(), where.paths
+    leaves, paths = [leaf for leaf in where.leaves() if isinstance(leaf, Moves)], where.paths
     for leaf in leaves:
         leaf.check_move(tree, placement, decided)
     placement.check_all_matched(itertools.chain(paths, known))
@@ -41,7 +40,7 @@ def prepare_move(
 
 
 def _move(
-    leaves: list[Leaf], tree: Any, placement: Placement, decided: Mapping[int, str] | None
+    leaves: list[Moves], tree: Any, placement: Placement, decided: Mapping[int, str] | None
 ) -> Any:
     for leaf in leaves:
         tree = leaf.move(tree, placement, decided)

@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .._engine.coverage import is_unit
-from .._engine.findings import Findings
-from .._engine.registry import kind_of
+from .._engine.ledger import Ledger
+from .._engine.registry import is_unit, kind_of
 from .._engine.walk import walk
 from .._errors import MismatchError
 from .._file import names, paths
@@ -18,10 +17,10 @@ from .._printable import listed
 _TRIED = 20  # so many paths are enough to find a prefix
 
 
-def nothing_matches(top: Entry, target: Any, findings: Findings) -> MismatchError:
+def nothing_matches(top: Entry, target: Any, ledger: Ledger) -> MismatchError:
     saved = [] if top.type == "dict" and not top.children else list(_ends(top))
     # Outside `select` nothing counts as missing, so the target has to say what it has.
-    own = findings.report.missing or [
+    own = ledger.report.missing or [
         visit.path
         for visit in walk(target)
         if visit.is_owned
@@ -29,13 +28,13 @@ def nothing_matches(top: Entry, target: Any, findings: Findings) -> MismatchErro
     ]
     if not own and isinstance(target, dict):
         own = names.names_of(list(target))
-    remedy = _working_call(top, saved, own, target) or findings.advised(
+    remedy = _working_call(top, saved, own, target) or ledger.advised(
         "check the file, give the target the same outer keys, or map one onto the other with "
         "`rename`"
     )
     has = "the file has" if top.is_whole else "`select` takes"
     return MismatchError(
-        f"nothing matches: {has} {_some(saved)}, and the target has {_some(own)}; {remedy}"
+        f"nothing matches: {has} {_some(saved)}, and the target has {_some(own)}", remedy
     )
 
 

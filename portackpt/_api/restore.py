@@ -1,14 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from .._engine.findings import NOTHING, Findings
+from .._engine.execution import Execution
+from .._engine.findings import NOTHING, Lost
 from .._engine.leaf import META, Leaf, Memory
-from .._engine.match import Matcher
+from .._engine.ledger import Ledger
+from .._engine.match import make_plan
+from .._engine.options import Options
 from .._engine.placement import DeviceSpec, Placement
-from .._engine.plan import execute
-from .._engine.reading import Options
+from .._engine.planner import Request
+from .._engine.registry import is_unit
 from .._engine.trust import Trust, Trusted
 from .._engine.walk import walk
 from .._errors import naming
@@ -70,38 +73,58 @@ def restore(
             selection = None
             if select is not None or excluded:
                 selection = Selection(file.root, select, excluded, renaming.new_path)
-            top = Entry.top(file, selection)
-            matcher = Matcher(
-                top, selection, renaming, options, strict=strict, attributes=attributes
-            )
-            plan, findings = matcher.run(target), matcher.findings
+            policy = attributes is True, attributes is False
+            request = Request(file, strict, *policy, selection, renaming, trust)
+            prepared = PreparedRestore(target, request, options)
             excluded.check_all_matched(visit.path for visit in walk(target))
-            if findings.is_blank():
-                raise nothing_matches(matcher.top, target, findings)
-            if plan.meta_devices and select is None:
-                _find_meta_arrays(target, plan.meta_devices, findings)
-            findings.raise_if_unfit()
-            move = None
-            if device is not None or plan.meta_devices:
-                known = (path for path, _ in paths.walk(file.root))
-                move = prepare_move(target, placement, plan.meta_devices, known)
-            plan.check()
-            execute(plan, move, progress)
+            prepared.check(is_selection=select is not None, moves=device is not None)
+            report = prepared.run(progress)
             if select is None:
                 origins.note(f, "restored", target)
             placement.warn_of_fallback(file.name)
-            return findings.report
+            return report
 
 
-def _find_meta_arrays(target: Any, placed: Container[int], findings: Findings) -> None:
+class PreparedRestore:
+    """Make one, `check` it and `run` it. Only the last of these changes the target."""
+
+    def __init__(self, target: Any, request: Request, options: Options) -> None:
+        self._target, self._file, self._placement = target, request.file, options.placement
+        self._top = request.renaming.rearranged(Entry.top(request.file, request.selection), is_unit)
+        self._ledger = Ledger(request)
+        self._move: Callable[[], object] | None = None
+        self.plan = make_plan(target, self._top, request, options.placement, self._ledger)
+        self._execution = Execution(self.plan, request.file, options)
+        self._ledger.close(self._top, self._execution.reads(), self.plan.existing.objects, target)
+
+    def check(self, *, is_selection: bool, moves: bool) -> None:
+        """Raises for mismatches, for devices that cannot be used, and for what is not trusted."""
+        target, placed = self._target, self.plan.meta_devices
+        if self._ledger.is_blank():
+            raise nothing_matches(self._top, target, self._ledger)
+        if placed and not is_selection:
+            _find_meta_arrays(target, placed, self._ledger)
+        self._ledger.raise_if_unfit()
+        if moves or placed:
+            known = (path for path, _ in paths.walk(self._file.root))
+            self._move = prepare_move(target, self._placement, placed, known)
+        self._execution.check_trust()
+
+    def run(self, progress: Progress) -> RestoreReport:
+        report = self._ledger.report
+        if missing := self._execution.run(self._move, progress):
+            report.missing += missing
+            report.restored = [path for path in report.restored if path not in missing]
+        return report
+
+
+def _find_meta_arrays(target: Any, placed: Container[int], ledger: Ledger) -> None:
     """Some operations take a meta tensor without complaint, and compute garbage from it."""
-    report = findings.report
+    report = ledger.report
     named = {*report.missing, *report.mismatched, *report.restored}
     found = [v for v in walk(target) if isinstance(v.kind, Leaf) and v.kind.device(v.obj) == META]
     excused = {id(visit.obj) for visit in found if visit.path in named or id(visit.obj) in placed}
+    remedy = "a state dict lacks non-persistent buffers, so compute it or save the model itself"
     for visit in found:
         if id(visit.obj) not in excused:
-            remedy = (
-                "a state dict lacks non-persistent buffers, so compute it or save the model itself"
-            )
-            findings.lost(visit.path, NOTHING, "a meta tensor", remedy)
+            ledger.add(Lost(visit.path, NOTHING, "a meta tensor", remedy))

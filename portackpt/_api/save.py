@@ -78,6 +78,6 @@ def refuse_objects_in_metadata(root: Node) -> None:
         named = "class" in node.attrs and node.type != "scalar_subclass"
         if named or node.type == "callable":
             raise UnsupportedError(
-                f"{path} is an object or a function, but `metadata` holds plain values only; "
-                "put it in the tree instead"
+                f"{path} is an object or a function, but `metadata` holds plain values only",
+                "put it in the tree instead",
             )

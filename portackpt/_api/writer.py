@@ -34,7 +34,8 @@ class Writer:
         if not (_can_go_back(f) if place is None else isinstance(place, bytes)):
             raise UnsupportedError(
                 f"{self._name}: a Writer has to go back to the start of the file, which this "
-                "destination cannot do; write to a local file, or use `save`"
+                "destination cannot do",
+                "write to a local file, or use `save`",
             )
         pending.queue.wait_for(f)
         self._root = Node({}, {})
@@ -118,8 +119,8 @@ class Writer:
             node = node.get(step) if node else None
             if node is not None and (node.id is not None or count == len(steps)):
                 raise MismatchError(
-                    f"cannot add {path}: {'/'.join(steps[:count])} is written already; "
-                    "use another path"
+                    f"cannot add {path}: {'/'.join(steps[:count])} is written already",
+                    "use another path",
                 )
         return steps
 

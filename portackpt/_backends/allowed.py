@@ -1,4 +1,4 @@
-"""What a file may name without `trusted`. Every entry is spelled out; no prefix admits anything.
+"""What a file may name without `trusted`. Every entry is spelled out; no prefix allows anything.
 
 An entry must be harmless whatever it is called with, and with any attributes that its kind's
 `validate` lets through. Before adding one, read its code for getattr and setattr with a name that

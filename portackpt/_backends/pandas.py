@@ -1,4 +1,4 @@
-"""pandas' frames, series, indexes and scalars, as records of plain columns."""
+"""pandas' frames, series, indexes and scalars, as groups of plain columns."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._engine import in_place, registry
-from .._engine.encode import Encoder
-from .._engine.findings import TAKE_SHAPE
-from .._engine.kind import Kind, Parts, Role, Unstorable
-from .._engine.match import Matcher
+from .._engine import registry
+from .._engine.capabilities import Assigns, CopiesItself, HasPlainForm, ReadsOtherTypes
+from .._engine.encode import Encoder, Encodes
+from .._engine.findings import TAKE_SHAPE, MaybeLost
+from .._engine.kind import Indivisible, Kind, Parts, Role, Unstorable
+from .._engine.planner import Child, Matches, Planner
 from .._engine.site import Site
-from .._engine.survey import Survey
+from .._engine.survey import Survey, Surveys
 from .._file.entry import Entry
 from .._file.limits import MOST_VALUES, KeyLimits
 from .._file.node import Node, malformed
@@ -332,7 +333,9 @@ def _has_objects(column: Entry) -> bool:
     return bool(dtype and dtype.type == "str" and dtype.data == b"object")
 
 
-class Table(Kind):
+class Table(
+    Encodes, Surveys, Matches, Assigns, Indivisible, HasPlainForm, ReadsOtherTypes, CopiesItself
+):
     """It is rebuilt whole. A table in the tree then takes the new one's contents."""
 
     mutable = False
@@ -342,6 +345,7 @@ class Table(Kind):
     ) -> None:
         self.name, self._split, self._join = name, split, join
         self.opaque = name == "pandas_scalar"
+        self.is_shared = not self.opaque
 
     def class_of(self, obj: Any) -> type | None:
         return None
@@ -355,7 +359,7 @@ class Table(Kind):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return self._join(parts.items)
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         """Its fields, if a name or a category was an object and has become a dict."""
         try:
             self._join(parts.items)
@@ -367,16 +371,10 @@ class Table(Kind):
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         return ()
 
-    def is_stored_once(self, parts: Parts) -> bool:
-        return not self.opaque
-
     def may_lack(self, obj: Any, below: str) -> bool:
         field, *rest = below.split("/")
         is_column = self is _FRAME and field == "data" and len(rest) == 1
         return field == "attrs" or (is_column and _has_named_columns(obj))
-
-    def copies_itself(self, obj: Any) -> bool:
-        return True
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         node = encoder.parts(self, obj, path)
@@ -403,8 +401,8 @@ class Table(Kind):
                     pending.append((entry, name == "data" and group.stored is node))
         return Role.HOST
 
-    def match(self, matcher: Matcher, site: Site) -> None:
-        in_place.match(matcher, self, site)
+    def match(self, planner: Planner, site: Site) -> None:
+        planner.assign(self, site)
 
     def can_assign(self, obj: Any, entry: Entry) -> bool:
         return self in (_FRAME, _SERIES) and entry.type == self.name
@@ -415,17 +413,15 @@ class Table(Kind):
     def assign(self, obj: Any, saved: Any) -> None:
         obj.__setstate__(saved.__getstate__())
 
-    def pair_children(
-        self, matcher: Matcher, site: Site
-    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
         """As an attribute it is like an array: restored if it has the saved shape, or is empty."""
         entry: Any = site.entry
         if entry.type == self.name and entry.is_whole:
             fits = site.obj.empty or entry.stored.tensor_shape == site.obj.shape
-            if fits or matcher.takes_attributes:
-                matcher.replace(site)
+            if fits or planner.request.takes_attributes:
+                planner.replace(site)
             else:
-                matcher.coverage.leave(site, TAKE_SHAPE)
+                planner.report(MaybeLost(site, TAKE_SHAPE))
         return iter(())
 
 

@@ -9,10 +9,11 @@ from collections import OrderedDict
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from .._engine.decode import Decoder
+from .._engine.decode import Decoder, DecodesState
 from .._engine.kind import Kind, Role
+from .._engine.leaf import Trainable
 from .._engine.placement import COUNTERS
-from .._engine.survey import Survey
+from .._engine.survey import Survey, Surveys
 from .._file import names, paths
 from .._file.entry import Entry
 from .._file.node import INFO, OBJECT, PLAIN, UNOWNED, Node, malformed
@@ -25,6 +26,22 @@ _MARKS = (
     {"scale", "_growth_tracker"},
 )
 _STEPS_FOR_A_MEMBER = 8
+
+
+class Models:
+    """What one restore has found out about the target's modules. Tensors are known by their ids."""
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()  # of each outermost module, in the target
+        self.saved_paths: set[str] = set()  # the same in the file
+        self.subclass_members: set[int] = set()  # parameters and buffers of a class of their own
+        self.optimized: set[int] = set()  # what the tree's optimizers train
+        # For the parameters of a model that has them in another order than the file: which model,
+        # and each one's position in the file and in the target.
+        self.moved: dict[int, tuple[int, int, int]] = {}
+        self.old_orders: set[tuple[tuple[int, ...], ...]] = set()  # their shapes, as saved
+        # By the id of an optimizer's first group: the saved group that each one continues.
+        self.group_sources: dict[int, list[int | None]] = {}
 
 
 def is_optimizer_state(keys: Container[Any]) -> bool:
@@ -57,13 +74,17 @@ def new_state_dict(entries: dict[str, Any], metadata: dict[str, Any]) -> Ordered
     return state
 
 
-class SavedModule(Kind):
+class SavedModule(DecodesState):
     name = "module"
     stateful = True
 
     def renames_keys(self, obj: Any) -> bool:
         """Whether this module has a hook that may change the keys that it is given."""
         return False
+
+    def caches(self, obj: Any) -> set[str]:
+        """The names of the arrays that this module declares to be no state."""
+        return set()
 
     def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
         state = new_state_dict({}, {})
@@ -84,9 +105,8 @@ class SavedModule(Kind):
             elif name not in plain:
                 value = decoder.decode(child)
                 is_tensor = child.stored.is_tensor and child.type != "uninitialized"
-                state[key] = (
-                    decoder.arrays.leaf_for(child.stored, "").detach(value) if is_tensor else value
-                )
+                leaf = decoder.arrays.leaf_for(child.stored, "") if is_tensor else None
+                state[key] = leaf.detach(value) if isinstance(leaf, Trainable) else value
 
 
 class Member(NamedTuple):
@@ -132,7 +152,7 @@ def parameter_of(optimizer: Entry, member: Member) -> Node | None:
     return node if node is not None and (node.is_tensor or node.is_subclass) else None
 
 
-class SavedOptimizer(Kind):
+class SavedOptimizer(Surveys, DecodesState):
     name = "optimizer"
     stateful = True
 
@@ -152,7 +172,7 @@ class SavedOptimizer(Kind):
     def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
         # One that `restore` could never ask for, such as a tensor's attribute, has no state dict.
         if has_own_design(entry.stored) or list(entry.stored.children or ()) == [OBJECT]:
-            return super().decode_state(decoder, entry)
+            return decoder.state(entry)
         rest = {names.key_of(n): decoder.decode(e) for n, e in entry.links() if n != "state"}
         members, groups = members_of(entry), rest.pop("param_groups", None)
         if not isinstance(groups, list) or not all(isinstance(group, dict) for group in groups):

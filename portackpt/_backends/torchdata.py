@@ -10,8 +10,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from .._engine import registry
 from .._engine.encode import Encoder
+from .._engine.findings import mismatch
 from .._engine.kind import Kind, Parts
-from .._engine.match import Matcher
+from .._engine.planner import Planner
 from .._engine.site import Site
 from .._file.entry import Entry
 from .._file.node import Node
@@ -21,7 +22,6 @@ from .torch import loader_parts, loaders, sampler_order
 from .torch.loader_parts import Part, unwrapped
 
 _GENERATOR = "loader_generator"  # where files without `.parts` have the loader's generator
-_ADDED = ".added"  # the key under which `adapt` hands `load_state` what is not torchdata's
 _WORKERS = "_snapshot/_main_snapshot/_num_workers"
 _ORDER, _PARTS = ".indices", ".parts"
 
@@ -39,7 +39,7 @@ class Loader(loaders.WithoutData):
         with torch.random.fork_rng(devices=[]):
             return obj.state_dict()
 
-    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+    def encode_state(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
         state, loader = dict(self.state(obj)), unwrapped(obj)
         extras: dict[str, Any] = {"parts": loader_parts.as_tree(_parts(obj))}
         if starter := vars(loader).get("_get_iterator"):
@@ -55,37 +55,39 @@ class Loader(loaders.WithoutData):
                 extras |= loaders.note_lost_place(path, f"the order of its {name} cannot be read")
         encoder.fill(node, Parts(state, extras), path)
 
-    def match_state(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         """torchdata would notice another number of workers only when the loop begins."""
         entry: Any = site.entry
-        count = matcher.read_now(saved) if (saved := entry.find(_WORKERS)) else 0
+        count = planner.read(saved) if (saved := entry.find(_WORKERS)) else 0
         order = entry.link(_ORDER)
         if count != site.obj.num_workers:
             remedy = f"give it num_workers={count}, or pass strict=False to start the epoch again"
-            matcher.mismatched(site, f"for {count} workers", f"for {site.obj.num_workers}", remedy)
+            own = f"for {site.obj.num_workers}"
+            planner.report(mismatch(site, f"for {count} workers", own, remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
             remedy = f"build it as it was, or pass exclude={site.path!r} to start a new epoch"
-            matcher.mismatched(site, "for one kind or length of sampler", "for another", remedy)
-        elif entry.link(loaders.LOST_PLACE) or _lacks_order(matcher, entry, site.obj):
-            loaders.refuse_lost_place(matcher, site)
+            planner.report(
+                mismatch(site, "for one kind or length of sampler", "for another", remedy)
+            )
+        elif entry.link(loaders.LOST_PLACE) or _lacks_order(planner, entry, site.obj):
+            loaders.refuse_lost_place(planner, site)
         else:
-            super().match_state(matcher, site)
+            super().match(planner, site)
             if parts := entry.link(_PARTS):
-                loader_parts.match_parts(matcher, site, parts, _parts(site.obj))
+                loader_parts.match_parts(planner, site, parts, _parts(site.obj))
 
-    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+    def context(self, planner: Planner, site: Site, current: Any) -> Any:
         entry: Any = site.entry
-        order = matcher.read_now(saved) if (saved := entry.link(_ORDER)) else None
-        added = {"order": order, "has_parts": entry.link(_PARTS) is not None}
-        return lambda state: state.update({_ADDED: added})
+        order = planner.read(saved) if (saved := entry.link(_ORDER)) else None
+        return {"order": order, "has_parts": entry.link(_PARTS) is not None}
 
-    def load_state(self, obj: Any, state: Any) -> None:
-        loader, added = unwrapped(obj), state.pop(_ADDED)
+    def load_state(self, obj: Any, state: Any, context: Any) -> None:
+        loader = unwrapped(obj)
         if (saved := state.pop(_GENERATOR, None)) is not None and loader.generator is not None:
             loader.generator.set_state(saved)
         obj.load_state_dict(state)
         # Not started here, since the loop may yet call `set_epoch` on the sampler or the dataset.
-        loader._get_iterator = functools.partial(_start_without_drawing, loader, **added)
+        loader._get_iterator = functools.partial(_start_without_drawing, loader, **context)
 
 
 def _parts(obj: Any) -> list[Part]:
@@ -98,12 +100,12 @@ def _is_under_way(loader: Any, state: dict[str, Any]) -> bool:
     return has_drawn and not state.get("_iterator_finished")
 
 
-def _lacks_order(matcher: Matcher, entry: Entry, loader: Any) -> bool:
+def _lacks_order(planner: Planner, entry: Entry, loader: Any) -> bool:
     """Whether torchdata's state alone was saved, within an epoch whose order it does not hold."""
     if entry.link(_PARTS) or not sampler_order.is_forgotten(loader):
         return False
     given = entry.find("_num_yielded") or entry.find("_snapshot/_snapshot_step")
-    return given is not None and 0 < matcher.read_now(given) < len(loader)
+    return given is not None and 0 < planner.read(given) < len(loader)
 
 
 def _start_without_drawing(loader: Any, *, order: torch.Tensor | None, has_parts: bool) -> Any:

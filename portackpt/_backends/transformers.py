@@ -107,14 +107,11 @@ def construct(module: Any) -> None:
 
 
 class ModelConfig(Object):
-    is_config = True
+    is_config = trusted_with_package = True
 
     def sanitize(self, obj: Any) -> None:
         _drop_unsafe_aliases(obj)
         sanitize(obj)
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
 
 
 def sanitize(obj: Any) -> None:

@@ -12,7 +12,7 @@ S = TypeVar("S", bound=int)
 
 
 class MatchPhase(enum.IntEnum):
-    """The stages of matching."""
+    """What is matched when."""
 
     TREE = enum.auto()  # what the caller gave
     ATTRIBUTES = enum.auto()  # a path that the caller gave to the same object comes first
@@ -20,26 +20,26 @@ class MatchPhase(enum.IntEnum):
     KEYS = enum.auto()  # a dict's keys may be those arrays
     OPTIMIZERS = enum.auto()  # each parameter has to have its paths
     LAST = enum.auto()
-    CHECKS = enum.auto()  # they look at the whole plan
+    CHECKS = enum.auto()  # every array has its entry
 
 
 class Agenda(Generic[S]):
-    """The earliest stage that has a task always goes next. A task may add others, at any stage."""
+    """The earliest phase that has a task always goes next. A task may add others, at any phase."""
 
     def __init__(self) -> None:
         self._tasks: dict[S, deque[Callable[[], object]]] = {}
 
-    def add(self, stage: S, task: Callable[..., object], *arguments: Any) -> None:
-        self._tasks.setdefault(stage, deque()).append(functools.partial(task, *arguments))
+    def add(self, phase: S, task: Callable[..., object], *arguments: Any) -> None:
+        self._tasks.setdefault(phase, deque()).append(functools.partial(task, *arguments))
 
-    def drop(self, stage: S) -> bool:
-        """Returns whether the stage had a task."""
-        return bool(self._tasks.pop(stage, None))
+    def drop(self, phase: S) -> bool:
+        """Returns whether the phase had a task."""
+        return bool(self._tasks.pop(phase, None))
 
     def run(self, until: S | None = None) -> None:
         while self._tasks and (until is None or min(self._tasks) <= until):
-            stage = min(self._tasks)
-            task = self._tasks[stage].popleft()
-            if not self._tasks[stage]:
-                del self._tasks[stage]
+            phase = min(self._tasks)
+            task = self._tasks[phase].popleft()
+            if not self._tasks[phase]:
+                del self._tasks[phase]
             task()

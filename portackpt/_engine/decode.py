@@ -12,8 +12,12 @@ from .._file.file import File
 from .._file.limits import KeyLimits, Nesting
 from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, malformed
 from . import refusals, registry
+from .capabilities import AS_DICT, HasPlainForm, ReadsOtherTypes, Sanitizes
 from .kind import Kind, Parts, Unstorable
-from .reading import ArrayReader, Options
+from .leaf import Leaf
+from .options import Options
+from .placement import FollowsDevices
+from .reading import ArrayReader
 from .survey import Survey, is_rebuilt
 
 _NOT_EXTRAS = (KEYS, TENSORS, METADATA)
@@ -21,6 +25,22 @@ _NOT_EXTRAS = (KEYS, TENSORS, METADATA)
 # past this depth, a module that is referred to is left blank, and is filled from a loop.
 _DEEP = 16
 _SHORT = 64  # a longer value is made once, however many links lead to it
+
+
+class Decodes(Kind):
+    """It is stored as a dataset or as an array, rather than as a group of parts."""
+
+    def decode(self, decoder: Decoder, entry: Entry) -> Any:
+        """The object for what `encode` made."""
+        raise NotImplementedError
+
+
+class DecodesState(Kind):
+    """Its state dict is not simply the items of its group."""
+
+    def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
+        """What the saved object's `state_dict()` returned."""
+        raise NotImplementedError
 
 
 class _FromParts(NamedTuple):
@@ -36,13 +56,19 @@ def is_hashable(value: Any) -> bool:
     return True
 
 
+def _builder_for(kind: Kind, node: Node) -> Kind | None:
+    if node.type == kind.name and not isinstance(kind, Leaf):
+        return kind
+    return kind.builder_for(node) if isinstance(kind, ReadsOtherTypes) else None
+
+
 class Decoder:
     """Add entries to `survey`, then `check`, `read`, `decode` each and `finish`; or just `load`."""
 
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
-        self.survey = Survey(file, options.existing, rebuild=options.rebuild)
-        self.arrays = ArrayReader(self.survey, options)
+        self.survey = Survey(file, options)
+        self.arrays = ArrayReader(self.survey)
         self.made: dict[Node, Any] = {}
         self.key_limits = KeyLimits()
         self.in_module = False
@@ -75,17 +101,19 @@ class Decoder:
             self._values.update(zip(nodes, found, strict=True))
 
     def finish(self) -> None:
-        """Vet each object again, since in a cycle it is built from parts that are filled later."""
+        """Check each object again, since in a cycle its parts are filled after it is built."""
         built, self._built = self._built, []
         for entry, kind, cls, parts, made in built:
             try:
                 kind.validate(cls, parts)
-                kind.sanitize(made)
+                if isinstance(kind, Sanitizes):
+                    kind.sanitize(made)
             except Unstorable as error:
                 raise refusals.failed(entry.stored, entry.path, error) from error
         for entry, kind, _, _, made in built:
             try:
-                kind.settle(made, paths.logical(entry.path), None)
+                if isinstance(kind, FollowsDevices):
+                    kind.adapt_to_devices(made, paths.logical(entry.path), None)
             except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
                 why = "its groups, options or state are not as its library keeps them"
                 raise refusals.cannot_rebuild(entry.path, why) from error
@@ -125,26 +153,45 @@ class Decoder:
         if saved_type == "unsupported":
             return None
         if node.is_tensor or saved_type == "ndarray":
-            return self.arrays.leaf_for(node, entry.path).decode(self, entry)
+            return self._array(entry, node)
         kind = registry.named(saved_type)
         if kind is None:
             if self.options.rebuild or not registry.package_for(saved_type):
                 raise refusals.unknown_type(saved_type, entry.path)
             return self._without_library(entry, node)
         if kind.shows_state and not is_rebuilt(node, self.options.rebuild):
-            return self.made.setdefault(node, kind.decode_state(self, entry))
+            state = kind.decode_state(self, entry) if isinstance(kind, DecodesState) else None
+            return self.made.setdefault(node, self.state(entry) if state is None else state)
         if may_wait and saved_type == "module":
             builder, cls = self._builder(kind, entry)
             if (blank := builder.blank(cls)) is not None:
                 self._blank.append((kind, entry))
                 return self.made.setdefault(node, blank)
-        return kind.decode(self, entry) if node.children is None else _FromParts(kind)
+        return self._dataset(kind, entry) if node.children is None else _FromParts(kind)
+
+    def _dataset(self, kind: Kind, entry: Entry) -> Any:
+        if not isinstance(kind, Decodes):
+            raise malformed(entry.path, f"a dataset cannot have the type {entry.type!r}")
+        return kind.decode(self, entry)
+
+    def _array(self, entry: Entry, node: Node) -> Any:
+        if isinstance(leaf := self.arrays.leaf_for(node, entry.path), Decodes):
+            return leaf.decode(self, entry)
+        if node.children is not None:  # only torch has sparse and quantized ones
+            why = f"it is a {node.type} tensor, which {leaf.library} has no array for"
+            raise refusals.cannot_load(entry.path, why, refusals.AS_TENSOR)
+        return self.arrays.loaded[node]
+
+    def state(self, entry: Entry) -> Any:
+        """A state dict that is stored as it was."""
+        contents = entry.contents
+        return self.items(entry) if contents is entry else self.decode(contents)
 
     def _without_library(self, entry: Entry, node: Node) -> Any:
         """Plain data for a value of a library that is not installed."""
         if node.type in SEQUENCES:
             kind = registry.BY_NAME["tuple"]
-            return kind.decode(self, entry) if node.children is None else _FromParts(kind)
+            return self._dataset(kind, entry) if node.children is None else _FromParts(kind)
         if node.children is None:
             return atoms.read_text(node, self.raw(node))
         return self.made.setdefault(node, self.items(entry))
@@ -158,13 +205,13 @@ class Decoder:
             return kind, kind.base
         cls = self.options.trust.find(name, as_value=False)
         if cls is None:  # only without `rebuild`; otherwise `check` has refused the file
-            data = kind.as_data()
+            data = kind.untrusted_kind() if isinstance(kind, HasPlainForm) else AS_DICT
             return data, data.base
         parts = entry.link(OBJECT) if kind.shows_state else None
         saved_type = "registered" if parts and parts.type == "registered" else entry.type
         if not isinstance(cls, type):
             raise refusals.other_kind(name, saved_type, entry.path)
-        builder = registry.kind_of_class(cls).builder_for(entry.stored)
+        builder = _builder_for(registry.kind_of_class(cls), entry.stored)
         if builder is None and entry.type != "registered":
             raise refusals.other_kind(name, entry.type, entry.path)
         if builder is None or saved_type != entry.type:
@@ -199,7 +246,8 @@ class Decoder:
             return self.made[node]  # a cycle through this object has made it meanwhile
         if kind.name in ("set", "frozenset"):
             self.key_limits.check(parts.items.values(), entry.path)
-        if not self.options.rebuild and (data := builder.instead_of_object(parts)) is not None:
+        may_be_plain = not self.options.rebuild and isinstance(builder, HasPlainForm)
+        if may_be_plain and (data := builder.plain_form(parts)) is not None:  # type: ignore[attr-defined]
             made = data
         elif cls is dict and not parts.extras:
             made = builder.build(cls, blank, parts)
@@ -217,7 +265,8 @@ class Decoder:
                     raise TypeError(f"its {shown!r} is a {type(values[name]).__name__}")
         kind.validate(cls, parts)
         made = kind.build(cls, blank, parts)
-        kind.sanitize(made)
+        if isinstance(kind, Sanitizes):
+            kind.sanitize(made)
         self._built.append((entry, kind, cls, parts, made))
         if not kind.shows_state:
             inside = itertools.chain(parts.items.values(), parts.extras.values())

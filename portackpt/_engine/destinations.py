@@ -8,9 +8,24 @@ from typing import Any, NamedTuple
 
 from .._errors import DeviceError
 from .._file import paths
+from .capabilities import HasOptimizerState, side_attributes
 from .leaf import META, Leaf
 from .placement import COUNTERS, Placement
 from .walk import Visit, arrays_in, walk
+
+
+class Moves(Leaf):
+    """A family whose arrays `move` puts on other devices. `decided` is as in `Destinations`."""
+
+    def check_move(
+        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None
+    ) -> None:
+        """Raises if `move` would fail, and changes nothing."""
+        raise NotImplementedError
+
+    def move(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> Any:
+        """Move its arrays in a tree, and return the tree."""
+        raise NotImplementedError
 
 
 class Destination(NamedTuple):
@@ -31,7 +46,7 @@ class Destinations:
         self.paths = [visit.path for visit in found]
         self.stateful = [visit for visit in found if visit.kind.stateful]
         self.side_attributes = [
-            (path, table) for path, obj, kind, _ in found if (table := kind.side_attributes(obj))
+            (path, table) for path, obj, kind, _ in found if (table := side_attributes(kind, obj))
         ]
         seen = {id(visit.obj) for visit in found}
         aside = [
@@ -51,12 +66,13 @@ class Destinations:
                 device = decided.get(key, META)
             elif origin == META and device != META:
                 raise DeviceError(
-                    f"{paths.shown(path)} is a meta tensor, so it has no data to put on {device}; "
-                    "fill it with `restore` first"
+                    f"{paths.shown(path)} is a meta tensor, so it has no data to put on {device}",
+                    "fill it with `restore` first",
                 )
             self.arrays[key] = Destination(array, leaf, path, origin, device)
         for _, obj, kind, _ in found:
-            for parameter, state in kind.parameter_states(obj).items():
+            states = kind.parameter_states(obj) if isinstance(kind, HasOptimizerState) else {}
+            for parameter, state in states.items():
                 self._place_state(placement, self.arrays.get(id(parameter)), state)
 
     def _place_state(self, placement: Placement, parameter: Destination | None, state: Any) -> None:

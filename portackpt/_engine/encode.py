@@ -21,8 +21,11 @@ from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, WITHHELD, Node
 from .._printable import listed
 from . import registry, secrets, trust
 from .agenda import Agenda
+from .capabilities import Unwraps
 from .exclusion import Exclusion, offer_exclusion
-from .kind import Kind, Parts, Unstorable, Value
+from .kind import Indivisible, Kind, Parts, Unstorable, Value
+from .leaf import Leaf
+from .site import HasAttributes
 from .walk import walk
 
 T = TypeVar("T")
@@ -44,6 +47,26 @@ class SavePhase(enum.IntEnum):
     HIDDEN_OPTIMIZERS = enum.auto()  # the state of optimizers that were found among those parts
     OTHER_PARTS = enum.auto()  # last, or an object would be met first where nobody restores it
     END = enum.auto()
+
+
+class Encodes(Kind):
+    """It is not stored simply as a group of what `split` gives."""
+
+    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node | None:
+        """Its node, or None to have it stored in the usual way after all."""
+        raise NotImplementedError
+
+
+def _is_stored_once(kind: Kind, parts: Parts) -> bool:
+    """Python shares equal constants as it pleases, and that must not show in the file."""
+    if kind.mutable or kind.is_shared:
+        return True
+    return not (kind.opaque or atoms.ENCODERS.keys() >= set(map(type, parts.items.values())))
+
+
+def _hides_children(kind: Kind, obj: Any) -> bool:
+    is_open = kind.is_transparent(obj) if isinstance(kind, HasAttributes) else kind.is_container
+    return kind.mutable and not is_open
 
 
 def is_record(node: Node) -> bool:
@@ -138,8 +161,8 @@ class Encoder:
             if (whole := self._whole(path)) is not None:
                 raise MismatchError(
                     f"`exclude` leaves out {paths.logical(path)}, without which "
-                    f"{paths.shown(paths.logical(whole))} could not be loaded; exclude all of it "
-                    "or none"
+                    f"{paths.shown(paths.logical(whole))} could not be loaded",
+                    "exclude all of it or none",
                 )
             return
         if type(obj) in secrets.TYPES and self._withholds(group, name, obj, path):
@@ -153,8 +176,12 @@ class Encoder:
             node = self._ready(obj, path)
             if node is None:
                 kind = registry.kind_of(obj)
-                obj = kind.unwrap(obj)
-                node = self._ready(obj, path) or kind.encode(self, obj, path)
+                if isinstance(kind, Unwraps):
+                    node = self._ready(obj := kind.unwrap(obj), path)
+                if node is None and isinstance(kind, Encodes):
+                    node = kind.encode(self, obj, path)
+                elif isinstance(kind, Leaf):
+                    node = self.remember(obj, kind.store(obj), path)
                 node = node or self.parts(kind, obj, path)
         except Unstorable as why:
             node = self._marker(obj, path, why)
@@ -171,12 +198,13 @@ class Encoder:
     def _is_in_an_attribute(self) -> bool:
         """Whether what is stored now came along with an object, rather than by itself."""
         holders = ((kind, obj) for kind, obj, _ in self._open.values() if obj is not None)
-        return self.is_hidden or any(k.mutable and not k.is_transparent(o) for k, o in holders)
+        return self.is_hidden or any(_hides_children(*holder) for holder in holders)
 
     def _whole(self, path: str) -> str | None:
         """The path of the outermost object that cannot do without what is stored at `path` now."""
         for kind, obj, above in self._open.values():
-            if not kind.may_lack(obj, path[len(above) :].lstrip("/")):
+            below = path[len(above) :].lstrip("/")
+            if isinstance(kind, Indivisible) and not kind.may_lack(obj, below):
                 return above
         return None
 
@@ -197,7 +225,7 @@ class Encoder:
         wholes = [each for each in (self._whole(path), *values, path) if each is not None]
         leave_out = offer_exclusion(min(wholes, key=len))
         raise UnsupportedError(
-            f"{paths.shown(paths.logical(path))} is {why}; {why.remedy}{leave_out}"
+            f"{paths.shown(paths.logical(path))} is {why}", f"{why.remedy}{leave_out}"
         ) from why.__cause__
 
     def _meet_markers_again(self, node: Node, path: str) -> None:
@@ -252,7 +280,7 @@ class Encoder:
             self._key_limits.check(parts.items.values(), path)
         if packed := self._packed(kind, obj, parts):
             return self.remember(obj, packed, path) if kind.mutable else packed
-        with self.group(kind, obj, path, remember=kind.is_stored_once(parts)) as node:
+        with self.group(kind, obj, path, remember=_is_stored_once(kind, parts)) as node:
             self.fill(node, parts, path, sequence=kind.sequence)
         return node
 
@@ -272,8 +300,8 @@ class Encoder:
         """The group of `obj`. Until the block ends, reaching `obj` again makes a reference."""
         if path.count("/") + 1 >= _core.MAX_DEPTH:
             raise LimitError(
-                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep; "
-                "flatten the tree"
+                f"{path[:60]}... is nested more than {_core.MAX_DEPTH} levels deep",
+                "flatten the tree",
             )
         attrs = {} if kind.name == "dict" else {"type": kind.name}
         if cls := kind.class_of(obj):

@@ -9,8 +9,9 @@ from typing import Any
 from .._errors import MismatchError
 from .._file import paths
 from .._file.node import Node
+from .leaf import Trainable
 from .registry import kind_of
-from .walk import has_identity, is_filled, walk
+from .walk import has_identity, walk
 
 
 def offer_exclusion(path: str) -> str:
@@ -41,7 +42,9 @@ class Exclusion:
         ):
             return False
         if not path:
-            raise MismatchError("`exclude` leaves out the whole tree; name the parts to leave out")
+            raise MismatchError(
+                "`exclude` leaves out the whole tree", "name the parts to leave out"
+            )
         self._named.add(path)
         for visit in walk(obj, path):
             self._paths.append(visit.path)
@@ -56,12 +59,13 @@ class Exclusion:
     def check_ties(self, known: Callable[[Any], tuple[Node, str] | None]) -> None:
         for path, obj in self._left_out.values():
             kind = kind_of(obj)
-            is_one = is_filled(kind) or (path in self._named and not kind.stateful)
+            is_one = isinstance(kind, Trainable) or (path in self._named and not kind.stateful)
             if is_one and (kept := known(obj)):
-                what = "tensor" if is_filled(kind) else "object"
+                what = "tensor" if isinstance(kind, Trainable) else "object"
                 raise MismatchError(
                     f"`exclude` leaves out {path} but not {kept[1]}, which is the same {what}, so "
-                    "its data would be saved all the same; exclude both or neither"
+                    "its data would be saved all the same",
+                    "exclude both or neither",
                 )
 
     def check_all_matched(self, root: Node) -> None:

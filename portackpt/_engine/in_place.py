@@ -5,53 +5,105 @@ keys, and stays the same object. So does what is mutable inside it.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._file import atoms, paths
 from .._file.entry import Entry
-from .._file.node import WITHHELD
+from .._file.node import WITHHELD, Node
 from . import registry, trust
 from .agenda import MatchPhase
-from .kind import Kind
+from .capabilities import Assigns
+from .draft import Draft
+from .findings import Kept, Matched, Restored
+from .kind import Kind, link_names
 from .leaf import Leaf
+from .ledger import Ledger
+from .options import StandIn
 from .plan import Replace
-from .site import Site, Slot
+from .planner import Planner
+from .site import Site
+from .slot import contents_of
 from .walk import has_identity, walk
 
-if TYPE_CHECKING:
-    from .match import Matcher
 
+class DataMatcher:
+    def __init__(
+        self,
+        planner: Planner,
+        draft: Draft,
+        ledger: Ledger,
+        release: Callable[[Entry | None, Any, str], None],
+    ) -> None:
+        """`release` is told of each child that a saved value takes the place of."""
+        self._planner, self._draft, self._ledger, self._release = planner, draft, ledger, release
+        self._assigned: dict[int, Node] = {}  # what each object gets, by its id
 
-class _Contents(Kind):
-    def get(self, obj: Any, key: Any) -> Any:
-        return obj
+    def match(self, kind: Kind, site: Site) -> None:
+        planner, entry, obj = self._planner, site.entry, site.obj
+        assigns = kind if isinstance(kind, Assigns) else None
+        if entry is None or entry.node is None or not entry.is_intact:
+            planner.replace(site)
+        elif (
+            assigns and assigns.can_assign(obj, entry) and (site.is_given or site.may_change(kind))
+        ):
+            self._assign(assigns, site, entry)
+        elif (site.is_given and _is_tuple_to_enter(kind, obj, entry)) or _has_secret(kind, entry):
+            planner.enter(kind, site)
+        elif assigns and not site.is_given and assigns.is_saved(obj, entry):
+            # A copy would only part it from whoever else has it.
+            planner.report(Kept(entry), Restored(site.path, entry.path))
+        else:
+            planner.replace(site)
 
-    def put(self, obj: Any, key: Any, value: Any) -> None:
-        registry.kind_of(obj).assign(obj, value)
+    def _assign(self, kind: Assigns, site: Site, entry: Entry) -> None:
+        planner, draft, obj, node = self._planner, self._draft, site.obj, entry.stored
+        if id(obj) in self._assigned:
+            if self._assigned[id(obj)] is node:
+                planner.report(Matched(entry))
+            else:  # it was two objects when it was saved
+                planner.replace(site)
+            return
+        self._assigned[id(obj)], draft.pair_of(obj).is_claimed = node, True
+        # What refers to the node gets the target's object, so its contents are made from a copy.
+        draft.objects.setdefault(node, obj)
+        contents = copy.copy(node)
+        if staying := {name: StandIn(value) for name, value in self._staying(kind, site, entry)}:
+            contents.children = {**(node.children or {}), **staying}
+        if "class" in node.attrs and (cls := kind.class_of(obj)):
+            contents.attrs = {**node.attrs, "class": trust.full_name(cls)}
+        self._ledger.coverage.mark_named(entry)
+        self._ledger.add_restored(site.path, entry.path)
+        saved = Entry(entry.file, contents, entry.path)
+        draft.replacements.append(
+            Replace(site.path, saved, contents_of(obj), bool(site.as_attribute))
+        )
+        planner.request.trust.allow_like(kind, obj)
 
-
-_CONTENTS = _Contents()
-
-
-def contents_of(obj: Any) -> Slot:
-    """Putting a value there gives `obj` that value's contents."""
-    return Slot(_CONTENTS, None, obj)
-
-
-def match(matcher: Matcher, kind: Kind, site: Site) -> None:
-    entry = site.entry
-    if entry is None or entry.node is None or not entry.is_intact:
-        matcher.replace(site)
-    elif kind.can_assign(site.obj, entry) and (site.is_given or site.may_change(kind)):
-        _assign(matcher, kind, site, entry)
-    elif (site.is_given and _is_tuple_to_enter(kind, site.obj, entry)) or _has_secret(kind, entry):
-        matcher.enter(kind, site)
-    elif kind.is_container and not site.is_given and kind.is_saved(site.obj, entry):
-        matcher.coverage.excuse(entry)  # a copy would only part it from whoever else has it
-        matcher.findings.restored(site.path, entry.path)
-    else:
-        matcher.replace(site)
+    def _staying(self, kind: Assigns, site: Site, entry: Entry) -> Iterator[tuple[str, Any]]:
+        """The children that the saved contents leave in their places, to be matched one by one."""
+        obj, node = site.obj, entry.stored
+        children = {} if kind.opaque else dict(kind.children(obj))
+        # The items of a log or a replay buffer are not what they were, and may be views of data.
+        is_log = kind.name == "deque" or (kind.sequence and len(children) != len([*node.items()]))
+        names = link_names(kind, list(children))
+        for name, (key, child) in zip(names, children.items(), strict=True):
+            if kind.is_container and type(child) in (bool, int, float):
+                continue
+            is_position = name.startswith("@=") and any(has_identity(v.kind) for v in walk(key))
+            found = None if is_position or is_log else entry.link(name)
+            below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
+            if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
+                self._release(found, child, below.path)
+                continue
+            if found:
+                self._planner.later(MatchPhase.TREE, self._planner.match, below)
+            # An array that gets new memory is not held on to.
+            is_released = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
+            yield name, None if is_released else child
+        if kind.is_container and any(name[0] == "." for name in node.children or ()):
+            extras = kind.split(obj).extras.items()  # such as a defaultdict's factory
+            yield from ((f".{name}", each) for name, each in extras if callable(each))
 
 
 def _has_secret(kind: Kind, entry: Entry) -> bool:
@@ -65,57 +117,6 @@ def _is_tuple_to_enter(kind: Kind, obj: Any, entry: Entry) -> bool:
         and len(obj) == len(list(entry.stored.items()))
         and any(has_identity(visit.kind) for visit in walk(obj))
     )
-
-
-def _assign(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
-    obj, node = site.obj, entry.stored
-    if id(obj) in matcher.kept:
-        if matcher.kept[id(obj)] is node:
-            matcher.coverage.consume(entry)
-        else:  # it was two objects when it was saved
-            matcher.replace(site)
-        return
-    matcher.kept[id(obj)] = node
-    # Whatever refers to the node gets the target's object, so its contents are made from a copy.
-    matcher.objects.setdefault(node, obj)
-    contents = copy.copy(node)
-    if staying := dict(_staying(matcher, kind, site, entry)):
-        standing = {name: matcher.stand_in(value) for name, value in staying.items()}
-        contents.children = {**(node.children or {}), **standing}
-    if "class" in node.attrs and (cls := kind.class_of(obj)):
-        contents.attrs = {**node.attrs, "class": trust.full_name(cls)}
-    saved = Entry(entry.file, contents, entry.path)
-    matcher.coverage.consume(entry)
-    matcher.coverage.cover(node)
-    matcher.findings.restored(site.path, entry.path)
-    matcher.plan.values.survey.add(saved)
-    matcher.plan.replacements.append(Replace(saved, contents_of(obj), bool(site.as_attribute)))
-    kind.admit(matcher.trust, obj)
-
-
-def _staying(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> Iterator[tuple[str, Any]]:
-    """The children that the saved contents leave in their places, to be matched by themselves."""
-    obj, node = site.obj, entry.stored
-    children = {} if kind.opaque else dict(kind.children(obj))
-    # The items of a log or a replay buffer are not what they were, and may be views of the data.
-    is_log = kind.name == "deque" or (kind.sequence and len(children) != len(list(node.items())))
-    for name, (key, child) in zip(kind.names(list(children)), children.items(), strict=True):
-        if kind.is_container and type(child) in (bool, int, float):
-            continue
-        is_position = name.startswith("@=") and any(has_identity(v.kind) for v in walk(key))
-        found = None if is_position or is_log else entry.link(name)
-        below = site.child(kind, name, key, child, found)._replace(as_attribute=None)
-        if not kind.shows_children(obj) or not _is_matched_by_itself(kind, below):
-            matcher.let_go(found, child, below.path)
-            continue
-        if found:
-            matcher.agenda.add(MatchPhase.TREE, matcher.match, below)
-        # An array that gets new memory is not held on to.
-        is_let_go = found and isinstance(registry.kind_of(child), Leaf) and not below.is_given
-        yield name, None if is_let_go else child
-    if kind.is_container and any(name[0] == "." for name in node.children or ()):
-        extras = kind.split(obj).extras.items()  # such as a defaultdict's factory
-        yield from ((f".{name}", each) for name, each in extras if callable(each))
 
 
 def _is_matched_by_itself(kind: Kind, child: Site) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .kind import Parts
 from .registry import kind_of
-from .site import Slot
+from .slot import Slot
 from .walk import walk
 
 

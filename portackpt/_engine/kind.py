@@ -1,24 +1,13 @@
-"""`Kind`: one family of objects, and all that the engine asks of it."""
+"""`Kind`: one family of objects, and how to take one of them apart and build it again."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from .._file import atoms, names
-from .._file.node import Node, malformed
-
-if TYPE_CHECKING:
-    from .._file.entry import Entry
-    from .decode import Decoder
-    from .encode import Encoder
-    from .match import Matcher
-    from .placement import Placement
-    from .site import HeldAs, Site
-    from .survey import Survey
-    from .trust import Trust
+from .._file import names
 
 Types: TypeAlias = Mapping[str, type | tuple[type, ...]]
 
@@ -34,6 +23,8 @@ class Unstorable(Exception):
 
 
 class Parts(NamedTuple):
+    """An object, taken apart. Each part may be anything that `save` can store."""
+
     items: dict[Any, Any]  # what paths go through
     extras: dict[str, Any]  # what only rebuilding needs; stored under reserved names
 
@@ -52,16 +43,67 @@ class Role(enum.IntEnum):
 
 
 class Kind:
-    """The defaults are those of a container. A backend overrides what differs."""
+    """Teaches `save`, `load`, `restore`, `clone` and `move` one family of objects.
+
+    A new kind needs a `name`, a `base`, `split` and `build`. This one also stays the same object
+    in a restore, which is what `Assigns` adds:
+
+        from portackpt._engine import registry
+        from portackpt._engine.capabilities import Assigns
+        from portackpt._engine.kind import Kind, Parts
+
+        class Shelf:  # some library's container
+            def __init__(self, label):
+                self.label, self.things = label, {}
+
+        class ShelfKind(Assigns, Kind):
+            name, base, is_container = "shelf", Shelf, True
+
+            def split(self, obj):
+                return Parts(dict(obj.things), {"label": obj.label})
+
+            def build(self, cls, blank, parts):
+                shelf = Shelf(parts.extras["label"])
+                shelf.things.update(parts.items)
+                return shelf
+
+            def get(self, obj, key):
+                return obj.things.get(key)
+
+            def put(self, obj, key, value):
+                obj.things[key] = value
+
+            def assign(self, obj, saved):
+                obj.label, obj.things = saved.label, saved.things
+
+        registry.add([ShelfKind()])
+
+    A shelf with the thing "a", saved under "s", has that at the path `s/a`. Like a dict, a shelf
+    that holds tensors is restored item by item, and any other through `assign`.
+
+    The code goes in a module of `_backends/`, and a line in `_backends/__init__.py` names its
+    library and its saved types, so that it is imported only when one of those appears. Anyone can
+    write a file that names a kind, so `build` must be harmless whatever parts it gets; see
+    `item_types` and `validate`. A new type also gets a section in spec/libraries.md.
+
+    What only some kinds do is a mixin, which a kind lists before `Kind` among its bases.
+    capabilities.py has the simple ones. The others lie beside the step that calls them: `Encodes`
+    (encode.py), `Surveys` (survey.py), `Decodes` and `DecodesState` (decode.py), `Matches`
+    (planner.py), `HasAttributes` (site.py), `NeedsClasses` (trust.py) and `FollowsDevices`
+    (placement.py). A family of arrays is a `Leaf`, and leaf.py shows how to add one.
+    """
 
     name: str  # the `type` attribute in a file
-    base: type | None = None  # the class that a file need not name
+    base: type | None = None  # its class; for any other, such as a subclass, a file names the class
     sequence = False  # its items are keyed 0, 1, 2 ...
     is_container = False  # such as a list or a dict: it has no behaviour of its own to keep
-    mutable = True  # it has an identity, a blank and `put`
-    opaque = False  # clone, move and restore do not look inside
+    mutable = True  # it can be changed with `put`; if not, a changed copy takes its place
+    is_shared = False  # though it is not `mutable`, two paths to one object stay one object
+    opaque = False  # `clone`, `move` and `restore` do not look inside
     is_matched = False  # `restore` finds it by its path, so what holds it is not replaced whole
     stateful = False  # `restore` hands it a state rather than going inside
+    role = Role.FREE  # of the arrays in it
+    trusted_with_package = False  # naming a package in `trusted` allows its classes of this kind
     # What a file's parts have to be. A constructor would take a range of 10**12 for a list.
     item_types: Types = MappingProxyType({})
     extra_types: Types = MappingProxyType({"attributes": dict})
@@ -71,21 +113,16 @@ class Kind:
         """Whether its paths are those of its state dict, and its parts lie under `.object`."""
         return self.stateful and not self.opaque
 
-    # Live objects.
-
     def narrow(self, obj: Any) -> Kind:
-        """Where the class alone does not decide the kind."""
+        """The kind of this very object, where its class alone does not decide that."""
         return self
 
-    def unwrap(self, obj: Any) -> Any:
-        """The object inside, if `obj` only wraps one of this kind."""
-        return obj
-
     def class_of(self, obj: Any) -> type | None:
-        """The class that a file has to name."""
+        """The class that a file has to name, and that `load` then needs in `trusted`."""
         return None if type(obj) is self.base else type(obj)
 
     def split(self, obj: Any) -> Parts:
+        """Take the object apart, without changing it. Raises Unstorable if that is impossible."""
         raise NotImplementedError
 
     def blank(self, cls: Any) -> Any:
@@ -93,23 +130,22 @@ class Kind:
         return None
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
+        """The object for these parts. If `blank` is not None, fill that and return it."""
         raise NotImplementedError
 
+    def validate(self, cls: Any, parts: Parts) -> None:
+        """Raises Unstorable unless an object of `cls` may be built from a stranger's parts."""
+
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
-        """What `obj` itself holds. `split` may hand out copies or leave things out."""
+        """The keys and objects that `obj` itself holds, if `split` copies or drops some."""
         return self.split(obj).items.items()
 
-    def names(self, keys: list[Any]) -> list[str]:
-        return list(map(str, keys)) if self.sequence else names.names_of(keys)
-
-    def owns(self, obj: Any, key: Any) -> bool:
-        """Whether the child lives here, rather than merely being referred to."""
-        return True
-
     def get(self, obj: Any, key: Any) -> Any:
+        """The child under this key."""
         return obj[key]
 
     def put(self, obj: Any, key: Any, value: Any) -> None:
+        """Replace the child under this key, in an object that is `mutable`."""
         obj[key] = value
 
     def replaced(self, obj: Any, changes: dict[Any, Any]) -> Any:
@@ -117,135 +153,25 @@ class Kind:
         items, extras = self.split(obj)
         return self.build(type(obj), self.blank(type(obj)), Parts({**items, **changes}, extras))
 
-    # Saving and loading.
 
-    def is_stored_once(self, parts: Parts) -> bool:
-        """Python shares equal constants as it pleases, and that must not show in the file."""
-        classes = map(type, parts.items.values())
-        return self.mutable or not (self.opaque or atoms.ENCODERS.keys() >= set(classes))
+def link_names(kind: Kind, keys: list[Any]) -> list[str]:
+    """The step of a path that stands for each of an object's keys."""
+    return list(map(str, keys)) if kind.sequence else names.names_of(keys)
+
+
+class Indivisible(Kind):
+    """It cannot be rebuilt without all its parts, so `exclude` may not reach into it."""
 
     def may_lack(self, obj: Any, below: str) -> bool:
-        """Whether `exclude` may leave out what lies at this path in it."""
-        return True
-
-    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node | None:
-        """Its node, or None to have it stored as what `split` gives."""
-        return None
-
-    def survey(self, survey: Survey, node: Node, path: str) -> Role:
-        """The role of the arrays in a saved group. It may tell `survey` more about them."""
-        return Role.FREE
-
-    def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        """The object for a dataset or an array. Other groups are built from their parts."""
-        raise malformed(entry.path, f"a dataset cannot have the type {entry.type!r}")
-
-    def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
-        """What the saved object's `state_dict()` returned."""
-        contents = entry.contents
-        return decoder.items(entry) if contents is entry else decoder.decode(contents)
-
-    def as_data(self) -> Kind:
-        """What builds it when its class is not trusted."""
-        return AS_DICT
-
-    def instead_of_object(self, parts: Parts) -> Any:
-        """Plain data, if `rebuild=False` has made parts that it cannot be built from; or None."""
-        return None
-
-    def builder_for(self, node: Node) -> Kind | None:
-        """What builds a saved group that names a class of this kind, if anything can."""
-        return self if node.type == self.name else None
-
-    def comes_with_package(self, cls: type) -> bool:
-        """Whether trusting a package admits this class of it."""
+        """Whether the part at this path in it is an exception."""
         return False
 
-    def admit(self, allowed: Trust, obj: Any) -> None:
-        """The target holds `obj`, so let a file name the classes that its like is rebuilt with."""
-        if cls := self.class_of(obj):
-            allowed.admit(cls)
 
-    def validate(self, cls: Any, parts: Parts) -> None:
-        """Raises Unstorable unless an object of `cls` may be built from a stranger's parts."""
-
-    def sanitize(self, obj: Any) -> None:
-        """Called on an object that has just been given a stranger's parts."""
-
-    # Restoring.
-
-    def match(self, matcher: Matcher, site: Site) -> None:
-        """Plan how `site.obj` gets what the file has for it."""
-        matcher.match_children(self, site)
-
-    def pair_children(
-        self, matcher: Matcher, site: Site
-    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
-        """The name, key and value of each child that is state, and what the file has for it."""
-        children = list(self.children(site.obj))
-        for name, (key, child) in zip(self.names([k for k, _ in children]), children, strict=True):
-            yield name, key, child, site.entry.child(name) if site.entry else None
-
-    def is_transparent(self, obj: Any) -> bool:
-        """Whether arrays in it count as given by the caller, if it was."""
-        return self.is_container
-
-    def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
-        """The attribute in which a child lies, given the one in which `obj` does."""
-        return outer
-
-    def can_assign(self, obj: Any, entry: Entry) -> bool:
-        """Whether `obj` can take the contents of the saved value, and so stay the same object."""
-        return False
-
-    def assign(self, obj: Any, saved: Any) -> None:
-        """Give `obj` the contents of `saved`."""
-        raise NotImplementedError
-
-    def is_saved(self, obj: Any, entry: Entry) -> bool:
-        """A yes means that `obj` has the saved contents already."""
-        return False
-
-    def shows_children(self, obj: Any) -> bool:
-        """Whether its `children` are stored as they are, rather than a state made of them."""
-        return True
-
-    def caches(self, obj: Any) -> set[str]:
-        """The names of the arrays that it declares to be no state."""
-        return set()
-
-    def is_borrowed(self, site: Site) -> bool:
-        """Whether, as an attribute, it is no part of its holder's state."""
-        return False
-
-    # Cloning and moving.
-
-    def copies_itself(self, obj: Any) -> bool:
-        return self.opaque
-
-    def relink(self, obj: Any, made: Any, copy: Callable[[Any], Any]) -> None:
-        """Called on what `copy.deepcopy` made of `obj`."""
-
-    def side_attributes(self, obj: Any) -> dict[str, Any]:
-        """Those that have no paths, such as a parameter's `main_grad`."""
-        return {}
-
-    def parameter_states(self, obj: Any) -> Mapping[Any, Any]:
-        """An optimizer's state, by parameter or by number."""
-        return {}
-
-    def settle(self, obj: Any, path: str, placement: Placement | None) -> None:
-        """Make its settings fit the devices that its arrays are on now."""
-
-
-class Value(Kind):
+class Value(Indivisible):
     """It is rebuilt whole, and replaced whole."""
 
     mutable = False
     opaque = True
-
-    def may_lack(self, obj: Any, below: str) -> bool:
-        return False
 
 
 class Atom(Value):
@@ -253,17 +179,3 @@ class Atom(Value):
 
     def class_of(self, obj: Any) -> type | None:
         return None
-
-
-class _AsDict(Kind):
-    name = "data"
-
-    def blank(self, cls: Any) -> Any:
-        return {}
-
-    def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        blank.update(parts.items)
-        return parts.extras.get("state", blank)
-
-
-AS_DICT = _AsDict()

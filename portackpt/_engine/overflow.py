@@ -15,6 +15,8 @@ can_overflow = functools.cache(ranges.can_overflow)
 
 
 class Conversion(NamedTuple):
+    """A dataset, or a sparse tensor, whose values end up in another dtype."""
+
     node: Node
     dtype: str
     path: str
@@ -26,11 +28,13 @@ def refuse_overflow(
     """Returns the datasets that it had to read, which verifies them."""
     read = set()
     for node, dtype, path in {each[:2]: each for each in conversions}.values():
-        if can_overflow(node.dtype, dtype):
+        node = (node.get("values") or node) if node.type == "sparse" else node
+        if node.children is None and can_overflow(node.dtype, dtype):
             read.add(node)
             if (value := ranges.beyond(file, node, dtype)) is not None:
                 raise MismatchError(
                     f"{paths.shown(path)} is {node.dtype} in the file and holds {value}, which "
-                    f"{dtype} cannot hold; {remedy}"
+                    f"{dtype} cannot hold",
+                    remedy,
                 )
     return read

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import DeviceError, UnsupportedError, warn
 from .._file.paths import Prefixes, shown
 from . import registry
-from .leaf import CPU, META
+from .kind import Kind
+from .leaf import CPU, META, Leaf
 
 DeviceLike: TypeAlias = Any  # a name, an index, or a framework's device object
 DeviceSpec: TypeAlias = DeviceLike | Mapping[str, DeviceLike] | None
@@ -16,6 +17,34 @@ MapLocation: TypeAlias = DeviceLike | Mapping[Any, Any] | Callable[[Any, str], A
 
 # Scalars of an optimizer's state that are kept on the CPU, unless the step runs on the device.
 COUNTERS = frozenset({"step", "mu_product"})
+
+
+class Want(NamedTuple):
+    """How a new array is to differ from the saved one.
+
+    A kind names no device but the CPU. It says what the array goes `beside`, and the `Placement`
+    chooses from that.
+    """
+
+    device: str | None = None
+    family: Leaf | None = None
+    dtype: str | None = None
+    strides: tuple[int, ...] | None = None  # an empty tuple is C order
+    beside: Any = None  # an array of the target
+    path: str = ""  # of that array, in case it has none of its own
+    was_beside: str | None = None  # for optimizer state: the device of the saved parameter
+
+    def updated(self, new: Want) -> Want:
+        pairs = zip(self, new, Want(), strict=True)
+        return Want(*(old if now is unset else now for old, now, unset in pairs))  # type: ignore[arg-type]
+
+
+class FollowsDevices(Kind):
+    """It has settings that depend on where its arrays are, such as an optimizer's `fused`."""
+
+    def adapt_to_devices(self, obj: Any, path: str, placement: Placement | None) -> None:
+        """Called once the arrays are on their devices. After `load`, there is no `placement`."""
+        raise NotImplementedError
 
 
 class Placement:
@@ -40,7 +69,7 @@ class Placement:
         """The device's name with its index filled in, or None if it is not here."""
         if device not in self._names:
             try:
-                self._names[device] = registry.leaf("tensor", "a device").probe(device)
+                self._names[device] = registry.with_devices("a device").probe(device)
             except (ValueError, UnsupportedError) as error:
                 self._names[device], self._reasons[device] = None, str(error)
         return self._names[device]
@@ -52,7 +81,8 @@ class Placement:
         if found is None:
             raise DeviceError(
                 f"`{argument}` asks for {str(device)!r}, which is not available here "
-                f"({self._reasons[device]}); ask for a device that is, such as 'cpu'"
+                f"({self._reasons[device]})",
+                "ask for a device that is, such as 'cpu'",
             )
         return found
 
@@ -65,7 +95,8 @@ class Placement:
             (one, here), (other, there), *_ = asked.items()
             raise DeviceError(
                 f"{shown(here)} and {shown(there)} are tied, but `device` sends one to {one} and "
-                f"the other to {other}; give both the same device"
+                f"the other to {other}",
+                "give both the same device",
             )
         return next(iter(asked), None)
 
@@ -75,9 +106,7 @@ class Placement:
         if isinstance(self._map, dict):
             new = self._map.get(saved, self._map.get(f"{saved}:0"))
         else:
-            new = self._map(
-                registry.leaf("tensor", "`map_location`").storage_of_size(nbytes), saved
-            )
+            new = self._map(registry.with_devices("`map_location`").storage_of_size(nbytes), saved)
             new = getattr(new, "device", new)
         return None if new is None else self._require(new, "map_location")
 
@@ -107,6 +136,13 @@ class Placement:
         before, after = parameter
         stays = before == after != origin and self.available(origin) == origin
         return origin if stays else after
+
+    def for_want(self, want: Want, saved: str, beside: str) -> Want:
+        """The same wish with its device, given where the array that it goes beside will be."""
+        device = None if beside == META else beside
+        if want.was_beside is not None:
+            device = self.for_state(saved, (want.was_beside, beside), is_counter=False)
+        return Want(want.device or device, want.family, want.dtype, want.strides)
 
     def check_all_matched(self, known: Iterable[str]) -> None:
         self._prefixes.check_all_matched(known)

@@ -2,54 +2,36 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import _core
 from .._file.node import Node, malformed
 from . import refusals, registry
 from .kind import Role
-from .leaf import CPU, META, Leaf, Memory, Spec
+from .leaf import CPU, META, Leaf, Spec
 from .overflow import Conversion, can_overflow, refuse_overflow
-from .placement import Placement
-from .survey import Existing, Survey
-from .trust import Trust
+from .placement import Want
+from .survey import Survey
 
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """How to turn entries into objects."""
-
-    trust: Trust = dataclasses.field(default_factory=Trust)
-    placement: Placement = dataclasses.field(default_factory=Placement)
-    rebuild: bool = True
-    arrays: Leaf | None = None  # by default, each is of the family that it was saved from
-    dtype: str | None = None  # for floating-point tensors
-    memory: Memory = Memory.FASTEST
-    existing: Existing | None = None
-
-    def converted(self, dtype: str) -> str:
-        # One element of a packed dtype is not one number.
-        is_float = dtype.startswith(("float", "bfloat")) and not dtype.endswith("_x2")
-        return self.dtype if self.dtype and is_float else dtype
+_AS_SAVED = Want()
 
 
 class ArrayReader:
-    def __init__(self, survey: Survey, options: Options) -> None:
-        self._survey, self._options = survey, options
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._options = survey, survey.options
         self.loaded: dict[Node, Any] = {}  # what is put here beforehand is not read
-        # What the caller has decided about single arrays: fields of their specs.
-        self.overrides: defaultdict[Node, dict[str, Any]] = defaultdict(dict)
-        self.families: dict[Node, Leaf] = {}
+        self.wants: Mapping[Node, Want] = {}  # what the caller has decided about single arrays
+        self._devices: dict[Node, str] = {}  # a `map_location` function is asked only once
 
     def leaf_for(self, node: Node, path: str) -> Leaf:
-        wanted = self.families.get(node) or self._options.arrays
+        wanted = self.wants.get(node, _AS_SAVED).family or self._options.arrays
         if wanted is not None and self._survey.roles.get(node) is not Role.HOST:
             return wanted
         family = node.attrs.get("family", "")
-        family = family if registry.package_for(family) else node.type
+        is_known = isinstance(registry.BY_NAME.get(family), Leaf) or registry.package_for(family)
+        family = family if is_known else node.type
         own = registry.named(family)
         if isinstance(own, Leaf):
             return own
@@ -61,19 +43,18 @@ class ArrayReader:
 
     def _device(self, node: Node) -> str:
         survey, placement = self._survey, self._options.placement
-        if node in self.overrides and "device" in self.overrides[node]:
-            return str(self.overrides[node]["device"])
+        if known := self.wants.get(node, _AS_SAVED).device or self._devices.get(node):
+            return known
         if survey.roles.get(node) is Role.HOST:
             return CPU
         parameter, move = survey.parameters.get(node), None
-        is_placed = parameter in survey.arrays or parameter in self.overrides
+        is_placed = parameter in survey.arrays or parameter in self.wants
         if parameter and is_placed and parameter not in survey.parameters:
             move = parameter.device, self._device(parameter)
         device = placement.for_state(node.device, move, is_counter=node in survey.counters)
         every_path = [survey.arrays[node], *survey.more_paths.get(node, ())]
         device = device or placement.for_saved(node.device, every_path, node.nbytes)
-        self.overrides[node]["device"] = device  # a `map_location` function is asked only once
-        return device
+        return self._devices.setdefault(node, device)
 
     def spec(self, node: Node, leaf: Leaf) -> Spec:
         path, attrs = self._survey.arrays[node], node.attrs
@@ -89,8 +70,9 @@ class ArrayReader:
         device = self._device(node) if leaf.mutable else leaf.default_device
         if not leaf.mutable and device != CPU:
             device = self._options.placement.asked_for(node.device, [path], node.nbytes) or device
-        spec = Spec(dtype, node.shape, device, strides, None, offset)
-        spec = spec._replace(**self.overrides.get(node, {}))
+        want = self.wants.get(node, _AS_SAVED)
+        own = strides if want.strides is None else want.strides or None
+        spec = Spec(want.dtype or dtype, node.shape, want.device or device, own, None, offset)
         if "storage" not in attrs or spec.strides != strides:
             return spec._replace(offset=0)
         # Arrays that are converted from different dtypes no longer overlap.
@@ -106,8 +88,7 @@ class ArrayReader:
             *survey.roles,
             *survey.more_paths,
             *survey.parameters,
-            *self.overrides,
-            *self.families,
+            *self.wants,
             *self.loaded,
             *without,
         }

@@ -11,6 +11,7 @@ from .kind import Unstorable
 # What says nothing about the node that was being decoded, or has named it already.
 PASSED_ON = (Error, OSError, RecursionError, MemoryError, Warning)
 WITHOUT_LIBRARY = 'read the values with load(f, arrays="numpy", rebuild=False)'
+AS_TENSOR = 'load it with arrays="torch"'
 _AS_DATA = "pass rebuild=False to `load` without `trusted`"  # a trusted class is rebuilt even so
 
 
@@ -21,7 +22,7 @@ def _shown(path: str) -> str:
 def cannot_load(path: str, why: str, remedy: str = "") -> Error:
     remedy += ", or " if remedy else ""
     return UnsupportedError(
-        f"cannot load {_shown(path)}: {why}; {remedy}leave it out with `select`"
+        f"cannot load {_shown(path)}: {why}", f"{remedy}leave it out with `select`"
     )
 
 
@@ -29,7 +30,7 @@ def cannot_rebuild(path: str, why: str, remedy: str = "", *, has_class: bool = T
     as_data = f"{_AS_DATA}, " if has_class else ""
     remedy = remedy or "build the objects yourself and fill them with `restore`"
     return UnsupportedError(
-        f"cannot rebuild {_shown(path)}: {why}; {remedy}, {as_data}or leave it out with `select`"
+        f"cannot rebuild {_shown(path)}: {why}", f"{remedy}, {as_data}or leave it out with `select`"
     )
 
 
@@ -51,8 +52,8 @@ def unknown_type(kind: str, path: str) -> Error:
     if package := registry.package_for(kind):
         return registry.not_installed(f"the {kind} at {_shown(path)}", package, WITHOUT_LIBRARY)
     return UnsupportedError(
-        f"{_shown(path)} has the unknown type {kind!r}; upgrade portackpt, or leave it out with "
-        "`select`"
+        f"{_shown(path)} has the unknown type {kind!r}",
+        "upgrade portackpt, or leave it out with `select`",
     )
 
 
@@ -61,5 +62,5 @@ def other_kind(name: str, saved_as: str, path: str) -> Error:
     if saved_as == "registered":
         remedy = "call portackpt.register for it first"
     return UnsupportedError(
-        f"{_shown(path)} was saved as {saved_as!r}, which {name} is not in this process; {remedy}"
+        f"{_shown(path)} was saved as {saved_as!r}, which {name} is not in this process", remedy
     )

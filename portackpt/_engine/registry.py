@@ -7,11 +7,13 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from .._errors import UnsupportedError
-from .kind import Kind
-from .leaf import Leaf
+from .._file.entry import Entry
+from .._file.node import Node
+from .kind import Kind, Value
+from .leaf import HasDevices, Leaf
 
 # Given a class and the kind that earlier rules chose, a rule keeps that or chooses another.
 Rule = Callable[[type, Kind], Kind]
@@ -39,6 +41,7 @@ def add_backend(package: str, module: str, types: Iterable[str] = ()) -> None:
 
 
 def add(kinds: Iterable[Kind], rule: Rule | None = None) -> None:
+    """Each kind gets its `name` and exactly its `base`. A `rule` can give it other classes too."""
     for kind in kinds:
         BY_NAME.setdefault(kind.name, kind)
         if kind.base:
@@ -74,6 +77,25 @@ def named(saved_type: str) -> Kind | None:
     return BY_NAME.get(saved_type)
 
 
+def is_stateful(node: Node | None) -> bool:
+    kind = named(node.type) if node and node.children is not None else None
+    return kind is not None and kind.stateful
+
+
+def is_unit(entry: Entry) -> bool:
+    """Whether it is matched, and renamed, only as a whole."""
+    node = entry.contents.node if entry.type == "stateful" else entry.node
+    if node is None or node.is_leaf:
+        return node is not None
+    kind = named(node.type)
+    return (
+        kind is None
+        or kind.opaque
+        or isinstance(kind, Value)
+        or (kind.stateful and kind.name not in ("module", "stateful"))
+    )
+
+
 def lacking(package: str | None) -> bool:
     """Whether this is a backend's library, and is not installed."""
     if package not in _BACKEND_OF_PACKAGE or sys.modules.get(package):
@@ -93,6 +115,11 @@ def leaf(saved_type: str, what: str, otherwise: str = "") -> Leaf:
     return found
 
 
+def with_devices(what: str, otherwise: str = "") -> HasDevices:
+    """torch's family, for whatever needs to know about devices."""
+    return cast(HasDevices, leaf("tensor", what, otherwise))
+
+
 def not_installed(what: str, package: str | None, otherwise: str = "") -> UnsupportedError:
     remedy = f"install it, or {otherwise}" if otherwise else "install it"
-    return UnsupportedError(f"{what} needs {package}, which is not installed; {remedy}")
+    return UnsupportedError(f"{what} needs {package}, which is not installed", remedy)

@@ -1,65 +1,15 @@
-"""Places in the target: what is there, and how to put something else there."""
+"""`Site`: an object of the target, with what the file has for it and how it is held."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from .._file import paths
 from .._file.entry import Entry
+from .capabilities import side_attributes
 from .kind import Kind
-
-
-class Slot:
-    """A key of a holder that may be changed, or else of the container in the slot `parent`.
-
-    A slot does not hold its value, so an old array is freed as soon as it is taken out.
-    """
-
-    __slots__ = ("aliases", "depth", "holder", "key", "kind", "parent")
-
-    def __init__(
-        self, kind: Kind, key: Any, holder: Any = None, parent: Slot | None = None
-    ) -> None:
-        self.kind, self.key, self.holder, self.parent = kind, key, holder, parent
-        self.depth: int = parent.depth + 1 if parent else 0
-        self.aliases: list[Slot] = []  # those that have the same object, and get the same new one
-
-    @property
-    def anchor(self) -> Slot:
-        return self.parent.anchor if self.parent else self
-
-    @property
-    def place(self) -> tuple[Any, ...]:
-        """Equal for slots that lead to the same value in the same way."""
-        return (self.parent.place if self.parent else id(self.holder)), self.key
-
-    def get(self) -> Any:
-        return self.kind.get(self.parent.get() if self.parent else self.holder, self.key)
-
-
-def put_all(changes: Iterable[tuple[Slot, Any]]) -> None:
-    """A container that may not be changed is replaced by a changed copy."""
-    pending: defaultdict[int, list[tuple[Slot, Any]]] = defaultdict(list)
-
-    def add(slot: Slot, value: Any) -> None:
-        for each in (slot, *slot.aliases):
-            pending[each.depth].append((each, value))
-
-    for change in changes:
-        add(*change)
-    while pending:
-        by_parent: defaultdict[tuple[Slot, Kind], dict[Any, Any]] = defaultdict(dict)
-        for slot, value in pending.pop(max(pending)):
-            if slot.get() is value:
-                continue
-            if slot.parent is None:
-                slot.kind.put(slot.holder, slot.key, value)
-            else:
-                by_parent[slot.parent, slot.kind][slot.key] = value
-        for (parent, kind), items in by_parent.items():
-            add(parent, kind.replaced(parent.get(), items))
+from .slot import Slot
 
 
 class HeldAs(Protocol):
@@ -88,9 +38,19 @@ class HeldAs(Protocol):
         """Whether the constructor uses one of these names to make it."""
 
 
-class Site(NamedTuple):
-    """An object of the target, with what the file has for it."""
+class HasAttributes(Kind):
+    """Its children are attributes, so its class's code has a say in how they are restored."""
 
+    def is_transparent(self, obj: Any) -> bool:
+        """Whether its children count as given by the caller if it was, as a container's do."""
+        raise NotImplementedError
+
+    def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
+        """The attribute in which a child lies, given the one in which `obj` does."""
+        return outer
+
+
+class Site(NamedTuple):
     obj: Any
     path: str
     slot: Slot | None  # None if nothing else can be put in its place
@@ -113,7 +73,7 @@ class Site(NamedTuple):
         if not (kind.mutable and kind.is_container):
             return kind.mutable
         is_own = self.is_given or bool(self.held_as and not self.is_item and self.held_as.is_kept)
-        attributes = kind.side_attributes(self.obj) if kind.class_of(self.obj) else None
+        attributes = side_attributes(kind, self.obj) if kind.class_of(self.obj) else None
         is_object = bool(attributes) and attributes is not self.obj
         return self.slot is None or is_object or (is_own and not self.is_value)
 
@@ -124,11 +84,13 @@ class Site(NamedTuple):
             slot = Slot(kind, key, self.obj)
         elif self.slot is not None and (is_value or not self.is_given):
             slot = Slot(kind, key, parent=self.slot)
-        elif (outer := self.slot or self.last_resort) and not kind.side_attributes(self.obj):
+        elif (outer := self.slot or self.last_resort) and not side_attributes(kind, self.obj):
             last_resort = Slot(kind, key, parent=outer)
         path, above = paths.join(self.path, name), self.entry or self.above
-        is_given = self.is_given and kind.is_transparent(self.obj)
-        held_as = kind.held_as(self.obj, key, self.held_as)
+        is_given, held_as = self.is_given and kind.is_container, self.held_as
+        if isinstance(kind, HasAttributes):
+            is_given = self.is_given and kind.is_transparent(self.obj)
+            held_as = kind.held_as(self.obj, key, held_as)
         is_item = kind.is_container and (self.is_item or kind.sequence or not is_given)
         return Site(
             obj,

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container
 
 from .._file import paths
 from .._file.entry import Entry
@@ -13,7 +12,6 @@ from .._file.limits import Budget
 from .._file.node import (
     ATTRIBUTES,
     INFO,
-    KEYS,
     MEMBER_LISTS,
     METADATA,
     OBJECT,
@@ -27,7 +25,8 @@ from .._file.node import (
 )
 from .._file.selection import Subset
 from . import refusals, registry
-from .kind import Role
+from .kind import Kind, Role
+from .options import Options
 
 # Reserved children whose contents go into the object, rather than they themselves.
 _COPIED = (
@@ -37,24 +36,12 @@ _COPIED = (
 _READ_AT_EACH_LINK = ("reference", "callable", "device")
 
 
-class Existing(NamedTuple):
-    """Saved objects that the target has its own of, so that they are not made again."""
+class Surveys(Kind):
+    """It looks at a saved group before anything is read, to refuse it or to give it a role."""
 
-    objects: Mapping[Node, Any] = {}  # modules, optimizers and the like
-    keys: Mapping[Node, Any] = {}  # arrays, where they are the keys of a dict
-    parameters: Mapping[Node, Any] = {}  # arrays, anywhere
-
-    def find(self, node: Node, record: Node | None, path: str) -> Node | None:
-        """The node under which one of the mappings has it."""
-        identity = node if record is None or node.type == "unsupported" else record  # a stand-in
-        if identity in self.objects or identity in self.parameters:
-            return identity
-        return node if node in self.keys and f"{KEYS}/" in path else None
-
-    def get(self, found: Node) -> Any:
-        return next(
-            table[found] for table in (self.objects, self.parameters, self.keys) if found in table
-        )
+    def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        """The role of the arrays in the group. It may tell `survey` more about them."""
+        raise NotImplementedError
 
 
 def is_rebuilt(node: Node, rebuild: bool) -> bool:
@@ -63,8 +50,9 @@ def is_rebuilt(node: Node, rebuild: bool) -> bool:
 
 
 class Survey:
-    def __init__(self, file: File, existing: Existing | None, *, rebuild: bool) -> None:
-        self.file, self._existing, self.rebuild = file, existing, rebuild
+    def __init__(self, file: File, options: Options) -> None:
+        self.file, self.options = file, options
+        self._existing, self.rebuild = options.existing, options.rebuild
         self.arrays: dict[Node, str] = {}  # the datasets of arrays, each with its first path
         self.more_paths: dict[Node, list[str]] = {}  # it has each array that is reached again
         self.roles: dict[Node, Role] = {}
@@ -120,7 +108,9 @@ class Survey:
             self.shared_groups.add(node)
             if not visible:
                 return
-        role = max(role, kind.survey(self, whole, path)) if kind else role
+        if kind is not None:
+            own = kind.survey(self, whole, path) if isinstance(kind, Surveys) else kind.role
+            role = max(role, own)
         is_state = kind is not None and kind.shows_state
         reserved, skipped = self._other_children(node, path, is_state and node.type == whole.type)
         prefix = f"{path}/" if path else ""

@@ -12,8 +12,10 @@ from typing import Any
 
 from .._errors import UnsupportedError, UntrustedError
 from .._file import paths
+from .._file.node import Node
 from . import refusals, registry
-from .kind import Unstorable
+from .kind import Kind, Unstorable
+from .walk import walk
 
 Trusted = Iterable[object] | str | type
 
@@ -21,15 +23,15 @@ _NAME_IT = "use a function that is defined at the top of a module"
 
 
 class DefaultList:
-    """What a file may name without `trusted`. No prefix admits anything."""
+    """What a file may name without `trusted`. No prefix allows anything."""
 
     def __init__(self) -> None:
         self.homes: dict[str, str] = {}  # by name: "module:attribute"
         self.never_called: tuple[str, ...] = ()  # prefixes of what may only be rebuilt
-        self.closed: tuple[str, ...] = ()  # packages that admit nothing when they are trusted
+        self.closed: tuple[str, ...] = ()  # packages that allow nothing when they are trusted
         self._names: dict[str, dict[int, str]] = {}  # by package, then by the object's id
 
-    def admits(self, name: str, *, as_value: bool) -> bool:
+    def allows(self, name: str, *, as_value: bool) -> bool:
         return name in self.homes and not (as_value and name.startswith(self.never_called))
 
     def find(self, name: str) -> Any:
@@ -102,11 +104,12 @@ def _is_nameable(obj: object) -> bool:
     return callable(obj) and hasattr(obj, "__qualname__")
 
 
-def _package_admits(found: Any, name: str) -> bool:
+def _package_allows(found: Any, name: str) -> bool:
     if not isinstance(found, type) or full_name(found) != name:
         return False
     return (
-        registry.kind_of_class(found).comes_with_package(found)
+        registry.kind_of_class(found).trusted_with_package
+        or (issubclass(found, tuple) and hasattr(found, "_fields"))
         or dataclasses.is_dataclass(found)
         or found in registry.REGISTERED
     )
@@ -123,6 +126,14 @@ def as_list(trusted: Trusted) -> list[Any]:
     return list(trusted)
 
 
+class NeedsClasses(Kind):
+    """An object of this kind is rebuilt with more classes than its own."""
+
+    def allow_classes(self, trust: Trust, obj: Any) -> None:
+        """The target holds `obj`, so let a file name those others too."""
+        raise NotImplementedError
+
+
 class Trust:
     """The default list plus the caller's `trusted`."""
 
@@ -131,6 +142,7 @@ class Trust:
     ) -> None:
         """`instead` tells the caller how to do without what is not trusted."""
         self._instead = instead
+        self.vouched: set[Node] = set()  # saved configs that can run only what the target's can
         self._held: dict[str, type] = {}
         self._later: dict[type, Callable[[type], Iterable[type]]] = {}
         self._objects: dict[str, Any] = {}
@@ -146,10 +158,22 @@ class Trust:
                     f"`trusted` takes classes, functions, full names and packages, not {entry!r}"
                 )
 
-    def admit(self, cls: type) -> None:
+    def allow(self, cls: type) -> None:
         """A class that the target holds. Like one from a trusted package, it is only rebuilt."""
         if _package(name := full_name(cls)) not in DEFAULT.closed:
             self._held.update(dict.fromkeys((name, f"__main__.{cls.__qualname__}"), cls))
+
+    def allow_like(self, kind: Kind, obj: Any) -> None:
+        """The target holds `obj`, so let a file name the classes that its like is rebuilt with."""
+        if cls := kind.class_of(obj):
+            self.allow(cls)
+        if isinstance(kind, NeedsClasses):
+            kind.allow_classes(self, obj)
+
+    def allow_all(self, root: Any) -> None:
+        """The same for each object in a tree."""
+        for _, obj, kind, _ in walk(root):
+            self.allow_like(kind, obj)
 
     def allow_later(self, cls: type, others: Callable[[type], Iterable[type]]) -> None:
         """For the classes that go with `cls`, which take time to find and which few files name."""
@@ -166,20 +190,20 @@ class Trust:
             outer, others = self._later.popitem()
             for cls in others(outer):
                 if full_name(cls) not in self._held:
-                    self.admit(cls)
+                    self.allow(cls)
         return self._held.get(name)
 
     def _resolve(self, name: str, as_value: bool) -> Any:
         if name in self._objects:
             return self._objects[name]
-        if DEFAULT.admits(name, as_value=as_value):
+        if DEFAULT.allows(name, as_value=as_value):
             return DEFAULT.find(name)
         if name in self._names:
             found = _find(name, may_import=True)
             return found if _is_nameable(found) else None
         if not as_value and self._in_trusted_package(name):
             found = _find(name, may_import=True)
-            if _package_admits(found, name):
+            if _package_allows(found, name):
                 return found
         return self._by_shorter_name(name) or self._from_script(name)
 
@@ -202,9 +226,9 @@ class Trust:
         is_open = _package(name) not in DEFAULT.closed
         return is_open and any(name.startswith(f"{package}.") for package in self._names)
 
-    def _would_admit(self, name: str, as_value: bool) -> bool:
+    def _would_allow(self, name: str, as_value: bool) -> bool:
         """For a name that was not found: whether it is absent, rather than not trusted."""
-        if DEFAULT.admits(name, as_value=as_value) or name in self._names:
+        if DEFAULT.allows(name, as_value=as_value) or name in self._names:
             return True
         in_package = not as_value and self._in_trusted_package(name)
         return in_package and _find(name, may_import=False) is None
@@ -218,17 +242,19 @@ class Trust:
                 if registry.lacking(_package(name)):
                     what = f"rebuilding {paths.shown(path)}"
                     raise registry.not_installed(what, _package(name), refusals.WITHOUT_LIBRARY)
-                lacking = absent if self._would_admit(name, as_value) else untrusted
+                lacking = absent if self._would_allow(name, as_value) else untrusted
                 lacking.setdefault(name, paths.shown(path))
         if untrusted:
             name, path = next(iter(untrusted.items()))
             raise UntrustedError(
                 f"rebuilding needs classes or functions that are not trusted, such as {name!r} at "
-                f"{path}; if you trust them, pass trusted={sorted(untrusted)!r}, or {self._instead}"
+                f"{path}",
+                f"if you trust them, pass trusted={sorted(untrusted)!r}, or {self._instead}",
             )
         if absent:
             name, path = next(iter(absent.items()))
             raise UnsupportedError(
-                f"{path} needs {name!r}, which cannot be imported here; install its package, pass "
-                "the object itself in `trusted`, or build the object yourself and use `restore`"
+                f"{path} needs {name!r}, which cannot be imported here",
+                "install its package, pass the object itself in `trusted`, or build the object "
+                "yourself and use `restore`",
             )

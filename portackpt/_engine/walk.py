@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._file import atoms, paths
-from .kind import Atom, Kind, Parts
-from .leaf import Leaf
+from .capabilities import Refers, Unwraps
+from .kind import Atom, Kind, link_names
+from .leaf import Leaf, Trainable, is_trained
 from .registry import kind_of
-from .trust import Trust
 
 
 class Visit(NamedTuple):
@@ -38,7 +38,7 @@ def walk(root: Any, path: str = "", enters: Callable[[Any], bool] | None = None)
             above.remove(id(obj))
             continue
         kind = kind_of(obj)
-        obj = kind.unwrap(obj)
+        obj = kind.unwrap(obj) if isinstance(kind, Unwraps) else obj
         if isinstance(kind, Atom) or id(obj) in above or (id(obj) in seen and not is_owned):
             continue
         seen[id(obj)] = obj
@@ -47,26 +47,23 @@ def walk(root: Any, path: str = "", enters: Callable[[Any], bool] | None = None)
         if all(type(child) in atoms.ENCODERS for _, child in children):
             continue
         owned: list[tuple[str | None, Any]] = []
-        for name, (key, child) in zip(kind.names([k for k, _ in children]), children, strict=True):
+        names = link_names(kind, [key for key, _ in children])
+        for name, (key, child) in zip(names, children, strict=True):
             if type(child) not in atoms.ENCODERS:
-                (owned if kind.owns(obj, key) else referred).append((paths.join(here, name), child))
+                is_referred = isinstance(kind, Refers) and not kind.owns(obj, key)
+                (referred if is_referred else owned).append((paths.join(here, name), child))
         above.add(id(obj))
         stack += [(None, obj), *reversed(owned)]
 
 
-def is_filled(kind: Kind) -> bool:
-    """Whether these are arrays that `restore` fills in place."""
-    return isinstance(kind, Leaf) and kind.mutable
-
-
 def has_identity(kind: Kind) -> bool:
     """Or else Python may share such an object between places that have nothing in common."""
-    return isinstance(kind, Leaf) or kind.is_stored_once(Parts({}, {}))
+    return isinstance(kind, Leaf) or kind.mutable or kind.is_shared
 
 
 def arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
-    """Those that are filled in place and have a device."""
-    return ((visit.path, visit.obj) for visit in walk(root) if is_filled(visit.kind))
+    """Those that are `Trainable`, with their paths."""
+    return ((v.path, v.obj) for v in walk(root) if isinstance(v.kind, Trainable))
 
 
 def distinct_arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
@@ -76,7 +73,7 @@ def distinct_arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
     def is_new(obj: Any) -> bool:
         return id(obj) not in entered and entered.setdefault(id(obj), obj) is obj
 
-    return ((visit.path, visit.obj) for visit in walk(root, "", is_new) if is_filled(visit.kind))
+    return ((v.path, v.obj) for v in walk(root, "", is_new) if isinstance(v.kind, Trainable))
 
 
 def holds_state(obj: Any) -> bool:
@@ -90,15 +87,7 @@ def holds_immutable_state(obj: Any) -> bool:
 
 def holds_only_data(obj: Any) -> bool:
     """Whether it holds nothing that others are bound to, so that it could be made anew."""
-    return not any(
-        kind.is_trained(each) if isinstance(kind, Leaf) else kind.stateful
-        for _, each, kind, _ in walk(obj)
-    )
-
-
-def admit_all(allowed: Trust, root: Any) -> None:
-    for _, obj, kind, _ in walk(root):
-        kind.admit(allowed, obj)
+    return not any(kind.stateful or is_trained(kind, each) for _, each, kind, _ in walk(obj))
 
 
 def substitute(root: Any, replacements: dict[int, Any]) -> Any:

@@ -6,13 +6,13 @@ from unittest import mock
 
 from portackpt._backends.numpy import arrays, views
 from portackpt._backends.torch import layout, reading
-from portackpt._engine import decode, plan
+from portackpt._engine import decode, execution
 from portackpt._file import file, ranges
 
 VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test starts
 
 _LEAST = [
-    (plan, "SPARE_BYTES", 0),
+    (execution, "SPARE_BYTES", 0),
     (decode, "_SHORT", 0),
     (layout, "_HUGE_PAGE", 0),
     # These are the sizes of pieces, which cannot be zero.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +12,16 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 
 from ..._engine import refusals
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder
+from ..._engine.fitting import can_take, rejection
 from ..._engine.kind import Unstorable
 from ..._engine.leaf import CPU, META, Leaf, Memory, Spec
-from ..._engine.match import Matcher
+from ..._engine.overflow import Conversion
+from ..._engine.placement import Want
+from ..._engine.plan import NO_WANTS, Converter, Wants
+from ..._engine.planner import Matches, Planner
 from ..._engine.site import Site
 from ..._errors import DeviceError
 from ..._file import dtypes
-from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import Node
 from ..._file.writer import InMemory, Streamed
@@ -99,15 +101,25 @@ def _is_optimizer_state(site: Site) -> bool:
     return False
 
 
-class Arrays(Leaf):
-    name = "jax"
-    mutable = False
+@dataclasses.dataclass(eq=False)
+class _Put(Converter):
+    dtype: str
+    where: Any
+    attrs: Mapping[str, Any]
+
+    def convert(self, saved: Any) -> Any:
+        values = np.asarray(jax.random.key_data(saved) if "key_impl" in self.attrs else saved)
+        return _put(values.astype(dtypes.to_numpy(self.dtype), copy=False), self.where, self.attrs)
+
+
+class Arrays(Leaf, Matches):
+    name, library = "jax", "JAX"
     default_device = "default"
 
     def class_of(self, obj: Any) -> type | None:
         return None
 
-    def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
+    def store(self, obj: Any) -> Node:
         _check_storable(obj)
         attrs: dict[str, Any] = {"family": self.name}
         array = obj
@@ -124,8 +136,7 @@ class Arrays(Leaf):
             view = np.asarray(array.addressable_data(0), order="C")
             data = InMemory(view.ctypes.data, view)
         nbytes = array.size * array.dtype.itemsize
-        node = Node(attrs, None, array.dtype.name, array.shape, nbytes, data)
-        return encoder.remember(obj, node, path)
+        return Node(attrs, None, array.dtype.name, array.shape, nbytes, data)
 
     def read(
         self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
@@ -162,11 +173,8 @@ class Arrays(Leaf):
             return jax.local_devices(backend=platform)[int(index or 0)]
         except (RuntimeError, IndexError) as error:
             raise DeviceError(
-                f"JAX has no device {name!r} here; ask for one that it has, such as 'cpu'"
+                f"JAX has no device {name!r} here", "ask for one that it has, such as 'cpu'"
             ) from error
-
-    def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        return numpy_arrays.loaded(decoder, entry, "JAX")
 
     def spec(self, array: Any) -> Spec:
         data = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array
@@ -177,55 +185,33 @@ class Arrays(Leaf):
         return (f"{impl} keys in " if impl else "") + super().describe(array)
 
     def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
-        dtype, shape = self.spec(array)[:2]
-        return (
-            node.children is None
-            and node.type in ("tensor", "ndarray")
-            and dtypes.to_numpy(node.dtype) is not None
-            and dtypes.keeps_kind(node.dtype, dtype)
-            and node.attrs.get("key_impl") == _key_impl(array)
-            and (any_shape or node.shape == shape)
-        )
+        fits = super().fits(node, array, any_shape=any_shape)
+        return fits and node.attrs.get("key_impl") == _key_impl(array)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry, array = site.entry, site.obj
         if entry is None:
-            if not site.as_attribute:
-                matcher.findings.missing(site.path, site.above)
+            planner.assign(self, site)
         elif entry.type in _NUMBERS and self._takes_number(entry.stored, array):
-            self._replace(matcher, site, entry.stored)
-        elif not matcher.arrays.can_take(self, entry.node, array):
-            matcher.arrays.reject(self, site)
+            self._replace(planner, site, entry.stored, NO_WANTS)
+        elif can_take(planner, self, entry.node, array):
+            self._replace(planner, site, entry.stored, {entry.stored: Want(CPU, self)})
         else:
-            node, reader = entry.stored, matcher.plan.values.arrays
-            reader.families[node], reader.overrides[node]["device"] = self, CPU
-            self._replace(matcher, site, node)
+            planner.report(rejection(self, site))
 
-    def _replace(self, matcher: Matcher, site: Site, node: Node) -> None:
-        dtype = self.spec(site.obj).dtype
+    def _replace(self, planner: Planner, site: Site, node: Node, wants: Wants) -> None:
+        """The new array is like the old one. It is committed to its devices only if that was."""
+        array, dtype = site.obj, self.spec(site.obj).dtype
         if node.is_dense and "float" in node.dtype and _is_optimizer_state(site):
             dtype = node.dtype
-        matcher.arrays.convert(node, dtype, site.path)
-        matcher.replace(site, self._converter(node, site.obj, dtype))
+        where = array.sharding if getattr(array, "committed", True) else None
+        attrs = {"weak_type": 1} if node.type in ("int", "float", "complex") else node.attrs
+        planner.add(Conversion(node, dtype, site.path))
+        planner.replace(site, _Put(dtype, where, attrs), wants)
 
     def _takes_number(self, node: Node, array: Any) -> bool:
         """A counter is a Python number until its first jitted step."""
         return self.fits(Node({}, None, node.dtype, node.shape), array)
-
-    def _converter(self, node: Node, array: Any, dtype: str) -> Callable[[Any], Any]:
-        """The new array is like the old one. It is committed to its devices only if that was."""
-        is_committed = getattr(array, "committed", True)
-        where = array.sharding if is_committed else None
-        attrs = {"weak_type": 1} if node.type in ("int", "float", "complex") else node.attrs
-
-        def convert(saved: Any) -> Any:
-            values = np.asarray(jax.random.key_data(saved) if "key_impl" in attrs else saved)
-            return _put(values.astype(dtypes.to_numpy(dtype), copy=False), where, attrs)
-
-        return convert
-
-    def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
-        """This is asked only of arrays that load code may have changed, which these cannot be."""
 
     def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
         """They never change, but a step may donate them."""

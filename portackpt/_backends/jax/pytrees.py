@@ -8,25 +8,30 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from jax import tree_util
-from jax._src.tree_util import _registry
 
 from ..._engine import registry, trust
-from ..._engine.coverage import is_unit
-from ..._engine.encode import Encoder, Markers
-from ..._engine.findings import TAKE_SHAPE, describe
+from ..._engine.capabilities import ReadsOtherTypes
+from ..._engine.encode import Encoder, Encodes, Markers
+from ..._engine.findings import TAKE_SHAPE, Kept, Lost, Refusal, describe, mismatch
 from ..._engine.kind import Kind, Parts, Unstorable
 from ..._engine.leaf import Leaf
-from ..._engine.match import Matcher
-from ..._engine.site import Site
+from ..._engine.planner import Child, Matches, Planner
+from ..._engine.registry import is_unit
+from ..._engine.site import HasAttributes, Site
 from ..._engine.walk import holds_state, walk
 from ..._errors import warn
 from ..._file import paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node, holds_arrays
+from ..._report import Difference
 from ..python import context, objects
 from ..python.class_code import Attribute
 from .arrays import ARRAYS
+
+_WRAP_IT = (
+    "call restore(target := {'state': state}, f, rename={'': 'state'}) and take target['state']"
+)
 
 
 def _flatten(obj: Any) -> tuple[dict[Any, Any], Any]:
@@ -36,6 +41,16 @@ def _flatten(obj: Any) -> tuple[dict[Any, Any], Any]:
     if len(children) < len(list(pairs)):
         children = {str(number): child for number, (_, child) in enumerate(pairs)}
     return children, static
+
+
+def _unflatten(cls: type, static: Any, children: tuple[Any, ...]) -> Any:
+    """JAX's public way reads past the end of a dataclass's static data, which a file can cut short.
+
+    Only this needs JAX's private registry, so a JAX without it can still save.
+    """
+    from jax._src.tree_util import _registry
+
+    return _registry[cls].from_iter(static, children)
 
 
 def _label(key: Any) -> Any:
@@ -53,24 +68,21 @@ class _Examined(threading.local):
 _examined = _Examined()
 
 
-def _compare(matcher: Matcher, entry: Entry, own: Any, path: str) -> None:
-    for difference in context.differences(entry, own, path):
-        matcher.findings.differs(*difference)
+def _differences(entry: Entry, own: Any, path: str) -> list[Difference]:
+    return [Difference(*each) for each in context.differences(entry, own, path)]
 
 
-def _compare_static(matcher: Matcher, saved: Entry, site: Site) -> None:
+def _compare_static(planner: Planner, saved: Entry, site: Site) -> None:
     """Static fields stay the target's, which would start a counter among them over."""
-    children, static = _flatten(site.obj)
-    path, before = paths.join(site.path, CONTEXT), len(matcher.findings.report.differences)
-    is_excluded = matcher.findings.excludes(path)
-    _compare(matcher, saved, static, path)
-    if is_excluded or matcher.keeps_attributes or not matcher.findings.report.differences[before:]:
+    (children, static), path = _flatten(site.obj), paths.join(site.path, CONTEXT)
+    planner.report(*(found := _differences(saved, static, path)))
+    if not found or planner.request.excludes(path) or planner.request.keeps_attributes:
         return
     for name, value in objects.own_attributes(site.obj).items():
         is_static_number = type(value) in (int, float, bool) and name not in children
         if is_static_number and Attribute(site.obj, name).is_updated:
             remedy = f"its methods update the static field {name!r}, so keep that in an array"
-            matcher.findings.lost(path, "one set of static fields", "another", remedy)
+            planner.report(Lost(path, "one set of static fields", "another", remedy))
 
 
 def _attribute_for(obj: Any, key: Any, child: Any) -> str | None:
@@ -117,12 +129,13 @@ def _warn_of_other_arrays(obj: Any, children: dict[Any, Any], path: str) -> None
             )
 
 
-class Pytree(Kind):
+class Pytree(Encodes, Matches, HasAttributes, ReadsOtherTypes):
     """One that is immutable. `restore` rebuilds it inside whatever holds it."""
 
     name = "pytree"
     is_container = True
     is_matched = True
+    trusted_with_package = True
     mutable = False
 
     def narrow(self, obj: Any) -> Kind:
@@ -150,18 +163,14 @@ class Pytree(Kind):
         return _flatten(obj)[0][key]
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        # Not PyTreeDef.unflatten, which reads past the end of a dataclass's static data.
-        made = _registry[cls].from_iter(parts.extras["context"], tuple(parts.items.values()))
+        made = _unflatten(cls, parts.extras["context"], tuple(parts.items.values()))
         if list(_flatten(made)[0]) != list(parts.items):
             raise Unstorable(f"a {cls.__name__} of other children than that class now has")
         return made
 
     def builder_for(self, node: Node) -> Kind | None:
         """An instance that held no JAX array, or whose class was not registered, is an `object`."""
-        return super().builder_for(node) or objects.OBJECT.builder_for(node)
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
+        return objects.OBJECT if node.type == "object" else None
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         children, static = _flatten(obj)
@@ -171,45 +180,34 @@ class Pytree(Kind):
         context.add_later(encoder, node, static, path)
         return node
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry = site.entry
         if entry and entry.type == "object":
-            objects.OBJECT.match(matcher, site)
+            objects.OBJECT.match(planner, site)
         elif entry and is_unit(entry):
-            matcher.mismatched(site, describe_node(entry.node))
+            planner.report(mismatch(site, describe_node(entry.node)))
         elif site.slot is None and not self.mutable and _flatten(site.obj)[0]:
-            matcher.coverage.excuse(entry)
-            how = (
-                "hold it in a list"
-                if site.path
-                else (
-                    "call restore(target := {'state': state}, f, rename={'': 'state'}) and take "
-                    "target['state']"
-                )
-            )
-            matcher.findings.refuse(
+            problem = (
                 f"{paths.shown(site.path)} is {describe(site.obj)}, which is immutable and in "
-                f"nothing that could take a new one; {how}"
+                "nothing that could take a new one"
             )
+            planner.report(Refusal(problem, "hold it in a list" if site.path else _WRAP_IT, entry))
         else:
             is_twin = entry is not None and entry.class_name == trust.full_name(type(site.obj))
             if entry and is_twin and (saved := entry.link(CONTEXT)):
-                _compare_static(matcher, saved, site)
-            matcher.enter(self, site)
+                _compare_static(planner, saved, site)
+            planner.enter(self, site)
 
-    def pair_children(
-        self, matcher: Matcher, site: Site
-    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
-        for name, key, child, found in super().pair_children(matcher, site):
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
+        for name, key, child, found in super().pair_children(planner, site):
             # An NNX state has integer keys where its module has positions.
             entry = found or (site.entry.child(f"@{name}") if site.entry else None)
             below = site.child(self, name, key, child, entry)
             is_state = entry is not None and holds_arrays(entry.stored)
-            if entry and child is None and is_state and not matcher.takes_attributes:
-                matcher.mismatched(below, describe_node(entry.node), remedy=TAKE_SHAPE)
+            if entry and child is None and is_state and not planner.request.takes_attributes:
+                planner.report(mismatch(below, describe_node(entry.node), remedy=TAKE_SHAPE))
             elif entry and callable(child) and not (is_state or holds_state(child)):
-                matcher.coverage.excuse(entry)
-                _compare(matcher, entry, child, below.path)
+                planner.report(Kept(entry), *_differences(entry, child, below.path))
             elif entry or not tree_util.is_tree_node(type(child)) or tree_util.tree_leaves(child):
                 yield name, key, child, entry
 

@@ -11,11 +11,14 @@ import numpy as np
 
 from ... import _core
 from ..._engine import refusals
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder
+from ..._engine.decode import Decoder, Decodes
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.findings import tied
+from ..._engine.fitting import rejection
 from ..._engine.kind import Kind, Parts, Unstorable, Value
-from ..._engine.leaf import Fill, Leaf, Memory, Spec
-from ..._engine.match import Matcher
+from ..._engine.leaf import Memory, Spec
+from ..._engine.plan import Fill
+from ..._engine.planner import FindsViews, Matches, Planner
 from ..._engine.site import Site
 from ..._file import atoms, dtypes
 from ..._file.entry import Entry
@@ -29,7 +32,6 @@ from .structs import OTHER
 Array = np.ndarray[Any, Any]
 
 PIECE_SIZE = 8 << 20
-_AS_TENSOR = 'load it with arrays="torch"'
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,7 +61,7 @@ def _checked_dtype(file: File, node: Node, name: str) -> np.dtype[Any]:
         return _dtype(name)
     except Unstorable as why:
         path = file.paths_of([node.id or 0])[0]
-        raise refusals.cannot_load(path, f"it is {why}", _AS_TENSOR) from None
+        raise refusals.cannot_load(path, f"it is {why}", refusals.AS_TENSOR) from None
 
 
 def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
@@ -74,16 +76,7 @@ def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
     return made
 
 
-def loaded(decoder: Decoder, entry: Entry, library: str) -> Any:
-    """The array that was read for a dataset. Only torch has sparse and quantized ones."""
-    node = entry.stored
-    if node.children is not None:
-        why = f"it is a {node.type} tensor, which {library} has no array for"
-        raise refusals.cannot_load(entry.path, why, _AS_TENSOR)
-    return decoder.arrays.loaded[node]
-
-
-class Scalar(Value):
+class Scalar(Value, Encodes, Decodes):
     name = "numpy_scalar"
 
     def narrow(self, obj: Any) -> Kind:
@@ -103,10 +96,9 @@ class Scalar(Value):
         return np.frombuffer(decoder.raw(node), _dtype(node.dtype)).reshape(node.shape).copy()[()]
 
 
-class Arrays(Leaf):
-    name = "ndarray"
+class Arrays(FindsViews, Encodes, Matches):
+    name, library = "ndarray", "NumPy"
     base = np.ndarray
-    mutable = False
     is_matched = False
 
     _IN_C_ORDER, _IN_F_ORDER = {"type": name}, {"type": name, "order": "F"}
@@ -135,9 +127,6 @@ class Arrays(Leaf):
         )
         return Node(attrs, None, dtype, array.shape, nbytes, data)
 
-    def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        return loaded(decoder, entry, "NumPy")
-
     def spec(self, array: Any) -> Spec:
         strides = (
             None if array.flags.c_contiguous else tuple(s // array.itemsize for s in array.strides)
@@ -151,12 +140,12 @@ class Arrays(Leaf):
         is_array = node.type in ("tensor", self.name, "numpy_scalar") and node.dtype != "string"
         return is_array and (any_shape or node.shape == array.shape)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         """One that the caller gave is filled if it can hold the saved values exactly."""
-        entry, array, arrays = site.entry, site.obj, matcher.arrays
+        entry, array, pair = site.entry, site.obj, planner.find(site.obj)
         node = entry.node if entry else None
         if node is None or not site.is_given:
-            arrays.match(self, site)
+            planner.assign(self, site)
             return
         saved = dtypes.to_numpy(node.dtype) if self.fits(node, array, any_shape=True) else None
         fits = saved is not None and node.shape == array.shape and _holds(array.dtype, saved)
@@ -165,27 +154,31 @@ class Arrays(Leaf):
         )
         is_fillable = array.flags.writeable and not (is_expanded and array.size)
         # One array at two paths may have been two when it was saved.
-        is_free = all(each.node is node for each in arrays.sources.get(id(array), ()))
+        is_free = all(each.node is node for each in pair.entries)
         if fits and is_free and is_fillable:
-            arrays.match(self, site)
-            arrays.parameters.setdefault(node, array)
+            planner.assign(self, site)
         elif fits and not is_free and site.slot is None and site.last_resort is None:
-            matcher.findings.tied(arrays.paths[id(array)][0], site.path)
-        elif fits or saved is None or site.is_item or not array.size or matcher.takes_attributes:
-            matcher.replace(site)
+            planner.report(tied(pair.paths[0], site.path))
+        elif (
+            fits
+            or saved is None
+            or site.is_item
+            or not array.size
+            or planner.request.takes_attributes
+        ):
+            planner.replace(site)
         else:  # the caller's other names for it would go stale
-            arrays.reject(self, site)
+            planner.report(rejection(self, site))
 
-    def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
-        views.check(matcher, self)
-        return fills
+    def find_views(
+        self, planner: Planner, fills: Sequence[Fill], replaced: Sequence[tuple[Node, Any]]
+    ) -> dict[Node, Any]:
+        return views.find(planner, self, fills, replaced)
 
-    def has_values(self, matcher: Matcher, entry: Entry, array: Any) -> bool:
-        if entry.stored.shape != array.shape or not self.fits(entry.stored, array):
-            return False
-        return bool(matcher.read_now(entry, self).astype(array.dtype).tobytes() == array.tobytes())
+    def equals(self, array: Any, saved: Any) -> bool:
+        return bool(saved.astype(array.dtype).tobytes() == array.tobytes())
 
-    def on_the_host(self, array: Any) -> Any:
+    def as_numpy(self, array: Any) -> Any:
         return array
 
     def is_finite(self, array: Any) -> bool:

@@ -1,4 +1,4 @@
-"""NumPy's dtypes, and the arrays that no dataset can hold, as records."""
+"""NumPy's dtypes, and the arrays that no dataset can hold, as groups of fields."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..._core import DTYPES, MAX_RANK
-from ..._engine import in_place
-from ..._engine.findings import TAKE_SHAPE
+from ..._engine.findings import TAKE_SHAPE, mismatch
 from ..._engine.kind import Parts, Unstorable
-from ..._engine.match import Matcher
+from ..._engine.planner import Matches, Planner
 from ..._engine.site import Site
 from ..._file import dtypes
 from ..python.values import Struct
@@ -145,22 +144,27 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
-class _Other(Struct):
-    def match(self, matcher: Matcher, site: Site) -> None:
+class _Other(Struct, Matches):
+    def match(self, planner: Planner, site: Site) -> None:
         """As for any array, except that strings are replaced by longer ones."""
         entry, array = site.entry, site.obj
         is_given = site.is_given and isinstance(array, np.ndarray) and array.flags.writeable
         if not (is_given and entry and entry.type == self.name):
-            matcher.replace(site)
+            planner.replace(site)
             return
-        dtype, shape = (matcher.read_now(e) if (e := entry.link(n)) else None for n in _FORM)
+        dtype, shape = (planner.read(e) if (e := entry.link(n)) else None for n in _FORM)
         if (dtype, shape) == (array.dtype, array.shape):
-            in_place.match(matcher, self, site)
-        elif site.is_item or not array.size or array.dtype.kind in "SU" or matcher.takes_attributes:
-            matcher.replace(site)
+            planner.assign(self, site)
+        elif (
+            site.is_item
+            or not array.size
+            or array.dtype.kind in "SU"
+            or planner.request.takes_attributes
+        ):
+            planner.replace(site)
         else:
             saved, own = f"{dtype}{shape}", f"{array.dtype}{array.shape}"
-            matcher.mismatched(site, saved, own, TAKE_SHAPE)
+            planner.report(mismatch(site, saved, own, TAKE_SHAPE))
 
     def assign(self, obj: Any, saved: Any) -> None:
         obj[...] = saved

@@ -6,13 +6,16 @@ overlapped when they were saved too, and they go on doing so.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from ..._engine import registry
-from ..._engine.leaf import Leaf
-from ..._engine.match import Matcher
+from ..._engine.findings import tied
+from ..._engine.leaf import Fillable
+from ..._engine.plan import Fill
+from ..._engine.planner import Planner
 from ..._file import dtypes
 from ..._file.node import Node
 from ..._file.pieces import pieces
@@ -35,27 +38,27 @@ class _Member(NamedTuple):
         return 0, start + below, start + above + values.itemsize
 
 
-def check(matcher: Matcher, numpy: Leaf) -> None:
-    fills = [fill for each in matcher.plan.fills.values() for fill in each]
-    arrays = [(fill.entry.stored, fill.array, fill.path) for fill in fills]
-    members = []
-    for node, array, path in (
-        *arrays,
-        *((node, array, None) for node, array in matcher.arrays.old),
-    ):
-        leaf: Any = registry.kind_of(array)
-        values = leaf.on_the_host(array) if numpy.fits(node, array) else None
+def find(
+    planner: Planner, numpy: Fillable, fills: Sequence[Fill], replaced: Sequence[tuple[Node, Any]]
+) -> dict[Node, Any]:
+    filled = ((fill.entry.stored, fill.array, fill.path) for fill in fills)
+    members, reused = [], {}
+    for node, array, path in (*filled, *((node, array, None) for node, array in replaced)):
+        leaf = registry.kind_of(array)
+        is_shown = isinstance(leaf, Fillable) and numpy.fits(node, array)
+        values = cast(Fillable, leaf).as_numpy(array) if is_shown else None
         if values is not None and values.size and dtypes.to_numpy(node.dtype) is not None:
             members.append(_Member(node, array, values, path))
     for indices in overlapping_runs([member.place for member in members]):
         run = [members[index] for index in indices]
         if any(member.array is member.values for member in run):
-            _Trial(matcher, numpy, run).settle()
+            reused.update(_Trial(planner, numpy, run).run())
+    return reused
 
 
 class _Trial:
-    def __init__(self, matcher: Matcher, numpy: Leaf, run: list[_Member]) -> None:
-        self._matcher, self._numpy, self._run = matcher, numpy, run
+    def __init__(self, planner: Planner, numpy: Fillable, run: list[_Member]) -> None:
+        self._planner, self._numpy, self._members = planner, numpy, run
         self._start = min(member.place[1] for member in run) // 64 * 64
         self._size = max(member.place[2] for member in run) - self._start
 
@@ -66,7 +69,7 @@ class _Trial:
 
     def _agrees(self, scratch: Any, member: _Member) -> bool:
         """In pieces, since it may be a replay buffer that nearly fills the memory."""
-        file, node, own = self._matcher.file, member.node, self._on(scratch, member)
+        file, node, own = self._planner.request.file, member.node, self._on(scratch, member)
         dtype = dtypes.to_numpy(node.dtype)
         return all(
             np.frombuffer(file.raw(node, piece.start, piece.size), dtype)
@@ -76,26 +79,26 @@ class _Trial:
             for piece in pieces(node.shape, dtypes.item_size(node.dtype), _COMPARED_AT_ONCE)
         )
 
-    def settle(self) -> None:
-        filled = [member for member in self._run if member.path is not None]
-        held = [m for m in self._run if m.path is None and m.values.dtype.name == m.node.dtype]
+    def run(self) -> dict[Node, Any]:
+        """Returns an array, by its node, for each replaced one that goes on overlapping."""
+        filled = [member for member in self._members if member.path is not None]
+        held = [m for m in self._members if m.path is None and m.values.dtype.name == m.node.dtype]
         if len({(m.place, m.values.strides, type(m.array)) for m in filled or held}) < 2 and not (
             filled and held
         ):
-            return  # one array under several names, for which the file does say
+            return {}  # one array under several names, for which the file does say
         scratch = np.empty(self._size, np.uint8)
-        for member in self._run:
+        for member in self._members:
             self._on(scratch, member)[...] = member.values
         for member in filled or held:
-            self._numpy.fill(self._matcher.file, [(member.node, self._on(scratch, member))])
+            self._numpy.fill(self._planner.request.file, [(member.node, self._on(scratch, member))])
         for member in filled[:-1]:
             if not self._agrees(scratch, member):
-                self._matcher.findings.tied(str(member.path), str(filled[-1].path))
+                self._planner.report(tied(str(member.path), str(filled[-1].path)))
         agreeing = [member for member in held if self._agrees(scratch, member)]
-        reader = self._matcher.plan.values.arrays
-        for member in agreeing if filled or len(agreeing) == len(held) else ():
-            leaf: Any = registry.kind_of(member.array)
-            if reader.overrides.get(member.node, {}).get("device", "cpu") == "cpu":
-                reader.loaded[member.node] = (
-                    member.array if filled else leaf.from_the_host(self._on(scratch, member))
-                )
+        if filled:
+            return {member.node: member.array for member in agreeing}
+        return {
+            m.node: cast(Fillable, registry.kind_of(m.array)).from_numpy(self._on(scratch, m))
+            for m in (agreeing if len(agreeing) == len(held) else ())
+        }

@@ -10,19 +10,23 @@ from typing import Any
 
 from omegaconf._utils import is_structured_config
 
-from ..._engine import in_place, registry, trust
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder
+from ..._engine import registry, slot, trust
+from ..._engine.capabilities import Assigns, CopiesItself, HasPlainForm, ReadsOtherTypes
+from ..._engine.decode import Decoder, Decodes
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.findings import Matched, Refusal
 from ..._engine.kind import Atom, Kind, Parts, Role, Unstorable
-from ..._engine.match import Matcher
-from ..._engine.reading import Options
+from ..._engine.options import Options
+from ..._engine.planner import Child, Matches, Planner
 from ..._engine.site import Site
-from ..._engine.survey import Survey
+from ..._engine.survey import Survey, Surveys
+from ..._engine.trust import NeedsClasses
 from ..._engine.walk import holds_state
 from ..._errors import FormatError, UnsupportedError
 from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.node import Node
+from ..._report import Difference
 from ..python import attributes, settings
 from ..python.objects import OBJECT
 from .nodes import (
@@ -42,7 +46,7 @@ from .nodes import (
 from .resolvers import hazards_in, held_texts, may_call
 
 
-class _ClassName(Atom):
+class _ClassName(Atom, Encodes, Decodes):
     """Unlike the attribute `class`, it is ignored where it is not trusted."""
 
     name = "config_class"
@@ -60,10 +64,13 @@ class _ClassName(Atom):
         return Class(cls) if is_known else name
 
 
-class Config(Kind):
+class Config(
+    Encodes, Surveys, Matches, Assigns, HasPlainForm, ReadsOtherTypes, NeedsClasses, CopiesItself
+):
     """It is restored whole. Only the outermost config that is saved has this type in the file."""
 
     mutable = False
+    is_shared = trusted_with_package = True
     extra_types = MappingProxyType({"notes": list, "parent": (dict, list, tuple), "place": list})
 
     def __init__(self, name: str, plain: type) -> None:
@@ -80,15 +87,6 @@ class Config(Kind):
 
     def builder_for(self, node: Node) -> Kind | None:
         return OBJECT if node.type == "object" else None
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
-
-    def is_stored_once(self, parts: Parts) -> bool:
-        return True
-
-    def copies_itself(self, obj: Any) -> bool:
-        return True
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         """The values that are objects, such as enums, or tensors under `allow_objects`."""
@@ -129,7 +127,8 @@ class Config(Kind):
         return Parts(dict(enumerate(items)) if self.sequence else items, extras)
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
-        is_built = node in survey.groups  # a selected part of it is only a dict
+        # A selected part of it is only a dict.
+        is_built = node in survey.groups and node not in survey.options.trust.vouched
         for below, text in (
             hazards_in(Entry(survey.file, node, path), survey)[:1] if is_built else ()
         ):
@@ -138,7 +137,7 @@ class Config(Kind):
             survey.names.setdefault(self._permit, f"{where}, which {why}")
         return Role.FREE
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         return self._plain_class(parts.items.values() if self.sequence else parts.items)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
@@ -146,22 +145,21 @@ class Config(Kind):
         for note in parts.extras.get("notes", ()):
             notes.setdefault(tuple(note["keys"]), {}).update(note)
         place = tuple(parts.extras.get("place", ()))
-        own = {place: self.instead_of_object(parts)}
+        own = {place: self.plain_form(parts)}
         made = from_plain(parts.extras.get("parent"), (), None, notes, own)
         for key in place:
             made = (contents_of(made) or {})[key]
         return made
 
-    def admit(self, allowed: trust.Trust, obj: Any) -> None:
+    def allow_classes(self, allowed: trust.Trust, obj: Any) -> None:
         """Lets a file name the classes of a config that the target holds."""
-        super().admit(allowed, obj)
         # A config that is stored as an `object` is not checked for resolvers. It names
         # `typing.Any`, so a caller who has chosen to restore one has trusted that.
         admits_nodes = allowed.find("typing.Any", as_value=True) is not None
         for _, node in nodes_in(place_of(obj)[0]):
             own = (type(node), type(node._metadata)) if admits_nodes else ()
             for cls in filter(None, (*own, class_in(node))):
-                allowed.admit(cls)
+                allowed.allow(cls)
 
     def assign(self, obj: Any, saved: Any) -> None:
         vars(obj)["_content"] = vars(saved)["_content"]
@@ -170,55 +168,48 @@ class Config(Kind):
         for child in (contents_of(obj) or {}).values():
             child._set_parent(obj)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         if site.entry is None:
-            matcher.replace(site)
+            planner.replace(site)
             return
-        matcher.coverage.consume(site.entry)
-        entry, survey = site.entry.resolved(), matcher.plan.values.survey
+        entry, allowed = site.entry.resolved(), planner.request.trust
+        planner.report(Matched(site.entry))
         if not site.entry.is_intact:
-            matcher.coverage.excuse(site.entry)
-            matcher.findings.refuse(
-                f"{paths.shown(site.path)} is a config, which is restored whole; select or rename "
-                "all of it, or read a part of it with `load`"
-            )
+            problem = f"{paths.shown(site.path)} is a config, which is restored whole"
+            remedy = "select or rename all of it, or read a part of it with `load`"
+            planner.report(Refusal(problem, remedy, site.entry))
             return
         is_alike = entry.type == self.name
         is_twin = is_alike or entry.class_name == trust.full_name(type(site.obj))
         if is_twin and (site.slot is None or site.is_given):
-            site = site._replace(slot=in_place.contents_of(site.obj))
-        self.admit(matcher.trust, site.obj)
-        was_needed = self._permit in survey.names
-        matcher.replace(site._replace(entry=entry))
-        if is_alike and not was_needed and self._permit in survey.names:
+            site = site._replace(slot=slot.contents_of(site.obj))
+        planner.replace(site._replace(entry=entry))
+        if is_alike and (hazards := hazards_in(entry, Survey(entry.file, Options()))):
             items, extras = self.split(site.obj)
-            held = {*held_texts(self.instead_of_object(Parts(items, {})), "")}
+            held = {*held_texts(self.plain_form(Parts(items, {})), "")}
             held.update(held_texts(extras.get("parent"), ".parent"))
-            if held.issuperset(hazards_in(entry, survey)):
-                del survey.names[self._permit]
+            allowed.vouched.update([entry.stored] if held.issuperset(hazards) else ())
 
-    def pair_children(
-        self, matcher: Matcher, site: Site
-    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
         """As an attribute it is a setting: compared, and taken only on request."""
         entry: Any = site.entry
-        if entry.type == "object" and not (matcher.takes_attributes and may_call(entry)):
-            attributes.match_all(matcher, OBJECT, site, vars(site.obj), dict(entry.links()))
-        elif matcher.takes_attributes and entry.is_whole:
-            self.match(matcher, site)
+        if entry.type == "object" and not (planner.request.takes_attributes and may_call(entry)):
+            attributes.match_all(planner, OBJECT, site, vars(site.obj), dict(entry.links()))
+        elif planner.request.takes_attributes and entry.is_whole:
+            self.match(planner, site)
         elif entry.is_whole and entry.type in (self.name, "dict", "list", "tuple"):
             # `load` would refuse the file, but a setting is no part of the state.
             with contextlib.suppress(FormatError, UnsupportedError):
-                _compare(matcher, site, entry)
+                _compare(planner, site, entry)
         return iter(())
 
 
-def _compare(matcher: Matcher, site: Site, entry: Entry) -> None:
-    hazards = hazards_in(entry, Survey(matcher.file, None, rebuild=False))
+def _compare(planner: Planner, site: Site, entry: Entry) -> None:
+    hazards = hazards_in(entry, Survey(entry.file, Options()))
     if all(text for _, text in hazards) and not holds_state(site.obj):
-        [saved] = Decoder(matcher.file, Options(rebuild=False)).load(entry)
+        [saved] = Decoder(planner.request.file, Options(rebuild=False)).load(entry)
         if settings.differ(saved, own := to_plain(site.obj, (), [])):
-            matcher.findings.differs(site.path, saved, own)
+            planner.report(Difference(site.path, saved, own))
 
 
 _BY_PLAIN_CLASS = {

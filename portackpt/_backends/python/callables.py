@@ -7,12 +7,14 @@ import types
 from typing import Any
 
 from ..._engine import refusals, trust
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder
-from ..._engine.kind import Atom, Kind, Parts, Role, Unstorable, Value
-from ..._engine.match import Matcher
+from ..._engine.capabilities import HasPlainForm, Refers
+from ..._engine.decode import Decoder, Decodes
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.findings import Kept, Refusal, Restored
+from ..._engine.kind import Atom, Indivisible, Kind, Parts, Role, Unstorable, Value
+from ..._engine.planner import Matches, Planner
 from ..._engine.site import Site
-from ..._engine.survey import Survey
+from ..._engine.survey import Survey, Surveys
 from ..._errors import UnsupportedError
 from ..._file import atoms, paths
 from ..._file.entry import Entry
@@ -23,13 +25,13 @@ from . import context, validation
 CLASSES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
-class Callable(Atom):
+class Callable(Atom, Encodes, Decodes, Matches):
     name = "callable"
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         if obj is RNG and not encoder.is_hidden:
             raise UnsupportedError(
-                f"{paths.shown(path)} is the class RNG, which has no state; write RNG()"
+                f"{paths.shown(path)} is the class RNG, which has no state", "write RNG()"
             )
         if isinstance(obj, types.ModuleType):
             raise Unstorable(f"a {type(obj).__name__}", "store its name instead")
@@ -43,19 +45,19 @@ class Callable(Atom):
         found = decoder.options.trust.find(name, as_value=True)
         return name if found is None else found
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         if site.obj is RNG:
-            matcher.coverage.excuse(site.entry)
-            matcher.findings.refuse(f"{paths.shown(site.path)} is the class RNG; write RNG()")
+            problem = f"{paths.shown(site.path)} is the class RNG"
+            planner.report(Refusal(problem, "write RNG()", site.entry))
         elif site.entry and site.entry.node and context.is_saved(site.entry, site.obj):
-            matcher.coverage.excuse(site.entry)  # the target's own needs no trust
+            planner.report(Kept(site.entry))  # the target's own needs no trust
             if site.entry.type != "unsupported":  # all lambdas leave the same marker
-                matcher.findings.restored(site.path, site.entry.path)
+                planner.report(Restored(site.path, site.entry.path))
         else:
-            matcher.replace(site)
+            planner.replace(site)
 
 
-class Call(Value):
+class Call(Value, Surveys, HasPlainForm):
     """What a pickle would have called something for."""
 
     name = "call"
@@ -63,7 +65,7 @@ class Call(Value):
     def class_of(self, obj: Any) -> type | None:
         return None
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         return dict(parts.items)
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
@@ -77,7 +79,7 @@ class Call(Value):
         return Role.FREE
 
 
-class _Bound(Kind):
+class _Bound(Indivisible, HasPlainForm):
     """A function with what it is bound to. Only parts of the latter may be left out."""
 
     mutable = False
@@ -110,12 +112,12 @@ class Partial(_Bound):
     def validate(self, cls: Any, parts: Parts) -> None:
         validation.check_attributes(cls, parts.extras.get("attributes", {}))
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         is_data = isinstance(parts.items.get("function"), (str, dict, type(None)))
         return parts.items if is_data else None
 
 
-class Method(_Bound):
+class Method(_Bound, Encodes, Refers):
     name = "method"
     base = types.MethodType
 
@@ -133,10 +135,7 @@ class Method(_Bound):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return types.MethodType(parts.items["function"], parts.items["owner"])
 
-    def owns(self, obj: Any, key: Any) -> bool:
-        return False
-
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         function = parts.items.get("function")
         return function if isinstance(function, (str, dict)) else None
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._engine import registry
-from ..._engine.findings import TAKE_SHAPE, describe
-from ..._engine.leaf import META
-from ..._engine.match import Matcher
+from ..._engine.findings import TAKE_SHAPE, Mismatch, Missing, Unexpected, describe
+from ..._engine.leaf import META, Trainable
+from ..._engine.options import StandIn
+from ..._engine.overflow import Conversion
+from ..._engine.placement import Want
+from ..._engine.planner import Planner
 from ..._engine.site import Site
-from ..._engine.walk import arrays_in, is_filled, walk
+from ..._engine.walk import arrays_in, walk
 from ..._file import flattened, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
@@ -44,17 +47,17 @@ class Comparison:
     """Reports what differs, and edits the saved state so that the object can take it."""
 
     def __init__(
-        self, matcher: Matcher, site: Site, needs_key: Callable[[Any], bool], *, checks_shapes: bool
+        self, planner: Planner, site: Site, needs_key: Callable[[Any], bool], *, checks_shapes: bool
     ) -> None:
-        self._matcher, self._site = matcher, site
+        self._planner, self._site = planner, site
         self._needs_key, self._checks_shapes = needs_key, checks_shapes
-        self._is_flattened = flattened.is_flattened(matcher.file)
+        self._is_flattened = flattened.is_flattened(planner.request.file)
         self._originals: Originals | None = None
         self.fits = True
         self.by_position: list[str] = []  # the optimizers with state in it
         self.is_reordered = False  # a module in it has its keys in another order than the file
         self.lacks_keys = self.has_optimizer = False
-        self.devices: dict[Node, str] = {}  # where the object's own arrays will be
+        self.wants: dict[Node, Want] = {}  # each array goes where the object's own will be
 
     def edited(
         self,
@@ -72,12 +75,12 @@ class Comparison:
         node, kind = entry.stored, registry.kind_of(current)
         is_selected = entry.selection is None or entry.selection.reaches(entry.path)
         if node.type == "unsupported" or WITHHELD in node.attrs or not is_selected:
-            return self._matcher.stand_in(current)
-        if is_filled(kind) and self._checks_shapes:
+            return StandIn(current)
+        if isinstance(kind, Trainable) and self._checks_shapes:
             return self._array(entry, current, path, is_fixed)
         if node.is_leaf:
             if not self._checks_shapes and path.rpartition("/")[2] == "bit_generator":
-                saved = self._matcher.read_now(entry) if node.type == "str" else describe_node(node)
+                saved = self._planner.read(entry) if node.type == "str" else describe_node(node)
                 self._require(saved == current, path, saved, current)
             return node
         if isinstance(current, Mapping):
@@ -101,52 +104,52 @@ class Comparison:
 
     def _require(self, fits: bool, path: str, saved: str, current: str) -> None:
         if not fits:
-            self._matcher.findings.mismatched(path, saved, current)
+            self._planner.report(Mismatch(path, saved, current))
             self.fits = False
 
     def _rejected(
         self, entry: Entry, current: Any, path: str, saved: str, own: str, remedy: str = ""
     ) -> Node:
-        self._matcher.coverage.excuse(entry)
-        self._matcher.findings.mismatched(path, saved, own, remedy)
-        return self._matcher.stand_in(current)
+        self._planner.report(Mismatch(path, saved, own, remedy, entry))
+        return StandIn(current)
 
     def _array(self, entry: Entry, current: Any, path: str, is_fixed: bool) -> Node:
-        matcher, node = self._matcher, entry.stored
+        planner, node = self._planner, entry.stored
         leaf: Any = registry.kind_of(current)
         if not node.is_dense or describe(current) == "uninitialised":
             return node
         shape = leaf.spec(current).shape
         # An empty array is a place for state that has yet to grow.
-        if shape != node.shape and 0 not in shape and (is_fixed or not matcher.takes_attributes):
+        if (
+            shape != node.shape
+            and 0 not in shape
+            and (is_fixed or not planner.request.takes_attributes)
+        ):
             remedy = "" if is_fixed else TAKE_SHAPE
             return self._rejected(
                 entry, current, path, describe_node(node), describe(current), remedy
             )
         if is_fixed:
-            matcher.arrays.convert(node, leaf.spec(current).dtype, path)
-        device = matcher.placement.by_path([path]) or leaf.device(current)
+            planner.add(Conversion(node, leaf.spec(current).dtype, path))
         if leaf.device(current) == META:
             self._originals = self._originals or Originals(self._site.obj)
             if (original := self._originals.of(current)) is not None:
-                matcher.arrays.note_source(leaf, entry, original, path)
-                device = matcher.plan.meta_devices[id(original)]
-        if device != META:
-            self.devices[node] = device
+                planner.pair(current := original, path, entry)
+        self.wants[node] = Want(beside=current, path=path)
         return node
 
     def _mapping(
         self, entry: Entry, current: Mapping[Any, Any], path: str, needs_keys: bool
     ) -> Node:
-        matcher, node = self._matcher, entry.stored
-        report, children = matcher.findings.report, dict(node.children or {})
+        planner, node = self._planner, entry.stored
+        children = dict(node.children or {})
         own = dict(zip(names.names_of(list(current)), current.items(), strict=True))
         by_identity = [
             (name, key) for name, (key, _) in own.items() if identity_keys.has_identity(key)
         ]
         if by_identity:
             items = [own.pop(name) for name, _ in by_identity]
-            labels = identity_keys.pair(matcher, entry, by_identity, path)
+            labels = identity_keys.pair(planner, entry, by_identity, path)
             own.update({label: item for label, item in zip(labels, items, strict=True) if label})
         # Any other dict may be a table that grows, but a module's keys are fixed.
         is_fixed = _is_module_state(current)
@@ -166,18 +169,17 @@ class Comparison:
                     child, value, here, needs_keys=is_nested, is_fixed=is_fixed
                 )
             elif self._is_flattened and flattened.leaves_nothing(value):
-                children[name] = self._matcher.stand_in(value)
+                children[name] = StandIn(value)
             elif is_closed or (needs_keys and self._needs_key(key)):
-                children[name] = self._matcher.stand_in(value)
-                is_selected = matcher.selects(paths.join(entry.path, name))
-                if is_selected and not matcher.findings.excludes(here):
-                    report.missing.append(here)
+                children[name] = StandIn(value)
+                is_selected = planner.request.selects(paths.join(entry.path, name))
+                if is_selected and not planner.request.excludes(here):
+                    planner.report(Missing(here))
                     self.lacks_keys = True
         selected = dict(entry.links())
         for name in [name for name, _ in node.items() if name not in own]:
             if name in selected and is_closed:
-                matcher.coverage.excuse(selected[name])
-                report.unexpected.append(selected[name].path)
+                planner.report(Unexpected(selected[name].path, selected[name]))
             if name not in selected or is_closed:
                 del children[name]
         return _with_children(node, children)
@@ -186,7 +188,7 @@ class Comparison:
         """Whether load hooks might turn other keys into those of this module state dict."""
         attributes = entry.link(ATTRIBUTES)
         stored = attributes.link("_metadata") if attributes else None
-        saved = self._matcher.read_now(stored) if stored else {}
+        saved = self._planner.read(stored) if stored else {}
         if not (isinstance(saved, dict) and all(isinstance(each, dict) for each in saved.values())):
             raise malformed(entry.path, "its _metadata is not a dict of dicts")
         return any(
@@ -209,7 +211,7 @@ class Comparison:
         lists = [
             group.link("params") for _, group in Entry(entry.file, stored.node, stored.path).links()
         ]
-        saved = [len(self._matcher.read_now(each)) if each else 0 for each in lists]
+        saved = [len(self._planner.read(each)) if each else 0 for each in lists]
         own = [len(group.get("params", ())) for group in current["param_groups"]]
         if saved != own:
             return f"for groups of {saved} parameters", f"for groups of {own}"

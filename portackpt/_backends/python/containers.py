@@ -8,15 +8,18 @@ from collections.abc import Iterable, Iterator
 from types import MappingProxyType
 from typing import Any
 
-from ..._engine import in_place, registry
+from ..._engine import registry
 from ..._engine.agenda import MatchPhase
-from ..._engine.decode import Decoder, is_hashable
-from ..._engine.encode import Encoder
+from ..._engine.capabilities import Assigns, HasOptimizerState, HasPlainForm, HasSideAttributes
+from ..._engine.decode import Decoder, Decodes, is_hashable
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.findings import Advice, Kept, Refusal
 from ..._engine.kind import Kind, Parts, Role, Unstorable, Value
-from ..._engine.match import Matcher
+from ..._engine.planner import Child, Matches, Planner
 from ..._engine.site import Site
-from ..._engine.survey import Survey
-from ..._engine.trust import DEFAULT, Trust
+from ..._engine.slot import contents_of
+from ..._engine.survey import Survey, Surveys
+from ..._engine.trust import DEFAULT, NeedsClasses, Trust
 from ..._engine.walk import holds_only_data, holds_state
 from ..._errors import warn
 from ..._file import atoms, flattened, names, paths
@@ -26,12 +29,11 @@ from .. import state_dicts
 from . import attributes, context, identity_keys, objects, settings, validation
 from .methods import allow_helpers
 
-_Line = tuple[str, Any, Any, Entry | None]
 _NO_STATE = ("reference", "callable", "unsupported")
 _EMPTY_IT = "empty it first to take the saved items"
 
 
-class Container(Kind):
+class Container(Matches, Assigns, HasSideAttributes, HasPlainForm):
     is_container = True
     base: Any
     extra_types = MappingProxyType(
@@ -70,7 +72,7 @@ class Container(Kind):
                 raise Unstorable(f"a {cls.__name__} whose items are its attributes")
             validation.check_attributes(cls, parts.items)
 
-    def as_data(self) -> Kind:
+    def untrusted_kind(self) -> Kind:
         return _BuiltIn(self)
 
     def can_assign(self, obj: Any, entry: Entry) -> bool:
@@ -98,27 +100,27 @@ class Container(Kind):
     def _add(self, obj: Any, items: dict[Any, Any]) -> None:
         raise NotImplementedError
 
-    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
-        yield from super().pair_children(matcher, site)
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
+        yield from super().pair_children(planner, site)
         entry = site.entry
         if entry and entry.is_whole and (stored := entry.link(ATTRIBUTES)):
             stored.path = entry.path
-            self._match_attributes(matcher, site, dict(stored.links()))
+            self._match_attributes(planner, site, dict(stored.links()))
 
-    def _match_attributes(self, matcher: Matcher, site: Site, saved: dict[str, Entry]) -> None:
+    def _match_attributes(self, planner: Planner, site: Site, saved: dict[str, Entry]) -> None:
         """A subclass may keep state in attributes, beside its items."""
         own = self._extras(site.obj).get("attributes", {})
         for key, value in own.items() if not site.as_attribute else ():
             entry = saved.get(name := names.escape(key))
             if entry and entry.stored.is_leaf and entry.type not in _NO_STATE:
                 child = site.child(objects.OBJECT, name, key, value, saved.pop(name))
-                matcher.match(child._replace(is_given=site.is_given))
+                planner.match(child._replace(is_given=site.is_given))
         saved = {name: entry for name, entry in saved.items() if holds_arrays(entry.stored)}
         own = {key: value for key, value in own.items() if names.escape(key) in saved}
-        attributes.match_all(matcher, objects.OBJECT, site, own, saved)
+        attributes.match_all(planner, objects.OBJECT, site, own, saved)
 
 
-class _BuiltIn(Kind):
+class _BuiltIn(HasPlainForm):
     """The built-in base of a container's class. It has no room for the subclass's attributes."""
 
     def __init__(self, kind: Container) -> None:
@@ -131,8 +133,8 @@ class _BuiltIn(Kind):
     def validate(self, cls: Any, parts: Parts) -> None:
         self._kind.validate(cls, _without_attributes(parts))
 
-    def instead_of_object(self, parts: Parts) -> Any:
-        return self._kind.instead_of_object(parts)
+    def plain_form(self, parts: Parts) -> Any:
+        return self._kind.plain_form(parts)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return self._kind.build(cls, blank, _without_attributes(parts))
@@ -143,7 +145,7 @@ def _without_attributes(parts: Parts) -> Parts:
     return Parts(parts.items, extras)
 
 
-class Mapping(Container):
+class Mapping(Container, Surveys, NeedsClasses, HasOptimizerState):
     def split(self, obj: Any) -> Parts:
         extras = self._extras(obj)
         if self.base is collections.defaultdict:
@@ -167,10 +169,9 @@ class Mapping(Container):
     def get(self, obj: Any, key: Any) -> Any:
         return dict.get(obj, key)
 
-    def admit(self, allowed: Trust, obj: Any) -> None:
-        super().admit(allowed, obj)
+    def allow_classes(self, allowed: Trust, obj: Any) -> None:
         if self.base is collections.defaultdict and isinstance(obj.default_factory, type):
-            allowed.admit(obj.default_factory)
+            allowed.allow(obj.default_factory)
             allow_helpers(allowed, obj.default_factory)
 
     def validate(self, cls: Any, parts: Parts) -> None:
@@ -191,29 +192,28 @@ class Mapping(Container):
         states = obj["state"] if state_dicts.is_optimizer_state(obj) else None
         return states if isinstance(states, dict) else {}
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         if site.entry and type(site.obj) is dict and state_dicts.is_detached_state(site.obj):
-            matcher.coverage.excuse(site.entry)
-            matcher.findings.refuse(
+            problem = (
                 f"{paths.shown(site.path)} is the state dict of an optimizer, a scheduler or a "
-                "scaler, and filling it would not restore that object; put the object itself in "
-                "the target"
+                "scaler, and filling it would not restore that object"
             )
+            planner.report(Refusal(problem, "put the object itself in the target", site.entry))
         else:
-            super().match(matcher, site)
+            super().match(planner, site)
 
-    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
         """A key that is a parameter or a module waits until that has been matched."""
         waiting = []
-        for name, key, child, entry in super().pair_children(matcher, site):
+        for name, key, child, entry in super().pair_children(planner, site):
             if site.entry and name.startswith("@=") and identity_keys.has_identity(key):
                 waiting.append((name, key, child))
-            elif entry or not (site.entry and flattened.is_flattened(matcher.file)):
+            elif entry or not (site.entry and flattened.is_flattened(planner.request.file)):
                 yield name, key, child, entry
             elif not flattened.leaves_nothing(child):
                 yield name, key, child, site.entry.child(name.removeprefix("@"))
         if waiting:
-            matcher.agenda.add(MatchPhase.KEYS, identity_keys.match, matcher, self, site, waiting)
+            planner.later(MatchPhase.KEYS, identity_keys.match, planner, self, site, waiting)
 
 
 def _field_names(cls: type) -> list[str]:
@@ -231,11 +231,8 @@ def _is_irreplaceable(item: Any) -> bool:
     return kind.name == "frozenset"
 
 
-class Sequence(Container):
+class Sequence(Container, Encodes, Decodes):
     sequence = True
-
-    def comes_with_package(self, cls: type) -> bool:
-        return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
     def ordered(self, obj: Any) -> Iterable[Any]:
         return self.base.__iter__(obj)  # type: ignore[no-any-return]
@@ -287,49 +284,51 @@ class Sequence(Container):
         made = self.build(self.base, self.blank(self.base), Parts(dict(enumerate(items)), {}))
         return decoder.made.setdefault(node, made)
 
-    def pair_children(self, matcher: Matcher, site: Site) -> Iterator[_Line]:
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
         """A named tuple's items are found by their fields."""
         entry, fields = site.entry, _field_names(type(site.obj))
         saved = (
-            matcher.file.texts(entry.stored.get(".fields"), entry.path) if entry and fields else []
+            planner.request.file.texts(entry.stored.get(".fields"), entry.path)
+            if entry and fields
+            else []
         )
-        is_flattened = entry is not None and flattened.is_flattened(matcher.file)
-        for name, key, child, found in super().pair_children(matcher, site):
+        is_flattened = entry is not None and flattened.is_flattened(planner.request.file)
+        for name, key, child, found in super().pair_children(planner, site):
             if entry and saved:
                 found = entry.child(str(saved.index(fields[key]))) if fields[key] in saved else None
             if found or not (is_flattened and flattened.leaves_nothing(child)):
                 yield name, key, child, found
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry, items = site.entry, site.obj
         if not (entry and entry.is_intact and {entry.type, self.name} <= {"list", "deque"}):
-            super().match(matcher, site)
+            super().match(planner, site)
         elif not holds_state(items):
-            in_place.match(matcher, self, site)
+            planner.assign(self, site)
         elif holds_only_data(items):
-            self._match_data(matcher, site, entry)
+            self._match_data(planner, site, entry)
         else:
-            super().match(matcher, site)
+            super().match(planner, site)
 
-    def _match_data(self, matcher: Matcher, site: Site, entry: Entry) -> None:
+    def _match_data(self, planner: Planner, site: Site, entry: Entry) -> None:
         """Such as a replay buffer. It is filled item by item, unless the caller empties it."""
-        findings, items, where = matcher.findings, site.obj, paths.shown(site.path)
+        items, where = site.obj, paths.shown(site.path)
         is_packed = entry.stored.is_leaf
         if is_packed or len(entry.children) != len(items):
-            if matcher.takes_attributes or (site.held_as and site.held_as.is_updated):
-                slot = in_place.contents_of(items) if site.may_change(self) else site.slot
-                matcher.replace(site._replace(slot=slot))
+            if planner.request.takes_attributes or (site.held_as and site.held_as.is_updated):
+                slot = contents_of(items) if site.may_change(self) else site.slot
+                planner.replace(site._replace(slot=slot))
                 return
             saved, own = len(entry.children), len(items)
             found = f"{where} has {saved} items in the file but {own} in the target"
             if not is_packed:
-                findings.misfit(found, _EMPTY_IT)
-                if findings.strict:  # that says it all
-                    matcher.coverage.excuse(entry)
+                planner.report(Refusal(found, _EMPTY_IT, only_if_strict=True))
+                if planner.request.strict:  # that says it all
+                    planner.report(Kept(entry))
                     return
-                warn(f"{matcher.file.name}: {found}, and keeps its length; {_EMPTY_IT}")
-        with findings.advising(f"{where} is filled item by item, so {_EMPTY_IT}"):
-            super().match(matcher, site)
+                warn(f"{entry.file.name}: {found}, and keeps its length; {_EMPTY_IT}")
+        super().match(planner, site)
+        planner.report(Advice(f"{where} is filled item by item, so {_EMPTY_IT}", site.path))
 
 
 class Set(Sequence):
@@ -345,7 +344,7 @@ class Set(Sequence):
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         return ()  # a member cannot be replaced by its position
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         members = list(parts.items.values())
         return None if all(map(is_hashable, members)) else members
 

@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import Any
 
 from ..._engine import registry
-from ..._engine.encode import Encoder
-from ..._engine.kind import Kind, Parts, Role
-from ..._engine.match import Matcher
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.kind import Indivisible, Kind, Parts, Role
 from ..._engine.plan import LoadPhase
+from ..._engine.planner import Planner
 from ..._engine.site import Site
 from ..._file import paths
 from ..._file.node import Node, malformed
@@ -21,12 +21,19 @@ from ..rng import RNG, note_global_places, python_state, set_global_streams, set
 from .stateful import HasState
 from .validation import check_small
 
-_RESEEDING = ".reseeding"  # the key under which `adapt` hands one to `load_state`
+
+def _reseeding(state: dict[str, Any], context: Any) -> Reseeding | None:
+    """`context` has the saved state's origin, and those of its keys that come from the file."""
+    if context is None:
+        return None
+    check_small(state)
+    origin, stored = context
+    return Reseeding.needed_for({key: state[key] for key in state if key in stored}, origin)
 
 
-class Generator(HasState):
+class Generator(HasState, Encodes, Indivisible):
     opaque = True
-    stage, role = LoadPhase.GENERATORS, Role.HOST
+    phase, role = LoadPhase.GENERATORS, Role.HOST
     extra_types = MappingProxyType(ORIGIN_TYPES)
 
     def __init__(
@@ -43,8 +50,8 @@ class Generator(HasState):
     def state(self, obj: Any) -> Any:
         return self._state(obj)
 
-    def load_state(self, obj: Any, state: Any) -> None:
-        if reseeding := state.pop(_RESEEDING, None):
+    def load_state(self, obj: Any, state: Any, context: Any) -> None:
+        if reseeding := _reseeding(state, context):
             state = reseeding.state(self.name, self._state(obj), state)
         self._load(obj, state)
 
@@ -64,30 +71,20 @@ class Generator(HasState):
             encoder.fill(node, Parts(self._state(obj), self.origin(obj, path)), path)
         return node
 
-    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+    def context(self, planner: Planner, site: Site, current: Any) -> Any:
         entry: Any = site.entry
         links = {name: entry.link(f".{name}") for name in ORIGIN_TYPES}
-        origin = {name: matcher.read_now(link) for name, link in links.items() if link}
+        origin = {name: planner.read(link) for name, link in links.items() if link}
         if not all(isinstance(value, ORIGIN_TYPES[name]) for name, value in origin.items()):
             raise malformed(entry.path, "its .rank is not an integer, or its .marks not bytes")
         self.origin(site.obj, site.path)  # a later resume will find the stream where it is now
-        stored = {name for name, _ in entry.links()}
-
-        def add_reseeding(state: dict[str, Any]) -> None:
-            check_small(state)
-            saved = {name: value for name, value in state.items() if name in stored}
-            state[_RESEEDING] = Reseeding.needed_for(saved, origin)
-
-        return add_reseeding
+        return origin, {name for name, _ in entry.links()}
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         check_small(parts.items)
         made = self._make(parts.items)
         self._load(made, parts.items)
         return made
-
-    def may_lack(self, obj: Any, below: str) -> bool:
-        return False
 
     def takes(self, obj: Any, node: Node) -> bool:
         return node.type in (self.name, "dict", "ordered_dict")
@@ -97,8 +94,8 @@ class GlobalStreams(Generator):
     def __init__(self) -> None:
         self.name, self.base, self._state = "rng", RNG, RNG.state_dict
 
-    def load_state(self, obj: Any, state: Any) -> None:
-        set_global_streams(state, state.pop(_RESEEDING, None))
+    def load_state(self, obj: Any, state: Any, context: Any) -> None:
+        set_global_streams(state, _reseeding(state, context))
         obj._held = None
 
     def origin(self, obj: Any, path: str) -> dict[str, Any]:
@@ -125,7 +122,7 @@ def undoing_draws(generators: Iterable[Any]) -> Iterator[None]:
     states = [kind.state(each) for kind, each in kinds]
     yield
     for (kind, each), state in zip(kinds, states, strict=True):
-        kind.load_state(each, state)
+        kind.load_state(each, state, None)
 
 
 KINDS: list[Kind] = [

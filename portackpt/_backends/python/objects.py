@@ -11,13 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._engine import registry
+from ..._engine.capabilities import Assigns, CopiesItself, HasPlainForm, Sanitizes
 from ..._engine.decode import is_hashable
+from ..._engine.findings import Matched, Restored, Skipped
 from ..._engine.kind import Kind, Parts, Unstorable, Value
-from ..._engine.match import Matcher
-from ..._engine.plan import LoadPhase
-from ..._engine.site import HeldAs, Site
-from ..._engine.trust import Trust
-from ..._engine.walk import admit_all, holds_state, substitute
+from ..._engine.plan import Action, Load, LoadPhase
+from ..._engine.planner import Child, Matches, Planner, match_as_usual
+from ..._engine.site import HasAttributes, HeldAs, Site
+from ..._engine.trust import NeedsClasses, Trust
+from ..._engine.walk import holds_state, substitute
 from ..._file import names
 from ..._file.entry import Entry
 from ..._file.node import holds_arrays
@@ -85,7 +87,23 @@ def _is_constant(obj: Any) -> bool:
     return bool(is_frozen) and is_hashable(obj) and not holds_state(obj)
 
 
-class Object(Kind):
+class MayBeBorrowed(Kind):
+    """In an attribute, such an object may be no part of its holder's state."""
+
+    def is_borrowed(self, site: Site) -> bool:
+        return True
+
+
+@dataclasses.dataclass(eq=False)
+class _Assign(Action):
+    kind: Assigns
+    obj: Any
+
+    def run(self, values: dict[Any, Any]) -> None:
+        self.kind.assign(self.obj, values[0])
+
+
+class Object(Matches, Assigns, HasAttributes, Sanitizes, NeedsClasses, CopiesItself, MayBeBorrowed):
     """Rebuilt without `__init__`, from its attributes or through `__setstate__`."""
 
     name = "object"
@@ -146,8 +164,7 @@ class Object(Kind):
     def is_transparent(self, obj: Any) -> bool:
         return self.base is not None or dataclasses.is_dataclass(obj)
 
-    def admit(self, allowed: Trust, obj: Any) -> None:
-        super().admit(allowed, obj)
+    def allow_classes(self, allowed: Trust, obj: Any) -> None:
         allow_helpers(allowed, type(obj))
 
     def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
@@ -195,33 +212,28 @@ class Object(Kind):
         made = [value for key, value in items.items() if value is not own.get(key)]
         return entry.is_whole and holds_arrays(entry.stored) and (bool(extras) or holds_state(made))
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         obj, entry = site.obj, site.entry
         if entry is None or not self.has_other_state(obj, entry):
-            matcher.match_children(self, site)
+            super().match(planner, site)
             return
+        planner.request.trust.allow_all(obj)
+        planner.report(Matched(entry), Restored(site.path, entry.path))
+        planner.add(Load(site.path, LoadPhase.STATEFUL, _Assign(self, obj), {0: entry}))
 
-        admit_all(matcher.trust, obj)
-        matcher.coverage.consume(entry)
-        matcher.findings.restored(site.path, entry.path)
-        matcher.load(LoadPhase.STATEFUL, {0: entry}, lambda values: self.assign(obj, values[0]))
-
-    def pair_children(
-        self, matcher: Matcher, site: Site
-    ) -> Iterator[tuple[str, Any, Any, Entry | None]]:
+    def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
         """Without the attributes that `__getstate__` leaves out, and with those made late."""
-        for name, key, child, entry in super().pair_children(matcher, site):
+        for name, key, child, entry in super().pair_children(planner, site):
             if entry or not site.entry or not self._is_transient(site.obj, key):
                 yield name, key, child, entry
         own = own_attributes(site.obj)
-        allow_helpers(matcher.trust, type(site.obj))
+        allow_helpers(planner.request.trust, type(site.obj))
         for name, entry in site.entry.children.items() if site.entry else ():
             key = names.unescape(name)
             if key in own or not Attribute(site.obj, key).is_late:
                 continue
             if settings.is_disposable(entry):
-                matcher.coverage.excuse(entry)
-                matcher.findings.report.skipped.append(entry.path)
+                planner.report(Skipped(entry))
             else:
                 yield name, key, None, entry
 
@@ -244,8 +256,9 @@ class Namespace(Object):
         return Parts(dict(vars(obj)), {})
 
 
-class Enum(Value):
+class Enum(Value, HasPlainForm):
     name = "enum"
+    trusted_with_package = True
 
     def split(self, obj: Any) -> Parts:
         return Parts({"value": obj.value}, {})
@@ -253,17 +266,14 @@ class Enum(Value):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return cls(parts.items["value"])
 
-    def as_data(self) -> Kind:
+    def untrusted_kind(self) -> Kind:
         return _ITS_VALUE
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
 
     def validate(self, cls: Any, parts: Parts) -> None:
         validation.check_small(parts.items.get("value"))
 
 
-class ScalarSubclass(Value):
+class ScalarSubclass(Value, HasPlainForm):
     """Such as `torch.__version__`, which is a subclass of str."""
 
     name = "scalar_subclass"
@@ -284,7 +294,7 @@ class ScalarSubclass(Value):
             set_attribute(made, name, value)
         return made
 
-    def as_data(self) -> Kind:
+    def untrusted_kind(self) -> Kind:
         return _ITS_VALUE
 
     def validate(self, cls: Any, parts: Parts) -> None:
@@ -297,20 +307,21 @@ class UserContainer(Object):
     def is_transparent(self, obj: Any) -> bool:
         return True
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         saved = registry.named(site.entry.type) if site.entry else None
         if saved and saved.is_container and saved.sequence == isinstance(site.obj, UserList):
             inner = site.child(self, "data", "data", site.obj.data, site.entry)
-            matcher.match(inner._replace(path=site.path, above=site.above))
+            planner.match(inner._replace(path=site.path, above=site.above))
         else:
-            matcher.match_children(self, site)
+            match_as_usual(planner, self, site)
 
 
-class Registered(Value):
+class Registered(Value, Matches):
     """A class that `register` has been told how to take apart."""
 
     name = "registered"
     opaque = False
+    is_shared = True
 
     def __init__(self, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any]) -> None:
         self._to_state, self._from_state = to_state, from_state
@@ -322,14 +333,11 @@ class Registered(Value):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         return self._from_state(parts.state)
 
-    def is_stored_once(self, parts: Parts) -> bool:
-        return True
-
     def may_lack(self, obj: Any, below: str) -> bool:
         return True  # only `from_state` knows
 
-    def match(self, matcher: Matcher, site: Site) -> None:
-        matcher.replace(site)  # it can only be made anew
+    def match(self, planner: Planner, site: Site) -> None:
+        planner.replace(site)  # it can only be made anew
 
 
 _ITS_VALUE = Struct("value", None, vars, lambda value: value)

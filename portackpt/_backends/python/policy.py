@@ -12,8 +12,9 @@ from typing import Any
 
 from ..._engine import registry
 from ..._engine.leaf import Leaf
-from ..._engine.match import Matcher
+from ..._engine.planner import Planner
 from ..._engine.walk import walk
+from ..state_dicts import SavedModule
 from . import settings
 from .class_code import Attribute
 from .objects import Object, own_attributes
@@ -30,18 +31,26 @@ _OF_THE_MOMENT = ("time", "perf_counter", "monotonic", "now", "getpid")
 _RANDOM = ("rand", "randn", "randint", "randperm", "random", "normal", "uniform", "default_rng")
 
 
+class Notes:
+    """What one restore has found out about the holders of attributes, by their ids."""
+
+    def __init__(self) -> None:
+        self.in_other_mode: set[int] = set()  # modules whose `training` is not the saved one
+        self.changed_settings: dict[int, list[str]] = {}
+
+
 class Verdict(enum.Enum):
     TAKE = enum.auto()
     KEEP = enum.auto()
     ASK = enum.auto()
 
 
-def decide(matcher: Matcher, attribute: Attribute, saved: Any, own: Any) -> Verdict:
-    if matcher.takes_attributes:
+def decide(planner: Planner, attribute: Attribute, saved: Any, own: Any) -> Verdict:
+    if planner.request.takes_attributes:
         return Verdict.TAKE
     if attribute.name in _SETTINGS:
         return Verdict.KEEP
-    if matcher.keeps_attributes or _is_in_config(attribute):
+    if planner.request.keeps_attributes or _is_in_config(attribute):
         verdict = Verdict.KEEP
     elif {type(saved), type(own)} <= {str, type(None)}:  # a string may name code, so is never taken
         verdict = Verdict.ASK if attribute.is_switched else Verdict.KEEP
@@ -50,11 +59,11 @@ def decide(matcher: Matcher, attribute: Attribute, saved: Any, own: Any) -> Verd
         if is_attached or (settings.is_text(saved) and settings.is_text(own)):
             verdict = Verdict.KEEP
     # A flag that `train` sets, such as that an adapter is merged, holds only in the saved mode.
-    is_in_other_mode = id(attribute.holder) in matcher.notes.get("in another mode", ())
+    is_in_other_mode = id(attribute.holder) in planner.shared(Notes).in_other_mode
     if verdict is Verdict.TAKE and is_in_other_mode and attribute.writers & {"train", "eval"}:
         return Verdict.ASK
     if verdict is Verdict.KEEP and _is_setting(attribute):
-        changed = matcher.notes.setdefault("settings", {})
+        changed = planner.shared(Notes).changed_settings
         changed.setdefault(id(attribute.holder), []).append(attribute.name)
     return verdict
 
@@ -65,7 +74,8 @@ def _by_code(attribute: Attribute, saved: Any, own: Any) -> Verdict:
         is_mixed = isinstance(own, dict) and attribute.is_only_overwritten and attribute.is_setting
         return Verdict.ASK if is_mixed else Verdict.TAKE
     holder, companions = attribute.holder, attribute.companions()
-    if caches := companions & registry.kind_of(holder).caches(holder):
+    kind = registry.kind_of(holder)
+    if isinstance(kind, SavedModule) and (caches := companions & kind.caches(holder)):
         # It goes with them, as a length does with its table.
         is_taken = any(attribute.beside(name).is_updated for name in caches)
         return Verdict.TAKE if is_taken else Verdict.KEEP
@@ -81,9 +91,9 @@ def _by_code(attribute: Attribute, saved: Any, own: Any) -> Verdict:
     return Verdict.TAKE if attribute.is_compared and type(saved) is not bool else Verdict.ASK
 
 
-def is_state(matcher: Matcher, attribute: Attribute, *, has_arrays: bool) -> bool:
+def is_state(planner: Planner, attribute: Attribute, *, has_arrays: bool) -> bool:
     """For what is no plain value, on one side at least."""
-    if matcher.keeps_attributes or attribute.name in _SETTINGS or _is_in_config(attribute):
+    if planner.request.keeps_attributes or attribute.name in _SETTINGS or _is_in_config(attribute):
         return False
     return attribute.is_updated or (has_arrays and attribute.is_assigned)
 
@@ -105,12 +115,12 @@ def _is_setting(attribute: Attribute) -> bool:
     )
 
 
-def changed_setting(matcher: Matcher, array: Attribute, *, surely: bool = False) -> str | None:
+def changed_setting(planner: Planner, array: Attribute, *, surely: bool = False) -> str | None:
     """The name of a setting that stays the target's, and from which this array is computed.
 
     Unless `surely`, it is enough that the code leaves that open.
     """
-    changed = matcher.notes.get("settings")
+    changed = planner.shared(Notes).changed_settings
     if not changed or array.mentions(*_RANDOM):
         return None
     follows = array.follows_from if surely or array.writers else array.may_follow_from

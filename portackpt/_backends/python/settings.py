@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._engine import registry
 from ..._engine.kind import Kind
-from ..._engine.match import Matcher
+from ..._engine.planner import Planner
 from ..._engine.walk import walk
 from ..._errors import FormatError, UnsupportedError
 from ..._file import atoms, paths
@@ -69,11 +69,11 @@ def _holds_a_setting(node: Node) -> bool:
     )
 
 
-def read(matcher: Matcher, entry: Entry) -> Any:
+def read(planner: Planner, entry: Entry) -> Any:
     if not all(_holds_a_setting(node) for _, node in paths.walk(entry.stored)):
         return OTHER
     try:
-        return matcher.read_now(entry)
+        return planner.read(entry)
     except (FormatError, UnsupportedError):
         return OTHER  # `load` would refuse it, but it is no part of the state
 

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from ..._engine import registry, trust
 from ..._engine.agenda import MatchPhase
-from ..._engine.encode import Encoder, Markers
-from ..._engine.kind import Kind, Parts, Role, Unstorable
-from ..._engine.match import Matcher
-from ..._engine.plan import LoadPhase
+from ..._engine.capabilities import ReadsOtherTypes, Refers
+from ..._engine.encode import Encoder, Encodes, Markers
+from ..._engine.findings import Kept, Refusal, Restored, mismatch, reordered, warn_of_positions
+from ..._engine.kind import Kind, Parts, Role, Unstorable, link_names
+from ..._engine.plan import Action, Load, LoadPhase
+from ..._engine.planner import Matches, Planner
+from ..._engine.registry import is_stateful
 from ..._engine.site import Site
-from ..._engine.survey import Survey
 from ..._engine.walk import walk
 from ..._file import paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import KEYS, TENSORS, VALUE, Node, malformed
-from ..state_dicts import has_own_design
+from ..state_dicts import Models, has_own_design
 from . import validation
 from .comparison import Comparison
 from .objects import Object
 
 
-class HasState(Kind):
+class HasState(Matches):
     stateful = True
-    stage, role = LoadPhase.STATEFUL, Role.FREE
+    phase = LoadPhase.STATEFUL
 
     def state(self, obj: Any) -> Any:
         return obj.state_dict()
 
-    def load_state(self, obj: Any, state: Any) -> None:
+    def load_state(self, obj: Any, state: Any, context: Any) -> None:
         obj.load_state_dict(state)
 
     def takes(self, obj: Any, node: Node) -> bool:
@@ -48,103 +50,95 @@ class HasState(Kind):
         if isinstance(state, dict):
             validation.check_attributes(type(obj), state)
 
-    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
-        """A function that edits the saved state before the object gets it, or None."""
+    def context(self, planner: Planner, site: Site, current: Any) -> Any:
+        """Plain data that `load_state` gets beside the state. `current` is the object's own."""
         return None
 
-    def survey(self, survey: Survey, node: Node, path: str) -> Role:
-        return self.role
-
-    def match(self, matcher: Matcher, site: Site) -> None:
-        if matcher.begin_stateful(site):
-            self.match_state(matcher, site)
-
-    def match_state(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry: Any = site.entry
         if entry.node is None or not self.takes(site.obj, entry.node):
             saved = f"a {entry.class_name}" if entry.class_name else describe_node(entry.node)
-            matcher.mismatched(site, saved, f"a {trust.full_name(type(site.obj))}")
+            planner.report(mismatch(site, saved, f"a {trust.full_name(type(site.obj))}"))
         elif entry.is_rearranged:
-            matcher.findings.refuse(
-                f"`rename` reaches into {paths.shown(site.path)}, which takes its state dict "
-                "whole; put its model and its other parts in the target instead"
-            )
+            where = paths.shown(site.path)
+            problem = f"`rename` reaches into {where}, which takes its state dict whole"
+            remedy = "put its model and its other parts in the target instead"
+            planner.report(Refusal(problem, remedy))
         else:
-            if _is_object(entry):
-                matcher.objects[entry.node] = site.obj
-            matcher.findings.restored(site.path, entry.path)
-            matcher.agenda.add(MatchPhase.LAST, self._plan, matcher, site, entry)
+            planner.report(Restored(site.path, entry.path))
+            planner.later(MatchPhase.LAST, self._plan, planner, site, entry)
 
-    def _plan(self, matcher: Matcher, site: Site, entry: Entry) -> None:
+    def _plan(self, planner: Planner, site: Site, entry: Entry) -> None:
         saved = entry.contents
-        if saved is entry and _is_object(entry):  # its items are the state
+        if saved is entry and is_stateful(entry.node):  # its items are the state
             links = (entry.stored.children or {}).items()
             items = {
                 name: node for name, node in links if name[0] != "." or name in (KEYS, TENSORS)
             }
             saved = Entry(entry.file, Node({}, items), entry.path, None, entry.selection)
         current = self.state(site.obj)
-        comparison = Comparison(matcher, site, self.needs_key, checks_shapes=not self.opaque)
+        comparison = Comparison(planner, site, self.needs_key, checks_shapes=not self.opaque)
         edited = comparison.edited(
-            saved, current, site.path, needs_keys=not (self.opaque and _is_object(entry))
+            saved, current, site.path, needs_keys=not (self.opaque and is_stateful(entry.node))
         )
         if not comparison.fits or (comparison.lacks_keys and self.name != "stateful"):
-            matcher.coverage.excuse(entry)
-            matcher.findings.report.restored.remove(site.path)
+            planner.report(Kept(entry, site.path))
             return
         for path in comparison.by_position:
-            _check_positions(matcher, site, path, is_reordered=comparison.is_reordered)
+            _check_positions(planner, site, path, is_reordered=comparison.is_reordered)
         kept = {}
         if isinstance(current, Mapping):
             stored = {name for name, _ in edited.items()}
             kept = {
                 k: current[k]
-                for name, k in zip(self.names(list(current)), current, strict=True)
+                for name, k in zip(link_names(self, list(current)), current, strict=True)
                 if name not in stored and name[:2] != "@="
             }
-        load = functools.partial(self._give, site.obj, kept, self.adapt(matcher, site, current))
-        check = functools.partial(self._check, site.obj, entry.path)
-        state = Entry(entry.file, edited, entry.path, saved.record)
-        stage = LoadPhase.TRAINERS if comparison.has_optimizer else self.stage
-        decoder = matcher.load(stage, {VALUE: state}, load, check, max(self.role, Role.EXACT))
-        for node, device in comparison.devices.items():
-            decoder.arrays.overrides[node]["device"] = device
+        context = self.context(planner, site, current)
+        action = _LoadState(self, site.obj, entry.path, kept, context)
+        state = {VALUE: Entry(entry.file, edited, entry.path, saved.record)}
+        phase = LoadPhase.TRAINERS if comparison.has_optimizer else self.phase
+        planner.add(
+            Load(site.path, phase, action, state, comparison.wants, max(self.role, Role.EXACT))
+        )
 
-    def _check(self, obj: Any, path: str, values: dict[Any, Any]) -> None:
+
+@dataclasses.dataclass(eq=False)
+class _LoadState(Action):
+    kind: HasState
+    obj: Any
+    saved_path: str
+    kept: dict[Any, Any]  # the object's own, for keys that the file lacks
+    context: Any
+
+    def check(self, values: dict[Any, Any]) -> None:
         try:
-            self.check_state(obj, values[VALUE])
+            self.kind.check_state(self.obj, values[VALUE])
         except Unstorable as why:
-            raise malformed(path, f"it is the state of {why}") from why
+            raise malformed(self.saved_path, f"it is the state of {why}") from why
 
-    def _give(self, obj: Any, kept: dict[Any, Any], adapt: Any, values: dict[Any, Any]) -> None:
-        state = values[VALUE]
-        if isinstance(state, dict):
-            state.update(kept)
-        if adapt:
-            adapt(state)
-        self.load_state(obj, state)
+    def run(self, values: dict[Any, Any]) -> None:
+        if isinstance(state := values[VALUE], dict):
+            state.update(self.kept)
+        self.kind.load_state(self.obj, state, self.context)
 
 
-def _check_positions(matcher: Matcher, site: Site, path: str, *, is_reordered: bool) -> None:
+def _check_positions(planner: Planner, site: Site, path: str, *, is_reordered: bool) -> None:
     """For an optimizer that is saved only inside the state dict of the object that holds it."""
     held = [visit for visit in walk(site.obj) if visit.kind.name in ("optimizer", "tensor")]
     optimizers = [visit.obj for visit in held if visit.kind.name == "optimizer"]
-    if optimizers and all(id(each) in matcher.done for each in optimizers):
+    if optimizers and all(planner.find(each).is_claimed for each in optimizers):
         return  # each is in the target too, and has the last word
     remedy = "save the optimizer itself beside its model, in place of the object that holds it"
-    if is_reordered or any(id(visit.obj) in matcher.arrays.moved for visit in held):
-        matcher.findings.reordered(path, f"declare them in the saved order, and then {remedy}")
+    if is_reordered or any(id(visit.obj) in planner.shared(Models).moved for visit in held):
+        planner.report(reordered(path, f"declare them in the saved order, and then {remedy}"))
     else:
-        matcher.findings.warn_of_positions(path, f"{remedy}, to have them matched by path")
+        warn_of_positions(
+            planner.request.file.name, path, f"{remedy}, to have them matched by path"
+        )
 
 
-def _is_object(entry: Entry) -> bool:
-    """Or else it was saved as its state dict."""
-    kind = registry.named(entry.type)
-    return kind is not None and kind.stateful
-
-
-class Stateful(HasState, Object):
+class Stateful(HasState, Object, Encodes, Refers, ReadsOtherTypes):
     """Anything with `state_dict` and `load_state_dict`. It is rebuilt like any other object."""
 
     def __init__(self, name: str, role: Role = Role.FREE) -> None:
@@ -158,16 +152,13 @@ class Stateful(HasState, Object):
             return self
         return (registry.named("optimizer_wrapper") or self) if is_wrapper else self
 
-    def owns(self, obj: Any, key: Any) -> bool:
-        return False
-
     def is_transparent(self, obj: Any) -> bool:
         return False
 
     def builder_for(self, node: Node) -> Kind | None:
         """A pickle does not say whether an object's class has a state dict."""
         is_own = node.type == "object" or (self is STATEFUL and node.type == "optimizer")
-        return self if is_own else super().builder_for(node)
+        return self if is_own else None
 
     def takes(self, obj: Any, node: Node) -> bool:
         if node.type == "optimizer":

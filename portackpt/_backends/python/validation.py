@@ -17,8 +17,8 @@ from typing import Any
 
 from ..._engine import registry
 from ..._engine.kind import Unstorable
+from ..._engine.leaf import Trainable
 from ..._engine.trust import DEFAULT
-from ..._engine.walk import is_filled
 
 MOST_VALUES = 1 << 12
 _LIBRARIES = ("argparse", "builtins", "collections", "functools", "torch", "transformers")
@@ -69,7 +69,7 @@ def check_small(value: Any) -> None:
         kind = registry.kind_of(value)
         if left < 0 or (kind.name == "numpy_other" and value.dtype.hasobject):
             raise Unstorable(f"a value that stands for more than {MOST_VALUES:,} others")
-        if not (isinstance(value, _NAMED) or is_filled(kind)):
+        if not (isinstance(value, _NAMED) or isinstance(kind, Trainable)):
             pending += gc.get_referents(value)[: left + 1]
 
 

@@ -1,4 +1,4 @@
-"""Python's scalars, and the standard library's value types, each as a record of plain fields."""
+"""Python's scalars, and the standard library's value types, each as a group of plain fields."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
+from ..._engine.capabilities import Assigns
 from ..._engine.kind import Atom, Kind, Parts, Types, Unstorable, Value
 from ..._file import atoms
 from ..._file.entry import Entry
@@ -28,7 +29,7 @@ class Plain(Atom):
     name = "plain"
 
 
-class Struct(Value):
+class Struct(Value, Assigns):
     """A value that is rebuilt from named fields. One that `is_shared` keeps its identity."""
 
     def __init__(
@@ -42,7 +43,7 @@ class Struct(Value):
         is_shared: bool = False,
     ) -> None:
         self.name, self.base, self._fields, self._make = name, base, fields, make
-        self.item_types, self._is_shared = types or {}, is_shared
+        self.item_types, self.is_shared = types or {}, is_shared
 
     def class_of(self, obj: Any) -> type | None:
         return None
@@ -54,13 +55,10 @@ class Struct(Value):
         return self._make(**parts.items)
 
     def can_assign(self, obj: Any, entry: Entry) -> bool:
-        return self._is_shared and entry.type == self.name
+        return self.is_shared and entry.type == self.name
 
     def assign(self, obj: Any, saved: Any) -> None:
         obj[:] = saved
-
-    def is_stored_once(self, parts: Parts) -> bool:
-        return self._is_shared
 
     def validate(self, cls: Any, parts: Parts) -> None:
         for name in self.item_types:

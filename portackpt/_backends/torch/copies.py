@@ -41,8 +41,8 @@ def _copy_all(tensors: Sequence[torch.Tensor], devices: Sequence[str]) -> list[t
     ordinary = [sources[index] for index in indices]
     if any(map(is_freed, ordinary)):
         raise UnsupportedError(
-            "a tensor has no data to copy, since FSDP or offloading has freed its storage; copy "
-            "the model's state_dict() instead, or materialise the tensor first"
+            "a tensor has no data to copy, since FSDP or offloading has freed its storage",
+            "copy the model's state_dict() instead, or materialise the tensor first",
         )
     shared = layout.overlaps([layout.place_of(each) for each in ordinary], ordinary.__getitem__)
     specs = []

@@ -22,7 +22,7 @@ def to_torch(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise UnsupportedError(
-            f"torch {torch.__version__} has no dtype {name!r}; upgrade torch, or leave such "
-            "tensors out with `select`"
+            f"torch {torch.__version__} has no dtype {name!r}",
+            "upgrade torch, or leave such tensors out with `select`",
         )
     return dtype

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,18 +11,20 @@ import torch
 from torch import nn
 
 from ... import _core
-from ..._engine import registry
-from ..._engine.decode import Decoder
-from ..._engine.leaf import CPU, Fill
-from ..._engine.match import Matcher
-from ..._engine.plan import LoadPhase
+from ..._engine.findings import Kept, Refusal, tied
+from ..._engine.leaf import CPU, Leaf
+from ..._engine.placement import Want
+from ..._engine.plan import Action, Fill, Load, LoadPhase
+from ..._engine.planner import Planner
 from ..._errors import UnsupportedError
 from ..._file import paths
 from ..._file.dtypes import keeps_kind
 from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node
 from ..._file.strides import c_strides, overlapping_runs, span
+from ..._report import Difference
 from ..python import context
+from ..state_dicts import Models
 from . import copies, dtypes, identity, layout, subclasses, torch_private
 from .identity import PLAIN_CLASSES
 
@@ -81,18 +83,18 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 def check_target(tensor: torch.Tensor, path: str) -> None:
     if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
         raise UnsupportedError(
-            f"{paths.shown(path)} is sharded over processes; restore before sharding, or read a "
-            "directory of shards with torch.distributed.checkpoint.load and "
-            "portackpt.distributed.StorageReader"
+            f"{paths.shown(path)} is sharded over processes",
+            "restore before sharding, or read a directory of shards with "
+            "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader",
         )
     if _has_memory(tensor) and copies.is_freed(tensor):
         raise UnsupportedError(
-            f"{paths.shown(path)} has no memory, since its storage was freed, as offloading "
-            "does; restore before offloading"
+            f"{paths.shown(path)} has no memory, since its storage was freed, as offloading does",
+            "restore before offloading",
         )
 
 
-def plan(matcher: Matcher, fill: Fill) -> Fill:
+def plan(planner: Planner, fill: Fill) -> Fill:
     """What the core cannot read into is assigned by torch. Returns the fill as it then stands."""
     entry, tensor, node = fill.entry, fill.array, fill.entry.stored
     attrs = (entry.record or node).attrs
@@ -103,66 +105,69 @@ def plan(matcher: Matcher, fill: Fill) -> Fill:
         and saved != tensor.requires_grad
         and (isinstance(tensor, nn.Parameter) if is_parameter else saved)
     ):
-        matcher.findings.differs(
-            paths.join(fill.path, "requires_grad"), saved, tensor.requires_grad
-        )
+        where = paths.join(fill.path, "requires_grad")
+        planner.report(Difference(where, saved, tensor.requires_grad))
     if not node.is_tensor:
-        return _plan_subclass(matcher, fill)
+        return _plan_subclass(planner, fill)
     if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)):
         dtypes.to_torch(node.dtype)  # raises if this torch lacks it
         return fill
     # Load code can copy a sparse tensor only into one with as many entries.
     if node.type == "sparse" or (fill.is_read and node.type != "uninitialized"):
-        _assign_later(matcher, fill)
+        _assign_later(planner, fill)
     return fill._replace(is_read=False)
 
 
-def _plan_subclass(matcher: Matcher, fill: Fill) -> Fill:
+def _plan_subclass(planner: Planner, fill: Fill) -> Fill:
     """With the context that it was saved with, its inner tensors are filled like any others."""
-    entry, tensor, path = fill[:3]
+    entry, tensor, path = fill.entry, fill.array, fill.path
     if not entry.is_whole:
         option = "exclude" if entry.is_selected else "select"
-        matcher.findings.refuse(f"`{option}` takes a part of the tensor {path}; {option} all of it")
-    if subclasses.is_filled_directly(entry, tensor):
+        problem = f"`{option}` takes a part of the tensor {path}"
+        planner.report(Refusal(problem, f"{option} all of it"))
+    if subclasses.is_filled_directly(fill):
         for _, inner in subclasses.inner_pairs(entry.stored, tensor):
             check_target(inner, path)
         return fill
     if entry.type != "registered" and not context.is_saved(
         entry.link(CONTEXT), subclasses.flatten(tensor)[1]
     ):
-        if not (isinstance(tensor, nn.Parameter) or id(tensor) in matcher.notes.get("members", ())):
-            matcher.findings.refuse(
+        is_member = id(tensor) in planner.shared(Models).subclass_members
+        if not (is_member or isinstance(tensor, nn.Parameter)):
+            problem = (
                 f"{paths.shown(path)} has another context in the file, which would not reach a "
-                "module through its state dict; restore the module itself, or use `load`"
+                "module through its state dict"
             )
-        matcher.findings.differs(paths.join(path, CONTEXT), "a context", "another until now")
-    _assign_later(matcher, fill)
+            planner.report(Refusal(problem, "restore the module itself, or use `load`"))
+        planner.report(Difference(paths.join(path, CONTEXT), "a context", "another until now"))
+    _assign_later(planner, fill)
     return fill._replace(is_read=False)
 
 
-def _assign_later(matcher: Matcher, fill: Fill) -> None:
+def _assign_later(planner: Planner, fill: Fill) -> None:
     entry, node = fill.entry, fill.entry.stored
     values = {0: Entry(entry.file, node, entry.path)}
-    assign = functools.partial(_assign if node.is_tensor else _adopt, fill.array)
-    decoder = matcher.load(LoadPhase.MODULES, values, assign)
-    on_the_cpu(decoder, node)
+    action, wants = _Copy(fill.array, node.is_tensor), on_the_cpu(node, fill.leaf)
+    planner.add(Load(fill.path, LoadPhase.MODULES, action, values, wants))
 
 
-def on_the_cpu(decoder: Decoder, node: Node) -> None:
+def on_the_cpu(node: Node, leaf: Leaf) -> dict[Node, Want]:
     """Have it read as tensors, for torch to copy from."""
-    for part in paths.datasets(node):
-        decoder.arrays.overrides[part]["device"] = CPU
-        if part.is_dense:
-            decoder.arrays.families[part] = registry.leaf("tensor", "a tensor")
+    return {part: Want(CPU, leaf if part.is_dense else None) for part in paths.datasets(node)}
 
 
-def _adopt(tensor: torch.Tensor, values: dict[Any, torch.Tensor]) -> None:
-    subclasses.adopt(tensor, values[0])
+@dataclasses.dataclass(eq=False)
+class _Copy(Action):
+    tensor: torch.Tensor
+    is_plain: bool  # or else the file has a subclass
+
+    def run(self, values: dict[Any, Any]) -> None:
+        (_assign if self.is_plain else subclasses.adopt)(self.tensor, values[0])
 
 
 @torch.no_grad()
-def _assign(tensor: torch.Tensor, values: dict[Any, torch.Tensor]) -> None:
-    value = values[0].detach()
+def _assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    value = value.detach()
     if tensor.layout == torch.strided:
         tensor.copy_(value)
         return
@@ -172,8 +177,7 @@ def _assign(tensor: torch.Tensor, values: dict[Any, torch.Tensor]) -> None:
     (torch_private.become if tensor.is_sparse else torch_private.swap)(tensor, new)
 
 
-def prepare(fill: Fill) -> None:
-    node, tensor = fill.entry.stored, fill.array
+def resize(node: Node, tensor: Any) -> None:
     if not node.is_dense:
         return
     if nn.parameter.is_lazy(tensor):
@@ -183,12 +187,12 @@ def prepare(fill: Fill) -> None:
             torch_private.become(tensor, tensor.new_empty(node.shape))
 
 
-def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
+def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
     """Tensors that share memory can only take values that agree. Each tie is filled once."""
     if outer := [fill for fill in fills if fill.entry.type == "tensor_subclass"]:
         inner = [each for fill in outer if fill.is_read for each in subclasses.inner_fills(fill)]
         others = [fill for fill in fills if fill.entry.type != "tensor_subclass"]
-        kept = without_conflicts(matcher, others + inner)
+        kept = without_conflicts(planner, others + inner)
         is_inner = set(map(id, inner))
         return [fill for fill in kept if id(fill) not in is_inner] + outer
     repeats: set[int] = set()
@@ -199,12 +203,14 @@ def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
             other = first.setdefault(key(fills[index].array), index)
             if other != index:
                 repeats.add(index)
-                matcher.coverage.excuse(fills[index].entry)
-                matcher.arrays.check_tie(fills[other], fills[index])
+                one, two = fills[other], fills[index]
+                planner.report(Kept(two.entry))
+                if not one.entry.file.have_same_values(one.entry.stored, two.entry.stored):
+                    planner.report(tied(one.path, two.path))
         return list(first.values())
 
     places = {
-        i: place for i in firsts(range(len(fills)), id) if (place := _place(matcher, fills[i]))
+        i: place for i in firsts(range(len(fills)), id) if (place := _place(planner, fills[i]))
     }
     indices = list(places)
     for run in overlapping_runs(list(places.values())):
@@ -214,11 +220,11 @@ def without_conflicts(matcher: Matcher, fills: list[Fill]) -> list[Fill]:
         )
         overlapping = [(fills[index], places[index][1]) for index in distinct]
         if overlapping[1:] and not _overlap_as_saved(overlapping):
-            _try_out(matcher, overlapping, max(places[index][2] for index in distinct))
+            _try_out(planner, overlapping, max(places[index][2] for index in distinct))
     return [fill for index, fill in enumerate(fills) if index not in repeats]
 
 
-def _place(matcher: Matcher, fill: Fill) -> tuple[int, int, int] | None:
+def _place(planner: Planner, fill: Fill) -> tuple[int, int, int] | None:
     """The memory that is written, if the tensor keeps what it has."""
     node, tensor = fill.entry.stored, fill.array
     if fill.is_like and node.nbytes:
@@ -227,11 +233,11 @@ def _place(matcher: Matcher, fill: Fill) -> tuple[int, int, int] | None:
     if not (_has_memory(tensor) and tensor.numel()) or _is_resized(node, tensor):
         return None
     if node.is_dense:
-        _check_expanded(matcher, fill)
+        _check_expanded(planner, fill)
     return layout.place_of(tensor)
 
 
-def _check_expanded(matcher: Matcher, fill: Fill) -> None:
+def _check_expanded(planner: Planner, fill: Fill) -> None:
     """Elements that share their memory can only take values that were shared as well."""
     node, tensor = fill.entry.stored, fill.array
     saved = node.attrs.get("strides") or c_strides(node.shape)
@@ -239,10 +245,11 @@ def _check_expanded(matcher: Matcher, fill: Fill) -> None:
     room = span(tensor.shape, tensor.stride())
     is_folded = room < math.prod(size for size, own, _ in steps if own) and saved != tensor.stride()
     if is_folded or any(size > 1 and not own and theirs for size, own, theirs in steps):
-        matcher.findings.refuse(
+        problem = (
             f"{paths.shown(fill.path)} is an expanded tensor in the target but not in the file, so "
-            "it has no room for the values; give it memory of its own with clone()"
+            "it has no room for the values"
         )
+        planner.report(Refusal(problem, "give it memory of its own with clone()"))
 
 
 def _overlap_as_saved(overlapping: list[tuple[Fill, int]]) -> bool:
@@ -261,7 +268,7 @@ def _overlap_as_saved(overlapping: list[tuple[Fill, int]]) -> bool:
     return len(origins) == 1
 
 
-def _try_out(matcher: Matcher, overlapping: list[tuple[Fill, int]], end: int) -> None:
+def _try_out(planner: Planner, overlapping: list[tuple[Fill, int]], end: int) -> None:
     """Fill a scratch copy of their memory, and see whether each still has its values then."""
     start = overlapping[0][1] // 16 * 16
     scratch = torch.empty(end - start, dtype=torch.uint8, device=CPU).untyped_storage()
@@ -271,23 +278,19 @@ def _try_out(matcher: Matcher, overlapping: list[tuple[Fill, int]], end: int) ->
         view = torch.empty(0, dtype=tensor.dtype, device=CPU)
         view.set_(scratch, (begin - start) // tensor.itemsize, tensor.shape, tensor.stride())
         view = view.conj() if tensor.is_conj() else view
-        saved = matcher.read_now(
-            Entry(matcher.file, fill.entry.node, fill.path), registry.leaf("tensor", "a tensor")
-        ).detach()
+        saved = planner.read(Entry(fill.entry.file, fill.entry.node, fill.path), fill.leaf).detach()
         layout.copy_values(view, saved.view(view.shape) if not view.dim() else saved)
         written.append((view, _bytes_of(view)))
     for index, (view, expected) in enumerate(written):
         if not torch.equal(_bytes_of(view), expected):
-            matcher.findings.tied(overlapping[index][0].path, overlapping[-1][0].path)
+            planner.report(tied(overlapping[index][0].path, overlapping[-1][0].path))
             return
 
 
-def has_values(matcher: Matcher, entry: Entry, tensor: torch.Tensor) -> bool:
-    if not (entry.stored.is_dense and _has_memory(tensor) and tensor.shape == entry.stored.shape):
-        return False
-    leaf = registry.leaf("tensor", "a tensor")
-    saved = matcher.read_now(Entry(entry.file, entry.node, entry.path), leaf).detach()
-    return torch.equal(_bytes_of(saved.to(tensor.dtype)), _bytes_of(tensor.detach()))
+def equals(tensor: torch.Tensor, saved: torch.Tensor) -> bool:
+    return _has_memory(tensor) and torch.equal(
+        _bytes_of(saved.detach().to(tensor.dtype)), _bytes_of(tensor.detach())
+    )
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,13 +13,14 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from ..._engine.encode import Encoder
+from ..._engine.capabilities import HasPlainForm
+from ..._engine.encode import Encoder, Encodes
 from ..._engine.kind import Kind, Parts, Unstorable
 from ..._engine.registry import kind_of
-from ..._engine.site import Site
 from ..._engine.walk import walk
 from .. import transformers
 from ..python.callables import Callable
+from ..python.objects import MayBeBorrowed
 from ..python.values import Struct
 from . import torch_private
 
@@ -73,7 +74,7 @@ def _is_around_a_hook(obj: Any) -> bool:
     return (kind := kind_of(obj)).is_container or kind.name in ("partial", "load_hook")
 
 
-class Hooks(Kind):
+class Hooks(Encodes):
     name = "hooks"
     base = HookTable
     sequence = True
@@ -106,7 +107,7 @@ class Hooks(Kind):
         return blank
 
 
-class Handle(Kind):
+class Handle(MayBeBorrowed):
     name = "hook_handle"
     base = RemovableHandle
     item_types = types.MappingProxyType({"id": int, "tables": list})
@@ -125,11 +126,8 @@ class Handle(Kind):
     def children(self, obj: Any) -> tuple[()]:
         return ()
 
-    def is_borrowed(self, site: Site) -> bool:
-        return True
 
-
-class LoadHook(Kind):
+class LoadHook(HasPlainForm):
     """The wrapper that torch puts around a `load_state_dict` pre-hook."""
 
     name = "load_hook"
@@ -147,7 +145,7 @@ class LoadHook(Kind):
             # Torch's wrapper would take all of the class's methods as attributes of its own.
             raise Unstorable("a load hook that is a class")
 
-    def instead_of_object(self, parts: Parts) -> Any:
+    def plain_form(self, parts: Parts) -> Any:
         return parts.items if isinstance(parts.items.get("module"), dict) else None
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from ..._engine import registry
-from ..._engine.match import Matcher
+from ..._engine.planner import Planner
 from ..._engine.site import Site
 from ..._file import names, paths
 from ..._file.entry import Entry
@@ -114,7 +114,7 @@ def as_tree(parts: list[Part]) -> dict[str, Any]:
     return tree
 
 
-def match_parts(matcher: Matcher, site: Site, saved: Entry, parts: list[Part]) -> None:
+def match_parts(planner: Planner, site: Site, saved: Entry, parts: list[Part]) -> None:
     """Each is restored as it would be anywhere else in the tree."""
     for part in parts:
         *above, name = map(names.escape, part.steps)
@@ -125,4 +125,4 @@ def match_parts(matcher: Matcher, site: Site, saved: Entry, parts: list[Part]) -
             continue
         where = functools.reduce(paths.join, above, site.path)
         holder = site._replace(obj=part.holder, path=where, as_attribute=None)
-        matcher.match(holder.child(OBJECT, name, part.steps[-1], part.value, entry))
+        planner.match(holder.child(OBJECT, name, part.steps[-1], part.value, entry))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 from collections.abc import Iterator
@@ -13,9 +14,10 @@ from torch.utils import data
 
 from ..._engine import registry
 from ..._engine.encode import Encoder, Markers
+from ..._engine.findings import Kept, Restored, mismatch
 from ..._engine.kind import Kind, Parts
-from ..._engine.match import Matcher
-from ..._engine.plan import LoadPhase
+from ..._engine.plan import Action, Load, LoadPhase
+from ..._engine.planner import Planner
 from ..._engine.site import Site
 from ..._errors import warn
 from ..._file import atoms, paths
@@ -34,13 +36,13 @@ class WithoutData(Stateful):
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
             if encoder.needs_state(self, obj, path):
-                self.store(encoder, node, obj, path)
+                self.encode_state(encoder, node, obj, path)
             # Without this, `load` would rebuild its holder with a dict in its place.
             why = f"a {type(obj).__name__}, whose data is not saved"
             encoder.attach(node, OBJECT, atoms.text("unsupported", why))
         return node
 
-    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+    def encode_state(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
         if type(state := self.state(obj)) is dict:
             encoder.fill(node, Parts(state, {}), path)
         else:
@@ -57,9 +59,9 @@ def note_lost_place(path: str, why: str) -> dict[str, Any]:
     return {LOST_PLACE[1:]: True}
 
 
-def refuse_lost_place(matcher: Matcher, site: Site) -> None:
+def refuse_lost_place(planner: Planner, site: Site) -> None:
     remedy = f"its place was not saved, so pass exclude={site.path!r} to start a new epoch"
-    matcher.mismatched(site, "within an epoch", "at the start of one", remedy)
+    planner.report(mismatch(site, "within an epoch", "at the start of one", remedy))
 
 
 class Sampler(WithoutData):
@@ -68,15 +70,15 @@ class Sampler(WithoutData):
     def state(self, obj: Any) -> Any:
         return loader_parts.as_tree(loader_parts.parts_of(obj))
 
-    def match_state(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry: Any = site.entry
         if not (entry.node and entry.type in ("stateful", "object")):
-            super().match_state(matcher, site)
+            super().match(planner, site)
             return
         if entry.type == "object":  # it was saved with its data, and the target's stays
-            matcher.coverage.excuse(entry)
-        matcher.findings.restored(site.path, entry.path)
-        loader_parts.match_parts(matcher, site, entry, loader_parts.parts_of(site.obj))
+            planner.report(Kept(entry))
+        planner.report(Restored(site.path, entry.path))
+        loader_parts.match_parts(planner, site, entry, loader_parts.parts_of(site.obj))
 
     def takes(self, obj: Any, node: Node) -> bool:
         return False
@@ -85,7 +87,7 @@ class Sampler(WithoutData):
 class Plain(Sampler):
     """torch's own loader. Its place in an epoch is in an iterator that only the loop holds."""
 
-    def store(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
+    def encode_state(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
         parts, extras = loader_parts.parts_of(obj), {}
         if not _keeps_place(unwrapped(obj), parts) and _is_within_epoch(obj):
             extras = note_lost_place(path, "a plain DataLoader cannot save its place")
@@ -93,20 +95,24 @@ class Plain(Sampler):
             extras["has_workers"] = True
         encoder.fill(node, Parts(loader_parts.as_tree(parts), extras), path)
 
-    def match_state(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         entry: Any = site.entry
         if entry.link(LOST_PLACE):
-            refuse_lost_place(matcher, site)
+            refuse_lost_place(planner, site)
             return
-        super().match_state(matcher, site)
+        super().match(planner, site)
         loader = unwrapped(site.obj)
         if entry.link(".has_workers") and loader.persistent_workers:
-            matcher.load(LoadPhase.STATEFUL, {}, lambda _: _spare_a_seed(loader), is_own_code=True)
+            planner.add(Load(site.path, LoadPhase.STATEFUL, _SpareASeed(loader), is_own_code=True))
 
 
-def _spare_a_seed(loader: Any) -> None:
-    if loader._iterator is None:
-        loader._get_iterator = functools.partial(_start_without_drawing, loader)
+@dataclasses.dataclass(eq=False)
+class _SpareASeed(Action):
+    loader: Any
+
+    def run(self, values: dict[Any, Any]) -> None:
+        if self.loader._iterator is None:
+            self.loader._get_iterator = functools.partial(_start_without_drawing, self.loader)
 
 
 def _start_without_drawing(loader: Any) -> Any:

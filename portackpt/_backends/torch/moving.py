@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..._engine.destinations import Destination, Destinations
-from ..._engine.placement import Placement
+from ..._engine.placement import FollowsDevices, Placement
 from ..._engine.walk import substitute
 from ..._errors import DeviceError
 from ..._file import paths
@@ -56,7 +56,8 @@ class Mover:
         for rnn in rnns:
             torch_private.adopt_weights(rnn)
         for path, obj, kind, _ in where.stateful:
-            kind.settle(obj, path, self._placement)
+            if isinstance(kind, FollowsDevices):
+                kind.adapt_to_devices(obj, path, self._placement)
         return self._tree
 
     def _drop_history(self) -> None:
@@ -122,9 +123,9 @@ class Mover:
         if stuck:
             names = listed([paths.shown(each.path) for each in stuck], 1)
             raise DeviceError(
-                f"cannot move {names} to {stuck[0].device}: an autograd "
-                "graph, a view or a weak reference outside the tree still holds it; call "
-                "backward() or delete the outputs that were computed from it, or use clone"
+                f"cannot move {names} to {stuck[0].device}: an autograd graph, a view or a weak "
+                "reference outside the tree still holds it",
+                "call backward() or delete the outputs that were computed from it, or use clone",
             )
 
 

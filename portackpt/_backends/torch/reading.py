@@ -63,8 +63,8 @@ def _check_devices(file: File, specs: Mapping[Node, Spec]) -> None:
             torch.empty(0, dtype=dtypes.to_torch(dtype), device=device)
         except TypeError as error:
             raise DeviceError(
-                f"{file.paths_of([node.id or 0])[0]} is {dtype}, which {device} cannot hold; send "
-                "it to 'cpu' with `device`, or convert it with `dtype`"
+                f"{file.paths_of([node.id or 0])[0]} is {dtype}, which {device} cannot hold",
+                "send it to 'cpu' with `device`, or convert it with `dtype`",
             ) from error
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from ..._engine import registry, trust
+from ..._engine.findings import Refusal
 from ..._engine.kind import Parts, Role, Unstorable
-from ..._engine.match import Matcher
+from ..._engine.planner import Planner
 from ..._engine.site import Site
 from ..._file import paths
 from ..._file.node import Node
+from ..._report import Difference
 from ..python.stateful import STATEFUL, Stateful
+from ..state_dicts import Models
 
 CLASSES = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 _WITH_SCHEDULES = (lr_scheduler.LambdaLR, lr_scheduler.MultiplicativeLR, lr_scheduler.CyclicLR)
@@ -31,8 +33,7 @@ _PER_GROUP = (
 
 
 class Scheduler(Stateful):
-    def comes_with_package(self, cls: type) -> bool:
-        return True
+    trusted_with_package = True
 
     def validate(self, cls: Any, parts: Parts) -> None:
         super().validate(cls, parts)
@@ -69,16 +70,21 @@ class Scheduler(Stateful):
             kind = registry.kind_of(part)
             (kind if isinstance(kind, Stateful) else STATEFUL).check_state(part, its_state)
 
-    def adapt(self, matcher: Matcher, site: Site, current: Any) -> Any:
+    def context(self, planner: Planner, site: Site, current: Any) -> Any:
         if not isinstance(current, Mapping):
             return None
         groups = getattr(getattr(site.obj, "optimizer", None), "param_groups", None)
-        sources = matcher.notes.get(("group sources", id(groups[0]))) if groups else None
-        count = _check_group_count(matcher, site, current)
-        return functools.partial(_regroup, current=current, sources=sources or list(range(count)))
+        sources = planner.shared(Models).group_sources.get(id(groups[0])) if groups else None
+        count = _check_group_count(planner, site, current)
+        return current, sources or list(range(count))
+
+    def load_state(self, obj: Any, state: Any, context: Any) -> None:
+        if context:
+            _regroup(state, *context)
+        obj.load_state_dict(state)
 
 
-def _check_group_count(matcher: Matcher, site: Site, current: Any) -> int:
+def _check_group_count(planner: Planner, site: Site, current: Any) -> int:
     """Returns the number of the scheduler's groups if the file has another, or else 0."""
     for name in _PER_GROUP:
         stored, own = site.entry.stored.get(name) if site.entry else None, current.get(name)
@@ -88,11 +94,10 @@ def _check_group_count(matcher: Matcher, site: Site, current: Any) -> int:
         if count == len(own):
             return 0
         where, saved = paths.join(site.path, name), f"for {count} parameter groups"
-        matcher.findings.differs(where, saved, f"for {len(own)}")
-        if matcher.selects(""):
-            matcher.findings.misfit(
-                f"{where} is {saved} in the file but for {len(own)} in the target"
-            )
+        planner.report(Difference(where, saved, f"for {len(own)}"))
+        if planner.request.selects(""):
+            problem = f"{where} is {saved} in the file but for {len(own)} in the target"
+            planner.report(Refusal(problem, only_if_strict=True))
         return len(own)
     return 0
 

@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from ..._engine import registry, trust
+from ..._engine.capabilities import HasPlainForm
 from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role, Value
-from ..._engine.leaf import Fill
-from ..._engine.survey import Survey
+from ..._engine.plan import Fill
 from ..._file import names, paths
-from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node
 from ..._file.strides import c_strides
 from ..python import context, objects
@@ -73,18 +72,16 @@ def encode(encoder: Encoder, tensor: torch.Tensor, path: str) -> Node:
     return node
 
 
-class Subclass(Value):
+class Subclass(Value, HasPlainForm):
     """It builds the tensor that has these attributes in the file."""
 
     name = "tensor_subclass"
+    role = Role.EXACT
 
     def __init__(self, attrs: dict[str, Any]) -> None:
         self._attrs = attrs
 
-    def survey(self, survey: Survey, node: Node, path: str) -> Role:
-        return Role.EXACT
-
-    def as_data(self) -> Kind:
+    def untrusted_kind(self) -> Kind:
         return _AS_DATA
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
@@ -164,17 +161,17 @@ def inner_fills(fill: Fill) -> Iterator[Fill]:
     """One level down."""
     for key, inner in flatten(fill.array)[0].items():
         entry: Any = fill.entry.link(names.escape(key))
-        yield Fill(entry.resolved(), inner, paths.join(fill.path, names.escape(key)), fill.is_read)
+        path = paths.join(fill.path, names.escape(key))
+        yield Fill(path, entry.resolved(), fill.leaf, inner, fill.is_read)
 
 
-def is_filled_directly(entry: Entry, tensor: torch.Tensor) -> bool:
+def is_filled_directly(fill: Fill) -> bool:
     """Whether nothing differs but the values of dense inner tensors."""
+    entry, tensor = fill.entry, fill.array
     if entry.type != SUBCLASS.name:
         return entry.stored.is_dense and not torch_private.intercepts_operations(type(tensor))
-    return context.is_saved(entry.link(CONTEXT), flatten(tensor)[1]) and all(
-        is_filled_directly(inner.entry, inner.array)
-        for inner in inner_fills(Fill(entry, tensor, ""))
-    )
+    is_alike = context.is_saved(entry.link(CONTEXT), flatten(tensor)[1])
+    return is_alike and all(map(is_filled_directly, inner_fills(fill)))
 
 
 @torch.no_grad()

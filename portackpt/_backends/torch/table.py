@@ -28,16 +28,16 @@ _FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_
 def _without_data(path: str, why: str) -> UnsupportedError:
     path, leave_out = paths.logical(path), offer_exclusion(path)
     return UnsupportedError(
-        f"{paths.shown(path)} has no data ({why}); materialise it first{leave_out}"
+        f"{paths.shown(path)} has no data ({why})", f"materialise it first{leave_out}"
     )
 
 
 def _check_storable(tensor: torch.Tensor, path: str) -> None:
     if torch_private.is_sharded(tensor):
         raise UnsupportedError(
-            f"{paths.shown(paths.logical(path))} is sharded over processes; save it with "
-            "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter, or gather "
-            "it first with full_tensor()"
+            f"{paths.shown(paths.logical(path))} is sharded over processes",
+            "save it with torch.distributed.checkpoint.save and "
+            "portackpt.distributed.StorageWriter, or gather it first with full_tensor()",
         )
     if nn.parameter.is_lazy(tensor):
         return
@@ -134,7 +134,8 @@ class TensorTable:
         if len(shape) > _core.MAX_RANK:
             raise LimitError(
                 f"{paths.shown(path)} has {len(shape)} dimensions, where the limit is "
-                f"{_core.MAX_RANK}; reshape it"
+                f"{_core.MAX_RANK}",
+                "reshape it",
             )
         node = Node(attrs, None, dtype, shape, nbytes, Staged(tensor, STAGER))
         if not nbytes:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._engine import registry
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder, SavePhase, is_record
+from ..._engine.capabilities import HasSideAttributes, ReadsOtherTypes
+from ..._engine.decode import Decoder, Decodes
+from ..._engine.destinations import Moves
+from ..._engine.encode import Encoder, Encodes, SavePhase, is_record
 from ..._engine.kind import Kind, Parts, Role, Unstorable
-from ..._engine.leaf import CPU, META, Fill, Leaf, Memory, Spec
-from ..._engine.match import Matcher
+from ..._engine.leaf import CPU, META, HasDevices, Memory, Spec
 from ..._engine.placement import Placement
-from ..._engine.plan import LoadPhase
+from ..._engine.plan import Action, Converter, Fill, Load, LoadPhase
+from ..._engine.planner import Planner, PlansFills
 from ..._engine.site import Site
-from ..._engine.survey import Survey
-from ..._engine.trust import Trust
-from ..._engine.walk import admit_all
+from ..._engine.survey import Survey, Surveys
+from ..._engine.trust import NeedsClasses, Trust
 from ..._errors import DeviceError, warn
 from ..._file import dtypes as saved_dtypes
 from ..._file import names, paths
@@ -30,6 +31,7 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import STATE, TENSORS, VALUE, Node, malformed
 from ..python import attributes, objects, validation
+from ..state_dicts import Models
 from . import (
     composite,
     copies,
@@ -45,26 +47,33 @@ from . import (
 from .table import TensorTable
 
 
-class Tensors(Leaf):
+class Tensors(
+    PlansFills,
+    HasDevices,
+    Moves,
+    Encodes,
+    Surveys,
+    Decodes,
+    NeedsClasses,
+    ReadsOtherTypes,
+    HasSideAttributes,
+):
     name = "tensor"
+    trusted_with_package = True
 
     def class_of(self, obj: Any) -> type | None:
         if type(obj) in identity.PLAIN_CLASSES:
             return None
         return type(obj) if subclasses.is_subclass(obj) else identity.class_of(obj)
 
-    def admit(self, allowed: Trust, obj: Any) -> None:
-        super().admit(allowed, obj)
+    def allow_classes(self, allowed: Trust, obj: Any) -> None:
         if subclasses.is_flattened(obj):
-            admit_all(allowed, subclasses.flatten(obj))
+            allowed.allow_all(subclasses.flatten(obj))
         elif subclasses.is_subclass(obj):
-            admit_all(allowed, objects.own_attributes(obj))
+            allowed.allow_all(objects.own_attributes(obj))
 
     def builder_for(self, node: Node) -> Kind | None:
         return subclasses.builder_for(node)
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
 
     def split(self, obj: Any) -> Parts:
         return identity.state_of(obj)
@@ -137,8 +146,8 @@ class Tensors(Leaf):
         components = {name: decoder.arrays.loaded[child].detach() for name, child in node.items()}
         if node.type == "quantized" and any(each.is_meta for each in components.values()):
             raise DeviceError(
-                f"{paths.shown(path)} is quantized, which the meta device cannot hold; send it to "
-                "'cpu' with `device`"
+                f"{paths.shown(path)} is quantized, which the meta device cannot hold",
+                "send it to 'cpu' with `device`",
             )
         if "values" in components:
             return composite.join(node.attrs, components, components["values"].device)
@@ -188,19 +197,19 @@ class Tensors(Leaf):
     def is_trained(self, array: Any) -> bool:
         return isinstance(array, nn.Parameter) or bool(array.requires_grad and array.is_leaf)
 
-    def is_parameter(self, matcher: Matcher, site: Site) -> bool:
+    def is_parameter(self, planner: Planner, site: Site) -> bool:
         """An input that needs a gradient looks the same, and so does another model's parameter."""
         held_as = site.held_as
-        if id(site.obj) in matcher.notes.get("optimized", ()) or held_as is None:
+        if id(site.obj) in planner.shared(Models).optimized or held_as is None:
             return True
         if isinstance(site.obj, nn.Parameter) and not site.as_attribute:
             return True  # an object in the tree holds it
         return held_as.is_made_with("requires_grad", "requires_grad_", "Parameter")
 
-    def has_values(self, matcher: Matcher, entry: Entry, array: Any) -> bool:
-        return filling.has_values(matcher, entry, array)
+    def equals(self, array: Any, saved: Any) -> bool:
+        return filling.equals(array, saved)
 
-    def on_the_host(self, array: Any) -> Any:
+    def as_numpy(self, array: Any) -> Any:
         if type(array) not in identity.PLAIN_CLASSES or not array.is_cpu:
             return None
         try:
@@ -208,7 +217,7 @@ class Tensors(Leaf):
         except (TypeError, RuntimeError):  # NumPy has no such dtype or layout
             return None
 
-    def from_the_host(self, values: Any) -> Any:
+    def from_numpy(self, values: Any) -> Any:
         return torch.from_numpy(values)
 
     def is_finite(self, array: Any) -> bool:
@@ -216,8 +225,8 @@ class Tensors(Leaf):
             return False
         return all(bound.isfinite() for bound in array.aminmax())
 
-    def converter(self, node: Node, array: Any) -> Callable[[Any], Any] | None:
-        return torch.Tensor.requires_grad_ if array.requires_grad and array.is_leaf else None
+    def converter(self, array: Any) -> Converter | None:
+        return _RequireGrad() if array.requires_grad and array.is_leaf else None
 
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
         if nn.parameter.is_lazy(array) or not copies.is_ordinary(array):
@@ -239,35 +248,27 @@ class Tensors(Leaf):
     def check_target(self, array: Any, path: str) -> None:
         filling.check_target(array, path)
 
-    def match_record(self, matcher: Matcher, site: Site) -> None:
+    def match_record(self, planner: Planner, site: Site) -> None:
         entry: Any = site.entry
         tensor = site.obj
         if state := entry.record.get(STATE):
             saved = {"state": Entry(entry.file, state, entry.path, entry.record.record(STATE))}
-            load = functools.partial(_give_state, tensor)
-            matcher.load(
-                LoadPhase.STATEFUL,
-                saved,
-                load,
-                lambda state: self.validate(type(tensor), Parts({}, state)),
-            )
+            planner.add(Load(site.path, LoadPhase.STATEFUL, _SetState(tensor), saved))
         elif saved := entry.attributes():
             own = (
                 objects.own_attributes(tensor) if identity.class_of(tensor) is type(tensor) else {}
             )
-            attributes.match_all(matcher, objects.OBJECT, site._replace(beside=tensor), own, saved)
+            attributes.match_all(planner, objects.OBJECT, site._replace(beside=tensor), own, saved)
 
-    def plan_fill(self, matcher: Matcher, fill: Fill) -> None:
-        self.admit(matcher.trust, fill.array)
-        super().plan_fill(matcher, filling.plan(matcher, fill))
+    def plan_fill(self, planner: Planner, fill: Fill) -> Fill:
+        planner.request.trust.allow_like(self, fill.array)
+        return filling.plan(planner, fill)
 
-    def check_fills(self, matcher: Matcher, fills: list[Fill]) -> list[Fill]:
-        return filling.without_conflicts(matcher, fills)
+    def distinct_fills(self, planner: Planner, fills: list[Fill]) -> list[Fill]:
+        return filling.without_conflicts(planner, fills)
 
-    def prepare(self, fills: Sequence[Fill]) -> None:
-        for fill in fills:
-            if not fill.is_like:
-                filling.prepare(fill)
+    def resize(self, node: Node, array: Any) -> None:
+        filling.resize(node, array)
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
         if any(node.children is not None for node, _ in pairs):
@@ -310,8 +311,20 @@ class Tensors(Leaf):
         return moving.Mover(tree, placement, decided).run()
 
 
-def _give_state(tensor: torch.Tensor, state: dict[Any, Any]) -> None:
-    identity.set_state(tensor, Parts({}, state))
+class _RequireGrad(Converter):
+    def convert(self, saved: Any) -> Any:
+        return saved.requires_grad_()
+
+
+@dataclasses.dataclass(eq=False)
+class _SetState(Action):
+    tensor: torch.Tensor
+
+    def check(self, values: dict[Any, Any]) -> None:
+        TENSOR.validate(type(self.tensor), Parts({}, values))
+
+    def run(self, values: dict[Any, Any]) -> None:
+        identity.set_state(self.tensor, Parts({}, values))
 
 
 def _can_pin() -> bool:

@@ -10,9 +10,9 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ..._engine.decode import Decoder
-from ..._engine.encode import Encoder
-from ..._engine.kind import Atom, Kind, Parts, Unstorable
+from ..._engine.decode import Decoder, Decodes
+from ..._engine.encode import Encoder, Encodes
+from ..._engine.kind import Atom, Indivisible, Kind, Parts, Unstorable
 from ..._engine.leaf import META
 from ..._engine.site import Site
 from ..._engine.trust import DEFAULT
@@ -31,7 +31,7 @@ CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
 ASSIGNING = {prune.BasePruningMethod: "_tensor_name", WeightNorm: "name", SpectralNorm: "name"}
 
 
-class Device(Atom):
+class Device(Atom, Encodes, Decodes):
     name = "device"
     base = torch.device
 
@@ -57,7 +57,7 @@ class Device(Atom):
         return value if stays else torch.device(new)
 
 
-class Constant(Atom):
+class Constant(Atom, Encodes, Decodes):
     name = "torch_constant"
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
@@ -70,9 +70,8 @@ class Constant(Atom):
         return vars(torch)[name]
 
 
-class Size(Sequence):
-    def may_lack(self, obj: Any, below: str) -> bool:
-        return False
+class Size(Sequence, Indivisible):
+    """With None in place of an excluded item, it would be no size."""
 
 
 class ScriptObject(Object):

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from ..._backends.torch import dtypes, reading
 from ..._engine.decode import Decoder
-from ..._engine.reading import Options
+from ..._engine.options import Options
 from ..._engine.trust import Trust
 from ..._errors import MismatchError
 from ..._file import names

@@ -8,8 +8,8 @@ from ...._engine import registry
 from ...._engine.decode import Decoder
 from ...._engine.kind import Role
 from ...._engine.leaf import CPU, META
-from ...._engine.placement import Placement
-from ...._engine.reading import Options
+from ...._engine.options import Options
+from ...._engine.placement import Placement, Want
 from ...._file.entry import Entry
 from ...._file.node import TENSOR_GROUPS, Node
 from .. import composite, torch_private
@@ -29,10 +29,9 @@ class MetaTree:
         composites = [node for node in survey.groups if node.type in TENSOR_GROUPS]
         needed = {part for node in composites for _, part in node.items()}
         tensors = [node for node in survey.arrays if node.is_dense]
-        for node in tensors:
-            is_needed = node in needed or survey.roles.get(node) is Role.HOST
-            decoder.arrays.overrides[node]["device"] = CPU if is_needed else META
-            decoder.arrays.families[node] = registry.leaf("tensor", "a torch file")
+        needed.update(node for node, role in survey.roles.items() if role is Role.HOST)
+        leaf = registry.leaf("tensor", "a torch file")
+        decoder.arrays.wants = {n: Want(CPU if n in needed else META, leaf) for n in tensors}
         decoder.read()
         # By the identity of a storage. Its tensors are held, so that no other gets that identity.
         self.tensors_on: dict[int, SavedTensors] = {}

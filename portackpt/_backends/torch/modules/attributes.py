@@ -6,20 +6,24 @@ from typing import Any
 
 from torch import nn
 
-from ...._engine import registry, trust
+from ...._engine import trust
 from ...._engine.agenda import MatchPhase
+from ...._engine.findings import Lost
+from ...._engine.fitting import can_take, has_values, is_equal
 from ...._engine.kind import Kind
-from ...._engine.leaf import Fill
-from ...._engine.match import Matcher
+from ...._engine.plan import Fill
+from ...._engine.planner import Planner
 from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.descriptions import with_article
 from ...._file.entry import Entry
 from ...._file.node import OBJECT, holds_arrays
+from ...._report import Difference
 from ...python import attributes, policy
 from ...python.class_code import Attribute
 from ...python.validation import library_methods
 from .. import hooks, torch_private
+from ..tensors import TENSOR
 from . import structure
 
 _AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
@@ -35,18 +39,16 @@ _BOOKKEEPING = frozenset(
 
 
 def match(
-    matcher: Matcher, kind: Kind, site: Site, as_state: dict[str, Entry], *, mode: bool
+    planner: Planner, kind: Kind, site: Site, as_state: dict[str, Entry], *, mode: bool
 ) -> None:
     """`as_state` has attributes that the file has in the state dict. `training` needs `mode`."""
     module, entry = site.obj, site.entry
     saved = entry.attributes() if entry else {}
     if entry:
         saved.update((name, child) for name, child in entry.children.items() if child.is_attribute)
-        _compare_classes(matcher, kind, site, entry)
+        _compare_classes(planner, kind, site, entry)
         if (tables := entry.stored.at(f"{OBJECT}/.hooks")) and holds_arrays(tables):
-            matcher.agenda.add(
-                MatchPhase.LAST, _compare_hooks, matcher, site, Entry(entry.file, tables)
-            )
+            planner.later(MatchPhase.LAST, _compare_hooks, planner, site, Entry(entry.file, tables))
     methods = library_methods(module.__class__)
     own = {
         key: value
@@ -60,42 +62,42 @@ def match(
         saved.pop(key, None)
     transient = getattr(module, torch_private.NON_PERSISTENT, ())
     for key in sorted(transient) if entry and entry.node else ():
-        _match_buffer(matcher, site, key, own, saved)
-    attributes.match_all(matcher, kind, site, own, saved | as_state)
-    if torch_private.buffers(module) and not matcher.keeps_attributes:
-        matcher.agenda.add(MatchPhase.LAST, _check_derived_buffers, matcher, site)
+        _match_buffer(planner, site, key, own, saved)
+    attributes.match_all(planner, kind, site, own, saved | as_state)
+    if torch_private.buffers(module) and not planner.request.keeps_attributes:
+        planner.later(MatchPhase.LAST, _check_derived_buffers, planner, site)
 
 
-def _check_derived_buffers(matcher: Matcher, site: Site) -> None:
+def _check_derived_buffers(planner: Planner, site: Site) -> None:
     """A table that is computed from a changed setting would undo half of the change."""
-    leaf, caches = registry.leaf("tensor", "a buffer"), registry.kind_of(site.obj).caches(site.obj)
+    caches = getattr(site.obj, torch_private.NON_PERSISTENT, ())
     for key, buffer in torch_private.buffers(site.obj).items():
-        saved, held_as = matcher.arrays.sources.get(id(buffer)), Attribute(site.obj, key)
-        setting = saved and policy.changed_setting(matcher, held_as, surely=True)
+        saved, held_as = planner.find(buffer).entries, Attribute(site.obj, key)
+        setting = saved and policy.changed_setting(planner, held_as, surely=True)
         is_table = setting and (key in caches or not held_as.writers)
-        if saved and is_table and not leaf.has_values(matcher, saved[0], buffer):
+        if saved and is_table and not is_equal(planner, TENSOR, saved[0], buffer):
             attributes.refuse_derived(
-                matcher, paths.join(site.path, names.escape(key)), str(setting)
+                planner, paths.join(site.path, names.escape(key)), str(setting)
             )
 
 
-def _compare_hooks(matcher: Matcher, site: Site, saved: Entry) -> None:
+def _compare_hooks(planner: Planner, site: Site, saved: Entry) -> None:
     own = hooks.take_tables(dict(vars(site.obj)), structure.HOOK_TABLES).get("hooks")
     where = paths.join(site.path, ".hooks")
-    if not (matcher.findings.excludes(where) or matcher.arrays.has_values(saved, own)):
-        matcher.findings.lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE)
+    if not (planner.request.excludes(where) or has_values(planner, saved, own)):
+        planner.report(Lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE))
 
 
-def _compare_classes(matcher: Matcher, kind: Kind, site: Site, entry: Entry) -> None:
+def _compare_classes(planner: Planner, kind: Kind, site: Site, entry: Entry) -> None:
     if entry.class_name is not None:
         saved = entry.class_name.rpartition(".")[2]
         current = trust.full_name(kind.class_of(site.obj)).rpartition(".")[2]
         if saved != current:
-            matcher.findings.differs(site.path, with_article(saved), with_article(current))
+            planner.report(Difference(site.path, with_article(saved), with_article(current)))
 
 
 def _match_buffer(
-    matcher: Matcher, site: Site, key: str, own: dict[str, Any], saved: dict[str, Entry]
+    planner: Planner, site: Site, key: str, own: dict[str, Any], saved: dict[str, Entry]
 ) -> None:
     """One that is not persistent is left alone, unless it is state or would have no data."""
     module: nn.Module = site.obj
@@ -103,20 +105,18 @@ def _match_buffer(
     buffer, name = torch_private.buffers(module).get(key), names.escape(key)
     is_meta = buffer is not None and buffer.is_meta
     held_as = Attribute(module, key)
-    is_taken = matcher.takes_attributes or (not matcher.keeps_attributes and held_as.is_updated)
-    if not (is_meta or (is_taken and matcher.selects(paths.join(entry.path, name)))):
+    is_taken = planner.request.takes_attributes or (
+        not planner.request.keeps_attributes and held_as.is_updated
+    )
+    if not (is_meta or (is_taken and planner.request.selects(paths.join(entry.path, name)))):
         return
     parts = entry.link(OBJECT)
     stored = parts.link(name) if parts else None
-    path, leaf = paths.join(site.path, name), registry.leaf("tensor", "a buffer")
+    path = paths.join(site.path, name)
     if stored:
         stored = stored.resolved()
         stored.path = paths.join(entry.path, name)
-    if (
-        stored
-        and buffer is not None
-        and matcher.arrays.can_take(leaf, stored.node, buffer, held_as)
-    ):
-        matcher.arrays.fill(leaf, Fill(stored, buffer, path))
-    elif not is_meta and stored and (matcher.takes_attributes or held_as.is_assigned):
+    if stored and buffer is not None and can_take(planner, TENSOR, stored.node, buffer, held_as):
+        planner.add(Fill(path, stored, TENSOR, buffer))
+    elif not is_meta and stored and (planner.request.takes_attributes or held_as.is_assigned):
         own[key], saved[name] = buffer, stored

@@ -10,15 +10,17 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ...._engine.encode import Encoder
+from ...._engine.capabilities import CopiesItself, Refers, Sanitizes, Unwraps
+from ...._engine.encode import Encoder, Encodes
 from ...._engine.kind import Parts, Unstorable
-from ...._engine.match import Matcher
-from ...._engine.placement import Placement
+from ...._engine.placement import FollowsDevices, Placement
+from ...._engine.planner import Matches, Planner
 from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.node import Node
 from ... import transformers
 from ...python import methods
+from ...python.objects import MayBeBorrowed
 from ...state_dicts import SavedModule
 from .. import hooks, torch_private
 from . import matching, validation, view
@@ -27,9 +29,20 @@ from .structure import HOOK_TABLES, plain_attributes, unwrap
 _MEMBERS = torch_private.MEMBER_TABLES
 
 
-class Module(SavedModule):
+class Module(
+    SavedModule,
+    Encodes,
+    Matches,
+    Unwraps,
+    Refers,
+    Sanitizes,
+    MayBeBorrowed,
+    CopiesItself,
+    FollowsDevices,
+):
     """Its items are everything that `getattr` reaches; its extras say which is which."""
 
+    trusted_with_package = True
     extra_types = MappingProxyType(
         {
             **dict.fromkeys((*_MEMBERS, "non_persistent"), list),
@@ -119,17 +132,14 @@ class Module(SavedModule):
     def put(self, obj: Any, key: Any, value: Any) -> None:
         self._table(obj, key)[key] = value
 
-    def comes_with_package(self, cls: type) -> bool:
-        return True
-
     def validate(self, cls: Any, parts: Parts) -> None:
         validation.check_module(cls, parts)
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         return view.encode(encoder, self, obj, path)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
-        matching.match(matcher, self, site)
+    def match(self, planner: Planner, site: Site) -> None:
+        matching.match(planner, self, site)
 
     def renames_keys(self, obj: Any) -> bool:
         return bool(getattr(obj, torch_private.LOAD_PRE_HOOKS))
@@ -151,7 +161,7 @@ class Module(SavedModule):
                     for name, tensor in table.items():
                         self.put(new, name, copy(tensor))
 
-    def settle(self, obj: Any, path: str, placement: Placement | None) -> None:
+    def adapt_to_devices(self, obj: Any, path: str, placement: Placement | None) -> None:
         """A `torch.device` attribute goes where `device` sends its path."""
         for name, value in plain_attributes(obj).items() if placement else ():
             if placement and isinstance(value, torch.device):

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch import nn
 
-from ...._engine.findings import Findings
+from ...._engine.plan import Action
 from ...._errors import MismatchError
 from . import structure
 from .load_code import LoadCode
 
 
-class ModuleLoading(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class RunLoadCode(Action):
     root: nn.Module
     path: str
     code: LoadCode
-    findings: Findings
     metadata: dict[str, dict[str, Any]]
+    keys: list[str]  # in the file's order
+    filled: dict[str, torch.Tensor]
+    foreseen: set[str]  # these keys may be missing
+    own_keys: set[str]  # those that `state_dict()` makes up
+    strict: bool
 
-    def run(
-        self,
-        keys: list[str],
-        filled: dict[str, torch.Tensor],
-        foreseen: set[str],
-        own_keys: set[str],
-        values: dict[str, Any],
-    ) -> None:
-        """`foreseen` keys may be missing. `own_keys` are those that `state_dict()` makes up."""
+    def run(self, values: dict[Any, Any]) -> list[str]:
+        keys, filled, own_keys = self.keys, self.filled, self.own_keys
         # torch copies a tensor that is filled already onto itself, which costs nothing.
         state = {
             key: _detached(filled.get(key, values.get(key)))
@@ -37,21 +36,18 @@ class ModuleLoading(NamedTuple):
         }
         given = {key: state[key] for key in own_keys if isinstance(state[key], torch.Tensor)}
         missing, unexpected = self.code.run(state, self.metadata)
-        lost = [key for key in missing if key not in foreseen]
+        lost = [key for key in missing if key not in self.foreseen]
         if doubtful := [key for key in unexpected if key in given]:
             now = structure.state_by_mount(self.root)
             for key in doubtful:
                 prefix, name = structure.split_key(key, now)
                 lost += [] if _is_same(now[prefix][1].get(name), given[key]) else [key]
         found = [structure.path_of_key(self.path, key) for key in lost]
-        if found and self.findings.strict:
+        if found and self.strict:
             raise MismatchError(
-                f"the module's load code left no value for {', '.join(found)}; mend that code"
+                f"the module's load code left no value for {', '.join(found)}", "mend that code"
             )
-        report = self.findings.report
-        report.missing += found
-        if found:
-            report.restored = [path for path in report.restored if path not in found]
+        return found
 
 
 def _detached(value: Any) -> Any:

@@ -7,35 +7,49 @@ from typing import Any
 
 import torch
 
-from ...._engine import registry
-from ...._engine.agenda import MatchPhase
-from ...._engine.coverage import is_unit
-from ...._engine.findings import describe
+from ...._engine.findings import (
+    Advice,
+    Kept,
+    Matched,
+    Mismatch,
+    Missing,
+    Restored,
+    Skipped,
+    Unexpected,
+    describe,
+    mismatch,
+)
+from ...._engine.fitting import can_take, rejection
 from ...._engine.kind import Kind, Role
-from ...._engine.leaf import CPU, Fill
-from ...._engine.match import Matcher
-from ...._engine.plan import LoadPhase
-from ...._engine.site import Site, Slot
-from ...._engine.walk import admit_all, arrays_in
+from ...._engine.leaf import CPU
+from ...._engine.placement import Want
+from ...._engine.plan import Fill, Load, LoadPhase
+from ...._engine.planner import Planner
+from ...._engine.registry import is_unit
+from ...._engine.site import Site
+from ...._engine.slot import Slot
+from ...._engine.walk import arrays_in
 from ...._errors import UnsupportedError
 from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import INFO, OBJECT
 from ... import accelerate, transformers
+from ...python import policy
 from ...python.class_code import Attribute
 from ...python.comparison import Originals
-from ...state_dicts import as_dict
+from ...state_dicts import Models, as_dict
 from .. import dtypes, filling, torch_private
 from ..identity import PLAIN_CLASSES
+from ..tensors import TENSOR
 from . import attributes, order, rehearsal, structure
 from .load_code import EXTRA_STATE, LoadCode
-from .loading import ModuleLoading
+from .loading import RunLoadCode
 from .rehearsal import Outcome, Placeholder
 from .saved_keys import SavedKeys
 
 
-def match(matcher: Matcher, kind: Kind, site: Site) -> None:
+def match(planner: Planner, kind: Kind, site: Site) -> None:
     entry, path = site.entry, site.path
     mounts = {mount.prefix: mount for mount in structure.mounts(site.obj)}
     tensors = {
@@ -43,37 +57,34 @@ def match(matcher: Matcher, kind: Kind, site: Site) -> None:
         for prefix, mount in mounts.items()
         for name, tensor in structure.state_tensors(mount.module).items()
     }
+    models = planner.shared(Models)
     for key, tensor in tensors.items():
         if type(tensor) not in PLAIN_CLASSES:
-            admit_all(matcher.trust, tensor)
-            matcher.notes.setdefault("members", set()).add(id(tensor))
-        matcher.arrays.paths[id(tensor)].append(paths.canonical(structure.path_of_key(path, key)))
+            planner.request.trust.allow_all(tensor)
+            models.subclass_members.add(id(tensor))
+        planner.pair(tensor, below := structure.path_of_key(path, key), None)
         if entry is None:
-            matcher.lacks(tensor, structure.path_of_key(path, key), site.above)
-    matcher.notes.setdefault("models", set()).add(paths.canonical(path))
-    matcher.notes.setdefault("saved models", set()).add(
-        paths.canonical(entry.path if entry else path)
-    )
+            planner.report(Missing(below, site.above, tensor))
+    models.paths.add(paths.canonical(path))
+    models.saved_paths.add(paths.canonical(entry.path if entry else path))
     if entry is not None and is_unit(entry):
-        matcher.mismatched(site, describe_node(entry.node), "a module")
+        planner.report(mismatch(site, describe_node(entry.node), "a module"))
     elif entry is not None:
-        matcher.coverage.enter(entry)
-        _ModuleMatch(matcher, kind, site, entry, mounts, tensors).run()
+        _ModuleMatch(planner, kind, site, entry, mounts, tensors).run()
 
 
 class _ModuleMatch:
     def __init__(
         self,
-        matcher: Matcher,
+        planner: Planner,
         kind: Kind,
         site: Site,
         entry: Entry,
         mounts: dict[str, structure.Mount],
         tensors: dict[str, Any],
     ) -> None:
-        self._matcher, self._kind, self._site = matcher, kind, site
+        self._planner, self._kind, self._site = planner, kind, site
         self._mounts, self._tensors = mounts, tensors
-        self._leaf = registry.leaf("tensor", "a module")
         self._code = LoadCode(site.obj, mounts)
         self._expected: dict[str, Any] = tensors  # the target's state dict
         if self._code.exists:
@@ -90,8 +101,7 @@ class _ModuleMatch:
         return structure.path_of_key(self._site.path, key)
 
     def run(self) -> None:
-        for reference in self._keys.references:
-            self._matcher.coverage.consume(reference)
+        self._planner.report(*map(Matched, self._keys.references))
         self._match_attributes()
         self._refuse_unloadable()
         is_state_dict = self._keys.groups[""].type != "module"
@@ -99,7 +109,7 @@ class _ModuleMatch:
             self._pass_by_obsolete_keys()
         outcome = self._compare()
         if is_state_dict and (outcome.missing or outcome.unexpected):
-            self._matcher.findings.advice.add(transformers.advice_on(self._site.obj))
+            self._planner.report(Advice(transformers.advice_on(self._site.obj)))
         metadata = self._metadata() if self._code.exists else {}
         if self._code.exists and (outcome.missing or outcome.unexpected or outcome.misfits):
             state = {key: self._placeholder(key, entry) for key, entry in self._saved.items()}
@@ -109,13 +119,10 @@ class _ModuleMatch:
         handed = self._adopt(outcome)
         if self._code.exists:
             self._hand_over(handed, metadata, outcome)
-        order.check_later(self._matcher, self._tensors, self._saved)
+        order.check_later(self._planner, self._tensors, self._saved)
 
     def _match_attributes(self) -> None:
-        matcher, other_mode = (
-            self._matcher,
-            self._matcher.notes.setdefault("in another mode", set()),
-        )
+        planner, other_mode = self._planner, self._planner.shared(policy.Notes).in_other_mode
         held_as: dict[str, Any] = {"": self._site.held_as}
         first = next(iter(self._tensors.values()), self._site.beside)
         as_state: dict[str, dict[str, Entry]] = {prefix: {} for prefix in self._mounts}
@@ -132,45 +139,44 @@ class _ModuleMatch:
             if accelerate.is_offloaded(module):
                 raise UnsupportedError(
                     f"{paths.shown(path)} is offloaded, so its hook would go on using the old "
-                    "weights; restore the model first, and offload it afterwards"
+                    "weights",
+                    "restore the model first, and offload it afterwards",
                 )
-            if entry and entry.type == "module" and entry.node:
-                matcher.objects[entry.node] = module
             above, name = structure.split_key(prefix[:-1], self._mounts)
             parent = self._mounts[above].module
             held_as.setdefault(prefix, Attribute(parent, name, held_as[above]))
-            if id(module) in matcher.done:
+            if not planner.pair(module, path, entry):
                 continue
-            matcher.done.add(id(module))
             # A model in another mode is one difference, not one for each layer.
             if entry and entry.node and (mode := entry.node.at(f"{OBJECT}/training")):
                 other_mode.update(
                     [id(module)] if mode.data != bytes([bool(module.training)]) else ()
                 )
-            is_repeat = bool(prefix) and id(parent) in other_mode and not matcher.takes_attributes
+            is_repeat = (
+                bool(prefix) and id(parent) in other_mode and not planner.request.takes_attributes
+            )
             beside = next(iter(structure.state_tensors(module).values()), first)
             site = Site(module, path, None, entry, self._keys.nearest(prefix), beside=beside)
             site = site._replace(held_as=held_as[prefix])
-            attributes.match(matcher, self._kind, site, as_state[prefix], mode=not is_repeat)
+            attributes.match(planner, self._kind, site, as_state[prefix], mode=not is_repeat)
 
     def _pass_by_obsolete_keys(self) -> None:
         for key in [key for key in self._saved if key not in self._expected]:
             if transformers.is_obsolete(self._site.obj, key):
-                self._matcher.coverage.excuse(entry := self._saved.pop(key))
-                self._matcher.findings.report.skipped.append(entry.path)
+                self._planner.report(Skipped(self._saved.pop(key)))
 
     def _refuse_unloadable(self) -> None:
         others = {key: value for key, value in self._expected.items() if key not in self._tensors}
         for key in self._code.unloadable(others) if others else ():
             del self._expected[key]
             if entry := self._saved.pop(key, None):
-                self._matcher.coverage.excuse(entry)
                 saved, own = describe_node(entry.node), "only made by state_dict()"
-                self._matcher.findings.mismatched(self._path_of(key), saved, own, LoadCode.REMEDY)
+                self._planner.report(
+                    Mismatch(self._path_of(key), saved, own, LoadCode.REMEDY, entry)
+                )
 
     def _note_other_names(self) -> None:
         """`state_dict()` may show a tensor under a key of its own; optimizer state follows that."""
-        arrays = self._matcher.arrays
         keys = [key for key in self._expected if key not in self._tensors and key in self._saved]
         originals = Originals(list(self._tensors.values()) if keys else None)
         for key in keys:
@@ -179,10 +185,10 @@ class _ModuleMatch:
                 if entry is None or (tensor := originals.of(alias)) is None:
                     continue
                 path = paths.join(self._path_of(key), below).rstrip("/")
-                if entry.node and self._leaf.fits(entry.node, tensor):
-                    arrays.note_source(self._leaf, entry, tensor, path)
+                if entry.node and TENSOR.fits(entry.node, tensor):
+                    self._planner.pair(tensor, path, entry)
                 elif below:
-                    arrays.reject(self._leaf, Site(tensor, path, None, entry, entry))
+                    self._planner.report(rejection(TENSOR, Site(tensor, path, None, entry, entry)))
 
     def _is_left_out(self, key: str) -> bool:
         """Whether `state_dict()` drops this tensor, such as a frozen backbone's, and adds none."""
@@ -202,7 +208,7 @@ class _ModuleMatch:
             entry = self._saved.get(key)
             if entry is None or not isinstance(value, torch.Tensor) or key.endswith(EXTRA_STATE):
                 continue
-            if not (entry.node and self._leaf.fits(entry.node, value)):
+            if not (entry.node and TENSOR.fits(entry.node, value)):
                 outcome.misfits[key] = key, None
             elif key in self._tensors:
                 outcome.arrives[key] = key
@@ -216,15 +222,15 @@ class _ModuleMatch:
             found = {"version": node.attrs["version"]} if node and "version" in node.attrs else {}
             if more := node.get(INFO) if node else entry.metadata:
                 found.update(
-                    as_dict(self._matcher.read_now(Entry(entry.file, more, entry.path)), entry.path)
+                    as_dict(self._planner.read(Entry(entry.file, more, entry.path)), entry.path)
                 )
             metadata[prefix] = found
         return metadata
 
     def _placeholder(self, key: str, entry: Entry) -> Any:
         node = entry.stored
-        saved, family = Entry(entry.file, node, entry.path), self._leaf if node.is_dense else None
-        read = functools.partial(self._matcher.read_now, saved, family)
+        saved, family = Entry(entry.file, node, entry.path), TENSOR if node.is_dense else None
+        read = functools.partial(self._planner.read, saved, family)
         if node.is_dense and node.dtype != "string":
             return Placeholder.make(
                 key, node.shape, dtypes.to_torch(node.dtype), lambda: read().detach()
@@ -233,7 +239,7 @@ class _ModuleMatch:
 
     def _adopt(self, outcome: Outcome) -> dict[str, Entry]:
         """Plan for what will happen. Returns the entries whose values the load code gets."""
-        matcher, findings = self._matcher, self._matcher.findings
+        planner = self._planner
         for key, (saved, _) in list(outcome.misfits.items()):
             if saved and key in self._tensors and self._can_take(key, self._saved[saved]):
                 outcome.arrives[key] = outcome.misfits.pop(key)[0]
@@ -245,32 +251,35 @@ class _ModuleMatch:
         stray = set(outcome.unexpected) - created
         handed = {}
         for key, entry in self._saved.items():
+            if key in self._aliases:
+                continue
             if key in dropped or key in created:
-                matcher.coverage.excuse(entry)
+                planner.report(Kept(entry))
                 continue
             if key not in stray:
-                matcher.coverage.consume(entry)
-            if key in self._aliases or not self._code.exists:
+                planner.report(Matched(entry))
+            if not self._code.exists:
                 continue
             if key in self._expected and key not in self._tensors and key not in stray:
-                findings.restored(self._path_of(key), entry.path)
+                planner.report(Restored(self._path_of(key), entry.path))
             if key not in stray or self._code.watches(key):
                 handed[key] = entry
-        findings.report.unexpected += (
-            self._path_of(k) for k in outcome.unexpected if k not in self._saved
-        )
+        invented = (key for key in outcome.unexpected if key not in self._saved)
+        planner.report(*(Unexpected(self._path_of(key)) for key in invented))
         for key in outcome.missing:
             if not (key in created or self._is_left_out(key)):
-                matcher.lacks(self._tensors.get(key), self._path_of(key), self._keys.nearest(key))
+                planner.report(
+                    Missing(self._path_of(key), self._keys.nearest(key), self._tensors.get(key))
+                )
         return handed
 
     def _can_take(self, key: str, entry: Entry) -> bool:
         """A buffer that its module's methods extend, such as a queue, takes the saved length."""
         prefix, name = structure.split_key(key, self._mounts)
-        arrays, tensor = self._matcher.arrays, self._tensors[key]
+        planner, tensor = self._planner, self._tensors[key]
         held_as = Attribute(self._mounts[prefix].module, name)
-        return arrays.can_take(self._leaf, entry.node, tensor) or (
-            held_as.is_updated and arrays.can_take(self._leaf, entry.node, tensor, held_as)
+        return can_take(planner, TENSOR, entry.node, tensor) or (
+            held_as.is_updated and can_take(planner, TENSOR, entry.node, tensor, held_as)
         )
 
     def _create_buffer(self, key: str) -> bool:
@@ -281,76 +290,60 @@ class _ModuleMatch:
         if not (entry and entry.node and entry.node.is_tensor and buffers.get(name, ...) is None):
             return False
         path, beside = self._path_of(key), next(iter(self._tensors.values()), None)
-        self._matcher.replace(Site(None, path, Slot(self._kind, name, module), entry, entry, False))
-        if beside is not None:
-            arrays = self._matcher.arrays
-            self._matcher.agenda.add(
-                MatchPhase.LAST, lambda: arrays.put_on(entry, arrays.device_of(beside, path))
-            )
+        site = Site(None, path, Slot(self._kind, name, module), entry, entry, False)
+        wants = dict.fromkeys(paths.datasets(entry.node), Want(beside=beside, path=path))
+        self._planner.replace(site, None, wants)
         return True
 
     def _reject(self, key: str, saved: str | None, value: Any) -> str:
         """Returns the file's key, which the hooks are then not given."""
         own, path = self._expected.get(key, self._tensors.get(key)), self._path_of(key)
-        if saved and key in self._tensors:
+        if (tensor := self._tensors.get(key)) is not None and saved:
             entry = self._saved[saved]
-            self._matcher.arrays.reject(
-                self._leaf, Site(self._tensors[key], path, None, entry, entry)
-            )
+            self._planner.report(rejection(TENSOR, Site(tensor, path, None, entry, entry)))
         else:
             found = describe_node(self._saved[saved].node) if saved else describe(value)
-            self._matcher.findings.mismatched(path, found, describe(own))
-            self._matcher.arrays.rejected.add(id(self._tensors.get(key)))
+            self._planner.report(Mismatch(path, found, describe(own), array=tensor))
         return saved or key
 
     def _receive(self, key: str, saved: str | None) -> None:
         """`saved` is the file's key if its value arrives as it is."""
-        matcher, tensor, path = self._matcher, self._tensors.get(key), self._path_of(key)
+        planner, tensor, path = self._planner, self._tensors.get(key), self._path_of(key)
         entry = self._saved.get(saved or key)
         if tensor is None:
             return  # a hook registers it
         if entry is not None or self._saved:
-            matcher.findings.restored(path, entry.path if entry else path)
-        is_like = entry is not None and self._leaf.is_like(entry, tensor)
+            planner.report(Restored(path, entry.path if entry else path))
+        is_like = entry is not None and TENSOR.is_like(entry, tensor)
         if entry is None or saved is None or not (is_like or self._can_take(key, entry)):
-            matcher.arrays.note_source(
-                self._leaf, entry or Entry(matcher.file, None, path), tensor, path
-            )
+            planner.pair(tensor, path, entry or Entry(planner.request.file, None, path))
             return
         is_read = not self._code.watches(saved)
-        matcher.arrays.fill(self._leaf, Fill(entry, tensor, path, is_read, is_like))
+        planner.add(Fill(path, entry, TENSOR, tensor, is_read, is_like))
         if is_read:
             self._aliases[saved] = tensor
         if entry.record is not None:
-            self._leaf.match_record(matcher, Site(tensor, path, None, entry, entry))
+            TENSOR.match_record(planner, Site(tensor, path, None, entry, entry))
 
     def _hand_over(
         self, handed: dict[str, Entry], metadata: dict[str, Any], outcome: Outcome
     ) -> None:
-        matcher = self._matcher
+        planner = self._planner
         foreseen = {*outcome.missing, *outcome.misfits, *filter(self._is_left_out, self._tensors)}
         own_keys = {key for key in handed if key in self._expected and key not in self._tensors}
-        loading = ModuleLoading(
-            self._site.obj, self._site.path, self._code, matcher.findings, metadata
+        (root, path, *_), keys, strict = self._site, list(self._saved), planner.request.strict
+        action = RunLoadCode(
+            root, path, self._code, metadata, keys, self._aliases, foreseen, own_keys, strict
         )
-        load = functools.partial(loading.run, list(self._saved), self._aliases, foreseen, own_keys)
-        values = {
-            key: Entry(
-                entry.file,
-                entry.stored,
-                entry.path,
-                None if entry.stored.is_tensor else entry.record,
+        values, wants, beside = {}, {}, next(root.parameters(), None)
+        for key, entry in handed.items():
+            node = entry.stored
+            values[key] = Entry(
+                entry.file, node, entry.path, None if node.is_tensor else entry.record
             )
-            for key, entry in handed.items()
-        }
-        decoder = matcher.load(LoadPhase.MODULES, values, load, role=Role.FREE)
-        beside = next(self._site.obj.parameters(), None)
-        for key, entry in values.items():
             if not key.endswith(EXTRA_STATE):
-                filling.on_the_cpu(decoder, entry.stored)
-                continue
-            for node in paths.datasets(entry.stored):
-                if node.device != CPU and beside is not None and not beside.is_meta:
-                    decoder.arrays.overrides[node]["device"] = matcher.arrays.device_of(
-                        beside, self._path_of(key)
-                    )
+                wants.update(filling.on_the_cpu(node, TENSOR))
+            elif beside is not None and not beside.is_meta:
+                want = Want(beside=beside, path=self._path_of(key))
+                wants.update((each, want) for each in paths.datasets(node) if each.device != CPU)
+        planner.add(Load(path, LoadPhase.MODULES, action, values, wants, Role.FREE))

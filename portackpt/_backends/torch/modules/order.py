@@ -8,15 +8,14 @@ from typing import Any
 from torch import nn
 
 from ...._engine.agenda import MatchPhase
-from ...._engine.match import Matcher
+from ...._engine.findings import reordered
+from ...._engine.planner import Planner
 from ...._file import paths
 from ...._file.entry import Entry
-from ...._file.node import Node
-
-_Shapes = tuple[tuple[int, ...], ...]
+from ...state_dicts import Models
 
 
-def check_later(matcher: Matcher, tensors: dict[str, Any], saved: dict[str, Entry]) -> None:
+def check_later(planner: Planner, tensors: dict[str, Any], saved: dict[str, Entry]) -> None:
     """If the parameters have changed order, look for such lists once all else is matched."""
     if [key for key in saved if key in tensors] == [key for key in tensors if key in saved]:
         return
@@ -26,17 +25,18 @@ def check_later(matcher: Matcher, tensors: dict[str, Any], saved: dict[str, Entr
         for here, (key, tensor) in reversed(list(enumerate(tensors.items())))
         if key in saved and _is_parameter(tensor)
     }
+    models = planner.shared(Models)
     if is_out_of_order(places.values()):
-        matcher.arrays.moved.update(places)
-    if "orders" not in matcher.notes:
-        matcher.agenda.add(MatchPhase.CHECKS, _refuse, matcher)
-    orders: set[_Shapes] = matcher.notes.setdefault("orders", set())
+        models.moved.update(places)
+    orders, is_first = models.old_orders, not models.old_orders
     for is_listed in (_is_parameter, _is_trained, lambda tensor: True):
         ours = {id(t): key for key, t in reversed(tensors.items()) if key in saved and is_listed(t)}
         keys = set(ours.values())
         theirs = [key for key in saved if key in keys]
         if theirs != [key for key in tensors if key in keys]:
             orders.add(tuple(saved[key].stored.tensor_shape for key in theirs))
+    if is_first and orders:
+        planner.later(MatchPhase.CHECKS, _refuse, planner)
 
 
 def is_out_of_order(places: Iterable[tuple[int, int, int]]) -> bool:
@@ -52,16 +52,10 @@ def _is_trained(tensor: Any) -> bool:
     return bool(tensor.requires_grad)
 
 
-def _refuse(matcher: Matcher) -> None:
-    restored: set[Node] = {
-        fill.entry.stored for fills in matcher.plan.fills.values() for fill in fills
-    }
-    for decoder in matcher.plan.decoders():
-        restored.update(decoder.survey.arrays)
-    weights = {node for node, array in matcher.arrays.by_node.items() if _is_parameter(array)}
-    for path, node in paths.walk(matcher.file.root):
+def _refuse(planner: Planner) -> None:
+    remedy = "declare them in the saved order, and then keep such tensors in a dict by name"
+    for path, node in paths.walk(planner.request.file.root):
         items = [item for _, item in node.items()] if node.type in ("list", "tuple") else []
-        is_restored = items and restored.issuperset(items) and not weights.issuperset(items)
-        if is_restored and tuple(item.shape for item in items) in matcher.notes["orders"]:
-            remedy = "declare them in the saved order, and then keep such tensors in a dict by name"
-            matcher.findings.reordered(path, remedy)
+        is_alike = tuple(item.shape for item in items) in planner.shared(Models).old_orders
+        if is_alike and not all(_is_parameter(planner.find(item).obj) for item in items):
+            planner.report(reordered(path, remedy)._replace(only_if_read=tuple(items)))

@@ -87,8 +87,9 @@ def state_by_mount(root: nn.Module) -> dict[str, tuple[Mount, dict[str, Any], di
     # Its state_dict() is a collective, so on one rank alone it would hang.
     if any(map(torch_private.is_fsdp1, root.modules())):
         raise UnsupportedError(
-            f"the {type(root).__name__} is sharded over processes; save it with "
-            "torch.distributed.checkpoint.save and portackpt.distributed.StorageWriter"
+            f"the {type(root).__name__} is sharded over processes",
+            "save it with torch.distributed.checkpoint.save and "
+            "portackpt.distributed.StorageWriter",
         )
     flat = root.state_dict(**accepted_by(root.state_dict, keep_vars=True))
     metadata = getattr(flat, "_metadata", {})

@@ -14,13 +14,12 @@ from .. import layout, torch_private
 _ON_DEVICE_OPTIONS = ("fused", "capturable")
 
 
-def counter_device(optimizer: Any, group: dict[str, Any], parameter: str, origin: str) -> str:
-    """torch's algorithms count on the CPU, unless the step runs on the device. Others may not."""
+def counts_on_the_cpu(optimizer: Any, group: dict[str, Any], origin: str) -> bool:
+    """torch's algorithms do, unless the step runs on the device. Others count where they did."""
     if isinstance(optimizer, torch.optim.ASGD) or any(map(group.get, _ON_DEVICE_OPTIONS)):
-        return parameter
+        return False
     bases = (base for base in type(optimizer).__mro__ if base is not torch.optim.Optimizer)
-    is_torchs = any(base.__module__.startswith("torch.optim") for base in bases)
-    return CPU if is_torchs or origin == CPU else parameter
+    return origin == CPU or any(base.__module__.startswith("torch.optim") for base in bases)
 
 
 def _switch_off_unsupported(group: dict[str, Any], path: str) -> None:
@@ -34,7 +33,7 @@ def _switch_off_unsupported(group: dict[str, Any], path: str) -> None:
             group[option] = False
 
 
-def settle(optimizer: Any, path: str) -> None:
+def adapt(optimizer: Any, path: str) -> None:
     """After parameters have changed device, make options and counters fit where they are now."""
     for group in optimizer.param_groups:
         _switch_off_unsupported(group, path)
@@ -46,8 +45,8 @@ def settle(optimizer: Any, path: str) -> None:
                 else ()
             ):
                 if isinstance(value := state[key], torch.Tensor):
-                    where = layout.device_of(parameter), layout.device_of(value)
-                    state[key] = value.to(counter_device(optimizer, group, *where))
+                    is_on_cpu = counts_on_the_cpu(optimizer, group, layout.device_of(value))
+                    state[key] = value.to(CPU if is_on_cpu else parameter.device)
     for option in filter(optimizer.defaults.get, _ON_DEVICE_OPTIONS):
         if not any(group.get(option) for group in optimizer.param_groups):
             torch_private.switch_off_default(optimizer, option)

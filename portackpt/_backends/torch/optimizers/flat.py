@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
-from ...._engine.match import Matcher
+from ...._engine.planner import Planner
 from ...._file import atoms, names, paths
 from ...._file.node import Node
 from .members import Pairing, Saved
@@ -18,7 +18,7 @@ def is_flat_optimizer(node: Node) -> bool:
     return "param_groups" in kinds and kinds <= {"state", "param_groups"}
 
 
-def nested_optimizer(matcher: Matcher, node: Node, optimizer: Any, path: str) -> Node:
+def nested_optimizer(planner: Planner, node: Node, optimizer: Any, path: str) -> Node:
     """The usual state dict. The flat one has options for each parameter, and no groups."""
     options: defaultdict[str, dict[str, Node]] = defaultdict(dict)
     for name, child in node.items():
@@ -33,13 +33,13 @@ def nested_optimizer(matcher: Matcher, node: Node, optimizer: Any, path: str) ->
             count = next((n for n in lengths if ".".join(steps[:n]) in options), len(steps) - 1)
             _put(state, [".".join(steps[:count]), *steps[count:]], child)
     saved = [Saved("name", member, 0, None, path, None) for member in options]
-    pairs = Pairing(matcher, optimizer, saved, path).pairs
+    pairs = Pairing(planner, optimizer, saved, path).pairs
     own = [number for number, group in enumerate(groups_of(optimizer)) for _ in group["params"]]
     group_of = {saved[member].key: own[index] for index, member in pairs.items()}
     # Parameters with other options stay apart, so that one group for them is a mismatch.
     groups: defaultdict[Any, list[str]] = defaultdict(list)
     for member in sorted(options, key=lambda member: group_of.get(member, len(own))):
-        groups[group_of.get(member), _contents(matcher, options[member])].append(member)
+        groups[group_of.get(member), _contents(planner, options[member])].append(member)
     listed = [
         Node({}, {**options[members[0]], "params": atoms.list_of(map(_text, members))})
         for members in groups.values()
@@ -59,9 +59,11 @@ def _put(group: Node, steps: list[str], child: Node) -> None:
         children[first] = child
 
 
-def _contents(matcher: Matcher, options: dict[str, Node]) -> tuple[Any, ...]:
+def _contents(planner: Planner, options: dict[str, Node]) -> tuple[Any, ...]:
     found = paths.walk(Node({}, options))
-    return tuple((path, matcher.file.raw(node)) for path, node in found if node.children is None)
+    return tuple(
+        (path, planner.request.file.raw(node)) for path, node in found if node.children is None
+    )
 
 
 def _text(name: str) -> Node:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from ...._engine.match import Matcher
+from ...._engine.findings import Refusal
+from ...._engine.planner import Planner
 from ...._errors import MismatchError
 from ...._file import paths
 from ...._file.entry import Entry
 from ...._file.node import Node, malformed
 from ...._printable import listed
+from ...._report import Difference
 from .members import Pairing
 from .state import core_of, groups_of
 
@@ -24,7 +26,7 @@ GroupOptions = dict[str, Any]
 _OWN_OPTIONS = ("fused", "foreach", "capturable", "param_names")
 
 
-def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> list[GroupOptions]:
+def read_groups(planner: Planner, stored: Node, path: str, optimizer: Any) -> list[GroupOptions]:
     """The saved options, and the defaults for those that an older torch did not have."""
     # An option that is a lambda could not be stored, and stays the target's.
     storable = {
@@ -32,12 +34,12 @@ def read_groups(matcher: Matcher, stored: Node, path: str, optimizer: Any) -> li
         for number, group in stored.items()
         for children in [group.children or {}]
     }
-    groups = matcher.read_now(Entry(matcher.file, Node({"type": "list"}, storable), path))
+    groups = planner.read(Entry(planner.request.file, Node({"type": "list"}, storable), path))
     if any(isinstance(g, dict) and isinstance(g.get("params"), dict) for g in groups):
         raise MismatchError(
             f"{path} has dicts in place of lists, as a copy made path by path with a Writer has, "
-            "so it is no longer an optimizer; copy the original with `portackpt convert`, or leave "
-            "the optimizer out of the target"
+            "so it is no longer an optimizer",
+            "copy the original with `portackpt convert`, or leave the optimizer out of the target",
         )
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):
         raise malformed(path, "it is not a list of parameter groups")
@@ -88,10 +90,10 @@ class GroupMatch:
         return sources
 
     def report(
-        self, matcher: Matcher, path: str, unselected: set[int], *, must_agree: bool
+        self, planner: Planner, path: str, unselected: set[int], *, must_agree: bool
     ) -> bool:
         """Report each group that differs, and return whether none does."""
-        pairs, is_same = self._pairing.pairs, True
+        pairs, selection, is_same = self._pairing.pairs, planner.request.selection, True
         for number in range(max(len(self._own), len(self._saved))):
             in_target, in_file = number < len(self._own), number < len(self._saved)
             own = self._own[number] if in_target else []
@@ -108,14 +110,15 @@ class GroupMatch:
             )
             here = "is absent" if not in_target else f"has {ours}" if only_own else "does not"
             where = paths.join(path, f"param_groups/{number}")
-            matcher.findings.differs(where, there, here)
+            planner.report(Difference(where, there, here))
             is_left_to_select = (
-                matcher.selection is not None
+                bool(selection and not selection.takes(""))
                 and unselected.issuperset(only_saved)
                 and pairs.keys().isdisjoint(only_own)
             )
             if must_agree and not is_left_to_select:
-                matcher.findings.misfit(f"{where} {there} in the file but {here} in the target")
+                problem = f"{where} {there} in the file but {here} in the target"
+                planner.report(Refusal(problem, only_if_strict=True))
         return is_same
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from ...._engine.encode import Encoder
+from ...._engine.capabilities import HasOptimizerState, Refers
+from ...._engine.encode import Encoder, Encodes
 from ...._engine.kind import Kind, Parts, Unstorable
-from ...._engine.match import Matcher
-from ...._engine.placement import Placement
+from ...._engine.placement import FollowsDevices, Placement
+from ...._engine.planner import Matches, Planner
 from ...._engine.site import Site
 from ...._file.node import Node
 from ...python.stateful import STATEFUL, Stateful
@@ -22,7 +23,8 @@ from .. import hooks, torch_private
 from . import devices, matching, state, view
 
 
-class Optimizer(SavedOptimizer):
+class Optimizer(SavedOptimizer, Encodes, Matches, Refers, HasOptimizerState, FollowsDevices):
+    trusted_with_package = True
     extra_types = MappingProxyType({"hooks": dict, "scheduled": bool})
 
     def split(self, obj: Any) -> Parts:
@@ -53,17 +55,11 @@ class Optimizer(SavedOptimizer):
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         return list(vars(obj).items())
 
-    def owns(self, obj: Any, key: Any) -> bool:
-        return False
-
     def put(self, obj: Any, key: Any, value: Any) -> None:
         vars(obj)[key] = value
 
     def get(self, obj: Any, key: Any) -> Any:
         return vars(obj).get(key)
-
-    def comes_with_package(self, cls: type) -> bool:
-        return True
 
     def validate(self, cls: Any, parts: Parts) -> None:
         items = parts.items
@@ -82,26 +78,24 @@ class Optimizer(SavedOptimizer):
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         return view.encode(encoder, self, obj, path)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
-        if not matcher.begin_stateful(site):
-            return
+    def match(self, planner: Planner, site: Site) -> None:
         node = site.entry.node if site.entry else None
         if node is None or is_optimizer_state(node.children or ()):
             is_standard = node is None or not has_own_design(node)
         else:  # only its own code can take a state dict of its own design
             is_standard = type(site.obj).state_dict is torch.optim.Optimizer.state_dict
         if is_standard:
-            matching.match(matcher, self, site)
+            matching.match(planner, self, site)
         else:
-            STATEFUL.match_state(matcher, site)
+            STATEFUL.match(planner, site)
 
     def parameter_states(self, obj: Any) -> Mapping[Any, Any]:
         states = vars(obj).get("state")
         return states if isinstance(states, dict) else {}
 
-    def settle(self, obj: Any, path: str, placement: Placement | None) -> None:
+    def adapt_to_devices(self, obj: Any, path: str, placement: Placement | None) -> None:
         if not _is_wrapper(type(obj), vars(obj)):
-            devices.settle(obj, path)
+            devices.adapt(obj, path)
 
 
 def _is_wrapper(cls: Any, attributes: dict[Any, Any]) -> bool:
@@ -127,13 +121,13 @@ class Wrapper(Stateful):
             return node
         return super().encode(encoder, obj, path)
 
-    def match(self, matcher: Matcher, site: Site) -> None:
+    def match(self, planner: Planner, site: Site) -> None:
         node = site.entry.contents.node if site.entry else None
         is_standard = node and is_optimizer_state(node.children or ()) and not has_own_design(node)
         if not (is_standard and view.has_usual_state_dict(site.obj)):
-            super().match(matcher, site)
-        elif matcher.begin_stateful(site):
-            matching.match(matcher, self, site)
+            super().match(planner, site)
+        else:
+            matching.match(planner, self, site)
 
 
 OPTIMIZER: Kind = Optimizer()

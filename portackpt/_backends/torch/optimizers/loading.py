@@ -3,39 +3,50 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 
 from ...._engine.kind import Unstorable
 from ...._engine.placement import COUNTERS
+from ...._engine.plan import Action
 from ...._engine.walk import distinct_arrays_in, substitute
 from ...._file import names
 from ...._file.node import UNOWNED, malformed
 from . import groups, state
 
 
-class OptimizerLoading(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class DropState(Action):
+    """That makes room for the new state, and spares moving the old to another device."""
+
+    optimizer: Any
+    indices: set[int]
+
+    def run(self, values: dict[Any, Any]) -> None:
+        parameters = state.parameters_of(self.optimizer)
+        for index in self.indices:
+            self.optimizer.state.pop(parameters[index], None)
+
+
+@dataclasses.dataclass(eq=False)
+class LoadOptimizer(Action):
     """Values are keyed by a parameter's index, or by their name in the saved group."""
 
     optimizer: Any
+    saved_path: str
     restored: set[int]  # the indices of the parameters that get the saved state, or none
     # The saved ones for each group; empty if none are taken.
     options: list[groups.GroupOptions | None]
     filled: set[int]  # the ids of options that are filled, as parts of the tree
 
-    def drop_state(self, _: object) -> None:
-        """That makes room for the new state, and spares moving the old to another device."""
-        parameters = state.parameters_of(self.optimizer)
-        for index in self.restored:
-            self.optimizer.state.pop(parameters[index], None)
-
-    def check(self, path: str, values: dict[Any, Any]) -> None:
+    def check(self, values: dict[Any, Any]) -> None:
         try:
             state.check(values)
             state.check(unowned if isinstance(unowned := values.get(UNOWNED), dict) else {})
         except Unstorable as why:
-            raise malformed(path, f"it is {why}") from why
+            raise malformed(self.saved_path, f"it is {why}") from why
 
     def _own_states(self, parameters: list[torch.Tensor]) -> dict[Any, Any]:
         """Those of the parameters that are not restored, and of keys that are no parameter."""

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from ...._engine.match import Matcher
+from ...._engine.findings import Refusal, reordered, warn_of_positions
 from ...._engine.placement import COUNTERS
+from ...._engine.planner import Planner
 from ...._file import names, paths
 from ...._file.entry import Entry
 from ...._file.node import POSITION, Node, malformed
@@ -80,8 +81,8 @@ def _relative(found: Iterable[str], roots: Container[str]) -> list[str]:
 class Pairing:
     """`pairs` maps a parameter's index to a saved member's. Surer evidence is used first."""
 
-    def __init__(self, matcher: Matcher, optimizer: Any, saved: list[Saved], path: str) -> None:
-        self._matcher, self.saved, self._path = matcher, saved, path
+    def __init__(self, planner: Planner, optimizer: Any, saved: list[Saved], path: str) -> None:
+        self._planner, self.saved, self._path = planner, saved, path
         self.parameters = parameters_of(optimizer)
         given = [n for group in groups_of(optimizer) for n in group.get("param_names", ())]
         self._given = [paths.canonical(names.escape(str(n))) for n in given]
@@ -93,7 +94,7 @@ class Pairing:
         self._by_position()
 
     def label(self, index: int) -> str:
-        found = self._matcher.arrays.paths.get(id(self.parameters[index]))
+        found = self._own_paths(index)
         return min(found) if found else self._given[index] if self._given else f"parameter {index}"
 
     def _pair(
@@ -121,25 +122,29 @@ class Pairing:
             if again or len(indices) == 1:
                 self.pairs.update(dict.fromkeys(indices, number))
 
-    def _sources(self, index: int) -> list[Entry]:
-        return self._matcher.arrays.sources.get(id(self.parameters[index]), [])
+    def _sources(self, index: int) -> tuple[Entry, ...]:
+        return self._planner.find(self.parameters[index]).entries
 
     def _saved_paths(self, index: int) -> list[str]:
         return sorted(paths.canonical(entry.path) for entry in self._sources(index))
 
     def _own_paths(self, index: int) -> list[str]:
-        return sorted(self._matcher.arrays.paths.get(id(self.parameters[index]), ()))
+        return sorted(self._planner.find(self.parameters[index]).paths)
 
     def _by_path(self) -> None:
         self._pair("path", lambda m: paths.canonical(m.key), self._saved_paths)
         self._pair(
             "path", lambda m: m.parameter, lambda i: [b.node for b in self._sources(i)], again=True
         )
-        self._pair("path", lambda m: self._matcher.renaming.new_path(m.key), self._own_paths)
+        self._pair(
+            "path", lambda m: self._planner.request.renaming.new_path(m.key), self._own_paths
+        )
         # Without its model, an optimizer can still know its parameters' names.
         if self._given and not any(map(self._own_paths, range(len(self.parameters)))):
             renamed = [
-                self._matcher.renaming.new_path(m.key) for m in self.saved if m.known_by == "path"
+                self._planner.request.renaming.new_path(m.key)
+                for m in self.saved
+                if m.known_by == "path"
             ]
             wanted = [_bare(name) for name in self._given]
             roots = {
@@ -153,16 +158,16 @@ class Pairing:
                 )
                 self._pair(
                     "path",
-                    lambda m: self._matcher.renaming.new_path(m.key),
+                    lambda m: self._planner.request.renaming.new_path(m.key),
                     lambda i: [root + wanted[i]],
                 )
 
     def _by_name(self) -> None:
-        here, there = (self._matcher.notes.get(name, ()) for name in ("models", "saved models"))
+        models = self._planner.shared(state_dicts.Models)
         evidence: list[Callable[[int], list[str]]] = [
-            lambda i: _relative(self._saved_paths(i), there),
+            lambda i: _relative(self._saved_paths(i), models.saved_paths),
             lambda i: self._given[i : i + 1],
-            lambda i: _relative(self._own_paths(i), here),
+            lambda i: _relative(self._own_paths(i), models.paths),
         ]
         for called in evidence:
             for spelling in (paths.canonical, _bare):
@@ -183,20 +188,25 @@ class Pairing:
             self.pairs.update(zip(free, members, strict=True))
             self._check_order([self.parameters[index] for index in free], members)
         elif is_nameless and any(member.known_by == "path" for member in self.saved):
-            self._matcher.findings.refuse(
+            problem = (
                 f"the state of {paths.shown(self._path)} is saved by path, but the target does "
-                "not say where this optimizer's parameters are; put their model in the target "
-                "too, and use `select` if it should keep its weights"
+                "not say where this optimizer's parameters are"
             )
+            remedy = (
+                "put their model in the target too, and use `select` if it should keep its weights"
+            )
+            self._planner.report(Refusal(problem, remedy))
 
     def _check_order(self, parameters: list[torch.Tensor], members: list[int]) -> None:
-        matcher, has_state = self._matcher, any(self.saved[number].state for number in members)
-        places = filter(None, (matcher.arrays.moved.get(id(each)) for each in parameters))
+        planner, has_state = self._planner, any(self.saved[number].state for number in members)
+        places = filter(
+            None, map(planner.shared(state_dicts.Models).moved.get, map(id, parameters))
+        )
         if has_state and is_out_of_order(places):
             remedy = "declare them in the saved order, and then save the model and the optimizer"
-            matcher.findings.reordered(self._path, f"{remedy} themselves")
+            planner.report(reordered(self._path, f"{remedy} themselves"))
         else:
-            matcher.findings.warn_of_positions(self._path)
+            warn_of_positions(planner.request.file.name, self._path)
 
 
 def misfit(
