@@ -17,6 +17,13 @@ std::string folder_of(const std::string& path) {
   return separator == std::string::npos ? "./" : path.substr(0, separator + 1);
 }
 
+// To open a file ends the locks that the process holds on it, as SQLite's, so a search tries few.
+bool may_be_checkpoint(std::string_view name) {
+  if (name.rfind(".portackpt.", 0) == 0) return false;  // a mark, or a file that is being written
+  const auto has = [&](const char* ending) { return name.find(ending) != std::string_view::npos; };
+  return has(".h5") || has(".hdf5") || has(".ckpt") || has(".pt");
+}
+
 // Null for a folder.
 std::unique_ptr<io::Source> open_unless_folder(io::FileSystem& file_system,
                                                const std::string& path) {
@@ -54,10 +61,7 @@ class LocalStorage : public Storage {
     std::vector<std::string> paths;
     for (const std::string& folder : folders_) {
       for (const std::string& name : names_in(folder)) {
-        // Those with this prefix are marks, and files that are still being written.
-        if (name.rfind(".portackpt.", 0) != 0 && may_read(folder + name)) {
-          paths.push_back(folder + name);
-        }
+        if (may_be_checkpoint(name) && may_read(folder + name)) paths.push_back(folder + name);
       }
     }
     return paths;
@@ -123,8 +127,12 @@ class GivenFile : public Storage {
 std::unique_ptr<Storage> storage_of_base(io::FileSystem& file_system, const std::string& path,
                                          const std::string& base) {
   if (base.empty()) {
-    // A symbolic link has two folders.
-    const std::string target = file_system.resolve(path);
+    std::string target = path;
+    try {
+      target = file_system.resolve(path);  // a symbolic link has two folders
+    } catch (const io::SystemError& error) {
+      if (error.code().value() != ENOENT) throw;  // as /dev/fd/3 does for a file without a name
+    }
     return std::make_unique<LocalStorage>(file_system,
                                           std::vector{folder_of(target), folder_of(path)}, target);
   }

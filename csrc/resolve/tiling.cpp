@@ -25,10 +25,12 @@ Tiling::Tiling(const hdf5::Shape& shape, std::size_t count, std::vector<std::int
     : rank_(shape.size()), count_(count), boxes_(std::move(boxes)) {
   if (boxes_.size() != 2 * rank_ * count_) throw std::invalid_argument("a box has another rank");
   check_each(shape, boxes_.data(), count_);
-  if (rank_ == 0) {
-    if (count_ != 1) throw BadTiling(kNotOnce);
-    return;
+  if (rank_ == 0 && count_ != 1) throw BadTiling(kNotOnce);
+  volumes_.assign(count_, 1);
+  for (std::size_t chunk = 0; chunk < count_; ++chunk) {
+    for (std::size_t i = 0; i < rank_; ++i) volumes_[chunk] *= end(chunk, i) - start(chunk, i);
   }
+  if (rank_ == 0) return;
   check_sum(shape);
   order_.resize(count_);
   std::iota(order_.begin(), order_.end(), std::size_t{0});
@@ -103,12 +105,6 @@ void Tiling::check_sum(const hdf5::Shape& shape) {
 Box Tiling::box(std::size_t chunk) const {
   const std::int64_t* first = boxes_.data() + 2 * rank_ * chunk;
   return {{first, first + rank_}, {first + rank_, first + 2 * rank_}};
-}
-
-std::uint64_t Tiling::volume(std::size_t chunk) const {
-  std::uint64_t product = 1;
-  for (std::size_t i = 0; i < rank_; ++i) product *= end(chunk, i) - start(chunk, i);
-  return product;
 }
 
 std::vector<std::size_t> Tiling::touching(const Box& box) const {

@@ -25,7 +25,7 @@ class Tiling {
 
   std::size_t size() const { return count_; }
   Box box(std::size_t chunk) const;
-  std::uint64_t volume(std::size_t chunk) const;
+  std::uint64_t volume(std::size_t chunk) const { return volumes_[chunk]; }
   // The chunks that have an element in a box, which is not empty. Further dimensions are ignored.
   std::vector<std::size_t> touching(const Box& box) const;
 
@@ -42,6 +42,7 @@ class Tiling {
   std::size_t rank_;
   std::size_t count_;
   std::vector<std::int64_t> boxes_;
+  std::vector<std::uint64_t> volumes_;  // kept, since thousands of tensors may be cut alike
   // For a search by halving: the dimension with the most cuts, the chunks in the order of their
   // starts in it, and the farthest end that has been reached up to each of them.
   std::size_t finest_ = 0;

@@ -105,7 +105,9 @@ TEST(a_base_is_found_by_its_digest_beside_the_file_or_where_the_caller_says) {
   overwrite(scratch / "base.h5", "text");
   CHECK_FAILS("corrupt", "base.h5 is damaged", Reader{file});
   std::string base = vector_named("base.h5");
-  overwrite(scratch / "renamed", base);
+  overwrite(scratch / "metrics.db", base);
+  CHECK_FAILS("corrupt", "base.h5 is damaged", Reader{file});
+  overwrite(scratch / "renamed.h5.old", base);
   CHECK(last(Reader(file)) == 19);
   base[64] ^= 1;
   overwrite(scratch / "base.h5", base);
@@ -125,6 +127,15 @@ TEST(a_link_has_its_base_beside_either_end_and_a_pipe_is_not_waited_for) {
   CHECK_FAILS("corrupt", "moved/base.h5 is missing", Reader(scratch / "best.h5"));
   overwrite(scratch / "base.h5", vector_named("base.h5"));
   Reader(scratch / "best.h5").verify();
+}
+#endif
+
+#ifdef _WIN32
+TEST(the_name_of_a_device_is_no_file_in_any_folder) {
+  const Scratch scratch;
+  for (const char* name : {"NUL", "CON", ".. "}) {
+    CHECK(!io::native_file_system().file_size(scratch / name));
+  }
 }
 #endif
 
