@@ -82,8 +82,8 @@ class SealedFile:
     @property
     def features(self) -> set[str]: ...
     def nodes(self, node_class: type[Node], /) -> list[Node]: ...
-    def digest(self) -> str:
-        """The `base_sha256` by which another file would refer to it."""
+    def metadata(self) -> bytes:
+        """The bytes that a `base_sha256` is the digest of."""
 
     def block_size(self) -> int: ...
     def checksums(self, dataset: int | None, /) -> bytes:

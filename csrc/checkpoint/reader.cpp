@@ -7,7 +7,6 @@
 #include "checkpoint/bfloat16.hpp"
 #include "checkpoint/children.hpp"
 #include "checkpoint/metadata.hpp"
-#include "io/sha256.hpp"
 
 namespace portackpt::checkpoint {
 namespace {
@@ -106,8 +105,6 @@ const Dataset& Reader::dataset(NodeId node) const {
 std::string_view Reader::inline_bytes(const Dataset& dataset) const {
   return {metadata_.get() + dataset.offset, dataset.size};
 }
-
-std::string Reader::digest() const { return io::sha256({metadata_.get(), metadata_size_}); }
 
 std::string_view Reader::checksums(const Dataset& dataset) const {
   if (dataset.is_inline) return {};

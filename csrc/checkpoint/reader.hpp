@@ -30,8 +30,7 @@ class Reader {
   const Features& features() const { return features_; }
   const Dataset& dataset(NodeId node) const;
   std::string_view inline_bytes(const Dataset& dataset) const;
-  // The `base_sha256` by which another file would refer to this one.
-  std::string digest() const;
+  std::string_view metadata() const { return {metadata_.get(), metadata_size_}; }
   std::uint64_t block_size() const { return block_size_; }
   // The dataset's entries of the table, as they are stored.
   std::string_view checksums(const Dataset& dataset) const;

@@ -177,7 +177,7 @@ void bind_sealed_file(py::module_& module) {
            [](const SealedFile& file, const py::type& node_class) {
              return nodes_to_python(resolve::ResolvedTree(file.tree()), file, node_class, "");
            })
-      .def("digest", &SealedFile::digest, py::call_guard<WithoutGil>())
+      .def("metadata", [](const SealedFile& file) { return py::bytes(file.metadata()); })
       .def("block_size", &SealedFile::block_size)
       .def("checksums", [](const SealedFile& file,
                            NodeId node) { return py::bytes(file.checksums(file.dataset(node))); })

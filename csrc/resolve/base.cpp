@@ -4,6 +4,7 @@
 #include <set>
 
 #include "checkpoint/children.hpp"
+#include "io/sha256.hpp"
 #include "resolve/messages.hpp"
 
 namespace portackpt::resolve {
@@ -21,7 +22,7 @@ Member open_pinned(const Pin& pin, Storage& storage, const std::string& location
     if (!source) throw io::SystemError(ENOENT, location);
     base.reader = open_sealed(std::move(source));
   });
-  if (base.reader->digest() != pin.digest) {
+  if (io::sha256(base.reader->metadata()) != pin.digest) {
     throw Error(ErrorCode::corrupt,
                 location + " is not the base " + pin.name +
                     " that this file was saved against, but another checkpoint or a replacement",

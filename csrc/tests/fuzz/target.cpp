@@ -10,6 +10,7 @@
 
 #include "checkpoint/envelope.hpp"
 #include "checkpoint/reader.hpp"
+#include "io/sha256.hpp"
 #include "resolve/member.hpp"
 #include "tests/scratch.hpp"
 
@@ -180,7 +181,7 @@ void read_everything(const std::string& name, const std::string& input,
 }
 
 std::string digest_of(const std::string& path) {
-  return resolve::open_sealed(io::native_file_system().open(path))->digest();
+  return io::sha256(resolve::open_sealed(io::native_file_system().open(path))->metadata());
 }
 
 // The valid incremental vector, with another digest for its base.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 from ... import _core
 from ..._errors import Error, FormatError
 from ..._storage import streams
@@ -18,7 +20,8 @@ class OpenBase:
         self, location: streams.FileLike, source: bytes | streams.Source, file: _core.SealedFile
     ) -> None:
         self.location, self.source, self.file = location, source, file
-        self.name, self.digest = streams.name_of(location), file.digest()
+        self.name = streams.name_of(location)
+        self.digest = hashlib.sha256(file.metadata()).hexdigest()
         with collector_paused():
             self.nodes = file.nodes(Node)
 
