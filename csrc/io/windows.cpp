@@ -181,7 +181,8 @@ class WindowsFileSystem : public FileSystem {
     HANDLE opened = CreateFileW(wide(path).c_str(), 0, 0, nullptr, OPEN_EXISTING,
                                 FILE_FLAG_BACKUP_SEMANTICS, nullptr);
     if (opened == INVALID_HANDLE_VALUE) {
-      if (GetLastError() == ERROR_INVALID_PARAMETER) return std::nullopt;  // the console
+      const DWORD code = GetLastError();  // these two come from the console
+      if (code == ERROR_INVALID_PARAMETER || code == ERROR_INVALID_HANDLE) return std::nullopt;
       const int number = last_errno();
       if (number == ENOENT || number == EINVAL || number == ENAMETOOLONG) return std::nullopt;
       throw SystemError(number, path);
