@@ -141,7 +141,9 @@ def parameter_of(optimizer: Entry, member: Member) -> Node | None:
     """The node of the parameter's values, if the file has them."""
     file = optimizer.file
     found = (
-        None if "keyed_by" in optimizer.stored.attrs else Entry(file, file.root).follow(member.key)
+        None
+        if "keyed_by" in optimizer.stored.attrs
+        else Entry(file, file.root).find(member.key, exact=True)
     )
     node = (
         found.node

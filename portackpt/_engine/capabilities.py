@@ -88,7 +88,7 @@ class CopiesItself(Kind):
 class HasSideAttributes(Kind):
     """It has attributes without paths, such as a parameter's `main_grad`, that move with it."""
 
-    def side_attributes(self, obj: Any) -> dict[str, Any]:
+    def side_attributes(self, obj: Any, /) -> dict[str, Any]:
         """The object's own table of them, not a copy."""
         raise NotImplementedError
 

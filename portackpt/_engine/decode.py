@@ -121,6 +121,9 @@ class Decoder:
     def raw(self, node: Node) -> bytes:
         return self._values[node] if node in self._values else self.file.raw(node)
 
+    def text(self, entry: Entry) -> str:
+        return atoms.read_text(entry.stored, self.raw(entry.stored))
+
     def decode(self, entry: Entry) -> Any:
         path, may_wait = entry.path, False
         if entry.type == "reference":
@@ -193,7 +196,7 @@ class Decoder:
             kind = registry.BY_NAME["tuple"]
             return self._dataset(kind, entry) if node.children is None else _FromParts(kind)
         if node.children is None:
-            return atoms.read_text(node, self.raw(node))
+            return self.text(entry)
         return self.made.setdefault(node, self.items(entry))
 
     def _builder(self, kind: Kind, entry: Entry) -> tuple[Kind, Any]:
@@ -218,10 +221,8 @@ class Decoder:
             builder = registry.REGISTERED.get(cls)
         if builder is None:
             raise refusals.other_kind(name, saved_type, entry.path)
-        if entry.type in ("module", "optimizer") and self.options.arrays not in (
-            None,
-            registry.named("tensor"),
-        ):
+        has_other_arrays = self.options.arrays is not None and self.options.arrays.name != "tensor"
+        if has_other_arrays and entry.type in ("module", "optimizer"):
             raise refusals.cannot_rebuild(entry.path, "it cannot be made of the arrays asked for")
         return builder, cls
 
@@ -246,8 +247,8 @@ class Decoder:
             return self.made[node]  # a cycle through this object has made it meanwhile
         if kind.name in ("set", "frozenset"):
             self.key_limits.check(parts.items.values(), entry.path)
-        may_be_plain = not self.options.rebuild and isinstance(builder, HasPlainForm)
-        if may_be_plain and (data := builder.plain_form(parts)) is not None:  # type: ignore[attr-defined]
+        plain = builder if isinstance(builder, HasPlainForm) and not self.options.rebuild else None
+        if plain and (data := plain.plain_form(parts)) is not None:
             made = data
         elif cls is dict and not parts.extras:
             made = builder.build(cls, blank, parts)

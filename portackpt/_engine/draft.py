@@ -48,8 +48,9 @@ class Draft:
             self.wants[node] = new if old is None else old.updated(new)
 
     def add_load(self, step: Load) -> None:
-        self.loads.append(step)
-        self.want(step.wants if step.is_own_code else {})
+        if step.is_own_code:
+            self.want(step.wants)
+        self.loads.append(step._replace(wants={}) if step.is_own_code else step)
         for entry in step.frees:
             self.successors.update(paths.datasets(entry.stored))
 
@@ -75,9 +76,7 @@ class Draft:
 
     def finished(self, reused: dict[Node, Any]) -> Plan:
         wants = self._placed(self.wants)
-        loads = (
-            s._replace(wants={} if s.is_own_code else self._placed(s.wants)) for s in self.loads
-        )
+        loads = (step._replace(wants=self._placed(step.wants)) for step in self.loads)
         return Plan(
             tuple(self.fills),
             tuple(self.replacements),

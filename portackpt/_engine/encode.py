@@ -339,6 +339,13 @@ class Encoder:
         for name, extra in parts.extras.items():
             self.link(node, f".{name}", extra, f"{prefix}.{name}")
 
+    def add_state(self, node: Node, state: Any, path: str) -> None:
+        """What `state_dict()` gave: a dict's items are the node's own."""
+        if type(state) is dict:
+            self.fill(node, Parts(state, {}), path)
+        else:
+            self.link(node, VALUE, state, paths.join(path, VALUE))
+
     def needs_state(self, kind: Kind, obj: Any, path: str) -> bool:
         """Whether `restore` could ask for the state dict of an object that is stored now.
 

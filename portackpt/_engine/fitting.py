@@ -57,7 +57,7 @@ def has_values(planner: Planner, entry: Entry, obj: Any) -> bool:
     """Whether each array in `obj` has the values that the file has for it, or will get them."""
     for below, array, leaf, _ in walk(obj):
         if isinstance(leaf, Leaf) and not planner.find(array).entries:
-            saved = entry.follow(below)
+            saved = entry.find(below, exact=True)
             if saved and not is_equal(planner, leaf, saved.referent(), array):
                 return False
     return True

@@ -44,9 +44,7 @@ class DataMatcher:
         assigns = kind if isinstance(kind, Assigns) else None
         if entry is None or entry.node is None or not entry.is_intact:
             planner.replace(site)
-        elif (
-            assigns and assigns.can_assign(obj, entry) and (site.is_given or site.may_change(kind))
-        ):
+        elif assigns and _may_assign(assigns, site, entry):
             self._assign(assigns, site, entry)
         elif (site.is_given and _is_tuple_to_enter(kind, obj, entry)) or _has_secret(kind, entry):
             planner.enter(kind, site)
@@ -104,6 +102,10 @@ class DataMatcher:
         if kind.is_container and any(name[0] == "." for name in node.children or ()):
             extras = kind.split(obj).extras.items()  # such as a defaultdict's factory
             yield from ((f".{name}", each) for name, each in extras if callable(each))
+
+
+def _may_assign(kind: Assigns, site: Site, entry: Entry) -> bool:
+    return kind.can_assign(site.obj, entry) and (site.is_given or site.may_change(kind))
 
 
 def _has_secret(kind: Kind, entry: Entry) -> bool:

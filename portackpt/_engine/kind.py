@@ -121,7 +121,7 @@ class Kind:
         """The class that a file has to name, and that `load` then needs in `trusted`."""
         return None if type(obj) is self.base else type(obj)
 
-    def split(self, obj: Any) -> Parts:
+    def split(self, obj: Any, /) -> Parts:
         """Take the object apart, without changing it. Raises Unstorable if that is impossible."""
         raise NotImplementedError
 

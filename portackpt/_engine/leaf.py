@@ -86,11 +86,11 @@ class Leaf(Kind):
     library = "this family"  # for messages
     default_device = CPU  # of one that is not `Trainable`, unless another is asked for
 
-    def split(self, obj: Any) -> Parts:
+    def split(self, obj: Any, /) -> Parts:
         """What it holds besides its values."""
         return Parts({}, {})
 
-    def spec(self, array: Any) -> Spec:
+    def spec(self, array: Any, /) -> Spec:
         """Its dtype and shape, and its strides and device if it has such."""
         raise NotImplementedError
 
@@ -115,7 +115,7 @@ class Leaf(Kind):
         nbytes = math.prod(shape) * dtypes.item_size(dtype)
         return Node({"family": self.name}, None, dtype, shape, nbytes, data)
 
-    def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
+    def fits(self, node: Node, array: Any, /, *, any_shape: bool = False) -> bool:
         """Whether the saved values can take the array's place, and stay floats or integers."""
         dtype, shape = self.spec(array)[:2]
         return (
@@ -130,7 +130,7 @@ class Leaf(Kind):
         """A copy of each array on its device, without what `split` gives."""
         return [copy.deepcopy(array) for array, _ in wanted]
 
-    def device(self, array: Any) -> str:
+    def device(self, array: Any, /) -> str:
         return CPU
 
     def describe(self, array: Any) -> str:
@@ -148,7 +148,7 @@ class Fillable(Leaf):
         """Read each node into its array, which `fits` it, converting the dtype if they differ."""
         raise NotImplementedError
 
-    def equals(self, array: Any, saved: Any) -> bool:
+    def equals(self, array: Any, saved: Any, /) -> bool:
         """A yes means that `saved`, a new array on the CPU, has its bits once it has its dtype."""
         return False
 
@@ -156,7 +156,7 @@ class Fillable(Leaf):
         """A NumPy array on the same memory, or None. Overlaps with NumPy's are found by it."""
         return None
 
-    def from_numpy(self, values: Any) -> Any:
+    def from_numpy(self, values: Any, /) -> Any:
         """The reverse of `as_numpy`."""
         return values
 
@@ -170,7 +170,7 @@ class Trainable(Fillable):
         """Whether it is a parameter, or a gradient is accumulated in it."""
         raise NotImplementedError
 
-    def detach(self, array: Any) -> Any:
+    def detach(self, array: Any, /) -> Any:
         """The array as a state dict has it."""
         raise NotImplementedError
 
@@ -182,10 +182,10 @@ class Trainable(Fillable):
         """A quick yes for the usual array: it fits, and there is nothing to check or to report."""
         return False
 
-    def check_target(self, array: Any, path: str) -> None:
+    def check_target(self, array: Any, path: str, /) -> None:
         """Raises if `restore` cannot give this array values that it would then use."""
 
-    def resize(self, node: Node, array: Any) -> None:
+    def resize(self, node: Node, array: Any, /) -> None:
         """Give the array the node's shape, just before it is filled."""
         raise NotImplementedError
 

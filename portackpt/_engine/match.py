@@ -144,11 +144,11 @@ class _Matcher:
         self._coverage.entered.add(site.entry)
         self._entered.add(id(site.obj))
         self._above.add(id(site.obj))
-        for name, key, child, entry in (
-            kind.pair_children(self, site)
-            if isinstance(kind, Matches)
-            else children_by_name(kind, site)
-        ):
+        if isinstance(kind, Matches):
+            children = kind.pair_children(self, site)
+        else:
+            children = children_by_name(kind, site)
+        for name, key, child, entry in children:
             # A function that the file lacks was never state.
             if entry or not site.entry or not callable(child) or holds_state(child):
                 self.match(site.child(kind, name, key, child, entry))
@@ -196,7 +196,7 @@ class _Matcher:
         """The saved value takes the place of `obj`, and may need its classes."""
         for below, each, kind, _ in walk(obj):
             self.request.trust.allow_like(kind, each)
-            if isinstance(kind, Leaf) and entry and (saved := entry.follow(below)):
+            if isinstance(kind, Leaf) and entry and (saved := entry.find(below, exact=True)):
                 self._arrays.release(kind, saved, each, paths.join(path, below).rstrip("/"))
 
     def add(self, step: Fill | Load | Conversion | Attributes) -> None:

@@ -101,7 +101,7 @@ class ArrayMatcher:
             attrs = (identity := entry.record or node).attrs
             if ("parameter" in attrs or "requires_grad" in attrs) and is_trained(leaf, array):
                 draft.parameters.setdefault(identity, array)
-                draft.want({node: Want(draft.device_of(array, path))})
+                draft.want({node: Want(device=draft.device_of(array, path))})
 
     def release(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
         """Note that a new array from `entry` takes the place of `array`."""

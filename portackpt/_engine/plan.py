@@ -128,9 +128,6 @@ class Plan(NamedTuple):
 
 def _source(entry: Entry, wants: Wants) -> str:
     found = [wants[node] for node in paths.datasets(entry.stored) if node in wants]
-    dtypes, devices = (sorted({getattr(w, field) for w in found} - {None}) for field in _SHOWN)
-    how = "".join([*(f", as {each}" for each in dtypes), *(f", on {each}" for each in devices)])
-    return f"{paths.shown(entry.path)} ({describe_node(entry.node)}{how})"
-
-
-_SHOWN = "dtype", "device"
+    dtypes = sorted({f", as {want.dtype}" for want in found if want.dtype})
+    devices = sorted({f", on {want.device}" for want in found if want.device})
+    return f"{paths.shown(entry.path)} ({describe_node(entry.node)}{''.join(dtypes + devices)})"

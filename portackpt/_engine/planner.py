@@ -160,11 +160,14 @@ def children_by_name(kind: Kind, site: Site) -> Iterator[Child]:
         yield name, key, child, site.entry.child(name) if site.entry else None
 
 
+def _is_intact(entry: Entry | None) -> bool:
+    return entry is None or (entry.node is not None and entry.is_intact)
+
+
 def match_as_usual(planner: Planner, kind: Kind, site: Site) -> None:
     """Restore an object's children one by one. One that holds no state is taken whole."""
     entry = site.entry
-    is_intact = entry is None or (entry.node and entry.is_intact)
-    if kind.opaque or (site.path and is_intact and not holds_state(site.obj)):
+    if kind.opaque or (site.path and _is_intact(entry) and not holds_state(site.obj)):
         planner.assign(kind, site)
     elif entry and is_unit(entry):
         saved = describe_node(entry.node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .._errors import MismatchError
 from . import names, paths
@@ -158,13 +158,24 @@ class Entry:
         return known[prefix]
 
     def child(self, name: str) -> Entry | None:
-        """A dotted name also finds what is nested."""
+        """The selected child of this name. A dotted name also finds what is nested."""
         found = self.children.get(name) or (self._by_name or {}).get(name)
         return found if found is not None or "." not in name else self._below(name.split("."))
 
-    def at(self, path: str) -> Entry | None:
-        """What lies at a path, in which a dot and a slash can stand for each other."""
-        return self._below(paths.canonical(path).split("/")) if path.strip("/") else self
+    def find(self, path: str, *, exact: bool = False) -> Entry | None:
+        """What lies at a path. A dot and a slash can stand for each other, unless it is `exact`.
+
+        The stored names are tried first, which spares listing each group on the way.
+        """
+        above, _, last = path.rpartition("/")
+        group = self.node.at(above) if self.node and VALUE not in path and path[:1] != "/" else None
+        if group and (node := group.get(last)):  # spare an entry for each step
+            where = paths.join(self.path, path)
+            return Entry(self.file, node, where, group.record(last), self.selection)
+        found: Entry | None = self
+        for name in path.strip("/").split("/") if path.strip("/") else ():
+            found = found and (found.link(name) or found.contents.link(name))
+        return found if found or exact else self._below(paths.canonical(path).split("/"))
 
     def _below(self, steps: list[str]) -> Entry | None:
         """A key that extends another key keeps some of its dots, so steps may have to be joined."""
@@ -174,25 +185,19 @@ class Entry:
                 return found
         return None
 
-    def follow(self, path: str) -> Entry | None:
-        """What lies at a path of stored names, as the file itself writes them."""
-        above, _, last = path.rpartition("/")
-        group = self.node.at(above) if self.node and VALUE not in path and path[:1] != "/" else None
-        if group and (node := group.get(last)):  # spare an entry for each step
-            where = paths.join(self.path, path)
-            return Entry(self.file, node, where, group.record(last), self.selection)
-        found: Entry | None = self
-        for name in path.strip("/").split("/") if path.strip("/") else ():
-            found = found and (found.link(name) or found.contents.link(name))
-        return found
-
-    def find(self, path: str) -> Entry | None:
-        """Like `at`, but the stored names come first, which spares listing each group."""
-        return self.follow(path) or self.at(path)
+    def reachable(self, enters: Callable[[Node], bool] = bool) -> Iterator[Entry]:
+        """Each node once that this one is built from, through references and reserved names too."""
+        seen, pending = set[Node](), [self]
+        while pending:
+            entry = pending.pop().referent()
+            if (node := entry.stored) not in seen and enters(node):
+                seen.add(node)
+                yield entry
+                pending += filter(None, map(entry.link, node.children or ()))
 
     def require(self, path: str, remedy: str) -> Entry:
         """Like `find`, on the top entry, for a path that the user gave."""
-        found = self.find(path) or Entry(self.file, self.file.root).follow(path)
+        found = self.find(path) or Entry(self.file, self.file.root).find(path, exact=True)
         if found is None:
             known = (each for each, _ in paths.walk(self.stored))
             raise MismatchError(f"there is nothing at {path!r}{paths.near(path, known)}", remedy)
@@ -203,7 +208,11 @@ class Entry:
         if self.node is None or self.node.attrs.get("type") != "reference":
             return self
         home = self.file.text(self.node, self.path)
-        found = Entry(self.file, self.file.root).follow(home) if home else Entry.top(self.file)
+        found = (
+            Entry(self.file, self.file.root).find(home, exact=True)
+            if home
+            else Entry.top(self.file)
+        )
         if found is None or found.node is None or found.type == "reference":
             raise malformed(self.path, f"it refers to {home!r}, which is not there")
         return found

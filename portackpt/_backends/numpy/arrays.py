@@ -26,7 +26,7 @@ from ..._file.file import File
 from ..._file.node import Node
 from ..._file.pieces import pieces
 from ..._file.writer import InMemory, Streamed
-from . import views
+from . import structs, views
 from .structs import OTHER
 
 Array = np.ndarray[Any, Any]
@@ -159,13 +159,7 @@ class Arrays(FindsViews, Encodes, Matches):
             planner.assign(self, site)
         elif fits and not is_free and site.slot is None and site.last_resort is None:
             planner.report(tied(pair.paths[0], site.path))
-        elif (
-            fits
-            or saved is None
-            or site.is_item
-            or not array.size
-            or planner.request.takes_attributes
-        ):
+        elif fits or saved is None or structs.may_be_replaced(planner, site):
             planner.replace(site)
         else:  # the caller's other names for it would go stale
             planner.report(rejection(self, site))

@@ -144,6 +144,11 @@ def join(dtype: np.dtype[Any], shape: tuple[int, ...], scalar: bool, data: Any) 
     return array.reshape(shape)[()] if scalar else array.reshape(shape)
 
 
+def may_be_replaced(planner: Planner, site: Site) -> bool:
+    """For an array that the caller gave, and that cannot hold the saved values."""
+    return site.is_item or not site.obj.size or planner.request.takes_attributes
+
+
 class _Other(Struct, Matches):
     def match(self, planner: Planner, site: Site) -> None:
         """As for any array, except that strings are replaced by longer ones."""
@@ -155,12 +160,7 @@ class _Other(Struct, Matches):
         dtype, shape = (planner.read(e) if (e := entry.link(n)) else None for n in _FORM)
         if (dtype, shape) == (array.dtype, array.shape):
             planner.assign(self, site)
-        elif (
-            site.is_item
-            or not array.size
-            or array.dtype.kind in "SU"
-            or planner.request.takes_attributes
-        ):
+        elif array.dtype.kind in "SU" or may_be_replaced(planner, site):
             planner.replace(site)
         else:
             saved, own = f"{dtype}{shape}", f"{array.dtype}{array.shape}"

@@ -83,9 +83,8 @@ class _Trial:
         """Returns an array, by its node, for each replaced one that goes on overlapping."""
         filled = [member for member in self._members if member.path is not None]
         held = [m for m in self._members if m.path is None and m.values.dtype.name == m.node.dtype]
-        if len({(m.place, m.values.strides, type(m.array)) for m in filled or held}) < 2 and not (
-            filled and held
-        ):
+        forms = {(m.place, m.values.strides, type(m.array)) for m in filled or held}
+        if len(forms) < 2 and not (filled and held):
             return {}  # one array under several names, for which the file does say
         scratch = np.empty(self._size, np.uint8)
         for member in self._members:

@@ -56,7 +56,7 @@ class _ClassName(Atom, Encodes, Decodes):
         return atoms.text(self.name, trust.full_name(obj.cls))
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        name = atoms.read_text(entry.stored, decoder.raw(entry.stored))
+        name = decoder.text(entry)
         cls = decoder.options.trust.find(name, as_value=False) if decoder.options.rebuild else None
         is_known = isinstance(cls, type) and (
             issubclass(cls, enum.Enum) or is_structured_config(cls)
@@ -75,7 +75,7 @@ class Config(
 
     def __init__(self, name: str, plain: type) -> None:
         self.name, self._plain_class, self.sequence = name, plain, plain is not dict
-        # The name that a resolver needs in `trusted`. The package admits it too.
+        # The name that a resolver needs in `trusted`. The package allows it too.
         self._permit = trust.full_name(CONFIGS[plain]), False
 
     def narrow(self, obj: Any) -> Kind:
@@ -129,9 +129,8 @@ class Config(
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
         # A selected part of it is only a dict.
         is_built = node in survey.groups and node not in survey.options.trust.vouched
-        for below, text in (
-            hazards_in(Entry(survey.file, node, path), survey)[:1] if is_built else ()
-        ):
+        hazards = hazards_in(Entry(survey.file, node, path), survey) if is_built else []
+        for below, text in hazards[:1]:
             why = "calls a resolver" if text else "is no plain value"
             where = paths.join(paths.logical(path), below)
             survey.names.setdefault(self._permit, f"{where}, which {why}")
@@ -155,9 +154,9 @@ class Config(
         """Lets a file name the classes of a config that the target holds."""
         # A config that is stored as an `object` is not checked for resolvers. It names
         # `typing.Any`, so a caller who has chosen to restore one has trusted that.
-        admits_nodes = allowed.find("typing.Any", as_value=True) is not None
+        allows_nodes = allowed.find("typing.Any", as_value=True) is not None
         for _, node in nodes_in(place_of(obj)[0]):
-            own = (type(node), type(node._metadata)) if admits_nodes else ()
+            own = (type(node), type(node._metadata)) if allows_nodes else ()
             for cls in filter(None, (*own, class_in(node))):
                 allowed.allow(cls)
 

@@ -79,15 +79,8 @@ def hazards_in(top: Entry, survey: Survey) -> list[tuple[str, str | None]]:
 
 def may_call(top: Entry) -> bool:
     """Whether a config that is stored as an `object` has anything that could call a resolver."""
-    seen, pending = set(), [top]
-    while pending:
-        entry = pending.pop().referent()
-        if entry.stored not in seen:
-            seen.add(entry.stored)
-            if entry.type == "numpy_other" or any(map(_calls_resolver, _texts(entry))):
-                return True
-            pending += filter(None, map(entry.link, entry.stored.children or ()))
-    return False
+    found = top.reachable()
+    return any(e.type == "numpy_other" or any(map(_calls_resolver, _texts(e))) for e in found)
 
 
 def held_texts(value: Any, path: str) -> Iterator[tuple[str, str]]:

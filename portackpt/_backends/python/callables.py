@@ -41,7 +41,7 @@ class Callable(Atom, Encodes, Decodes, Matches):
         return atoms.text(self.name, name)
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        name = atoms.read_text(entry.stored, decoder.raw(entry.stored))
+        name = decoder.text(entry)
         found = decoder.options.trust.find(name, as_value=True)
         return name if found is None else found
 

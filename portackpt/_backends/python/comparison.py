@@ -96,11 +96,9 @@ class Comparison:
                     node = flattened.with_positions(node, current)
                 entry = Entry(entry.file, node, entry.path, None, entry.selection)
             return self._mapping(entry, current, path, needs_keys)
-        return (
-            self._sequence(entry, current, path, needs_keys)
-            if isinstance(current, (list, tuple))
-            else node
-        )
+        if isinstance(current, (list, tuple)):
+            return self._sequence(entry, current, path, needs_keys)
+        return node
 
     def _require(self, fits: bool, path: str, saved: str, current: str) -> None:
         if not fits:
@@ -120,11 +118,8 @@ class Comparison:
             return node
         shape = leaf.spec(current).shape
         # An empty array is a place for state that has yet to grow.
-        if (
-            shape != node.shape
-            and 0 not in shape
-            and (is_fixed or not planner.request.takes_attributes)
-        ):
+        may_grow = 0 in shape or (planner.request.takes_attributes and not is_fixed)
+        if shape != node.shape and not may_grow:
             remedy = "" if is_fixed else TAKE_SHAPE
             return self._rejected(
                 entry, current, path, describe_node(node), describe(current), remedy

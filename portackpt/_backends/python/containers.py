@@ -288,11 +288,9 @@ class Sequence(Container, Encodes, Decodes):
         """A named tuple's items are found by their fields."""
         entry, fields = site.entry, _field_names(type(site.obj))
         saved = (
-            planner.request.file.texts(entry.stored.get(".fields"), entry.path)
-            if entry and fields
-            else []
+            entry.file.texts(entry.stored.get(".fields"), entry.path) if entry and fields else []
         )
-        is_flattened = entry is not None and flattened.is_flattened(planner.request.file)
+        is_flattened = entry is not None and flattened.is_flattened(entry.file)
         for name, key, child, found in super().pair_children(planner, site):
             if entry and saved:
                 found = entry.child(str(saved.index(fields[key]))) if fields[key] in saved else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from ..._engine import registry
@@ -26,25 +27,19 @@ def is_setting(value: Any) -> bool:
 
 def is_vacant(value: Any) -> bool:
     """None, or a container of nothing else: a place for state that is made late."""
-    return value is None or (
-        registry.kind_of(value).is_container
-        and all(
-            kind.is_container
-            and all(
-                x is None or registry.kind_of(x).is_container
-                for x in kind.split(obj).items.values()
-            )
-            for _, obj, kind, _ in walk(value)
-        )
-    )
+    return _holds_only(value, type(None))
 
 
 def is_text(value: Any) -> bool:
     """Whether it has nothing but strings and None."""
+    return _holds_only(value, (str, type(None)))
+
+
+def _holds_only(value: Any, classes: Any) -> bool:
     inside = (each for visit in walk(value) for each in visit.kind.split(visit.obj).items.values())
     return all(
-        each is None or isinstance(each, str) or registry.kind_of(each).is_container
-        for each in (value, *inside)
+        isinstance(each, classes) or registry.kind_of(each).is_container
+        for each in itertools.chain([value], inside)
     )
 
 

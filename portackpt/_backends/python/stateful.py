@@ -11,7 +11,7 @@ from ..._engine.agenda import MatchPhase
 from ..._engine.capabilities import ReadsOtherTypes, Refers
 from ..._engine.encode import Encoder, Encodes, Markers
 from ..._engine.findings import Kept, Refusal, Restored, mismatch, reordered, warn_of_positions
-from ..._engine.kind import Kind, Parts, Role, Unstorable, link_names
+from ..._engine.kind import Kind, Role, Unstorable, link_names
 from ..._engine.plan import Action, Load, LoadPhase
 from ..._engine.planner import Matches, Planner
 from ..._engine.registry import is_stateful
@@ -176,10 +176,8 @@ class Stateful(HasState, Object, Encodes, Refers, ReadsOtherTypes):
             shows_state = False
         with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
             encoder.add_parts_later(node, self, obj, path)
-            if shows_state and type(state) is dict:
-                encoder.fill(node, Parts(state, {}), path)
-            elif shows_state:
-                encoder.link(node, VALUE, state, paths.join(path, VALUE))
+            if shows_state:
+                encoder.add_state(node, state, path)
         return node
 
 

@@ -16,7 +16,6 @@ from ..._engine.slot import contents_of
 from ..._file import paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
-from ..._file.node import Node
 from ..._printable import listed
 from ..._report import Difference
 from . import settings
@@ -24,24 +23,17 @@ from . import settings
 
 def can_create(planner: Planner, entry: Entry, *, if_trusted: bool = False) -> bool:
     """An optimizer and the like are bound to others, so they are the caller's to build."""
-    seen: set[Node] = set()
-    pending = [entry]
-    while pending:
-        each = pending.pop().referent()
-        node = each.stored
-        if node in seen or (not node.is_array and planner.find(node).is_claimed):
-            continue
-        seen.add(node)
-        kind = registry.named(node.type)
+    allowed = planner.request.trust
+    for each in entry.reachable(lambda node: not planner.find(node).is_claimed):
+        node, kind = each.stored, registry.named(each.type)
         if node.type == "callable":
-            if planner.request.trust.find(each.file.text(node, each.path), as_value=True) is None:
+            if allowed.find(each.file.text(node, each.path), as_value=True) is None:
                 return False
         elif node.type in ("unsupported", "rng") or (kind and kind.shows_state):
             return False
         name = (each.record or node).attrs.get("class")
-        if name and not if_trusted and planner.request.trust.find(name, as_value=False) is None:
+        if name and not if_trusted and allowed.find(name, as_value=False) is None:
             return False
-        pending += filter(None, map(each.link, node.children or ()))
     return True
 
 

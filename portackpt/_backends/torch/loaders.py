@@ -21,7 +21,7 @@ from ..._engine.planner import Planner
 from ..._engine.site import Site
 from ..._errors import warn
 from ..._file import atoms, paths
-from ..._file.node import OBJECT, VALUE, Node
+from ..._file.node import OBJECT, Node
 from ..python.stateful import STATEFUL, Stateful
 from . import loader_parts, torch_private
 from .loader_parts import Part, unwrapped
@@ -43,10 +43,7 @@ class WithoutData(Stateful):
         return node
 
     def encode_state(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
-        if type(state := self.state(obj)) is dict:
-            encoder.fill(node, Parts(state, {}), path)
-        else:
-            encoder.link(node, VALUE, state, paths.join(path, VALUE))
+        encoder.add_state(node, self.state(obj), path)
 
 
 def note_lost_place(path: str, why: str) -> dict[str, Any]:

@@ -45,9 +45,8 @@ def read(
     capsules = file.read_new(ours, memory is Memory.MAPPED)
     made = dict(zip(ours, map(torch_private.from_capsule, capsules), strict=True))
     for node in ours if exotic else ():
-        made[node] = (
-            made[node].view(dtypes.to_torch(node.dtype)) if node.dtype in exotic else made[node]
-        )
+        if node.dtype in exotic:
+            made[node] = made[node].view(dtypes.to_torch(node.dtype))
     _check_devices(file, specs)
     arranged = list(zip(specs, layout.arrange(list(specs.values()), memory), strict=True))
     fill(file, arranged)

@@ -48,9 +48,7 @@ class Scheduler(Stateful):
 
     def needs_key(self, key: Any) -> bool:
         """Schedulers gain bookkeeping from one version of torch to the next."""
-        is_new = isinstance(key, str) and (
-            key.startswith("_") or key in ("verbose", "default_min_lr")
-        )
+        is_new = str(key).startswith("_") or key in ("verbose", "default_min_lr")
         return not is_new or key == "_schedulers"
 
     def check_state(self, obj: Any, state: Any) -> None:

@@ -15,7 +15,7 @@ from ..._engine.capabilities import HasSideAttributes, ReadsOtherTypes
 from ..._engine.decode import Decoder, Decodes
 from ..._engine.destinations import Moves
 from ..._engine.encode import Encoder, Encodes, SavePhase, is_record
-from ..._engine.kind import Kind, Parts, Role, Unstorable
+from ..._engine.kind import Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, HasDevices, Memory, Spec
 from ..._engine.placement import Placement
 from ..._engine.plan import Action, Converter, Fill, Load, LoadPhase
@@ -61,6 +61,20 @@ class Tensors(
     name = "tensor"
     trusted_with_package = True
 
+    builder_for = staticmethod(subclasses.builder_for)
+    split = staticmethod(identity.state_of)
+    side_attributes = staticmethod(identity.attributes_of)
+    detach = staticmethod(torch.Tensor.detach)
+    spec = staticmethod(layout.spec_of)
+    device = staticmethod(layout.device_of)
+    fits = staticmethod(filling.fits)
+    equals = staticmethod(filling.equals)
+    from_numpy = staticmethod(torch.from_numpy)
+    check_target = staticmethod(filling.check_target)
+    distinct_fills = staticmethod(filling.without_conflicts)
+    resize = staticmethod(filling.resize)
+    duplicate = staticmethod(copies.duplicate)
+
     def class_of(self, obj: Any) -> type | None:
         if type(obj) in identity.PLAIN_CLASSES:
             return None
@@ -72,12 +86,6 @@ class Tensors(
         elif subclasses.is_subclass(obj):
             allowed.allow_all(objects.own_attributes(obj))
 
-    def builder_for(self, node: Node) -> Kind | None:
-        return subclasses.builder_for(node)
-
-    def split(self, obj: Any) -> Parts:
-        return identity.state_of(obj)
-
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         identity.set_state(blank, parts)
         return blank
@@ -86,9 +94,6 @@ class Tensors(
         state = parts.state
         for table in (parts.items, state) if isinstance(state, dict) else (parts.items,):
             validation.check_attributes(cls, table)
-
-    def side_attributes(self, obj: Any) -> dict[str, Any]:
-        return identity.attributes_of(obj)
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         if subclasses.is_flattened(obj):
@@ -120,11 +125,8 @@ class Tensors(
         if node.children is not None:
             data = self._joined(decoder, entry)
         else:
-            data = (
-                decoder.arrays.loaded[node]
-                if record is None
-                else decoder.arrays.loaded[node].detach()
-            )
+            data = decoder.arrays.loaded[node]
+            data = data if record is None else data.detach()
         attrs = (record or node).attrs
         cls: Any = nn.Parameter if attrs.get("parameter") else torch.Tensor
         if "class" in attrs:
@@ -169,15 +171,6 @@ class Tensors(
         self.validate(type(tensor), parts)
         self.build(type(tensor), tensor, parts)
 
-    def detach(self, array: Any) -> Any:
-        return torch.Tensor.detach(array)
-
-    def spec(self, array: Any) -> Spec:
-        return layout.spec_of(array)
-
-    def device(self, array: Any) -> str:
-        return layout.device_of(array)
-
     def describe(self, array: Any) -> str:
         if nn.parameter.is_lazy(array):
             return "uninitialised"
@@ -187,9 +180,6 @@ class Tensors(
             return describe_subclass(type(array).__name__, *self.spec(array)[:2], shown)
         prefix = "" if array.layout == torch.strided else "sparse "
         return prefix + saved_dtypes.describe(*self.spec(array)[:2])
-
-    def fits(self, node: Node, array: Any, *, any_shape: bool = False) -> bool:
-        return filling.fits(node, array, any_shape=any_shape)
 
     def is_like(self, entry: Entry, array: Any) -> bool:
         return entry.record is None and filling.is_like(entry.node, array)
@@ -206,9 +196,6 @@ class Tensors(
             return True  # an object in the tree holds it
         return held_as.is_made_with("requires_grad", "requires_grad_", "Parameter")
 
-    def equals(self, array: Any, saved: Any) -> bool:
-        return filling.equals(array, saved)
-
     def as_numpy(self, array: Any) -> Any:
         if type(array) not in identity.PLAIN_CLASSES or not array.is_cpu:
             return None
@@ -216,9 +203,6 @@ class Tensors(
             return array.detach().numpy()
         except (TypeError, RuntimeError):  # NumPy has no such dtype or layout
             return None
-
-    def from_numpy(self, values: Any) -> Any:
-        return torch.from_numpy(values)
 
     def is_finite(self, array: Any) -> bool:
         if array.itemsize < 2 or not array.numel():  # torch has no such kernel for these
@@ -245,9 +229,6 @@ class Tensors(
         ):
             return reading.read(file, as_stored, specs, memory)
 
-    def check_target(self, array: Any, path: str) -> None:
-        filling.check_target(array, path)
-
     def match_record(self, planner: Planner, site: Site) -> None:
         entry: Any = site.entry
         tensor = site.obj
@@ -264,12 +245,6 @@ class Tensors(
         planner.request.trust.allow_like(self, fill.array)
         return filling.plan(planner, fill)
 
-    def distinct_fills(self, planner: Planner, fills: list[Fill]) -> list[Fill]:
-        return filling.without_conflicts(planner, fills)
-
-    def resize(self, node: Node, array: Any) -> None:
-        filling.resize(node, array)
-
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
         if any(node.children is not None for node, _ in pairs):
             pairs = [inner for pair in pairs for inner in subclasses.inner_pairs(*pair)]
@@ -279,9 +254,6 @@ class Tensors(
             file,
             ((n, t if t.dim() == len(n.shape) else t.detach().view(n.shape)) for n, t in pairs),
         )
-
-    def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
-        return copies.duplicate(wanted)
 
     def probe(self, device: Any) -> str:
         try:

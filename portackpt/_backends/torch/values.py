@@ -40,10 +40,7 @@ class Device(Atom, Encodes, Decodes):
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
         """In a module it goes where a tensor in its place would."""
-        saved, placement = (
-            atoms.read_text(entry.stored, decoder.raw(entry.stored)),
-            decoder.options.placement,
-        )
+        saved, placement = decoder.text(entry), decoder.options.placement
         where = [paths.logical(entry.path)]
         try:
             value = torch.device(saved)
@@ -64,7 +61,7 @@ class Constant(Atom, Encodes, Decodes):
         return atoms.text(self.name, str(obj).removeprefix("torch."))
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        name = atoms.read_text(entry.stored, decoder.raw(entry.stored))
+        name = decoder.text(entry)
         if not isinstance(vars(torch).get(name), CONSTANTS):
             raise Unstorable(f"torch.{name}, which this torch lacks")
         return vars(torch)[name]

@@ -51,7 +51,7 @@ class Opened:
 
     def _entry(self, key: str) -> Entry:
         path = self._paths.get(key)
-        found = None if path is None else self._root.follow(path)
+        found = None if path is None else self._root.find(path, exact=True)
         if found is None:
             raise MismatchError(
                 f"the plan asks for {key}, which is not there", "correct the planner"

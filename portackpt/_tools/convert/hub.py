@@ -81,7 +81,7 @@ def _copied(source: str, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
 
 
 def _attribute(model: Entry, name: str) -> Entry | None:
-    return model.follow(f"{OBJECT}/{name}") if model.type == "module" else None
+    return model.find(f"{OBJECT}/{name}", exact=True) if model.type == "module" else None
 
 
 def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> dict[str, bytes]:

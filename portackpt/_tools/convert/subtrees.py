@@ -78,7 +78,7 @@ def _rename_members(optimizer: Entry, visible: dict[Node, str]) -> None:
     whole, state = Entry(optimizer.file, optimizer.file.root), Node({}, {})
     lists: list[list[str]] = [[] for _ in node.children["param_groups"].items()]
     for member in members:
-        parameter = whole.follow(member.key)
+        parameter = whole.find(member.key, exact=True)
         key = visible.get(parameter.stored) if parameter else None
         lists[member.group].append(key := key or member.key.removeprefix(prefix))
         if member.state is not None:

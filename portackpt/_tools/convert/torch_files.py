@@ -47,5 +47,5 @@ def _note_losses(top: Entry, notes: Notes) -> None:
 
 
 def _is_in_module(file: File, path: str) -> bool:
-    parent = Entry.top(file).follow(path.rpartition("/")[0]) if path else None
+    parent = Entry.top(file).find(path.rpartition("/")[0], exact=True) if path else None
     return parent is not None and parent.type == "module"

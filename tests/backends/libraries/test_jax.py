@@ -380,3 +380,16 @@ def test_a_counter_in_a_static_field_does_not_start_over_in_silence(file, jax, j
     with pytest.raises(portackpt.MismatchError, match=r"'ticks'.*exclude=\['model/.context'\]"):
         portackpt.restore({"model": Ticking()}, file)
     portackpt.restore({"model": Ticking()}, file, exclude="model/.context")
+
+
+@with_jax
+def test_a_jax_without_its_private_registry_still_saves(file, jax, jnp):
+    """The name is hidden only while our modules import, since JAX itself goes on using it."""
+    import flax
+
+    assert "portackpt._backends.jax.pytrees" not in sys.modules
+    tree = flax.core.freeze({"w": jnp.arange(3.0)})
+    with mock.patch.dict(sys.modules, {"jax._src.tree_util": None}):
+        portackpt.save({"params": tree}, file)
+    with h5py.File(file) as stored:
+        assert stored["params/w"][:].tolist() == [0, 1, 2]

@@ -125,3 +125,19 @@ def test_load_refuses_a_dtype_that_is_too_narrow(file, dtype, arrays):
         portackpt.load(file, dtype=dtype, arrays=arrays)
     loaded = portackpt.load(file, dtype=dtype, arrays=arrays, select="mask")["mask"]
     assert list(map(float, loaded[-2:])) == [1, -np.inf]
+
+
+def test_a_learning_rate_that_is_a_tensor_in_the_target_is_checked_too(file):
+    def run(lr):
+        model = nn.Linear(2, 2)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=lr)}
+
+    target = run(torch.tensor(1, dtype=torch.float16))
+    for lr in 1e6, torch.tensor(1e6):
+        portackpt.save(run(lr), file)
+        with pytest.raises(MismatchError, match=r"param_groups/0/lr is float.*float16 cannot hold"):
+            portackpt.restore(target, file)
+        assert target["optimizer"].param_groups[0]["lr"] == 1
+    portackpt.save(run(0.5), file)
+    portackpt.restore(target, file)
+    assert_same(target["optimizer"].param_groups[0]["lr"], torch.tensor(0.5, dtype=torch.float16))

@@ -51,11 +51,8 @@ class RunLoadCode(Action):
 
 
 def _detached(value: Any) -> Any:
-    return (
-        value.detach()
-        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
-        else value
-    )
+    has_data = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+    return value.detach() if has_data else value
 
 
 def _is_same(own: Any, saved: torch.Tensor) -> bool:

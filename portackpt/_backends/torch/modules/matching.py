@@ -152,9 +152,7 @@ class _ModuleMatch:
                 other_mode.update(
                     [id(module)] if mode.data != bytes([bool(module.training)]) else ()
                 )
-            is_repeat = (
-                bool(prefix) and id(parent) in other_mode and not planner.request.takes_attributes
-            )
+            is_repeat = prefix and id(parent) in other_mode and not planner.request.takes_attributes
             beside = next(iter(structure.state_tensors(module).values()), first)
             site = Site(module, path, None, entry, self._keys.nearest(prefix), beside=beside)
             site = site._replace(held_as=held_as[prefix])
@@ -181,7 +179,7 @@ class _ModuleMatch:
         originals = Originals(list(self._tensors.values()) if keys else None)
         for key in keys:
             for below, alias in arrays_in(self._expected[key]):
-                entry = self._saved[key].at(below)
+                entry = self._saved[key].find(below)
                 if entry is None or (tensor := originals.of(alias)) is None:
                     continue
                 path = paths.join(self._path_of(key), below).rstrip("/")

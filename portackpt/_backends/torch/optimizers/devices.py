@@ -39,11 +39,8 @@ def adapt(optimizer: Any, path: str) -> None:
         _switch_off_unsupported(group, path)
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
-            for key in (
-                COUNTERS.intersection(state)
-                if isinstance(state, dict) and not parameter.is_meta
-                else ()
-            ):
+            has_counters = isinstance(state, dict) and not parameter.is_meta
+            for key in COUNTERS.intersection(state) if has_counters else ():
                 if isinstance(value := state[key], torch.Tensor):
                     is_on_cpu = counts_on_the_cpu(optimizer, group, layout.device_of(value))
                     state[key] = value.to(CPU if is_on_cpu else parameter.device)

@@ -55,12 +55,9 @@ def read_groups(planner: Planner, stored: Node, path: str, optimizer: Any) -> li
 
 def lacking_option(groups: list[GroupOptions], optimizer: Any) -> str | None:
     """One that the optimizer needs and the file has not: a sign of another algorithm."""
+    needed = {*getattr(optimizer, "defaults", ())} - {*_OWN_OPTIONS, "differentiable"}
     for name, value in groups_of(optimizer)[0].items():
-        is_needed = name in getattr(optimizer, "defaults", ()) and name not in (
-            *_OWN_OPTIONS,
-            "differentiable",
-        )
-        if is_needed and not callable(value) and any(name not in group for group in groups):
+        if name in needed and not callable(value) and any(name not in group for group in groups):
             return str(name)
     return None
 

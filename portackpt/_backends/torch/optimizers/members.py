@@ -132,20 +132,15 @@ class Pairing:
         return sorted(self._planner.find(self.parameters[index]).paths)
 
     def _by_path(self) -> None:
+        new_path = self._planner.request.renaming.new_path
         self._pair("path", lambda m: paths.canonical(m.key), self._saved_paths)
         self._pair(
             "path", lambda m: m.parameter, lambda i: [b.node for b in self._sources(i)], again=True
         )
-        self._pair(
-            "path", lambda m: self._planner.request.renaming.new_path(m.key), self._own_paths
-        )
+        self._pair("path", lambda m: new_path(m.key), self._own_paths)
         # Without its model, an optimizer can still know its parameters' names.
         if self._given and not any(map(self._own_paths, range(len(self.parameters)))):
-            renamed = [
-                self._planner.request.renaming.new_path(m.key)
-                for m in self.saved
-                if m.known_by == "path"
-            ]
+            renamed = [new_path(m.key) for m in self.saved if m.known_by == "path"]
             wanted = [_bare(name) for name in self._given]
             roots = {
                 path.removesuffix(wanted[0])
@@ -156,11 +151,7 @@ class Pairing:
                 root = max(
                     sorted(roots), key=lambda r: len({r + name for name in wanted} & set(renamed))
                 )
-                self._pair(
-                    "path",
-                    lambda m: self._planner.request.renaming.new_path(m.key),
-                    lambda i: [root + wanted[i]],
-                )
+                self._pair("path", lambda m: new_path(m.key), lambda i: [root + wanted[i]])
 
     def _by_name(self) -> None:
         models = self._planner.shared(state_dicts.Models)

@@ -19,10 +19,9 @@ _SCALARS = ("step", "eta", "mu", "mu_product")
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     """A wrapper may leave them to the optimizer inside it."""
     groups = getattr(optimizer, "param_groups", None)
-    inner = (
-        (groups_of(each) for each in inner_optimizers(optimizer)) if groups is None else iter(())
-    )
-    return next(inner, groups or [])
+    if groups is None and (inner := inner_optimizers(optimizer)):
+        return groups_of(inner[0])
+    return groups or []
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -33,26 +32,19 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     """Those in its attributes, and in theirs."""
     found = [optimizer]
     for outer in found:
-        held = getattr(outer, "__dict__", {}).values()
-        found += [
-            x
-            for x in held
-            if isinstance(x, torch.optim.Optimizer) and all(x is not f for f in found)
-        ]
+        for each in getattr(outer, "__dict__", {}).values():
+            if isinstance(each, torch.optim.Optimizer) and all(each is not f for f in found):
+                found.append(each)
     return found[1:]
+
+
+def _family(optimizer: Any) -> list[Any]:
+    return [each for each in (optimizer, *inner_optimizers(optimizer)) if hasattr(each, "__dict__")]
 
 
 def core_of(optimizer: Any) -> Any:
     """The optimizer itself, or the one in it that the options are for. It may be None."""
-    candidates = [optimizer, *inner_optimizers(optimizer)]
-    return next(
-        (
-            each
-            for each in candidates
-            if torch_private.OPTIMIZER_MARK in getattr(each, "__dict__", ())
-        ),
-        None,
-    )
+    return next((o for o in _family(optimizer) if torch_private.OPTIMIZER_MARK in vars(o)), None)
 
 
 def is_torchs(optimizer: Any) -> bool:
@@ -82,12 +74,8 @@ def hand_over(optimizer: Any, state_dict: dict[str, Any]) -> None:
 
     The groups and the table of state stay the objects that they are, since wrappers share them.
     """
-    family = [
-        each for each in (optimizer, *inner_optimizers(optimizer)) if hasattr(each, "__dict__")
-    ]
-    before = [
-        (vars(each), vars(each).get("param_groups"), vars(each).get("state")) for each in family
-    ]
+    family = _family(optimizer)
+    before = [(own := vars(each), own.get("param_groups"), own.get("state")) for each in family]
     if overrides_load(optimizer):
         _through_override(optimizer, state_dict, family)
     else:

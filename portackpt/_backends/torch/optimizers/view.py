@@ -82,11 +82,9 @@ def _path_of(encoder: Encoder, parameter: torch.Tensor) -> str | None:
         node = node.data
     if node in smallest:
         return smallest[node]
-    path = (
-        paths.logical(known[1])
-        if known and encoder.is_hidden
-        else encoder.exclusion.path_of(parameter)
-    )
+    path = encoder.exclusion.path_of(parameter)
+    if known and encoder.is_hidden:
+        path = paths.logical(known[1])
     return None if path is None or paths.is_reserved(path) else path
 
 
