@@ -78,13 +78,18 @@ class Kind:
 
         registry.add([ShelfKind()])
 
-    A shelf with the thing "a", saved under "s", has that at the path `s/a`. Like a dict, a shelf
-    that holds tensors is restored item by item, and any other through `assign`.
+    A shelf with the thing "a", saved under "s", has that at the path `s/a`. `restore` fills the
+    tensors in it as it would in a dict, and `assign` brings the rest. In a module's attribute a
+    container is replaced instead, as a list would be.
+
+    Set `is_container` if the object only holds things, `sequence` if its keys are 0, 1, 2 ..., and
+    `mutable = False` if it has no `put`. A comment at each flag says what the others do.
 
     The code goes in a module of `_backends/`, and a line in `_backends/__init__.py` names its
     library and its saved types, so that it is imported only when one of those appears. Anyone can
     write a file that names a kind, so `build` must be harmless whatever parts it gets; see
-    `item_types` and `validate`. A new type also gets a section in spec/libraries.md.
+    `validate`, and `item_types` and `extra_types`, which give the class that each part must have. A
+    new type also gets a section in spec/libraries.md.
 
     What only some kinds do is a mixin, which a kind lists before `Kind` among its bases.
     capabilities.py has the simple ones. The others lie beside the step that calls them: `Encodes`

@@ -142,7 +142,18 @@ class Leaf(Kind):
 
 
 class Fillable(Leaf):
-    """Arrays that `restore` fills in place, so that every view of one sees the saved values."""
+    """Arrays that `restore` fills in place, so that every view of one sees the saved values.
+
+    Such a family derives from this in place of `Leaf`, and also needs `fill`. For the Grid there:
+
+        def fill(self, file, pairs):
+            saved = self.read(file, [node for node, _ in pairs], {}, None)
+            for node, array in pairs:
+                array.values[...] = saved[node].values
+
+    Only an array that the caller put in the tree is filled. One in an attribute gets new memory,
+    since other code may be using the old.
+    """
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
         """Read each node into its array, which `fits` it, converting the dtype if they differ."""

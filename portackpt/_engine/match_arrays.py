@@ -48,7 +48,7 @@ class ArrayMatcher:
             self._match_held(leaf, site)
         elif site.is_given or site.slot is None:
             self._match_in_place(leaf, site)
-        elif leaf.mutable or site.as_attribute:
+        elif leaf.is_matched or site.as_attribute:
             self._planner.later(MatchPhase.HELD_ARRAYS, self._match_held, leaf, site)
         else:
             self._planner.replace(site)
@@ -62,6 +62,9 @@ class ArrayMatcher:
         is_like = isinstance(leaf, Trainable) and leaf.is_like(entry, array)
         if not (is_like or can_take(self._planner, leaf, entry.node, array)):
             self._planner.report(rejection(leaf, site))
+            return
+        if not (leaf.mutable or leaf.fits(entry.stored, array)):  # it cannot be resized
+            self._renew(leaf, site, entry.stored)
             return
         self._ledger.add_restored(path, entry.path)
         self.fill(Fill(path, entry, leaf, array, True, is_like))
@@ -209,7 +212,7 @@ class ArrayMatcher:
         array, wants = site.obj, {}
         if leaf.mutable:
             wants = dict.fromkeys(paths.datasets(node), Want(beside=array, path=site.path))
-        if node.is_dense if leaf.mutable else not isinstance(leaf, Fillable):
+        if leaf.is_matched and node.children is None:
             dtype = None if self._has_changed_dtype(leaf, site, node) else leaf.spec(array).dtype
             wants[node] = wants.get(node, Want())._replace(family=leaf, dtype=dtype)
             self._draft.conversions += [Conversion(node, dtype, site.path)] if dtype else []

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.file import File
-from .._file.node import Node
+from .._file.node import KEYS, TENSORS, Node
 from .._file.renaming import Renaming
 from .._file.selection import Selection
 from .agenda import MatchPhase
-from .findings import Finding, describe, mismatch
+from .capabilities import Assigns
+from .findings import Finding, Lost, describe, mismatch
 from .kind import Kind, link_names
 from .leaf import Fillable, Leaf, Trainable
 from .overflow import Conversion
@@ -20,7 +21,7 @@ from .plan import NO_WANTS, Attributes, Converter, Fill, Load, Wants
 from .registry import is_unit
 from .site import Site
 from .trust import Trust
-from .walk import holds_state
+from .walk import holds_only_data, holds_state
 
 T = TypeVar("T")
 Child: TypeAlias = tuple[str, Any, Any, Entry | None]  # its name, its key, itself, and the file's
@@ -172,8 +173,32 @@ def match_as_usual(planner: Planner, kind: Kind, site: Site) -> None:
     elif entry and is_unit(entry):
         saved = describe_node(entry.node)
         planner.report(mismatch(site, saved + " of plain values" * (saved == describe(site.obj))))
+    elif entry and _has_extras(kind, entry):
+        _match_with_extras(planner, kind, site, entry)
     else:
         planner.enter(kind, site)
+
+
+def _has_extras(kind: Kind, entry: Entry) -> bool:
+    """A kind that `Matches` sees to its own."""
+    if not kind.is_container or isinstance(kind, Matches) or not _is_intact(entry):
+        return False
+    return any(
+        name[0] == "." and name not in (KEYS, TENSORS) for name in entry.stored.children or ()
+    )
+
+
+def _match_with_extras(planner: Planner, kind: Kind, site: Site, entry: Entry) -> None:
+    """Only `assign` brings them, and it would hide that the items have other keys."""
+    is_alike = {child[0] for child in children_by_name(kind, site)} == dict(entry.links()).keys()
+    is_safe = site.is_given or site.may_change(kind) or holds_only_data(site.obj)
+    if is_alike and is_safe and isinstance(kind, Assigns):
+        planner.assign(kind, site)
+        return
+    if is_alike:
+        remedy = "give its kind the mixin Assigns" if is_safe else "put it in the tree by itself"
+        planner.report(Lost(site.path, "saved with extras", "unable to take them", remedy))
+    planner.enter(kind, site)
 
 
 def match_by_kind(planner: Planner, kind: Kind, site: Site) -> None:

@@ -49,6 +49,7 @@ class File:
         self._reader.require(nodes)
 
     def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
+        """A request is a dataset's id, a start and a size in bytes, and the address to fill."""
         options = ReadOptions(self.verifies, keep_cached or self._cache, self.advance)
         self._refuse(self._reader.read_into(requests, options))
 

@@ -13,7 +13,7 @@ from support import kinds  # noqa: F401
 import portackpt
 from portackpt._engine import registry
 from portackpt._engine.kind import Kind
-from portackpt._engine.leaf import Leaf
+from portackpt._engine.leaf import Fillable, Leaf
 
 
 @pytest.fixture
@@ -49,10 +49,63 @@ def test_a_container_from_the_docstring_saves_loads_restores_and_clones(example,
         assert vars(made["plain"]) == {"label": "notes", "things": {"x": 1, "y": [2]}}
         assert made["s"].things["a"].data_ptr() != tree["s"].things["a"].data_ptr()
 
-    filled, plain = shelf("tools", a=(own := torch.zeros(3)), n=0), shelf("old", z=0)
+    filled, plain = shelf("fresh", a=(own := torch.zeros(3)), n=0), shelf("old", z=0)
     portackpt.restore({"s": filled, "plain": plain}, file)
-    assert (own.tolist(), filled.things["n"]) == ([0, 1, 2], 5)
+    assert (own.tolist(), filled.things["n"], filled.label) == ([0, 1, 2], 5, "tools")
+    assert filled.things["a"] is own
     assert vars(plain) == vars(tree["plain"])
+
+
+def test_a_containers_extras_and_keys_are_never_lost_in_silence(example, file):
+    names = example(Kind)
+
+    def shelf(label, **things):
+        made = names["Shelf"](label)
+        made.things.update(things)
+        return made
+
+    def holding(value):
+        module = torch.nn.Linear(1, 1)
+        module.shelf = value
+        return module
+
+    portackpt.save([shelf("saved", a=torch.ones(2))], file)
+    with pytest.raises(portackpt.MismatchError, match="the file has 0/a, and the target has 0/b"):
+        portackpt.restore([shelf("fresh", b=torch.zeros(2))], file)
+
+    portackpt.save(holding(shelf("saved", a=torch.ones(2))), file)
+    portackpt.restore(model := holding(shelf("fresh", a=torch.zeros(2))), file)
+    assert (model.shelf.label, model.shelf.things["a"].tolist()) == ("saved", [1, 1])
+
+    portackpt.save(holding(shelf("saved", n=3)), file)
+    portackpt.restore(holding(shelf("saved", n=3)), file)
+    with pytest.raises(portackpt.MismatchError, match="attributes=True"):
+        portackpt.restore(model := holding(shelf("saved")), file)
+    portackpt.restore(model, file, attributes=True)
+    assert model.shelf.things == {"n": 3}
+
+    class WithoutAssign(Kind):
+        name, base, is_container = "shelf", names["Shelf"], True
+        split, build = names["ShelfKind"].split, names["ShelfKind"].build
+
+    portackpt.save([shelf("saved", a=torch.ones(2))], file)
+    registry.add([WithoutAssign()])
+    with pytest.raises(portackpt.MismatchError, match="the mixin Assigns"):
+        portackpt.restore([shelf("fresh", a=torch.zeros(2))], file)
+
+
+def test_a_fillable_family_is_filled_only_where_it_fits(example, file):
+    names = example(Leaf)
+    grid = names["Grid"]
+    registry.add(
+        [type("Filled", (names["Grids"], Fillable), {"fill": example(Fillable)["fill"]})()]
+    )
+    portackpt.save({"g": torch.arange(3.0)}, file)
+    portackpt.restore(target := {"g": (own := grid(np.zeros(3)))}, file)
+    assert target["g"] is own
+    assert own.values.tolist() == [0, 1, 2]
+    portackpt.restore(target := {"g": (short := grid(np.ones(1)))}, file, attributes=True)
+    assert (target["g"].values.tolist(), short.values.tolist()) == ([0, 1, 2], [1])
 
 
 @pytest.mark.parametrize("size", [0, 3, 100_000])

@@ -18,7 +18,7 @@ from ..._engine.fitting import has_values, left_alone
 from ..._engine.kind import Kind, link_names
 from ..._engine.leaf import Leaf, is_trained
 from ..._engine.plan import Action, Attributes, Load, LoadPhase
-from ..._engine.planner import Planner, PlansFills, match_by_kind
+from ..._engine.planner import Matches, Planner, PlansFills, match_by_kind
 from ..._engine.registry import is_stateful, is_unit
 from ..._engine.site import Site
 from ..._engine.slot import Slot
@@ -110,6 +110,8 @@ def _match(planner: Planner, kind: Kind, site: Site) -> None:
             planner.report(MaybeLost(site, _BY_ITSELF))
     elif settings.is_vacant(obj) and entry.is_whole and holds_arrays(entry.stored):
         _match_array(planner, site, functools.partial(taking.create, planner, site))
+    elif kind.is_container and not isinstance(kind, Matches) and holds_only_data(obj):
+        _match_whole(planner, site, entry)
     elif isinstance(kind, Leaf) or settings.is_setting(obj):
         _match_setting(planner, kind, site, entry)
     elif kind.name == entry.type == "enum":
@@ -202,6 +204,17 @@ def _has_no_state(obj: Any) -> bool:
 def _has_other_keys(kind: Kind, site: Site, entry: Entry) -> bool:
     own = link_names(kind, [key for key, _ in kind.children(site.obj)])
     return set(own) != {name for name, _ in entry.links()}
+
+
+def _match_whole(planner: Planner, site: Site, entry: Entry) -> None:
+    """A library's container of data. Nothing tells which of its methods change it."""
+    if holds_arrays(entry.stored) or planner.request.takes_attributes:
+        _match_array(planner, site, functools.partial(taking.take, planner, site))
+    elif not context.is_saved(entry, site.obj):
+        found = site.path, "one " + entry.type, "another"
+        planner.report(
+            Difference(*found) if planner.request.keeps_attributes else Lost(*found, _CHOOSE)
+        )
 
 
 def _match_setting(planner: Planner, kind: Kind, site: Site, entry: Entry) -> None:
