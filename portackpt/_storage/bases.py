@@ -14,13 +14,10 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from . import copies, digests, streams
-from .descriptors import Descriptors
-
-if TYPE_CHECKING:
-    from .folders import Folder, Listed
+from .digests import Descriptors
+from .folders import Folder, Listed
 
 _MARK_OR_KEPT = re.compile(r"\.portackpt\.base-([0-9a-f]{32})|base-([0-9a-f]{32})\.h5")
 _RESERVATION = re.compile(r"\.portackpt\.writing-([0-9a-f]{32})-([0-9]+)-[0-9a-f]+")
@@ -152,6 +149,13 @@ def replacement(places: list[tuple[Folder, str]]) -> Iterator[Callable[[], None]
         for folder in untidy:
             with contextlib.suppress(OSError):  # the work is done, and the next sweep tries again
                 Survey(folder, folder.files()).sweep()
+
+
+def remove(folder: Folder, name: str) -> None:
+    """Delete a file or a folder. A file that is still needed as a base stays under another name."""
+    with replacement([(folder, name)]) as spare_bases:
+        spare_bases()
+        folder.remove_tree(name)
 
 
 def _spare(folder: Folder, name: str) -> bool:

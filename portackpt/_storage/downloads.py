@@ -35,15 +35,15 @@ def _sends_etag(system: Any) -> bool:
     return "s3a" in system.protocol
 
 
-def _connect(place: Remote, file: Any = None) -> _Connection:
+def _connect(place: Remote, file: Any = None) -> _Connection | web.WebFile:
     """`file` is `place` as the caller opened it, maybe with headers that `info` would lack."""
     system, path = place.system, place.path
     if type(system).__module__ == "fsspec.implementations.http":  # a subclass may read otherwise
-        return _over_http(web.on_server(system, path, file))
+        return web.on_server(system, path, file)
     if is_a(system, "HfFileSystem"):
         if place.info()["type"] == "directory":
             raise IsADirectoryError(path)
-        return _over_http(web.on_hub(system, path))
+        return web.on_hub(system, path)
     if file is not None:
         return _through(file, watch=_sends_etag(system))
     if _is_thread_safe(system) and not _sends_etag(system):
@@ -60,10 +60,6 @@ def _connect(place: Remote, file: Any = None) -> _Connection:
             raise IsADirectoryError(path) from error
         raise
     return _through(file, watch=True) if isinstance(file, AbstractBufferedFile) else _holding(file)
-
-
-def _over_http(file: web.WebFile) -> _Connection:
-    return _Connection(file.info, file.fetch, watch=False)
 
 
 def _through(file: Any, *, watch: bool) -> _Connection:
@@ -116,7 +112,7 @@ class RangedSource:
         """A forked child, such as a DataLoader's worker, cannot use its parent's sockets."""
         place = dataclasses.replace(self._place, system=copy.copy(self._place.system))
         connection = _connect(place)
-        self._require_same(connection.info)
+        web.require_same(self._connection.info, connection.info)
         self._place, self._connection, self._process = place, connection, os.getpid()
 
     def _read(self, start: int, end: int) -> bytes:
@@ -124,10 +120,10 @@ class RangedSource:
             data = self._connection.fetch(start, end)
         except Exception:
             if self._connection.watch:
-                self._require_same(self._place.info())
+                web.require_same(self._connection.info, self._place.info())
             raise
         if self._connection.watch and not _sends_etag(self._place.system):
-            self._require_same(self._place.info())
+            web.require_same(self._connection.info, self._place.info())
         if len(data) == self.size:  # some web servers ignore ranges
             self._whole = data
             return data[start:end]
@@ -137,6 +133,3 @@ class RangedSource:
                 errno.EIO, f"asked for {end - start} bytes but got {len(data)}; try again"
             )
         return data
-
-    def _require_same(self, info: dict[str, Any]) -> None:
-        web.require_same(self._connection.info, info)

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import bases, copies, locks, streams
+from . import copies, locks, streams
 from .remote import Remote, has_tag, is_a, version_of
 
 # The most files that a save reads, unasked, to learn whether they need the one that it replaces.
@@ -35,16 +35,13 @@ class LocalFolder:
         is_plain = os.path.isabs(path) and not path.endswith(os.sep)  # a Path is slow to make
         self.name = path if is_plain else str(Path(path).absolute())
 
-    @property
-    def _path(self) -> Path:
-        return Path(self.name)
-
     def create(self) -> None:
         if os.path.isdir(self.name):
             return
-        missing = [each for each in (self._path, *self._path.parents) if not each.exists()]
+        path = Path(self.name)
+        missing = [each for each in (path, *path.parents) if not each.exists()]
         try:
-            self._path.mkdir(parents=True, exist_ok=True)
+            path.mkdir(parents=True, exist_ok=True)
         except FileExistsError as error:
             reason = "expected a folder for checkpoints, but this is none; name a folder"
             raise FileExistsError(errno.EEXIST, reason, error.filename) from None
@@ -77,7 +74,7 @@ class LocalFolder:
 
     def files(self) -> dict[str, Listed]:
         found: dict[str, Listed] = {}
-        gone, names = set(), os.listdir(self._path)
+        gone, names = set(), os.listdir(self.name)
         while names:
             name = names.pop()
             try:
@@ -85,7 +82,7 @@ class LocalFolder:
                     found[name] = listed
             except FileNotFoundError:  # whoever removed it may have put another in its place
                 gone.add(name)
-                names = list(set(os.listdir(self._path)) - gone - found.keys())
+                names = list(set(os.listdir(self.name)) - gone - found.keys())
         return found
 
     def _look_at(self, name: str) -> Listed | None:
@@ -111,7 +108,7 @@ class LocalFolder:
         Path(path).write_bytes(data)
 
     def remove(self, name: str) -> None:
-        (self._path / name).unlink(missing_ok=True)
+        Path(self.name, name).unlink(missing_ok=True)
 
     def move(self, name: str, free_name: str) -> None:
         try:
@@ -121,15 +118,15 @@ class LocalFolder:
                 raise
             copies.copy(self.join(name), self.join(free_name))
             self.remove(name)
-        copies.sync_folder(self._path)
+        copies.sync_folder(self.name)
 
     def remove_tree(self, name: str) -> None:
         """A file or a link, or a folder with all that is in it."""
-        path = self._path / name
+        path = Path(self.name, name)
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
-            _remove_sparing_bases(self, name)
+            self.remove(name)
 
 
 class RemoteFolder:
@@ -192,10 +189,7 @@ class RemoteFolder:
             return {}
         return {
             posixpath.basename(info["name"]): Listed(
-                version_of(info),
-                info["type"] == "link",
-                info["size"] or 0,
-                has_tag(info),
+                version_of(info), info["type"] == "link", info["size"] or 0, has_tag(info)
             )
             for info in listing
             if info["type"] != "directory"
@@ -219,7 +213,7 @@ class RemoteFolder:
     def remove_tree(self, name: str) -> None:
         """Not with fsspec's `rm`, which would take a name such as "epoch[1]" for a glob."""
         if self.has(name):
-            _remove_sparing_bases(self, name)
+            self.remove(name)
             return
         place = self._place(name)
         with contextlib.suppress(FileNotFoundError), place.reporting():
@@ -258,9 +252,3 @@ def places_of(f: streams.FileLike) -> list[tuple[Folder, str]]:
     while is_a(system, "CachingFileSystem"):  # which would fetch each file whole, or an old copy
         system = system.fs
     return [(RemoteFolder(url, Remote(system, above, url)), name)]
-
-
-def _remove_sparing_bases(folder: Folder, name: str) -> None:
-    with bases.replacement([(folder, name)]) as spare_bases:
-        spare_bases()
-        folder.remove(name)

@@ -26,9 +26,8 @@ class Origin(NamedTuple):
         return any(id(member) in alive for member in _members(tree))
 
 
-_seen: dict[
-    object, list[Origin]
-] = {}  # by folder; changed in place, as a save's thread does so too
+# By folder. It is changed in place, as a save's thread does so too.
+_seen: dict[object, list[Origin]] = {}
 
 
 def _members(tree: Any) -> Iterator[Any]:

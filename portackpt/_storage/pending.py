@@ -148,10 +148,6 @@ class _Queue:
             s for s in saves if s.owner is owner or _above(s.destination) == destination_of(folder)
         ]
 
-    def wait_for_all(self) -> None:
-        while saves := self.running():
-            saves[0].wait()
-
     def take_failure(self, owner: object = None) -> BaseException | None:
         """The oldest error that nobody has seen, of this owner's saves or else of any."""
         for save in list(self._saves):
@@ -204,7 +200,8 @@ def _forget_parents_saves() -> None:
 def _finish_saves() -> None:
     global _is_exiting
     _is_exiting = True
-    queue.wait_for_all()
+    while saves := queue.running():
+        saves[0].wait()
     # A child of multiprocessing may end without running any exit handler.
     if _is_worker() and _report_failures():
         with contextlib.suppress(OSError, ValueError):

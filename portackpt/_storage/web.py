@@ -62,6 +62,8 @@ _Get = Callable[[dict[str, str]], _Answer]  # takes the request's headers
 
 
 class WebFile:
+    watch = False  # each answer tells by itself whether the file has been replaced
+
     def __init__(self, get: _Get, ask_size: Callable[[], int | None]) -> None:
         """Asks for the first byte, since a URL that is signed for GET refuses HEAD."""
         self._get = get

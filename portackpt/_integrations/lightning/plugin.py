@@ -10,7 +10,7 @@ from ..._api.load import load
 from ..._api.save import save
 from ..._engine.placement import MapLocation
 from ..._engine.trust import Trusted
-from ..._storage import streams
+from ..._storage import bases, streams
 from ..._storage.folders import Folder, folder_at
 from . import packages, strategies
 
@@ -52,8 +52,7 @@ class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         if not path:  # as `best_model_path` is at first; it must not mean the working directory
             return
-        folder, name = _split(path, self._options)
-        folder.remove_tree(name)  # a sharded checkpoint is a folder
+        bases.remove(*_split(path, self._options))  # a sharded checkpoint is a folder
 
 
 strategies.refuse_for(CheckpointIO)

@@ -50,7 +50,7 @@ def convert(f):
 
 def remove_as_lightning_does(f):
     above, name = f.rsplit("/", 1)
-    folders.folder_at(above).remove_tree(name)
+    bases.remove(folders.folder_at(above), name)
 
 
 WAYS = {
