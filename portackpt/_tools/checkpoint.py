@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,6 @@ class Checkpoint:
         self._name = streams.name_of(f)
         with naming(self._name):
             self._opened: File | None = open_file(f, verify=verify, foreign=foreign, base=base)
-        self._top_entry: Entry | None = None
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -70,7 +70,8 @@ class Checkpoint:
         """What has been read stays valid."""
         if self._opened is not None:
             self._opened.close()
-        self._opened = self._top_entry = None
+        self._opened = None
+        vars(self).pop("_top", None)
 
     @property
     def _file(self) -> File:
@@ -78,12 +79,10 @@ class Checkpoint:
             raise ValueError(f"{self._name} is closed")
         return self._opened
 
-    @property
+    @functools.cached_property
     def _top(self) -> Entry:
         """It is kept, so that a group's dotted keys are split once however many are looked up."""
-        if self._top_entry is None:
-            self._top_entry = Entry.top(self._file)
-        return self._top_entry
+        return Entry.top(self._file)
 
     def paths(self) -> list[str]:
         """The path of every tensor and plain value, in the order of the tree."""
@@ -104,7 +103,7 @@ class Checkpoint:
 
     def info(self, path: str) -> Info:
         node = self._find(path).stored
-        return Info(path.strip("/"), nbytes=size_of(node), **describe(node)._asdict())
+        return Info(path.strip("/"), nbytes=size_of(node), **describe(node))
 
     def stats(
         self, select: str | Iterable[str] | None = None, *, progress: Progress = None
@@ -136,13 +135,10 @@ class Checkpoint:
         rebuild: bool = True,
     ) -> Any:
         """Whatever is at `path`, as `portackpt.load` would make it."""
-        return self._load(self._find(path), device, trusted, rebuild=rebuild)
-
-    def _load(self, entry: Entry, device: Any, trusted: Trusted, *, rebuild: bool) -> Any:
         from .._api.load import load_entry
 
         with naming(self._name):
-            return load_entry(entry, device, trusted, rebuild=rebuild)
+            return load_entry(self._find(path), device, trusted, rebuild=rebuild)
 
     def _slice(self, path: str, index: Any) -> tuple[Node, np.ndarray[Any, Any]]:
         from .._file.slices import read_slice

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import sys
 from typing import NoReturn
 
 from . import terminal
@@ -153,4 +154,6 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if not (options.command or options.version or options.cmake_dir):
         parser.error(f"expected a command: {', '.join(commands.choices)}")
+    if vars(options).get("progress") is None:
+        options.progress = sys.stderr is not None and sys.stderr.isatty()
     return options

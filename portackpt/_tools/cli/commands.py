@@ -7,7 +7,7 @@ import itertools
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from ..._errors import CorruptError, Error, naming
 from ..._file import paths
@@ -17,8 +17,7 @@ from ..._file.file import File
 from ..._file.node import TENSORS
 from ..._formats import open_file
 from ..._storage import streams
-from ..listing.matches import matches, pruned
-from ..listing.reserved import with_reserved
+from ..listing.scope import matches, pruned, with_reserved
 from . import terminal
 
 
@@ -46,10 +45,6 @@ def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
             accept_edits=True,
             only_lists=only_lists,
         )
-
-
-def _wants_bar(options: Namespace) -> bool:
-    return terminal.is_watched() if options.progress is None else bool(options.progress)
 
 
 def _listing(file: File, options: Namespace) -> Iterable[str]:
@@ -84,7 +79,7 @@ def _statistics(file: File, options: Namespace) -> Iterable[str]:
     from ..stats.api import measure
 
     patterns = paths.Patterns("PATH", options.paths)
-    found = measure(file, patterns, _wants_bar(options))
+    found = measure(file, patterns, options.progress)
     if options.json:
         return document(file, matches(Entry.top(file).stored, patterns), map(table.as_json, found))
     return table.lines(file.name, found)
@@ -108,9 +103,7 @@ def _verify(options: Namespace) -> int:
     for file in options.files:
         try:
             with _about(file):
-                verify(
-                    file, foreign=options.foreign, progress=_wants_bar(options), base=options.base
-                )
+                verify(file, foreign=options.foreign, progress=options.progress, base=options.base)
         except (Error, OSError) as error:
             terminal.tell(f"error: {terminal.explain(error)}")
             is_damage = isinstance(error, CorruptError)
@@ -124,7 +117,7 @@ def _diff(options: Namespace) -> int:
     from ..diff.api import compare
 
     with _open(options.old, options) as old, _open(options.new, options) as new:
-        patterns, bar = paths.Patterns("PATH", options.paths), _wants_bar(options)
+        patterns, bar = paths.Patterns("PATH", options.paths), options.progress
         changes = compare(old, new, patterns, values_only=options.values, progress=bar)
     if options.sort == "relative":
         changes.sort(key=lambda change: change.rank, reverse=True)
@@ -147,16 +140,11 @@ def _convert(options: Namespace) -> int:
         trusted=options.trusted,
         accept_edits=options.accept_edits,
         base=options.base,
-        progress=_wants_bar(options),
+        progress=options.progress,
     )
     for line in notes:
         terminal.tell(f"note: {line}")
     return terminal.OK
 
 
-COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    "inspect": _inspect,
-    "verify": _verify,
-    "diff": _diff,
-    "convert": _convert,
-}
+COMMANDS = {"inspect": _inspect, "verify": _verify, "diff": _diff, "convert": _convert}

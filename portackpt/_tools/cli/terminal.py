@@ -51,10 +51,6 @@ def tell(message: str) -> None:
             print(f"portackpt: {printable(line)}", file=sys.stderr, flush=True)
 
 
-def is_watched() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
-
-
 def explain(error: Exception) -> str:
     """Back ends raise errors of their own classes, often with no more than a path in them."""
     if isinstance(error, Error):

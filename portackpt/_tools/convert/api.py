@@ -4,22 +4,23 @@ import errno
 import os
 from collections.abc import Sequence
 
+from ..._engine import registry
 from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, naming
 from ..._file.entry import Entry
-from ..._file.file import File
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from ..._formats import open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, hub, indexes, npz, safetensors_files, subtrees, torch_files
+from . import checkpoints, hub, npz, safetensors_files, subtrees, torch_files
+from .safetensors_files import INDEX_EXTENSION, SHARD_SIZE
 
 _TARGETS = {
     "checkpoint": (".h5", ".hdf5"),
     "torch": (".pt", ".pth", ".bin", ".ckpt", ".pth.tar"),
     "safetensors": (".safetensors",),
-    "shards": (indexes.EXTENSION,),
+    "shards": (INDEX_EXTENSION,),
     "npz": (".npz",),
     "folder": tuple(dict.fromkeys(("/", os.sep))),
 }
@@ -58,52 +59,34 @@ def convert(
         naming(streams.name_of(source)),
         open_file(source, foreign=True, base=base, accept_edits=True, in_pieces=True) as file,
     ):
-        if not accept_edits:
-            checkpoints.refuse_edits(file)
-        top, losses = _subtree(file, subtree), Notes()
+        of_source = [*checkpoints.check_edits(file, accept_edits), *file.facts.losses]
+        found = Entry.top(file).require(subtree, "`portackpt inspect` lists what there is")
+        # The keys under a step of dotted keys become one dict.
+        top, losses = found.referent().selected(as_state_dict=True), Notes()
         is_lossless = target == "checkpoint" and not (subtree or file.facts.losses)
         _protect(source, file.facts.parts, destination, is_lossless=is_lossless)
-        of_source = [*checkpoints.accepted_edits(file), *file.facts.losses]
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
             root = subtrees.root_of(top, losses) if subtree else file.root
             checkpoints.write(file, root, destination, progress, label)
             return of_source + losses.lines()
-        reader, size = PieceReader(file), shard_size or indexes.SHARD_SIZE
+        reader, size = PieceReader(file), shard_size or SHARD_SIZE
         path = _local(destination) or destination
         with tracking(progress, label, reader.nbytes) as file.advance:
             if target == "folder":
-                hub.write(
-                    top,
-                    reader,
-                    path,
-                    size,
-                    losses,
-                    trusted,
-                    "" if subtree else file.facts.model_folder,
-                )
+                hub.write(top, reader, path, size, losses, trusted)
             elif target == "shards":
-                indexes.write(top, reader, path, size, losses)
+                safetensors_files.write_index(top, reader, path, size, losses)
             else:
-                _write_file(top, reader, destination, target, losses, old_format)
+                with output.replacing(destination) as out:
+                    if target == "torch":
+                        torch_files.write(top, reader, out, losses, is_old=old_format)
+                    elif target == "npz":
+                        npz.write(top, reader, out, losses)
+                    else:
+                        safetensors_files.write(top, reader, out, losses)
+                    reader.check_unread()
     return of_source + losses.lines()
-
-
-def _subtree(file: File, path: str) -> Entry:
-    """The keys under a step of dotted keys become one dict."""
-    found = Entry.top(file).require(path, "`portackpt inspect` lists what there is").referent()
-    return found.selected(as_state_dict=True)
-
-
-def _write_file(
-    top: Entry, reader: PieceReader, destination: str, target: str, notes: Notes, old_format: bool
-) -> None:
-    with output.replacing(destination) as out:
-        if target == "torch":
-            torch_files.write(top, reader, out, notes, is_old=old_format)
-        else:
-            (npz if target == "npz" else safetensors_files).write(top, reader, out, notes)
-        reader.check_unread()
 
 
 def _target_of(destination: str, shard_size: int | None, old_format: bool) -> str:
@@ -116,15 +99,15 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
         )
     if shard_size is not None and (target not in _SEVERAL_FILES or shard_size < 1):
         raise UnsupportedError(
-            f"shards need a size above zero, and a destination that ends in {indexes.EXTENSION} "
-            "or /"
+            f"shards need a size above zero, and a destination that ends in {INDEX_EXTENSION} or /"
         )
     if old_format and target != "torch":
         raise UnsupportedError("only torch has an old format", "end the name in .pt")
     if target in _SEVERAL_FILES and _local(destination) is None:
         raise UnsupportedError("several files are written only locally", "upload them afterwards")
-    if target == "torch":
-        torch_files.check_can_write()
+    if target == "torch" and registry.lacking("torch"):
+        otherwise = "convert to .safetensors or .npz"
+        raise registry.not_installed("writing a torch file", "torch", otherwise)
     return target
 
 
@@ -160,7 +143,7 @@ def _protect(source: str, parts: Sequence[str], destination: str, *, is_lossless
 
 
 def _is_same(one: str, other: str) -> bool:
-    paths = _local(one), _local(other)
-    if paths[0] is None or paths[1] is None:
+    first, second = _local(one), _local(other)
+    if first is None or second is None:
         return one == other
-    return all(map(os.path.exists, map(str, paths))) and os.path.samefile(paths[0], paths[1])
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

@@ -22,7 +22,7 @@ _SMALLEST_BATCH = 8 << 20
 def write(file: File, top: Node, destination: str, progress: Progress, label: str) -> None:
     """Another thread reads the next batch while this one writes."""
     with core_writer(destination, True) as writer, ThreadPoolExecutor(1) as pool:
-        awaited = writer.add(copy_of(file, top), True)
+        awaited = writer.add(_copy_of(file, top), True)
         pieces = (piece for node in awaited for piece in node.data.pieces())
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
             coming = pools.begin(pool, _next_batch, pieces)
@@ -39,7 +39,7 @@ def _next_batch(pieces: Iterator[Bytes]) -> list[Bytes]:
     return batch
 
 
-def copy_of(file: File, top: Node) -> Node:
+def _copy_of(file: File, top: Node) -> Node:
     """The same tree, of nodes that a writer can number."""
     reader = PieceReader(file)
     copies: dict[Node, Node] = {}
@@ -61,23 +61,24 @@ def copy_of(file: File, top: Node) -> Node:
     return root
 
 
-def refuse_edits(file: File) -> None:
-    """Sound tensors are no proof: only the seal vouches for small values, such as a step count."""
-    if not file.facts.lost_seal:
-        return
-    changed = listed(file.paths_of(sorted(file.facts.edited)), 20)
-    found = f"the data of {changed} was edited or damaged" if changed else "its tensors are sound"
-    raise CorruptError(
-        f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its small "
-        "values cannot be checked",
-        "pass accept_edits=True to take it as it is now",
-        code=EDITED_DATA,
-    )
+def check_edits(file: File, accept: bool) -> list[str]:
+    """Refuse a file that an HDF5 program has written to, or `accept` it and say what changed.
 
-
-def accepted_edits(file: File) -> list[str]:
-    notes = Notes()
-    if file.facts.edited:
+    Sound tensors are no proof: only the seal vouches for small values, such as a step count.
+    """
+    edited, notes = file.paths_of(sorted(file.facts.edited)) if file.facts.edited else [], Notes()
+    if file.facts.lost_seal and not accept:
+        changed = listed(edited, 20)
+        found = (
+            f"the data of {changed} was edited or damaged" if edited else "its tensors are sound"
+        )
+        raise CorruptError(
+            f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its "
+            "small values cannot be checked",
+            "pass accept_edits=True to take it as it is now",
+            code=EDITED_DATA,
+        )
+    if edited:
         what = "changed since it was saved, by an edit or by damage, and taken as it is now"
-        notes.add(what, *file.paths_of(sorted(file.facts.edited)))
+        notes.add(what, *edited)
     return notes.lines()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from typing import Any
 
 from ..._api.load import load_entry
 from ..._errors import UnsupportedError
@@ -32,17 +31,13 @@ OF_OBJECTS = (_CLASSES, _FLAGS, _MARKS)
 _NAME_OF_THE_ROOT = "value"
 
 
-def value_of(file: File, node: Node, path: str) -> Any:
-    return load_entry(Entry(file, node, path))
-
-
 def note_lost_metadata(file: File, notes: Notes) -> None:
     """Its values are not loaded, since a tensor among them would need torch."""
     if stored := file.root.get(METADATA):
         keys = stored.get(KEYS)
         for name, _ in stored.items():
             key = keys.get(name) if keys else None
-            shown = value_of(file, key, METADATA) if key else names.key_of(name)
+            shown = load_entry(Entry(file, key, METADATA)) if key else names.key_of(name)
             notes.add("metadata is not kept", str(shown))
 
 

@@ -19,8 +19,8 @@ from ..._file.streaming import PieceReader
 from ..._formats.indexes import weights_in
 from ..._storage import copies, output
 from ..._storage.folders import folder_at
-from . import flat, indexes, safetensors_files
-from .safetensors_files import StoredTensor
+from . import flat, safetensors_files
+from .safetensors_files import INDEX_EXTENSION, StoredTensor
 
 _CONFIG, _GENERATION = "config", "generation_config"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -28,20 +28,12 @@ _METADATA = {"format": "pt"}
 
 
 def write(
-    top: Entry,
-    reader: PieceReader,
-    folder: str,
-    shard_size: int,
-    notes: Notes,
-    trusted: Trusted,
-    source: str,
+    top: Entry, reader: PieceReader, folder: str, shard_size: int, notes: Notes, trusted: Trusted
 ) -> None:
-    """`source` is such a folder to take the configs from, or empty. They come last, so that they
-    mark a whole folder.
-    """
+    """The configs come last, so that they mark a whole folder."""
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
     tensors = safetensors_files.tensors_of(top, _ties(top), notes)
-    stem, configs = _copied(source, notes) or ("model", _configs(top, tensors, trusted))
+    stem, configs = _copied(top, notes) or ("model", _configs(top, tensors, trusted))
     there = os.listdir(folder) if os.path.isdir(folder) else []
     if taken := weights_in(there) or next((name for name in configs if name in there), ""):
         raise FileExistsError(
@@ -51,8 +43,8 @@ def write(
         )
     os.makedirs(folder, exist_ok=True)
     stem = os.path.join(folder, stem)
-    if len(shards := indexes.split(tensors, shard_size)) > 1:
-        indexes.write_shards(reader, shards, _METADATA, {}, stem + indexes.EXTENSION)
+    if len(shards := safetensors_files.split(tensors, shard_size)) > 1:
+        safetensors_files.write_shards(reader, shards, _METADATA, {}, stem + INDEX_EXTENSION)
     else:
         with output.replacing(f"{stem}.safetensors") as out:
             safetensors_files.write_tensors(reader, tensors, _METADATA, out)
@@ -62,12 +54,11 @@ def write(
             out.write(text)
 
 
-def _copied(source: str, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
-    """The name that the folder's library gives its weights, and its configs."""
-    found: dict[str, bytes] = {}
-    if not source:
+def _copied(top: Entry, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
+    """If `top` is all of a model's folder: its library's name for the weights, and its configs."""
+    if top.path or not top.file.facts.model_folder:
         return None
-    folder = folder_at(source)
+    folder, found = folder_at(top.file.facts.model_folder), dict[str, bytes]()
     for name in f"{_GENERATION}.json", _ADAPTER_CONFIG, f"{_CONFIG}.json":
         with contextlib.suppress(FileNotFoundError):
             found[name] = copies.contents(folder.join(name))

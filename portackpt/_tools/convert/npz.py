@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from ..._api.load import load_entry
 from ..._file import dtypes
 from ..._file.entry import Entry
 from ..._file.file import File
@@ -54,7 +55,7 @@ def _write_numbers(reader: PieceReader, key: str, node: Node, out: IO[bytes], no
 def _as_array(file: File, key: str, node: Node, notes: Notes) -> Any:
     if node.type not in ("numpy_other", *_SCALARS, *_PACKED):
         return None
-    array = np.asarray(flat.value_of(file, node, key))
+    array = np.asarray(load_entry(Entry(file, node, key)))
     if array.dtype.hasobject:
         return None
     if node.type != "numpy_other":

@@ -1,9 +1,14 @@
-"""Writes one safetensors file. Its own library cannot do so a piece at a time."""
+"""Writes safetensors a piece at a time, which its own library cannot: one file, or shards with a
+JSON index, as the Hugging Face hub stores large models.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import itertools
 import json
+import os
 from typing import IO, Any, NamedTuple
 
 from ..._errors import LimitError, UnsupportedError
@@ -12,6 +17,7 @@ from ..._file.entry import Entry
 from ..._file.node import Node
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
+from ..._formats.indexes import TOTAL
 from ..._formats.safetensors_files import (
     CODES,
     DTYPES,
@@ -21,8 +27,12 @@ from ..._formats.safetensors_files import (
     PAIRS,
     ties,
 )
+from ..._storage import output
 from ..checkpoint import metadata_of
 from . import flat
+
+INDEX_EXTENSION = ".safetensors.index.json"
+SHARD_SIZE = 5_000_000_000
 
 
 class StoredTensor(NamedTuple):
@@ -57,7 +67,7 @@ def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, 
     return tensors
 
 
-def as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
+def _as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
     texts = {"format": "pt"} if "format" not in metadata else {}  # Transformers looks for it
     for key, value in metadata.items():
         if not (isinstance(key, str) and isinstance(value, str)):
@@ -72,7 +82,7 @@ def as_text(metadata: dict[Any, Any], notes: Notes) -> dict[str, str]:
 
 
 def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes) -> None:
-    metadata = as_text(metadata_of(top.file), notes)
+    metadata = _as_text(metadata_of(top.file), notes)
     write_tensors(reader, tensors_of(top, metadata, notes), metadata, out)
 
 
@@ -107,3 +117,54 @@ def write_tensors(
 def _starts(tensors: dict[str, StoredTensor], order: list[str]) -> dict[str, int]:
     sizes = (tensors[key].node.nbytes for key in order)
     return dict(zip(order, itertools.accumulate(sizes, initial=0), strict=False))
+
+
+def write_index(top: Entry, reader: PieceReader, path: str, shard_size: int, notes: Notes) -> None:
+    metadata = metadata_of(top.file)
+    numbers = {k: v for k, v in metadata.items() if type(k) is str and type(v) is int}
+    texts = _as_text({k: metadata[k] for k in metadata if k not in numbers}, notes)
+    tensors = tensors_of(top, texts, notes)
+    write_shards(reader, split(tensors, shard_size), texts, numbers, path)
+
+
+def write_shards(
+    reader: PieceReader,
+    shards: list[dict[str, StoredTensor]],
+    texts: dict[str, str],
+    numbers: dict[str, int],
+    path: str,
+) -> None:
+    """The index comes last, so there is never an index without all its shards."""
+    stem = path[: -len(INDEX_EXTENSION)]
+    files = [f"{stem}-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    if taken := next(filter(os.path.lexists, [path, *files]), None):
+        raise FileExistsError(
+            errno.EEXIST,
+            "shards cannot be replaced all at once; remove the old ones, or use another folder",
+            taken,
+        )
+    homes = {k: os.path.basename(f) for f, shard in zip(files, shards, strict=True) for k in shard}
+    total = sum(tensor.node.nbytes for shard in shards for tensor in shard.values())
+    index = {"metadata": {**numbers, TOTAL: total}, "weight_map": homes}
+    with contextlib.ExitStack() as undo:
+        for file, shard in zip(files, shards, strict=True):
+            with output.replacing(file) as out:
+                write_tensors(reader, shard, texts, out)
+            undo.callback(os.remove, file)
+        reader.check_unread()
+        with output.replacing(path) as out:
+            out.write(json.dumps(index, indent=2).encode() + b"\n")
+        undo.pop_all()
+
+
+def split(tensors: dict[str, StoredTensor], shard_size: int) -> list[dict[str, StoredTensor]]:
+    """In order. A tensor larger than a shard gets one to itself."""
+    shards: list[dict[str, StoredTensor]] = [{}]
+    used = 0
+    for key, tensor in tensors.items():
+        if shards[-1] and used + tensor.node.nbytes > shard_size:
+            shards.append({})
+            used = 0
+        shards[-1][key] = tensor
+        used += tensor.node.nbytes
+    return shards

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import IO
 
-from ..._engine import registry
 from ..._engine.trust import Trust
 from ..._file import paths
 from ..._file.entry import Entry
@@ -13,12 +12,6 @@ from ..._file.node import OBJECT, PLAIN
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from . import flat
-
-
-def check_can_write() -> None:
-    if registry.lacking("torch"):
-        otherwise = "convert to .safetensors or .npz"
-        raise registry.not_installed("writing a torch file", "torch", otherwise)
 
 
 def write(top: Entry, reader: PieceReader, out: IO[bytes], notes: Notes, *, is_old: bool) -> None:

@@ -23,8 +23,7 @@ from ..._file.node import (
     Node,
 )
 from ..listing import values
-from ..listing.facts import size_of
-from ..listing.labels import ARRAYS, kind_of, size_text
+from ..listing.facts import ARRAYS, kind_of, size_of, size_text
 from ..stats.elements import decoder
 
 Items = dict[str, Entry]

@@ -8,7 +8,7 @@ from ..._file import paths
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import KEYS, METADATA, VALUE, Node
-from ..listing.labels import kind_of
+from ..listing.facts import kind_of
 from ..listing.values import is_small_value
 from . import parts
 from .data import UNRANKED, Pair, Rank, rank_of

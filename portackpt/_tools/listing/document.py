@@ -68,13 +68,13 @@ def _fields(
     get = node.attrs.get
     key = node.dtype, get("type"), get("class"), get("device"), get("dtype")
     if key not in heads:
-        facts = describe(node)._asdict()
+        facts = describe(node)
         del facts["shape"]
         heads[key] = json.dumps(facts)[1:-1]
     if node.is_dense:
         return f'{heads[key]}, "shape": {[*node.shape]}, "nbytes": {node.nbytes}', node.nbytes, True
     if node.is_leaf:
-        size, shape = size_of(node), describe(node).shape
+        size, shape = size_of(node), describe(node)["shape"]
         fields = f'{heads[key]}, "shape": {"null" if shape is None else [*shape]}, "nbytes": {size}'
     else:
         size, fields = 0, f'{heads[key]}, "shape": null, "nbytes": null'

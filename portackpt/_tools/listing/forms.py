@@ -7,8 +7,7 @@ from typing import Any
 
 from ..._file import dtypes, paths
 from ..._file.node import SEQUENCES, TENSOR_GROUPS, VALUE, Node
-from .facts import size_of
-from .labels import kind_of, size_text
+from .facts import kind_of, size_of, size_text
 from .values import SPELLED, WRAPPERS, is_small_value
 
 _NONE: dict[str, Form] = {}

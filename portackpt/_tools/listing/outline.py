@@ -8,11 +8,10 @@ from ..._file import paths
 from ..._file.file import File
 from ..._file.node import METADATA, TENSORS, VALUE, Node
 from ..._printable import printable
-from .facts import base_problem
+from .facts import base_problem, counted, size_text
 from .folding import fold, unfolded
 from .forms import Form, Forms
-from .labels import counted, size_text
-from .reserved import unveiled
+from .scope import unveiled
 from .values import is_text, preview
 
 # One long name should not push every other row aside.

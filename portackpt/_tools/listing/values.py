@@ -12,7 +12,7 @@ from ..._errors import LimitError
 from ..._file import atoms, paths
 from ..._file.file import File
 from ..._file.node import KEYS, SEQUENCES, VALUE, Node, malformed
-from .labels import ARRAYS, kind_of
+from .facts import ARRAYS, kind_of
 
 # Groups of fields that read better as the one text that Python prints for them.
 SPELLED = frozenset(

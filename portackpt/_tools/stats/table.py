@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._file import dtypes, paths
 from ..._printable import printable
-from ..listing.labels import counted
+from ..listing.facts import counted
 from ..listing.outline import column_width
 from .api import Stats
 
