@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -15,9 +16,8 @@ from .._file import atoms, dtypes, paths, strides
 from .._file.node import TENSORS, VALUE, Node
 from .._file.writer import InMemory, Streamed
 from .blobs import Blob
-from .described import Composite, Contents, Group, Tensor, Text
+from .described import Composite, Contents, Group, Tensor, Text, View
 from .pickles.resolver import Resolver
-from .views import View
 
 _CONSTANTS = (str, bytes, int, tuple, frozenset)
 _SMALL = 128  # bytes of a constant that is stored anew at each use, as `save` does
@@ -145,11 +145,8 @@ class _Nowhere:
 
 def finish(nodes: list[Node]) -> None:
     """Holds them to the format's limits, and makes them as those of a file that is being read."""
-    writer = _core.Writer(_Nowhere(), False, _core.BLOCK_SIZE)
-    try:
+    with contextlib.closing(_core.Writer(_Nowhere(), False, _core.BLOCK_SIZE)) as writer:
         awaited = writer.add(nodes[-1], False)
-    finally:
-        writer.close()
     for node in awaited:
         node.data = None if node.nbytes else b""
     for place, node in enumerate(nodes):

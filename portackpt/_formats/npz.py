@@ -11,10 +11,9 @@ from numpy.lib import format as npy
 from .._core import DTYPES
 from .._file import dtypes, strides
 from .blobs import Blob, Part, cut_short, heads
-from .described import Contents, Tensor
+from .described import Contents, Tensor, View
 from .pickles.resolver import Resolver
 from .pickles.unpickler import sizes
-from .views import View
 
 EXTENSION = ".npy"
 SHORT_FLOATS = ("bfloat", "float8")

@@ -16,7 +16,7 @@ from .._printable import listed
 from .._storage.progress import Advance
 from . import blobs
 from .blobs import Blob, Part, Range
-from .views import View
+from .described import View
 
 
 def _dataset_of(key: int | None) -> int:
@@ -106,11 +106,7 @@ class FormatReader(Reader):
         return [_dataset_of(key) for key, *_ in requests if self._views[key].blob in failed]
 
     def _gather(
-        self,
-        blob: Blob,
-        wanted: list[Request],
-        verify: bool,
-        progress: Advance,
+        self, blob: Blob, wanted: list[Request], verify: bool, progress: Advance
     ) -> set[Blob]:
         """The latest blob is kept, since a large tensor is asked for piece by piece.
 

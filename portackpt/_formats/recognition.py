@@ -115,7 +115,7 @@ def _other_library(
 
 def _parser(part: Part) -> Parser | None:
     """What reads a file of another library. A new format is one more case here."""
-    from . import npz, safetensors_files, torch_files, torch_tars
+    from . import npz, safetensors_files, torch_files
 
     head = part.head(_HEAD_SIZE)
     # First, since the length that it starts with can look like any of the others.
@@ -127,4 +127,4 @@ def _parser(part: Part) -> Parser | None:
         return npz.read if is_npz else torch_files.read
     if re.match(_PICKLE % torch_files.MAGIC_NUMBER, head):
         return torch_files.read_old
-    return torch_tars.read if head[257:262] == b"ustar" else None
+    return torch_files.read_tar if head[257:262] == b"ustar" else None

@@ -9,10 +9,9 @@ from typing import Any
 from .._errors import LimitError, UnsupportedError
 from .._file import dtypes
 from .blobs import Blob, Part, cut_short
-from .described import Contents, Tensor
+from .described import Contents, Tensor, View
 from .pickles.resolver import Resolver
 from .pickles.unpickler import sizes
-from .views import View
 
 LENGTH = struct.Struct("<Q")
 LARGEST_HEADER = 100_000_000

@@ -1,15 +1,17 @@
-"""The two layouts of `torch.save`, and that of TorchScript. Any other pickle reads too."""
+"""The three layouts of `torch.save`, and that of TorchScript. Any other pickle reads too."""
 
 from __future__ import annotations
 
 import io
+import itertools
 import re
-from collections.abc import Callable
+import struct
+import tarfile
 from typing import IO, Any
 
 from .._errors import FormatError, UnsupportedError
 from .._storage import archives
-from .blobs import Blob, Part, cut_short
+from .blobs import Blob, Part, cut_short, heads
 from .described import Contents
 from .pickles import models, torch_values
 from .pickles.resolver import Resolver, handles
@@ -22,6 +24,8 @@ _COUNT_SIZE = 8
 _PRINTED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '([\w:]+)', (\d+)(?:, None)?\)")
 # A pickle can name one id any number of times, so an id must be quick to go through.
 _LONGEST_ID, _MOST_FIELDS = 256, 6
+_TAR_MEMBERS = ("storages", "tensors", "pickle")
+_MOST_TAR_MEMBERS = 16  # tarfile can be sent round in a circle by a size below zero
 
 
 def _fields(saved: Any) -> tuple[Any, ...]:
@@ -77,27 +81,17 @@ def read(part: Part, resolver: Resolver) -> Contents:
 
 
 def read_old(part: Part, resolver: Resolver) -> Contents:
-    return Contents(_read_pickles(part.stream, part.size, part, part.read_at, resolver))
+    return Contents(_read_pickles(part.stream, part.size, part, resolver))
 
 
 @handles("torch.storage._load_from_bytes")
 def _nested(resolver: Resolver, call: Call) -> Any:
     """Outside `torch.save`, each storage is pickled as a whole file of the old layout."""
     raw = resolver.raw(call.args[0])
-
-    def read_at(offsets: list[int], size: int) -> list[bytes]:
-        return [raw[offset : offset + size] for offset in offsets]
-
-    return _read_pickles(io.BytesIO(raw), len(raw), Blob.of(raw).home, read_at, resolver)
+    return _read_pickles(io.BytesIO(raw), len(raw), Blob.of(raw).home, resolver)
 
 
-def _read_pickles(
-    file: IO[bytes],
-    size: int,
-    home: Any,
-    read_at: Callable[[list[int], int], list[bytes]],
-    resolver: Resolver,
-) -> Any:
+def _read_pickles(file: IO[bytes], size: int, home: Any, resolver: Resolver) -> Any:
     """The storages follow the pickles, each after the number of its elements."""
     first = resolver.unpickle(file)
     if type(first) is not int or first != MAGIC_NUMBER:
@@ -122,14 +116,56 @@ def _read_pickles(
     keys = list(map(_key, resolver.unpickle(file)))
     if sorted(keys) != sorted(found):
         raise cut_short("its list of storages does not fit its tensors")
-    starts, at = [], file.tell()
+    prefixes, at = [], file.tell()
     for blob, _ in map(found.__getitem__, keys):
-        starts.append(at)
+        prefixes.append(Blob(home, at, _COUNT_SIZE))
         blob.offset = at + _COUNT_SIZE
         at = blob.offset + blob.size
     if at > size:
         raise cut_short(f"it has {size:,} bytes, where its tensors need {at:,}")
-    counts = [int.from_bytes(raw, "little") for raw in read_at(starts, _COUNT_SIZE)]
+    counts = [int.from_bytes(raw, "little") for raw in heads(prefixes, _COUNT_SIZE)]
     if counts != [found[key][1] for key in keys]:
         raise cut_short("a storage does not have the size that its tensors need")
     return tree
+
+
+def read_tar(part: Part, resolver: Resolver) -> Contents:
+    """The layout of torch's first releases, in which torchvision's early weights still travel."""
+    file, found = part.stream, dict[int, Any]()
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        members = itertools.islice(archive, _MOST_TAR_MEMBERS)
+        starts = {member.name: member.offset_data for member in members}
+    if not starts.keys() >= set(_TAR_MEMBERS):
+        raise FormatError(
+            "this tar archive is no torch file",
+            "unpack it, and open the file in it that holds the weights",
+        )
+
+    def numbers(count: int) -> tuple[int, ...]:
+        return struct.unpack(f"<{count}q", file.read(8 * count))
+
+    file.seek(starts["storages"])
+    whole = {}
+    for _ in range(resolver.unpickle(file)):
+        key, device, cls = resolver.unpickle(file)
+        dtype, size = torch_values.typed(cls, *numbers(1))
+        blob = Blob(part, file.tell(), size)
+        if file.seek(size, 1) > part.size:
+            raise cut_short("it ends within a storage")
+        found[sizes([key])[0]] = torch_values.storage(blob, 0, size, dtype, device, False)
+        whole[key] = blob, cls, device
+    for key, owner, *window in map(sizes, resolver.unpickle(file)):
+        blob, cls, device = whole[owner]
+        (_, start), (dtype, size) = (torch_values.typed(cls, count) for count in window)
+        found[key] = torch_values.storage(blob, start, size, dtype, device, False)
+
+    file.seek(starts["tensors"])
+    for _ in range(resolver.unpickle(file)):
+        key, owner = sizes(resolver.unpickle(file)[:2])
+        [rank] = struct.unpack("<I4x", file.read(8))
+        shape, strides, [offset] = numbers(rank), numbers(rank), numbers(1)
+        found[key] = torch_values.dense(resolver, (found[owner], offset, shape, strides))
+
+    file.seek(starts["pickle"])
+    tree = resolver.unpickle(file, lambda id: id[0] if type(id) is tuple else found[int(id)])
+    return Contents(tree)

@@ -15,8 +15,8 @@ import numpy as np
 from ... import _core
 from ..._errors import Error
 from ..node import Node
+from ..writer import write_data
 from . import edits, refusals
-from .datasets import Stored
 from .tree import CHECKSUMS, ForeignTree
 
 
@@ -63,11 +63,7 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
         with contextlib.closing(_core.Writer(os.fsencode(copy), False, tree.block_size)) as out:
             # The core checks the format's limits here, before any data has been copied.
             streamed = out.add(root, True)
-            for node in streamed:
-                data = node.data
-                is_stored = isinstance(data, Stored)
-                for piece in data.pieces(file) if is_stored else [np.frombuffer(data, np.uint8)]:
-                    out.write([(piece.ctypes.data, piece.nbytes)], None)
+            write_data(out, streamed, None)
             out.commit()
     edited = _edited(streamed, tree, copy) if tree.first_blocks else []
     return {"edited": edited, "dropped": tree.dropped, "was_sealed": tree.is_ours}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from h5py import h5d, h5r, h5s, h5t
 
 from ..._core import DTYPES
+from ..writer import Streamed
 from . import refusals
 
 _PIECE = 16 << 20
@@ -45,32 +47,28 @@ def dtype_of(datatype: Any, annotation: object) -> tuple[str, Any] | None:
     return str(annotation) if is_annotated else dtype.name, h5t.py_create(np.dtype(dtype.str))
 
 
-class Stored:
-    """A dataset that has yet to be read. It is not kept open, since that takes much memory."""
+def streamed(file: Any, dataset: Any, read_as: Any, path: str) -> Streamed:
+    """For a dataset that has yet to be read. It is not kept open, since that takes much memory."""
+    reference = h5r.create(dataset, b".", h5r.OBJECT)
+    return Streamed(functools.partial(_pieces, file, reference, read_as, path))
 
-    def __init__(self, dataset: Any, read_as: Any, path: str) -> None:
-        self._reference = h5r.create(dataset, b".", h5r.OBJECT)
-        self._read_as, self._path = read_as, path
 
-    def whole(self, file: Any) -> bytes:
-        return b"".join(piece.tobytes() for piece in self.pieces(file))
-
-    def pieces(self, file: Any) -> Iterator[np.ndarray[Any, Any]]:
-        with refusals.reading(self._path):
-            dataset = h5r.dereference(self._reference, file.id)
-            shape, item_size = dataset.shape, self._read_as.get_size()
-            if 0 in shape:
-                return
-            properties, space = dataset.get_create_plist(), dataset.get_space()
-            chunk = properties.get_chunk() if properties.get_layout() == h5d.CHUNKED else None
-            for start, count in _slabs(shape, chunk, item_size):
-                if shape:
-                    space.select_hyperslab(start, count)
-                # Zeros, since libhdf5 may leave alone what was never written.
-                piece = np.zeros(count, f"V{item_size}")
-                memory = h5s.create_simple(count) if shape else h5s.ALL
-                dataset.read(memory, space, piece, mtype=self._read_as)
-                yield piece
+def _pieces(file: Any, reference: Any, read_as: Any, path: str) -> Iterator[np.ndarray[Any, Any]]:
+    with refusals.reading(path):
+        dataset = h5r.dereference(reference, file.id)
+        shape, item_size = dataset.shape, read_as.get_size()
+        if 0 in shape:
+            return
+        properties, space = dataset.get_create_plist(), dataset.get_space()
+        chunk = properties.get_chunk() if properties.get_layout() == h5d.CHUNKED else None
+        for start, count in _slabs(shape, chunk, item_size):
+            if shape:
+                space.select_hyperslab(start, count)
+            # Zeros, since libhdf5 may leave alone what was never written.
+            piece = np.zeros(count, f"V{item_size}")
+            memory = h5s.create_simple(count) if shape else h5s.ALL
+            dataset.read(memory, space, piece, mtype=read_as)
+            yield piece
 
 
 def _slabs(

@@ -13,7 +13,7 @@ from ..._errors import FormatError, LimitError, UnsupportedError
 from .. import atoms, names, paths
 from ..node import WRITTEN_BY_CORE, Node
 from . import attributes, edits, links, refusals, strings
-from .datasets import Stored, dtype_of
+from .datasets import dtype_of, streamed
 
 CHECKSUMS = ".checksums"
 _ORDER = ".order"
@@ -142,14 +142,14 @@ class ForeignTree:
             return self._marked(path, "a dataset whose datatype is neither number nor text")
         if isinstance(true_shape, tuple) and math.prod(true_shape) == math.prod(shape):
             shape = tuple(map(abs, true_shape))
-        stored, nbytes = Stored(dataset, read_as, path), math.prod(shape) * read_as.get_size()
-        node = Node(attrs, None, dtype, shape, nbytes, stored)
+        nbytes = math.prod(shape) * read_as.get_size()
+        node = Node(attrs, None, dtype, shape, nbytes, streamed(self._file, dataset, read_as, path))
         if isinstance(first_block, int):
             self.first_blocks[node] = first_block
         elif self.is_ours and node.is_dense and "device" not in attrs:
             self.added.add(node)
         if dtype == "string" or (not node.is_dense and nbytes <= atoms.LARGEST_INLINE):
-            raw = stored.whole(self._file)
+            raw = b"".join(node.data.pieces())
             is_inline = nbytes <= atoms.LARGEST_INLINE and node not in self.first_blocks
             node.data = raw if is_inline else memoryview(raw)
         return node
@@ -159,4 +159,4 @@ class ForeignTree:
         block_size = table.attrs.get("block_size")
         if table.dtype == "uint32" and table.is_dense and block_size in _BLOCK_SIZES:
             self.block_size = block_size
-            self.checksums = np.frombuffer(table.data.whole(self._file), "<u4")
+            self.checksums = np.frombuffer(b"".join(table.data.pieces()), "<u4")

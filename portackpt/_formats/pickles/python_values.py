@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._engine import registry
 from ..described import Group
-from .resolver import NAME_RULES, OBJECT_RULES, NotKnown, Resolver, handles
+from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
 from .unpickler import Call, Name
 
 _PLAIN = (type(None), int, float, str, dt.timedelta)
@@ -222,5 +222,4 @@ def _instance(resolver: Resolver, call: Call) -> Any:
         return Group(attrs, {}, {"state": call.state})
 
 
-NAME_RULES.append({"builtins.Ellipsis": ...}.get)
 OBJECT_RULES.extend((_time_zone, _instance))

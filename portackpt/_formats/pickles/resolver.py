@@ -20,9 +20,9 @@ _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
 # Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
 _FREE_PARSED, _PARSED_FOR_A_BYTE = 1 << 18, 32
 
-# In turn, each may claim a call that has no handler, or a name.
+# In turn, each may claim a call that has no handler.
 OBJECT_RULES: list[Handler] = []
-NAME_RULES: list[Callable[[str], Any]] = []
+CONSTANTS: dict[str, Any] = {"builtins.Ellipsis": ...}  # the names that are no function or class
 
 
 class NotKnown(Exception):
@@ -90,8 +90,7 @@ class Resolver:
                 self._depth -= 1
             obj = obj.value
         if type(obj) is Name:
-            texts = (rule(obj.text) for rule in NAME_RULES)
-            return next(filter(None, texts), None) or Text("callable", obj.text)
+            return CONSTANTS.get(obj.text) or Text("callable", obj.text)
         return obj
 
     def _resolve(self, call: Call) -> Any:

@@ -10,9 +10,8 @@ import numpy as np
 from ..._core import DTYPES
 from ..._file import dtypes, strides
 from ..blobs import Blob, cut_short
-from ..described import Composite, Group, Tensor, Text
-from ..views import View
-from .resolver import NAME_RULES, NotKnown, Resolver, handles
+from ..described import Composite, Group, Tensor, Text, View
+from .resolver import CONSTANTS, NotKnown, Resolver, handles
 from .unpickler import Call, sizes
 
 _HOLDERS = {
@@ -41,6 +40,7 @@ _SPARSE_PARTS = {
 }
 _CONSTANTS = {*DTYPES, *_HOLDERS, "per_channel_affine_float_qparams"}
 _CONSTANTS |= {f"per_{a}_{b}" for a in ("tensor", "channel") for b in ("affine", "symmetric")}
+CONSTANTS.update({f"torch.{name}": Text("torch_constant", name) for name in _CONSTANTS})
 _PARAMETER = "torch.nn.parameter.Parameter"
 _LONGEST_DEVICE = 64
 
@@ -72,14 +72,6 @@ def _device(text: Any) -> str:
     if type(text) is not str or len(text) > _LONGEST_DEVICE:
         raise ValueError("a device is not valid")
     return text
-
-
-def _named_constant(name: str) -> Text | None:
-    module, _, short = name.partition(".")
-    return Text("torch_constant", short) if module == "torch" and short in _CONSTANTS else None
-
-
-NAME_RULES.append(_named_constant)
 
 
 def _constant(resolver: Resolver, obj: Any) -> str:

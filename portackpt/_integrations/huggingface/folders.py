@@ -12,7 +12,7 @@ import json
 import re
 import shutil
 import zipfile
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import safetensors
@@ -110,7 +110,7 @@ def _stock_faults(folder: Path) -> Iterator[str]:
             yield f"its {file.name} is cut short or damaged"
 
 
-def _latest_sound(run: Path, last: int, faulty: dict[Path, str]) -> Path | None:
+def _latest_sound(run: Path, last: int, faulty: set[Path]) -> Path | None:
     """The latest folder up to the step `last` that every rank can resume from.
 
     Those that this rank finds fault with are warned of, and added to `faulty`.
@@ -120,7 +120,7 @@ def _latest_sound(run: Path, last: int, faulty: dict[Path, str]) -> Path | None:
     while True:
         while steps and (fault := _fault(folders[steps[-1]])):
             folder = folders[steps.pop()]
-            faulty[folder.resolve()] = fault
+            faulty.add(folder.resolve())
             warn(f"{folder} is passed over: {fault}")
         # Nodes with disks of their own may have been killed at different points of a save.
         proposals = gather_object([steps[-1] if steps else -1])
@@ -130,7 +130,7 @@ def _latest_sound(run: Path, last: int, faulty: dict[Path, str]) -> Path | None:
             warn(f"{folders[steps.pop()]} is passed over: another process cannot resume from it")
 
 
-def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path | None:
+def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | None:
     """`asked`, or the latest in `output`, or else an earlier one. None means to start afresh."""
     run = asked.parent if asked else output
     last = _step_of(asked) if asked else max(gather_object([max(_by_step(run), default=-1)]))
@@ -157,7 +157,7 @@ def to_resume(asked: Path | None, output: Path, faulty: dict[Path, str]) -> Path
     return None
 
 
-def set_aside(run: Path, lineage: Lineage, faulty: Container[Path]) -> None:
+def set_aside(run: Path, lineage: Lineage, faulty: set[Path]) -> None:
     """Before a run's first save, move another attempt's steps out of its way.
 
     The latest goes last, so a kill in between leaves that attempt to be resumed at its end.
@@ -177,7 +177,7 @@ def set_aside(run: Path, lineage: Lineage, faulty: Container[Path]) -> None:
     )
 
 
-def prune(written: Path, limit: int | None, best: str | None, faulty: Container[Path]) -> None:
+def prune(written: Path, limit: int | None, best: str | None, faulty: set[Path]) -> None:
     """Apply `save_total_limit`, now that the folder `written` is durable.
 
     Folders that cannot be resumed from do not count.

@@ -48,7 +48,7 @@ class Run:
         self._weights = weights
         self._trainer = trainer
         self._draft: Draft | None = None
-        self._faulty: dict[Path, str] = {}
+        self._faulty: set[Path] = set()
         self._is_starting = False  # `train` has begun, and has not saved yet
         self._lineage = Lineage()
         self._best: Path | None = None  # of the steps before this call
@@ -171,5 +171,5 @@ class Run:
             self._prune(draft, limit, state.best_model_checkpoint)
 
     def _prune(self, draft: Draft, limit: int | None, best: str | None) -> None:
-        self._faulty.pop(draft.folder.resolve(), None)
+        self._faulty.discard(draft.folder.resolve())
         folders.prune(draft.folder, limit, best, self._faulty)

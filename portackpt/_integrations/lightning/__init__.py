@@ -1,1 +1,1 @@
-"""What `portackpt.lightning` exports. Only `strategies` goes beyond its public interface."""
+"""What `portackpt.lightning` exports. Only `plugin` goes beyond its public interface."""

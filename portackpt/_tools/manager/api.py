@@ -18,12 +18,10 @@ from ..._storage import origins, pending, streams
 from ..._storage.folders import LocalFolder, folder_at
 from ..._storage.locks import FolderLock
 from . import history, names
-from .bases import BaseChooser
 from .catalog import Catalog, Identity, is_damage, signature
 from .lineage import descent
-from .retention import Retention
+from .retention import Retention, tidy
 from .stopping import StopSignals, wait_on_exit
-from .tidying import tidy
 
 
 class CheckpointManager:
@@ -54,14 +52,13 @@ class CheckpointManager:
         incremental: bool = False,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
-        self._background = background
+        self._background, self._incremental = background, incremental
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         self._lock = FolderLock(self._folder.name)
         weakref.finalize(self, self._lock.release)
-        # While a save is pending, these four belong to its thread.
+        # While a save is pending, these three belong to its thread.
         self._catalog = Catalog(self._folder)
-        self._bases = BaseChooser(self._catalog) if incremental else None
         self._complaints: list[str] = []
         self._current: Identity | None = None  # the last file to be saved or restored
         self._since = 0  # what the process read before this time no longer matters
@@ -139,7 +136,7 @@ class CheckpointManager:
             metadata = catalog.metadata(same) if metadata is None else metadata
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score, attempt)}
         path, saved = self._folder.join(name), origins.origin(name, "saved", obj)
-        earlier = self._bases.choose(step if first is None else first) if self._bases else None
+        earlier = catalog.base_for(step if first is None else first) if self._incremental else None
 
         self._begun = step, catalog.files.get(step), saved.time
 
@@ -187,7 +184,7 @@ class CheckpointManager:
         files = dict(catalog.files)
         for step in reversed(steps):
             try:
-                self._report = restore(target, catalog.path(step), **options)
+                self._report = restore(target, self._folder.join(files[step].name), **options)
             except (Error, FileNotFoundError) as error:
                 is_missing = isinstance(error, FileNotFoundError)
                 has_changed = getattr(error, "code", "") == PARTLY_RESTORED
@@ -216,7 +213,7 @@ class CheckpointManager:
                 last = origins.in_folder(self._folder.name)[-1:]
                 origins.replace(self._folder.name, [o for o in last if o.how == "restored"], [])
                 return step
-        if others := self._catalog.misnamed():
+        if others := sorted(n for n in catalog.listing if n.lower().endswith(names.ENDINGS)):
             warn(
                 f"{self._folder.name}: nothing is restored, since a manager reads only names such "
                 f"as {names.of_step(500)}, and not {listed(others, 3)}; to resume from one, copy "

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError
+from ..._file.incremental.comparing import Digests
+from ..._file.incremental.referring import Earlier
 from ..._file.native import open_sealed
 from ..._file.reader import Base
 from ..._storage.bases import Survey
-from ..._storage.folders import Folder, Listed
+from ..._storage.folders import Folder, Listed, RemoteFolder
 from ..checkpoint import metadata_of
 from . import history, names
 
 _KEY = "checkpoint_manager"  # in a file's metadata
+# Below this, a base costs more room than it saves a run that keeps two checkpoints.
+_LEAST_SHARE = 0.5
 
 
 def signature(step: int, metric: float | None, attempt: int) -> dict[str, Any]:
@@ -54,16 +59,13 @@ class Catalog:
         self.files: dict[int, Identity] = {}
         self._infos: dict[Identity, StepInfo] = {}
         self._bases: dict[Base, str | None] = {}
+        self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one base
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._findings: dict[Identity, str | None] = {}  # not noted yet; None for a sound file
 
     @property
     def steps(self) -> Collection[int]:
         return self.files.keys()
-
-    def path(self, step: int) -> str:
-        file = self.files.get(step)
-        return self.folder.join(file.name if file else names.of_step(step))
 
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
@@ -79,10 +81,6 @@ class Catalog:
         if history.incoming_in(self.folder, self.listing):
             history.make_way(self.folder, self.listing)
             self.refresh()
-
-    def misnamed(self) -> list[str]:
-        """The files that look like checkpoints, in a folder where none has a step's name."""
-        return sorted(name for name in self.listing if name.lower().endswith(names.ENDINGS))
 
     def survey(self) -> Survey:
         return Survey(self.folder, dict(self.listing))
@@ -125,6 +123,23 @@ class Catalog:
         if base is not None and base not in self._bases:
             self._bases[base] = self.survey().find(base.digest, base.name)
         return base and self._bases[base]
+
+    def base_for(self, step: int) -> Earlier | None:
+        """What a new step may refer to: the latest sound step before it, or that one's base."""
+        with contextlib.suppress(OSError):  # a whole file is always right
+            for each in sorted((each for each in self.steps if each < step), reverse=True):
+                if self.metrics([each]):
+                    name = self.base_of(each) or self.files[each].name
+                    is_unfit = name == names.of_step(step) or name + names.NOTE in self.listing
+                    return None if is_unfit else self._earlier(name)
+        return None
+
+    def _earlier(self, name: str) -> Earlier:
+        """Digests spare a download at each save. A local base is faster compared than hashed."""
+        version = name, self.listing[name].version
+        self._digests = {version: self._digests.get(version, {})}
+        digests = self._digests[version] if isinstance(self.folder, RemoteFolder) else None
+        return Earlier(self.folder.at(name), _LEAST_SHARE, digests)
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
         """Of those steps whose files are sound, and were written by a manager."""
