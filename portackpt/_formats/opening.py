@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from .._errors import FormatError, LimitError, naming
 from .._file import grammar
-from .._file.notes import Notes
 from .._storage import streams
 from . import encoding, indexes
 from .blobs import Part
@@ -27,7 +26,7 @@ class Opening:
 
     def __init__(self, parser_of: Callable[[Part], Parser | None], in_pieces: bool) -> None:
         self._parser_of, self._growth = parser_of, _IN_PIECES if in_pieces else _IN_MEMORY
-        self._resolver = Resolver(Notes())
+        self._resolver = Resolver()
         self._parts: list[Part] = []
 
     def file(self, part: Part, parser: Parser | None) -> FormatReader:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import atoms, names, paths
 from ..node import KEYS, MEMBER_LISTS, OBJECT, SEQUENCES, TENSOR_GROUPS, VALUE, Node, nodes_under
-from . import strings
+from . import values
 
 _NUMBERED = SEQUENCES | {"hooks", "module"}
 # What h5py makes of Python's numbers.
@@ -52,7 +52,7 @@ def reconcile(root: Node, added: set[Node]) -> None:
 
 
 def _text(node: Node) -> str:
-    return "".join(strings.to_list(node))
+    return "".join(values.to_list(node))
 
 
 def _dangles(root: Node, node: Node | None) -> bool:
@@ -72,7 +72,7 @@ def _reconcile_module(root: Node, module: Node, path: str, added: set[Node]) -> 
     if described is None or described.children is None or described.type != "dict":
         return
     parts = described.children
-    roles = {role: strings.to_list(parts.get(role)) for role in MEMBER_LISTS}
+    roles = {role: values.to_list(parts.get(role)) for role in MEMBER_LISTS}
     before = {role: list(keys) for role, keys in roles.items()}
     devices = [item.attrs["device"] for _, item in module.items() if "device" in item.attrs]
     for name, item in module.items():
@@ -100,7 +100,7 @@ def _reconcile_module(root: Node, module: Node, path: str, added: set[Node]) -> 
             else:
                 parts[name] = atoms.ENCODERS[type(None)](None)  # as in a layer without a bias
         if keys != before[role]:
-            parts[role] = strings.node_of(keys)
+            parts[role] = values.node_of(keys)
 
 
 def _drop_deleted_state(root: Node, optimizer: Node, path: str) -> None:

@@ -12,7 +12,7 @@ from ... import _core
 from ..._errors import FormatError, LimitError, UnsupportedError
 from .. import atoms, names, paths
 from ..node import WRITTEN_BY_CORE, Node
-from . import attributes, edits, links, refusals, strings
+from . import edits, links, refusals, values
 from .datasets import dtype_of, streamed
 
 CHECKSUMS = ".checksums"
@@ -37,7 +37,7 @@ class ForeignTree:
     def run(self) -> Node:
         with refusals.reading(""):
             group = h5o.open(self._file.id, b"/")
-            attrs, _ = attributes.read(group)
+            attrs, _ = values.attributes_of(group)
             self.is_ours = attrs.get("format") == "portackpt"
             if self.is_ours and attrs.get("format_version") != 1:
                 raise UnsupportedError(
@@ -53,7 +53,7 @@ class ForeignTree:
         address = h5g.get_objinfo(obj).objno
         if address not in self._nodes:
             self._nodes[address] = None
-            attrs, dropped = attributes.read(obj) if self.is_ours else ({}, [])
+            attrs, dropped = values.attributes_of(obj) if self.is_ours else ({}, [])
             self.dropped += [f"the attribute {name} of {paths.shown(path)}" for name in dropped]
             if isinstance(obj, h5d.DatasetID):
                 self._nodes[address] = self._dataset(obj, attrs, path)
@@ -82,13 +82,13 @@ class ForeignTree:
             table = children.pop(CHECKSUMS, None)
             if table is not None and not path:
                 self._take_checksums(table)
-            edits.put_in_order(node, "/".join(strings.to_list(children.pop(_ORDER, None))))
+            edits.put_in_order(node, "/".join(values.to_list(children.pop(_ORDER, None))))
         return node
 
     def _name(self, given: str, path: str) -> str:
         if self.is_ours and (
             names.name_of(names.key_of(given)) == given
-            or (given.startswith((".", "@=")) and strings.is_utf8(given))
+            or (given.startswith((".", "@=")) and values.is_utf8(given))
         ):
             return given
         name = names.name_of(given)
@@ -129,10 +129,10 @@ class ForeignTree:
         first_block, true_shape = attrs.pop("first_block", None), attrs.pop("shape", None)
         annotation = attrs.pop("dtype", None)
         if datatype.get_class() == h5t.OPAQUE:
-            annotation = attributes.read(dataset)[0].get("dtype")
+            annotation = values.attributes_of(dataset)[0].get("dtype")
         if datatype.get_class() == h5t.STRING:
             if "type" not in attrs or datatype.is_variable_str():
-                node = strings.read(dataset)
+                node = values.strings_in(dataset)
                 node.attrs = {**node.attrs, **attrs}
                 return node
             dtype, read_as = "string", datatype.copy()

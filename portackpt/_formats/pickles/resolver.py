@@ -40,8 +40,8 @@ def handles(*names: str) -> Callable[[H], H]:
 class Resolver:
     """A value may still hold calls, so a cycle needs no care and unused ones cost nothing."""
 
-    def __init__(self, notes: Notes) -> None:
-        self.notes = notes
+    def __init__(self) -> None:
+        self.notes = Notes()
         self._left = _FREE_STEPS
         self._left_to_parse = _FREE_PARSED
         self._depth = 0

@@ -1,4 +1,4 @@
-"""What a checkpoint's file holds, and how each part gets back into a Trainer's objects.
+"""What a checkpoint's file holds, how it is written, and how each part gets back into a Trainer.
 
 The model, the scheduler and the scaler are saved as their state dicts: the objects lead to
 Accelerate's state, and from there to the data.
@@ -6,24 +6,32 @@ Accelerate's state, and from there to the data.
 
 from __future__ import annotations
 
+import functools
 import glob
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import extract_model_from_parallel
 
+from ..._api.background import start_save
 from ..._api.restore import restore
+from ..._api.save import save
 from ..._backends.rng import RNG
 from ..._backends.torch.optimizers.state import parameters_of
 from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UntrustedError, warn
 from ..._file.names import escape
+from ..._storage import output
 from ..._tools.checkpoint import Checkpoint
 from .. import counters
 from ..reseeding import reseed
 from .adapters import Adapted
-from .folders import FILE
+from .folders import ARGUMENTS, FILE, OUR_ENDING, stock_files
+from .lineage import TRAINER_STATE
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -118,3 +126,40 @@ def restore_rng(folder: str, args: Any, step: int) -> None:
         f"{folder}: it has random streams for {len(saved)} processes but this run has "
         f"{args.world_size}, so each gets new ones"
     )
+
+
+def _text_of(dump_state: Callable[[str], None]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, TRAINER_STATE)
+        dump_state(str(path))
+        return (path.read_text("utf-8").rstrip() + OUR_ENDING).encode()
+
+
+class Draft:
+    """Collects what the Trainer would have written to several files, and writes it to one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.tree: dict[str, Any] = {}
+        self.exclude: list[str] = []
+        # What the stock Trainer left at this step in an earlier run, and when it was written.
+        self._stale = {file: file.stat().st_mtime_ns for file in stock_files(self.folder)}
+
+    def write(self, dump_state: Callable[[str], None]) -> None:
+        save(self.tree, self.folder / FILE, exclude=self.exclude)
+        self._finish(_text_of(dump_state))
+
+    def start(self, dump_state: Callable[[str], None], then: Callable[[], None]) -> Future[None]:
+        """`then` runs on the save's thread, once the folder is durable."""
+        finish = functools.partial(self._finish, _text_of(dump_state), then)
+        file = self.folder / FILE
+        return start_save(self.tree, file, None, self.exclude, True, None, finish)
+
+    def _finish(self, state: bytes, then: Callable[[], None] = lambda: None) -> None:
+        (self.folder / ARGUMENTS).unlink(missing_ok=True)  # from here on, `is_ours` holds
+        for file in stock_files(self.folder):
+            if self._stale.get(file) == file.stat().st_mtime_ns:
+                file.unlink()
+        with output.replacing(str(self.folder / TRAINER_STATE)) as marker:
+            marker.write(state)
+        then()

@@ -17,7 +17,6 @@ from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, warn
 from . import contents, folders
 from .run import Run, uploads_checkpoints, why_unsupported
-from .saving import Draft
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -94,7 +93,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.__tracked = contents.Weights(model, self.args)
         return self.__tracked
 
-    def __draft(self, folder: str | None) -> Draft | None:
+    def __draft(self, folder: str | None) -> contents.Draft | None:
         return self.__run.draft_for(folder) if self.__run else None
 
     def __resumes(self, folder: str | None, part: str = "model") -> bool:

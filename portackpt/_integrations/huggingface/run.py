@@ -16,9 +16,8 @@ from ..._storage.folders import LocalFolder
 from ..._tools.manager.stopping import wait_on_exit
 from .. import counters
 from . import folders
-from .contents import Weights
+from .contents import Draft, Weights
 from .lineage import TRAINER_STATE, Lineage
-from .saving import Draft
 
 
 def why_unsupported(trainer: Any) -> str | None:

@@ -13,7 +13,7 @@ from ..._file.streaming import PieceReader
 from ..._formats import open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, hub, npz, safetensors_files, subtrees, torch_files
+from . import checkpoints, flat, hub, npz, safetensors_files, subtrees
 from .safetensors_files import INDEX_EXTENSION, SHARD_SIZE
 
 _TARGETS = {
@@ -78,15 +78,22 @@ def convert(
             elif target == "shards":
                 safetensors_files.write_index(top, reader, path, size, losses)
             else:
-                with output.replacing(destination) as out:
-                    if target == "torch":
-                        torch_files.write(top, reader, out, losses, is_old=old_format)
-                    elif target == "npz":
-                        npz.write(top, reader, out, losses)
-                    else:
-                        safetensors_files.write(top, reader, out, losses)
-                    reader.check_unread()
+                _write_file(top, reader, destination, target, losses, old_format)
     return of_source + losses.lines()
+
+
+def _write_file(
+    top: Entry, reader: PieceReader, destination: str, target: str, notes: Notes, old_format: bool
+) -> None:
+    with output.replacing(destination) as out:
+        if target == "torch":
+            from ..._backends.torch.files import writer
+
+            flat.note_torch_losses(top, notes)
+            writer.write(top, reader, out, is_old=old_format)
+        else:
+            (npz if target == "npz" else safetensors_files).write(top, reader, out, notes)
+        reader.check_unread()
 
 
 def _target_of(destination: str, shard_size: int | None, old_format: bool) -> str:

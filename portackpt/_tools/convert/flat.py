@@ -1,10 +1,11 @@
-"""A checkpoint as names and arrays, for the formats that hold nothing else."""
+"""A checkpoint as names and arrays, which is all that most formats hold, and what each loses."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
 from ..._api.load import load_entry
+from ..._engine.trust import Trust
 from ..._errors import UnsupportedError
 from ..._file import dtypes, names, paths
 from ..._file.entry import Entry
@@ -22,7 +23,7 @@ from ..._file.node import (
 )
 from ..._file.notes import Notes
 
-NOT_STATE = "left out, as it is no part of its module's state dict"
+_NOT_STATE = "left out, as it is no part of its module's state dict"
 _CLASSES = "objects lost their classes and settings"
 _FLAGS = "being a Parameter or requiring a gradient is not kept"
 _MARKS = "a tensor's own class or attributes are not kept"
@@ -87,7 +88,7 @@ def _leaves(file: File, top: Node, notes: Notes) -> Iterator[tuple[str, Node]]:
             plain = [paths.join(path, name) for name in file.texts(node.get(PLAIN), path)]
             outside += tuple(f"{each}/" for each in plain)
             for each in plain:
-                notes.add(NOT_STATE, each)
+                notes.add(_NOT_STATE, each)
             _note_group(path, node, notes)
 
 
@@ -135,3 +136,27 @@ def same_bits(
         return f"float{bits // 2}", (*node.shape, 2)
     notes.add(f"{node.dtype} became uint{bits} with the same bits", key)
     return f"uint{bits}", node.shape
+
+
+def note_torch_losses(top: Entry, notes: Notes) -> None:
+    """A torch file keeps the tree, but none of its objects."""
+    file, trust = top.file, Trust(())
+    note_lost_metadata(file, notes)
+    for path, node in paths.walk(top.stored, top.path):
+        name = node.attrs.get("class")
+        if node.type == "callable":
+            name = file.text(node, path)
+        if node.get(OBJECT) or node.type == "rng":
+            if node is top.node or not (node.type == "module" and _is_in_module(file, path)):
+                notes.add("objects became their state dicts", paths.shown(path))
+        elif name and trust.find(str(name), as_value=node.type == "callable") is None:
+            notes.add("classes and functions of your own became plain data", paths.shown(path))
+        elif node.type == "unsupported":
+            notes.add("values that were never stored became None", paths.shown(path))
+        for plain in file.texts(node.get(PLAIN), path):
+            notes.add(_NOT_STATE, paths.join(path, plain))
+
+
+def _is_in_module(file: File, path: str) -> bool:
+    parent = Entry.top(file).find(path.rpartition("/")[0], exact=True) if path else None
+    return parent is not None and parent.type == "module"

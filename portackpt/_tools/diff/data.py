@@ -12,8 +12,7 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.node import Node
 from ..._storage.progress import Advance
-from ..stats.batches import Datasets, stretches
-from ..stats.elements import Array, decoder, widened
+from ..stats.batches import Array, Datasets, decoder, stretches, widened
 from ..stats.sums import Summary, root
 from .parts import is_scalar, old_and_new, scalar_text
 

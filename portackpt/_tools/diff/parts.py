@@ -24,7 +24,7 @@ from ..._file.node import (
 )
 from ..listing import values
 from ..listing.facts import ARRAYS, kind_of, size_of, size_text
-from ..stats.elements import decoder
+from ..stats.batches import decoder
 
 Items = dict[str, Entry]
 

@@ -9,9 +9,8 @@ from ..._file import paths
 from ..._file.file import File
 from ..._file.node import Node, datasets_under
 from ..._storage.progress import Progress, tracking
-from .batches import Datasets, stretches
+from .batches import Datasets, decoder, stretches
 from .composite import Composite
-from .elements import decoder
 from .sums import Summary
 
 

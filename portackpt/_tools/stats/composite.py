@@ -12,8 +12,7 @@ from ..._file import dtypes
 from ..._file.file import File
 from ..._file.node import Node, malformed
 from ..._storage.progress import Advance
-from .batches import stretches
-from .elements import Array, decoder, unpacked, widened
+from .batches import Array, decoder, stretches, unpacked, widened
 from .sums import Summary
 
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .elements import Array, widened
+from .batches import Array, widened
 
 # A sum of squares in this range has lost nothing that matters at either end of float64.
 _SAFE = 1e-200, 1e200
