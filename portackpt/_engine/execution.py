@@ -46,7 +46,8 @@ class Execution:
     def __init__(self, plan: Plan, file: File, options: Options) -> None:
         self._plan, self._file = plan, file
         # It makes whatever the target will hold as it is.
-        self._shared = Decoder(file, dataclasses.replace(options, existing=plan.existing))
+        own = dataclasses.replace(options, existing=plan.existing, vouched=options.trust.vouched)
+        self._shared = Decoder(file, own)
         self._shared.arrays.wants = plan.wants
         self._shared.arrays.loaded.update(plan.reused)
         for replacement in plan.replacements:

@@ -123,7 +123,7 @@ class _Matcher:
             self.report(Missing(site.path, site.above, site.obj))
             return False
         self._coverage.mark_matched(site.entry)
-        return not self.find(site.obj).is_claimed and self.pair(site.obj, site.path, site.entry)
+        return self.pair(site.obj, site.path, None)
 
     def enter(self, kind: Kind, site: Site) -> None:
         if len(self._above) % _DEEP == _DEEP - 1:  # go on from the agenda, to spare the stack

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from .._file.node import KEYS, Node
@@ -52,6 +52,7 @@ class Options:
     dtype: str | None = None  # for floating-point tensors
     memory: Memory = Memory.FASTEST
     existing: Existing | None = None
+    vouched: Container[Node] = ()  # of the trust's, those that count here
 
     def converted(self, dtype: str) -> str:
         # One element of a packed dtype is not one number.

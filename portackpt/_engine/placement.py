@@ -35,6 +35,9 @@ class Want(NamedTuple):
     was_beside: str | None = None  # for optimizer state: the device of the saved parameter
 
     def updated(self, new: Want) -> Want:
+        """It stays beside the first array that it was wanted beside, unless it is state."""
+        if self.beside is not None and new.was_beside is None:
+            new = new._replace(beside=self.beside, path=self.path)
         pairs = zip(self, new, Want(), strict=True)
         return Want(*(old if now is unset else now for old, now, unset in pairs))  # type: ignore[arg-type]
 

@@ -88,7 +88,8 @@ class Planner(Protocol):
         """Say that the calling kind restores `obj`, as a module does its layers and tensors.
 
         An array is paired without an entry to give it a path, and with one if load code fills it
-        from there. For any other object, the result says whether this is its first pair.
+        from there. Any other object stands for the entry wherever the file refers to that, and the
+        result says whether this is its first pair.
         """
 
     def find(self, obj_or_node: Any) -> Pair:

@@ -128,7 +128,7 @@ class Config(
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
         # A selected part of it is only a dict.
-        is_built = node in survey.groups and node not in survey.options.trust.vouched
+        is_built = node in survey.groups and node not in survey.options.vouched
         hazards = hazards_in(Entry(survey.file, node, path), survey) if is_built else []
         for below, text in hazards[:1]:
             why = "calls a resolver" if text else "is no plain value"

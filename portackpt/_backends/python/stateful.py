@@ -65,6 +65,7 @@ class HasState(Matches):
             remedy = "put its model and its other parts in the target instead"
             planner.report(Refusal(problem, remedy))
         else:
+            planner.pair(site.obj, site.path, entry)
             planner.report(Restored(site.path, entry.path))
             planner.later(MatchPhase.LAST, self._plan, planner, site, entry)
 

@@ -74,6 +74,7 @@ class Sampler(WithoutData):
             return
         if entry.type == "object":  # it was saved with its data, and the target's stays
             planner.report(Kept(entry))
+        planner.pair(site.obj, site.path, entry)
         planner.report(Restored(site.path, entry.path))
         loader_parts.match_parts(planner, site, entry, loader_parts.parts_of(site.obj))
 

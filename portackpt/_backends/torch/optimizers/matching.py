@@ -41,6 +41,7 @@ from .members import Pairing, Saved, misfit, saved_members
 
 def match(planner: Planner, kind: Kind, site: Site) -> None:
     entry: Any = site.entry
+    planner.pair(site.obj, site.path, entry)
     for each in (site.obj, *state.inner_optimizers(site.obj)):
         allow_helpers(planner.request.trust, type(each))
     options = (o for group in state.groups_of(site.obj) for o in group.items())
