@@ -114,9 +114,11 @@ void Reader::read_box(std::string_view path, const Box& box, DType dtype, void* 
   if (!holds(*file_, id, dtype) || !is_inside(part, dataset->shape) ||
       volume(part) * dataset->item_size != nbytes) {
     const std::string start = describe(dtype, box.start).substr(name_of(dtype).size());
-    file_->refuse(path, id,
-                  "a box " + describe(dtype, box.size) + " at " + start + " of " +
-                      std::to_string(nbytes) + " bytes");
+    file_->refuse(
+        path, id,
+        "a box " + describe(dtype, box.size) + " at " + start + " of " + std::to_string(nbytes) +
+            " bytes" +
+            (dataset && !is_inside(part, dataset->shape) ? ", which is out of bounds" : ""));
   }
   if (into == nullptr && nbytes > 0) throw std::invalid_argument("the destination is null");
   file_->read({{id, 0, nbytes, static_cast<char*>(into), &part}});

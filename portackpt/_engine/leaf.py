@@ -13,7 +13,6 @@ from .._file import dtypes
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.node import Node
-from .._file.writer import Streamed
 from .kind import Kind, Parts
 
 CPU, META = "cpu", "meta"
@@ -110,6 +109,8 @@ class Leaf(Kind):
 
     def store(self, array: Any) -> Node:
         """Its dataset. A family overrides this to have the core write from the array's memory."""
+        from .._file.writer import Streamed  # it imports NumPy, which `inspect` does without
+
         dtype, shape = self.spec(array)[:2]
         data = Streamed(functools.partial(self.pieces, array))
         nbytes = math.prod(shape) * dtypes.item_size(dtype)

@@ -7,6 +7,7 @@ import errno
 import itertools
 import os
 import posixpath
+import re
 import shutil
 import stat
 import time
@@ -133,7 +134,10 @@ class RemoteFolder:
     def __init__(self, url: str, place: Remote | None = None) -> None:
         """With a `place`, the URL serves only for messages."""
         self._fixed = place
-        self._url = url if url.endswith("/") else f"{url}/"
+        # In zip://run::s3://bucket/all.zip, the folder's path ends at the second link.
+        chain = re.fullmatch(r"(.*?://[^\[]*?)(::.*)", url, re.DOTALL)
+        inner, self._outer = chain.groups() if chain else (url, "")
+        self._url = inner if inner.endswith("/") else f"{inner}/"
         self._options = streams.options_of(url)
         self.name = streams.name_of(url)
 
@@ -151,7 +155,7 @@ class RemoteFolder:
                 place.system.makedirs(place.path, exist_ok=True)
 
     def join(self, name: str) -> str:
-        return streams.with_options(self._url + name, self._options)
+        return streams.with_options(self._url + name + self._outer, self._options)
 
     def at(self, name: str) -> streams.FileLike:
         """Takes the name literally, which a URL may not."""

@@ -142,7 +142,9 @@ static void read_a_box_of_shards(void) {
   OK(portackpt_reader_open(VECTORS "/directories/valid", 0, &reader));
   OK(portackpt_read_box(reader, "model/pinwheel", "float32", 2, start, kShape, box, sizeof box));
   CHECK(!memcmp(box, expected, sizeof box));
-  FAILS(PORTACKPT_MISMATCH, "float32[4, 3], but was read as a box float32[2, 3] at [1, 4]",
+  FAILS(PORTACKPT_MISMATCH,
+        "float32[4, 3], but was read as a box float32[2, 3] at [1, 4] of 24 bytes, which is out of "
+        "bounds",
         portackpt_read_box(reader, "model/rows", "float32", 2, start, kShape, box, sizeof box));
   FAILS(PORTACKPT_ARGUMENT, "NULL",
         portackpt_read_box(reader, "model/rows", "float32", 2, NULL, kShape, box, sizeof box));

@@ -139,3 +139,13 @@ def test_an_absent_device_is_an_error(file):
     portackpt.save(Net(), file)
     with pytest.raises(portackpt.DeviceError, match="cuda:63"):
         portackpt.restore(Net(), file, device="cuda:63")
+
+
+def test_one_saved_tensor_for_two_attributes_goes_where_the_first_is(file, accelerator):
+    saved, target = nn.Linear(1, 1), nn.Linear(1, 1)
+    saved.first = saved.second = torch.arange(3.0)
+    target.first, target.second = torch.zeros(3), torch.zeros(3, device=accelerator)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    assert target.first is target.second
+    assert_same(target.first, saved.first)

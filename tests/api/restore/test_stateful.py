@@ -1,6 +1,7 @@
 """Objects that have only `state_dict` and `load_state_dict`, such as a trainer."""
 
 import collections
+import random
 import warnings
 
 import numpy as np
@@ -184,3 +185,11 @@ def test_an_optimizer_beside_its_trainer_is_matched_by_path_all_the_same(file):
     portackpt.save({"trainer": Trainer(**saved), **saved}, file)
     portackpt.restore({**target, "trainer": Trainer(**target)}, file)
     assert_same_training(target, saved)
+
+
+def test_an_object_that_does_not_fit_never_stands_for_the_saved_one(file):
+    saved = random.Random(1)
+    portackpt.save({"own": saved, "holder": {"same": saved}}, file)
+    target = {"own": np.random.default_rng(0), "holder": {"same": None}}
+    assert portackpt.restore(target, file, strict=False).mismatched == ["own"]
+    assert target["holder"]["same"].getstate() == saved.getstate()

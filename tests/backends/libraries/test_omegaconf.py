@@ -335,3 +335,22 @@ def test_a_config_in_the_tree_stays_the_same_object(file):
     portackpt.save({"cfg": create({"lr": 0.5})}, file)
     portackpt.restore({"cfg": (own := create({"lr": 0.1}))}, file)
     assert own.lr == 0.5
+
+
+class Holder:
+    def __init__(self, config=None):
+        self.config = config
+
+    def state_dict(self):
+        return {"config": self.config}
+
+    def load_state_dict(self, state):
+        self.config = state["config"]
+
+
+def test_the_targets_resolver_is_not_trusted_for_other_objects_load_code(file, oc):
+    config, own = (oc.create({"home": "${oc.env:HOME}"}) for _ in range(2))
+    portackpt.save({"config": config, "holder": Holder(config)}, file)
+    portackpt.restore({"config": own}, file)
+    with pytest.raises(portackpt.UntrustedError, match="holder/config/home"):
+        portackpt.restore({"config": own, "holder": Holder()}, file)

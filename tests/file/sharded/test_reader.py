@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import shutil
 import re
 
 import fsspec
@@ -136,6 +137,13 @@ def test_a_url_serves_as_the_directory(tmp_path):
         save_cut({"w": tensor.add_(1)}, url, {"w": grid([0, 4], [0, 2, 6])})
     assert_same(portackpt.load(url), {"w": tensor})
     assert torch.equal(load_box(url, "w", np.s_[1:3, 1:5], torch.empty(2, 4)), tensor[1:3, 1:5])
+
+
+def test_a_directory_is_read_from_inside_an_archive(tmp_path):
+    tensor = torch.randn(4, 6)
+    save_cut({"w": tensor}, tmp_path / "run", {"w": grid([0, 4], [0, 2, 6])})
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "run")
+    assert_same(portackpt.load(f"zip://run::{archive}"), {"w": tensor})
 
 
 def test_columns_of_more_than_fits_in_the_cores_buffer_are_put_together(directory):
