@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import importlib
 
-from ._errors import (
-    CorruptError,
-    DeviceError,
-    Error,
-    FormatError,
-    LimitError,
-    MismatchError,
-    PortackptWarning,
-    UnsupportedError,
-    UntrustedError,
-)
+from ._errors import CorruptError as CorruptError
+from ._errors import DeviceError as DeviceError
+from ._errors import Error as Error
+from ._errors import FormatError as FormatError
+from ._errors import LimitError as LimitError
+from ._errors import MismatchError as MismatchError
+from ._errors import PortackptWarning as PortackptWarning
+from ._errors import UnsupportedError as UnsupportedError
+from ._errors import UntrustedError as UntrustedError
 
 # Importing typing alone would take longer than the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ._api.background import save_async
-    from ._api.clone import clone
-    from ._api.load import load
-    from ._api.move import move
-    from ._api.register import register
-    from ._api.restore import restore
-    from ._api.save import save
-    from ._api.writer import Writer
-    from ._backends.rng import RNG
+    from ._api.background import save_async as save_async
+    from ._api.clone import clone as clone
+    from ._api.load import load as load
+    from ._api.move import move as move
+    from ._api.register import register as register
+    from ._api.restore import restore as restore
+    from ._api.save import save as save
+    from ._api.writer import Writer as Writer
+    from ._backends.rng import RNG as RNG
     from ._core import VERSION as __version__  # noqa: F401
-    from ._report import Difference, RestoreReport
-    from ._tools.checkpoint import Checkpoint, Info, open, verify
-    from ._tools.convert.api import convert
-    from ._tools.manager.api import CheckpointManager
-    from ._tools.stats.api import Stats
+    from ._report import Difference as Difference
+    from ._report import RestoreReport as RestoreReport
+    from ._tools.checkpoint import Checkpoint as Checkpoint
+    from ._tools.checkpoint import Info as Info
+    from ._tools.checkpoint import open as open
+    from ._tools.checkpoint import verify as verify
+    from ._tools.convert.api import convert as convert
+    from ._tools.manager.api import CheckpointManager as CheckpointManager
+    from ._tools.stats.api import Stats as Stats
 
 # So that importing the package is quick, each is loaded on first use.
 _HOMES = {
@@ -57,37 +59,10 @@ _HOMES = {
     "verify": "_tools.checkpoint",
 }
 
-__all__ = [
-    "RNG",
-    "Checkpoint",
-    "CheckpointManager",
-    "CorruptError",
-    "DeviceError",
-    "Difference",
-    "Error",
-    "FormatError",
-    "Info",
-    "LimitError",
-    "MismatchError",
-    "PortackptWarning",
-    "RestoreReport",
-    "Stats",
-    "UnsupportedError",
-    "UntrustedError",
-    "Writer",
-    "clone",
-    "convert",
-    "load",
-    "move",
-    "open",
-    "register",
-    "restore",
-    "save",
-    "save_async",
-    "verify",
-]
-
 if not TYPE_CHECKING:
+    __all__ = sorted(
+        [*_HOMES, *(name for name in globals() if name.endswith(("Error", "Warning")))]
+    )
 
     def __getattr__(name: str) -> object:
         if name == "__version__":
@@ -96,10 +71,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f".{_HOMES[name]}", __name__), name
-        )
-        return value
+        home = importlib.import_module(f".{_HOMES[name]}", __name__)
+        return globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:
         return __all__

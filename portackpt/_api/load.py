@@ -119,11 +119,8 @@ def _float_name(dtype: Any) -> str | None:
     if dtype is None:
         return None
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    if (
-        isinstance(dtype, str)
-        or name not in _core.DTYPES
-        or not name.startswith(("float", "bfloat"))
-    ):
+    is_float = name in _core.DTYPES and name.startswith(("float", "bfloat"))
+    if isinstance(dtype, str) or not is_float:
         raise TypeError(f"`dtype` takes a floating-point torch.dtype or NumPy dtype, not {dtype!r}")
     return name
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -32,16 +31,8 @@ def prepare_move(
 ) -> Callable[[], Any]:
     """Raises if the move cannot be made. `device` may also name the `known` paths."""
     where = Destinations(tree, placement, decided)
-    leaves, paths = [leaf for leaf in where.leaves() if isinstance(leaf, Moves)], where.paths
-    for leaf in leaves:
-        leaf.check_move(tree, placement, decided)
-    placement.check_all_matched(itertools.chain(paths, known))
-    return functools.partial(_move, leaves, tree, placement, decided)
-
-
-def _move(
-    leaves: list[Moves], tree: Any, placement: Placement, decided: Mapping[int, str] | None
-) -> Any:
-    for leaf in leaves:
-        tree = leaf.move(tree, placement, decided)
-    return tree
+    # Only torch's arrays have devices, so there is at most one such family.
+    leaf = next((leaf for leaf in where.leaves() if isinstance(leaf, Moves)), None)
+    run = leaf.prepare_move(tree, placement, decided) if leaf else lambda: tree
+    placement.check_all_matched(itertools.chain(where.paths, known))
+    return run

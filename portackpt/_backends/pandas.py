@@ -198,9 +198,7 @@ def _split_index(index: Any, what: str = "index", *, may_be_range: bool = True) 
     fields = {"labels": _split_column(index, what), "name": index.name}
     if isinstance(index, (pd.DatetimeIndex, pd.TimedeltaIndex)) and index.freq is not None:
         text = index.freqstr
-        if not (
-            _FREQUENCY.fullmatch(text) and pd.tseries.frequencies.to_offset(text) == index.freq
-        ):
+        if not _FREQUENCY.fullmatch(text) or pd.tseries.frequencies.to_offset(text) != index.freq:
             raise Unstorable(
                 f"a pandas object whose {what} has the frequency {index.freq!r}, which has no name",
                 "set the index's freq to None",
@@ -339,6 +337,7 @@ class Table(
     """It is rebuilt whole. A table in the tree then takes the new one's contents."""
 
     mutable = False
+    names_class = False
 
     def __init__(
         self, name: str, split: Callable[[Any], Fields], join: Callable[[Fields], Any]
@@ -346,9 +345,6 @@ class Table(
         self.name, self._split, self._join = name, split, join
         self.opaque = name == "pandas_scalar"
         self.is_shared = not self.opaque
-
-    def class_of(self, obj: Any) -> type | None:
-        return None
 
     def split(self, obj: Any) -> Parts:
         return Parts(self._split(obj), {})

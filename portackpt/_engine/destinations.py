@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._errors import DeviceError
@@ -17,14 +17,10 @@ from .walk import Visit, arrays_in, walk
 class Moves(Leaf):
     """A family whose arrays `move` puts on other devices. `decided` is as in `Destinations`."""
 
-    def check_move(
+    def prepare_move(
         self, tree: Any, placement: Placement, decided: Mapping[int, str] | None
-    ) -> None:
-        """Raises if `move` would fail, and changes nothing."""
-        raise NotImplementedError
-
-    def move(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> Any:
-        """Move its arrays in a tree, and return the tree."""
+    ) -> Callable[[], Any]:
+        """Raises if the move cannot be made. The result makes it, and returns the tree."""
         raise NotImplementedError
 
 
@@ -45,15 +41,12 @@ class Destinations:
         found = list(walk(tree))
         self.paths = [visit.path for visit in found]
         self.stateful = [visit for visit in found if visit.kind.stateful]
-        self.side_attributes = [
-            (path, table) for path, obj, kind, _ in found if (table := side_attributes(kind, obj))
-        ]
+        tables = ((path, side_attributes(kind, obj)) for path, obj, kind, _ in found)
+        self.side_attributes = [(path, table) for path, table in tables if table]
         seen = {id(visit.obj) for visit in found}
-        aside = [
-            v for path, t in self.side_attributes for v in walk(t, path) if id(v.obj) not in seen
-        ]
+        aside = (visit for path, table in self.side_attributes for visit in walk(table, path))
         visits: defaultdict[int, list[Visit]] = defaultdict(list)
-        for visit in (*found, *aside):
+        for visit in (*found, *(visit for visit in aside if id(visit.obj) not in seen)):
             visits[id(visit.obj)].append(visit)
         self.arrays: dict[int, Destination] = {}
         for key, ((path, array, leaf, _), *_) in visits.items():

@@ -6,9 +6,9 @@ from typing import Any
 
 from .._file import paths
 from .._file.node import Node
+from .._file.overflow import Conversion
 from .leaf import CPU
 from .options import Existing
-from .overflow import Conversion
 from .placement import Placement, Want
 from .plan import Fill, Load, Plan, Replace, Wants
 from .planner import Pair

@@ -12,14 +12,13 @@ from .._errors import changing_target
 from .._file import paths
 from .._file.file import File
 from .._file.node import Node
+from .._file.overflow import refuse_overflow
 from .._storage.progress import Progress, tracking
-from . import keeping
 from .decode import Decoder
 from .leaf import Fillable, Trainable
 from .options import Options
-from .overflow import refuse_overflow
 from .plan import Load, LoadPhase, Plan, Replace
-from .slot import put_all
+from .slot import keep, put_all
 
 # What needs memory beyond the target's own is read before anything changes, up to this size in all.
 # The rest is only verified then, and is read once the old arrays are gone or its turn has come.
@@ -104,9 +103,8 @@ class Execution:
         with tracking(progress, f"Restoring {file.name}", total) as file.advance:
             for decoder in early:
                 decoder.read(without=postponed if decoder is shared else ())
-            made = [
-                None if s.entry.node in postponed else self._value(s) for s in plan.replacements
-            ]
+            steps = plan.replacements
+            made = [None if each.entry.node in postponed else self._value(each) for each in steps]
             self._order_queue(set(early), postponed)
             shared.finish()
             del early[:], decoder  # so that each state is freed once it is loaded
@@ -139,7 +137,7 @@ class Execution:
                 made[index] = self._value(steps[index])
         self._put(made)
         if self._queue and self._queue[-1].step.phase is LoadPhase.MODULES:
-            put_back = keeping.keep(plan.attributes, set(map(id, made)))
+            put_back = keep(plan.attributes, set(map(id, made)))
             self._load(LoadPhase.MODULES)
             self._fill_attributes_again()
             put_back()

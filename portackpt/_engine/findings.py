@@ -111,20 +111,8 @@ class Advice(NamedTuple):
     path: str | None = None
 
 
-Finding: TypeAlias = (
-    Restored
-    | Matched
-    | Kept
-    | Skipped
-    | Missing
-    | Unexpected
-    | Mismatch
-    | Lost
-    | MaybeLost
-    | Refusal
-    | Advice
-    | Difference
-)
+_Trouble: TypeAlias = Missing | Unexpected | Mismatch | Lost | MaybeLost | Refusal | Advice
+Finding: TypeAlias = Restored | Matched | Kept | Skipped | Difference | _Trouble
 
 
 def describe(obj: Any) -> str:

@@ -100,6 +100,7 @@ class Kind:
 
     name: str  # the `type` attribute in a file
     base: type | None = None  # its class; for any other, such as a subclass, a file names the class
+    names_class = True  # or else its `name` alone says how to build an object of any class
     sequence = False  # its items are keyed 0, 1, 2 ...
     is_container = False  # such as a list or a dict: it has no behaviour of its own to keep
     mutable = True  # it can be changed with `put`; if not, a changed copy takes its place
@@ -124,7 +125,7 @@ class Kind:
 
     def class_of(self, obj: Any) -> type | None:
         """The class that a file has to name, and that `load` then needs in `trusted`."""
-        return None if type(obj) is self.base else type(obj)
+        return type(obj) if self.names_class and type(obj) is not self.base else None
 
     def split(self, obj: Any, /) -> Parts:
         """Take the object apart, without changing it. Raises Unstorable if that is impossible."""
@@ -182,5 +183,4 @@ class Value(Indivisible):
 class Atom(Value):
     """It has no parts, and is shared rather than copied."""
 
-    def class_of(self, obj: Any) -> type | None:
-        return None
+    names_class = False

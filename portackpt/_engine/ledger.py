@@ -13,22 +13,8 @@ from .._file.entry import Entry
 from .._file.node import Node
 from .._printable import listed
 from .._report import Difference, RestoreReport
+from . import findings
 from .coverage import Coverage
-from .findings import (
-    Advice,
-    Finding,
-    Kept,
-    Lost,
-    Matched,
-    MaybeLost,
-    Mismatch,
-    Missing,
-    Refusal,
-    Restored,
-    Skipped,
-    Unexpected,
-    globs,
-)
 from .planner import Request
 
 _HINTS = 30  # finding near names is slow, so only the first few missing ones get one
@@ -52,54 +38,54 @@ class Ledger:
         self._request = request
         self.report, self.coverage = RestoreReport(), Coverage()
         self._advice: set[str] = set()  # for an error about names
-        self._refusals: list[Refusal] = []
+        self._refusals: list[findings.Refusal] = []
         self._problems: list[_Problem] = []  # errors unless strict=False
         self._lost: defaultdict[str, list[str]] = defaultdict(list)  # paths, by their remedy
         self._missing: dict[str, Any] = {}  # the target's objects, also at excluded paths
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: findings.Finding) -> None:
         report, coverage = self.report, self.coverage
         match finding:
-            case Restored():
+            case findings.Restored():
                 self.add_restored(*finding)
-            case Matched(entry):
+            case findings.Matched(entry):
                 coverage.mark_matched(entry)
-            case Kept(entry, path):
+            case findings.Kept(entry, path):
                 coverage.mark_named(entry)
                 if path is not None:
                     report.restored.remove(path)
             case Difference():
                 report.differences.append(finding)
-            case Skipped(entry):
+            case findings.Skipped(entry):
                 coverage.mark_named(entry)
                 report.skipped.append(entry.path)
-            case Missing(path, above, obj) if above is None or above.is_selected:
+            case findings.Missing(path, above, obj) if above is None or above.is_selected:
                 self._missing[path] = obj
                 report.missing += [] if self._request.excludes(path) else [path]
-            case Unexpected(path, entry):
+            case findings.Unexpected(path, entry):
                 coverage.mark_named(entry)
                 report.unexpected.append(path)
-            case Mismatch(path, saved, current, remedy, entry):
+            case findings.Mismatch(path, saved, current, remedy, entry):
                 coverage.mark_named(entry)
                 report.mismatched.append(path)
                 text = f"{paths.shown(path)} is {saved} in the file but {current} in the target"
                 self._problems.append(_Problem(text, remedy, path))
-            case Lost(path, saved, current, remedy, entry):
+            case findings.Lost(path, saved, current, remedy, entry):
                 coverage.mark_named(entry)
                 if not self._request.excludes(path):
                     report.differences.append(Difference(path, saved, current))
                     self._lost[remedy].append(path)
-            case MaybeLost(site, remedy):
+            case findings.MaybeLost(site, remedy):
                 coverage.suspect(site, remedy)
-            case Refusal(problem, remedy, entry):
+            case findings.Refusal(problem, remedy, entry):
                 coverage.mark_named(entry)
                 if finding.only_if_strict:
                     self._problems.append(_Problem(problem, remedy))
                 else:
                     self._refusals.append(finding)
-            case Advice(remedy, None):
+            case findings.Advice(remedy, None):
                 self._advice.add(remedy)
-            case Advice(remedy, str(above)):
+            case findings.Advice(remedy, str(above)):
                 latest = self._problems[-1].path if self._problems else None
                 if latest is not None and f"{latest}/".startswith(paths.join(above, "")):
                     self._problems[-1] = self._problems[-1]._replace(remedy=remedy)
@@ -139,7 +125,7 @@ class Ledger:
             )
             text += f", and likewise {listed(others, 5)}" if others else ""
             them = "them" if others else "it"
-            exclude = "`exclude`" if (found := globs(lost))[12:] else f"exclude={found!r}"
+            exclude = "`exclude`" if (found := findings.globs(lost))[12:] else f"exclude={found!r}"
             problems.append(_Problem(text, f"{remedy}, or leave {them} alone with {exclude}"))
         return problems
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from .._file import paths
 from .._file.entry import Entry
 from .._file.node import WITHHELD, Node
+from .._file.overflow import Conversion
 from . import registry
 from .agenda import Agenda, MatchPhase
 from .capabilities import Unwraps
@@ -20,7 +21,6 @@ from .leaf import Leaf
 from .ledger import Ledger
 from .match_arrays import ArrayMatcher
 from .options import Options
-from .overflow import Conversion
 from .placement import Placement
 from .plan import NO_WANTS, Attributes, Converter, Fill, Load, Plan, Replace, Wants
 from .planner import Matches, Pair, Request, children_by_name, match_by_kind

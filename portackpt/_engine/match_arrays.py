@@ -9,6 +9,7 @@ from typing import Any
 from .._file import dtypes, paths
 from .._file.entry import Entry
 from .._file.node import Node
+from .._file.overflow import Conversion
 from .._report import Difference
 from . import registry
 from .agenda import MatchPhase
@@ -17,7 +18,6 @@ from .findings import Kept, Matched, Missing, Restored
 from .fitting import can_take, left_alone, rejection
 from .leaf import META, Fillable, Leaf, Trainable, is_trained, memory_of
 from .ledger import Ledger
-from .overflow import Conversion
 from .placement import Want
 from .plan import Converter, Fill
 from .planner import FindsViews, Planner, PlansFills

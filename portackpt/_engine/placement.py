@@ -33,13 +33,14 @@ class Want(NamedTuple):
     beside: Any = None  # an array of the target
     path: str = ""  # of that array, in case it has none of its own
     was_beside: str | None = None  # for optimizer state: the device of the saved parameter
+    is_fallback: bool = False  # `beside` is only its holder's array, so any other wish outranks it
 
     def updated(self, new: Want) -> Want:
         """It stays beside the first array that it was wanted beside, unless it is state."""
-        if self.beside is not None and new.was_beside is None:
-            new = new._replace(beside=self.beside, path=self.path)
-        pairs = zip(self, new, Want(), strict=True)
-        return Want(*(old if now is unset else now for old, now, unset in pairs))  # type: ignore[arg-type]
+        fields = (old if now is None else now for old, now in zip(self[:4], new, strict=False))
+        is_stronger = new.was_beside is not None or (self.is_fallback and not new.is_fallback)
+        place = new if new.beside is not None and (self.beside is None or is_stronger) else self
+        return Want._make((*fields, *place[4:]))
 
 
 class FollowsDevices(Kind):

@@ -11,10 +11,10 @@ from .._file import paths
 from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
+from .._file.overflow import Conversion
 from .kind import Role
 from .leaf import Fillable
 from .options import Existing
-from .overflow import Conversion
 from .placement import Want
 from .slot import Slot
 

@@ -9,6 +9,7 @@ from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.node import KEYS, TENSORS, Node
+from .._file.overflow import Conversion
 from .._file.renaming import Renaming
 from .._file.selection import Selection
 from .agenda import MatchPhase
@@ -16,7 +17,6 @@ from .capabilities import Assigns
 from .findings import Finding, Lost, describe, mismatch
 from .kind import Kind, link_names
 from .leaf import Fillable, Leaf, Trainable
-from .overflow import Conversion
 from .plan import NO_WANTS, Attributes, Converter, Fill, Load, Wants
 from .registry import is_unit
 from .site import Site

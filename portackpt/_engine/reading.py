@@ -8,10 +8,10 @@ from typing import Any
 
 from .. import _core
 from .._file.node import Node, malformed
+from .._file.overflow import Conversion, can_overflow, refuse_overflow
 from . import refusals, registry
 from .kind import Role
 from .leaf import CPU, META, Leaf, Spec
-from .overflow import Conversion, can_overflow, refuse_overflow
 from .placement import Want
 from .survey import Survey
 

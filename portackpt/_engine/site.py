@@ -92,17 +92,5 @@ class Site(NamedTuple):
             is_given = self.is_given and kind.is_transparent(self.obj)
             held_as = kind.held_as(self.obj, key, held_as)
         is_item = kind.is_container and (self.is_item or kind.sequence or not is_given)
-        return Site(
-            obj,
-            path,
-            slot,
-            entry,
-            above,
-            is_given,
-            self.as_attribute,
-            self.beside,
-            is_value,
-            last_resort,
-            held_as,
-            is_item,
-        )
+        holding = self.as_attribute, self.beside, is_value, last_resort, held_as, is_item
+        return Site(obj, path, slot, entry, above, is_given, *holding)

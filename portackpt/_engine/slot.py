@@ -1,13 +1,14 @@
-"""Places in the target in which something else can be put."""
+"""Places in the target: putting something else there, and keeping it there through load code."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from .kind import Kind
+from .kind import Kind, Parts
 from .registry import kind_of
+from .walk import walk
 
 
 class Slot:
@@ -72,3 +73,40 @@ _CONTENTS = _Contents()
 def contents_of(obj: Any) -> Slot:
     """Putting a value there gives `obj`, whose kind `Assigns`, that value's contents."""
     return Slot(_CONTENTS, None, obj)
+
+
+def keep(slots: Iterable[Slot], restored: Container[int]) -> Callable[[], None]:
+    """Returns what puts back the values of the slots that hold one of the `restored` ids.
+
+    Load code needs the restored attributes, but may also reset them.
+    """
+    kept = [
+        (slot, _keeper(value, set()))
+        for slot, value in ((slot, slot.get()) for slot in slots)
+        if id(value) in restored
+        or any(id(v.obj) in restored for v in walk(value, enters=lambda o: not kind_of(o).stateful))
+    ]
+
+    def put_back() -> None:
+        for slot, again in kept:
+            slot.kind.put(slot.holder, slot.key, again())
+
+    return put_back
+
+
+def _keeper(obj: Any, seen: set[int]) -> Callable[[], Any]:
+    """Returns what gives `obj`, or a container that is as `obj` is now."""
+    kind = kind_of(obj)
+    if not kind.is_container or id(obj) in seen:
+        return lambda: obj
+    seen.add(id(obj))
+    items, extras = kind.split(obj)
+    children = {key: _keeper(child, seen) for key, child in items.items()}
+
+    def again() -> Any:
+        then, now = {key: child() for key, child in children.items()}, kind.split(obj).items
+        if then.keys() == now.keys() and all(now[key] is child for key, child in then.items()):
+            return obj
+        return kind.build(type(obj), kind.blank(type(obj)), Parts(then, extras))
+
+    return again

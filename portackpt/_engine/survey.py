@@ -93,17 +93,15 @@ class Survey:
             self._dataset(node, path, role, visible)
             return
         saved_type = node.type
-        if not (
-            visible or self._state_depth or saved_type != "module" or is_rebuilt(node, self.rebuild)
-        ):
+        is_state_dict = saved_type == "module" and not is_rebuilt(node, self.rebuild)
+        if is_state_dict and not (visible or self._state_depth):
             self.budget.flatten(node, path)
         whole = node.whole if isinstance(node, Subset) else node
         kind = registry.named(whole.type)
         if node not in self.groups:
             self.groups.add(node)
-            self._count_copies(
-                node, path, kind is not None and (kind.opaque or kind.name == "partial")
-            )
+            copies_items = kind is not None and (kind.opaque or kind.name == "partial")
+            self._count_copies(node, path, copies_items)
         else:
             self.shared_groups.add(node)
             if not visible:

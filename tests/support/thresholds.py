@@ -7,7 +7,7 @@ from unittest import mock
 from portackpt._backends.numpy import arrays, views
 from portackpt._backends.torch import layout, reading
 from portackpt._engine import decode, execution
-from portackpt._file import file, ranges
+from portackpt._file import file, overflow
 
 VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test starts
 
@@ -17,7 +17,7 @@ _LEAST = [
     (layout, "_HUGE_PAGE", 0),
     # These are the sizes of pieces, which cannot be zero.
     (reading, "SLOT_SIZE", 4096),
-    (ranges, "PIECE_SIZE", 4096),
+    (overflow, "PIECE_SIZE", 4096),
     (arrays, "PIECE_SIZE", 4096),
     (views, "_COMPARED_AT_ONCE", 4096),
     (file, "_COMPARED_AT_ONCE", 4096),

@@ -15,7 +15,6 @@ from ..._engine import refusals
 from ..._engine.fitting import can_take, rejection
 from ..._engine.kind import Unstorable
 from ..._engine.leaf import CPU, META, Leaf, Memory, Spec
-from ..._engine.overflow import Conversion
 from ..._engine.placement import Want
 from ..._engine.plan import NO_WANTS, Converter, Wants
 from ..._engine.planner import Matches, Planner
@@ -24,6 +23,7 @@ from ..._errors import DeviceError
 from ..._file import dtypes
 from ..._file.file import File
 from ..._file.node import Node
+from ..._file.overflow import Conversion
 from ..._file.writer import InMemory, Streamed
 from ..numpy import arrays as numpy_arrays
 
@@ -115,9 +115,7 @@ class _Put(Converter):
 class Arrays(Leaf, Matches):
     name, library = "jax", "JAX"
     default_device = "default"
-
-    def class_of(self, obj: Any) -> type | None:
-        return None
+    names_class = False
 
     def store(self, obj: Any) -> Node:
         _check_storable(obj)

@@ -78,12 +78,10 @@ def read_aligned(file: File, nodes: list[Node]) -> dict[Node, Array]:
 
 class Scalar(Value, Encodes, Decodes):
     name = "numpy_scalar"
+    names_class = False
 
     def narrow(self, obj: Any) -> Kind:
         return self if _name_of(obj.dtype) else OTHER
-
-    def class_of(self, obj: Any) -> type | None:
-        return None
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         return Node({"type": self.name}, None, obj.dtype.name, (), obj.nbytes, obj.tobytes())
@@ -122,9 +120,8 @@ class Arrays(FindsViews, Encodes, Matches):
             data = InMemory(array.ctypes.data, array)
         else:
             data = Streamed(functools.partial(_in_c_order, array))
-        attrs = (
-            self._IN_F_ORDER if flags.f_contiguous and not flags.c_contiguous else self._IN_C_ORDER
-        )
+        is_fortran = flags.f_contiguous and not flags.c_contiguous
+        attrs = self._IN_F_ORDER if is_fortran else self._IN_C_ORDER
         return Node(attrs, None, dtype, array.shape, nbytes, data)
 
     def spec(self, array: Any) -> Spec:
@@ -184,9 +181,7 @@ class Arrays(FindsViews, Encodes, Matches):
         made = {}
         for node in (*as_stored, *specs):
             dtype = _checked_dtype(file, node, specs[node].dtype if node in specs else node.dtype)
-            made[node] = np.empty(
-                node.shape, dtype, order="F" if node.attrs.get("order") == "F" else "C"
-            )
+            made[node] = np.empty(node.shape, dtype, "F" if node.attrs.get("order") == "F" else "C")
         self.fill(file, list(made.items()))
         return made
 

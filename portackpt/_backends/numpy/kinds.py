@@ -33,9 +33,7 @@ _GENERATORS = [
         "numpy_generator",
         np.random.Generator,
         lambda generator: generator.bit_generator.state,
-        lambda generator, state: setattr(
-            generator.bit_generator, "state", checked_numpy_state(state)
-        ),
+        lambda rng, state: setattr(rng.bit_generator, "state", checked_numpy_state(state)),
         lambda state: np.random.Generator(_bits(state)),
     ),
     Generator(

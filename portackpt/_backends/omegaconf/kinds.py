@@ -72,6 +72,7 @@ class Config(
     mutable = False
     is_shared = trusted_with_package = True
     extra_types = MappingProxyType({"notes": list, "parent": (dict, list, tuple), "place": list})
+    names_class = False
 
     def __init__(self, name: str, plain: type) -> None:
         self.name, self._plain_class, self.sequence = name, plain, plain is not dict
@@ -82,17 +83,12 @@ class Config(
         is_usual = contents_of(obj) is not None and type(place_of(obj)[0]) in CONFIGS.values()
         return self if is_usual else OBJECT
 
-    def class_of(self, obj: Any) -> type | None:
-        return None
-
     def builder_for(self, node: Node) -> Kind | None:
         return OBJECT if node.type == "object" else None
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
         """The values that are objects, such as enums, or tensors under `allow_objects`."""
-        values = (
-            (keys, node._value()) for keys, node in nodes_in(obj) if contents_of(node) is None
-        )
+        values = ((keys, n._value()) for keys, n in nodes_in(obj) if contents_of(n) is None)
         return [(keys, value) for keys, value in values if type(value) not in atoms.ENCODERS]
 
     def replaced(self, obj: Any, changes: dict[Any, Any]) -> Any:

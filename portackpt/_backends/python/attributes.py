@@ -141,9 +141,8 @@ def _match_array(planner: Planner, site: Site, restore: Callable[[], None]) -> N
         entry: Any = site.entry
         name = policy.changed_setting(planner, _attribute(site))
         is_new, is_member = settings.is_vacant(site.obj), bool(planner.find(site.obj).paths)
-        is_derived = (
-            name and not (is_member or _attribute(site).is_updated) and holds_only_data(site.obj)
-        )
+        is_state = is_member or not name or _attribute(site).is_updated
+        is_derived = not is_state and holds_only_data(site.obj)
         kind = registry.kind_of(site.obj)
         is_doubtful = is_trained(kind, site.obj) and not (is_member or _is_of_a_module(site))
         if is_doubtful and isinstance(kind, PlansFills) and not kind.is_parameter(planner, site):
@@ -278,11 +277,8 @@ def _report_absent(planner: Planner, site: Site) -> None:
     has_attributes = site.above.type == "object" or site.above.link(OBJECT) is not None
     is_lacking = site.entry is None and not planner.request.keeps_attributes
     is_newer = is_lacking and has_attributes and not site.is_item and attribute.is_late
-    if (
-        is_newer
-        and attribute.name in own_attributes(attribute.holder)
-        and (stale or attribute.is_updated)
-    ):
+    is_own = is_newer and attribute.name in own_attributes(attribute.holder)
+    if is_own and (stale or attribute.is_updated):
         forget = _Forget(attribute.holder, attribute.name)
         planner.add(Load(site.path, LoadPhase.FIRST, forget, is_own_code=True))
         return

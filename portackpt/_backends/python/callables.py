@@ -61,9 +61,7 @@ class Call(Value, Surveys, HasPlainForm):
     """What a pickle would have called something for."""
 
     name = "call"
-
-    def class_of(self, obj: Any) -> type | None:
-        return None
+    names_class = False
 
     def plain_form(self, parts: Parts) -> Any:
         return dict(parts.items)

@@ -9,7 +9,6 @@ from ..._engine import registry
 from ..._engine.findings import TAKE_SHAPE, Mismatch, Missing, Unexpected, describe
 from ..._engine.leaf import META, Trainable
 from ..._engine.options import StandIn
-from ..._engine.overflow import Conversion
 from ..._engine.placement import Want
 from ..._engine.planner import Planner
 from ..._engine.site import Site
@@ -18,6 +17,7 @@ from ..._file import flattened, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, WITHHELD, Node, malformed
+from ..._file.overflow import Conversion
 from .. import state_dicts
 from . import identity_keys
 
@@ -86,13 +86,12 @@ class Comparison:
         if isinstance(current, Mapping):
             if node.type in ("module", "optimizer"):
                 return self._rejected(entry, current, path, describe_node(node), "a state dict")
-            if state_dicts.is_optimizer_state(current) and (
-                problem := self._as_optimizer(entry, current, path)
-            ):
+            is_optimizer = state_dicts.is_optimizer_state(current)
+            if is_optimizer and (problem := self._as_optimizer(entry, current, path)):
                 return self._rejected(entry, current, path, *problem)
             if self._is_flattened:
                 node = flattened.with_integer_keys(node, current)
-                if state_dicts.is_optimizer_state(current):
+                if is_optimizer:
                     node = flattened.with_positions(node, current)
                 entry = Entry(entry.file, node, entry.path, None, entry.selection)
             return self._mapping(entry, current, path, needs_keys)
@@ -139,9 +138,7 @@ class Comparison:
         planner, node = self._planner, entry.stored
         children = dict(node.children or {})
         own = dict(zip(names.names_of(list(current)), current.items(), strict=True))
-        by_identity = [
-            (name, key) for name, (key, _) in own.items() if identity_keys.has_identity(key)
-        ]
+        by_identity = [(n, key) for n, (key, _) in own.items() if identity_keys.has_identity(key)]
         if by_identity:
             items = [own.pop(name) for name, _ in by_identity]
             labels = identity_keys.pair(planner, entry, by_identity, path)
@@ -151,11 +148,8 @@ class Comparison:
         if is_fixed and not self._is_flattened:
             common = [name for name, _ in node.items() if name in own]
             self.is_reordered |= common != [name for name in own if name in children]
-        is_closed = (
-            is_fixed
-            and own.keys() != dict(node.items()).keys()
-            and not self._may_upgrade(entry, current)
-        )
+        has_other_keys = is_fixed and own.keys() != dict(node.items()).keys()
+        is_closed = has_other_keys and not self._may_upgrade(entry, current)
         for name, (key, value) in own.items():
             here = paths.join(path, name)
             if child := entry.link(name):
@@ -203,9 +197,8 @@ class Comparison:
         stored, state = entry.link("param_groups"), entry.stored.get("state")
         if stored is None or not isinstance(current["param_groups"], list):
             return None
-        lists = [
-            group.link("params") for _, group in Entry(entry.file, stored.node, stored.path).links()
-        ]
+        groups = Entry(entry.file, stored.node, stored.path).links()
+        lists = [group.link("params") for _, group in groups]
         saved = [len(self._planner.read(each)) if each else 0 for each in lists]
         own = [len(group.get("params", ())) for group in current["param_groups"]]
         if saved != own:

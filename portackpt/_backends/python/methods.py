@@ -12,6 +12,7 @@ from ..._engine.trust import Trust
 from .bytecode import ANY, ARGUMENT, CALL, COMPUTED, Write, names_in, writes_of
 
 _CONSTRUCTORS = frozenset({"__init__", "__post_init__"})
+_SETTING_ANY = {"setattr", "__setattr__", "__dict__", "vars"}
 # A library's backend adds its own to the methods that load, and to those that only carry values.
 LOAD_CODE = {"load_state_dict"}
 PLUMBING = {"__setstate__", "__setattr__", "__deepcopy__", "__copy__"}
@@ -113,9 +114,7 @@ class Methods:
         return found
 
     def _direct_writes(self, name: str) -> list[tuple[Method, Write]]:
-        uses = (
-            {"setattr", "__setattr__", "__dict__", "vars"} if name == ANY else {name.rstrip(CALL)}
-        )
+        uses = _SETTING_ANY if name == ANY else {name.rstrip(CALL)}
         return [
             (method, write)
             for method in self._methods

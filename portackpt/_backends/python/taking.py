@@ -75,7 +75,7 @@ def take(planner: Planner, site: Site) -> None:
     is_open = kind.is_container and site.may_change(kind)
     if is_open and isinstance(kind, Assigns) and kind.can_assign(site.obj, entry):
         site = site._replace(slot=contents_of(site.obj))
-    want = Want(beside=site.beside, path=site.path)
+    want = Want(beside=site.beside, path=site.path, is_fallback=True)
     planner.replace(site, None, dict.fromkeys(paths.datasets(entry.stored), want))
     # A setting may name code, such as a kernel to download.
     holder = site.held_as.holder if site.held_as and planner.request.takes_attributes else None

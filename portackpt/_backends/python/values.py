@@ -32,6 +32,8 @@ class Plain(Atom):
 class Struct(Value, Assigns):
     """A value that is rebuilt from named fields. One that `is_shared` keeps its identity."""
 
+    names_class = False
+
     def __init__(
         self,
         name: str,
@@ -44,9 +46,6 @@ class Struct(Value, Assigns):
     ) -> None:
         self.name, self.base, self._fields, self._make = name, base, fields, make
         self.item_types, self.is_shared = types or {}, is_shared
-
-    def class_of(self, obj: Any) -> type | None:
-        return None
 
     def split(self, obj: Any) -> Parts:
         return Parts(self._fields(obj), {})

@@ -21,9 +21,8 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether it is nothing but strided values on some device."""
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return False
-    return not torch_private.intercepts_operations(type(tensor)) or torch_private.is_device_backend(
-        tensor
-    )
+    is_stand_in = torch_private.intercepts_operations(type(tensor))
+    return not is_stand_in or torch_private.is_device_backend(tensor)
 
 
 def is_freed(tensor: torch.Tensor) -> bool:

@@ -100,11 +100,8 @@ def plan(planner: Planner, fill: Fill) -> Fill:
     attrs = (entry.record or node).attrs
     saved, is_parameter = bool(attrs.get("requires_grad")), attrs.get("parameter")
     # A state dict in the target has no say in what is trained.
-    if (
-        tensor.is_leaf
-        and saved != tensor.requires_grad
-        and (isinstance(tensor, nn.Parameter) if is_parameter else saved)
-    ):
+    has_a_say = isinstance(tensor, nn.Parameter) if is_parameter else saved
+    if tensor.is_leaf and saved != tensor.requires_grad and has_a_say:
         where = paths.join(fill.path, "requires_grad")
         planner.report(Difference(where, saved, tensor.requires_grad))
     if not node.is_tensor:
@@ -215,9 +212,8 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
     indices = list(places)
     for run in overlapping_runs(list(places.values())):
         distinct = firsts(sorted(indices[position] for position in run), layout.view_key)
-        distinct = sorted(
-            (i for i in distinct if fills[i].entry.stored.is_dense), key=places.__getitem__
-        )
+        dense = (index for index in distinct if fills[index].entry.stored.is_dense)
+        distinct = sorted(dense, key=places.__getitem__)
         overlapping = [(fills[index], places[index][1]) for index in distinct]
         if overlapping[1:] and not _overlap_as_saved(overlapping):
             _try_out(planner, overlapping, max(places[index][2] for index in distinct))
@@ -257,14 +253,11 @@ def _overlap_as_saved(overlapping: list[tuple[Fill, int]]) -> bool:
     for fill, begin in overlapping:
         node, spec = fill.entry.stored, layout.spec_of(fill.array)
         attrs = node.attrs
-        if "storage" not in attrs or (spec.dtype, spec.strides) != (
-            node.dtype,
-            attrs.get("strides"),
-        ):
+        is_alike = (spec.dtype, spec.strides) == (node.dtype, attrs.get("strides"))
+        if "storage" not in attrs or not is_alike:
             return False
-        origins.add(
-            (attrs["storage"], begin - attrs.get("storage_offset", 0) * fill.array.itemsize)
-        )
+        offset = attrs.get("storage_offset", 0) * fill.array.itemsize
+        origins.add((attrs["storage"], begin - offset))
     return len(origins) == 1
 
 

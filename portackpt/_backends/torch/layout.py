@@ -53,12 +53,8 @@ def place_of(tensor: torch.Tensor) -> Place:
 
 def view_key(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are the same values in the same memory."""
-    if (
-        tensor.layout != torch.strided
-        or tensor.is_quantized
-        or tensor.is_meta
-        or not tensor.numel()
-    ):
+    is_plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    if not (is_plain and tensor.numel()):
         return (id(tensor),)
     flags = tensor.is_conj(), tensor.is_neg()
     return place_of(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride(), flags

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,29 +18,31 @@ from ..._printable import listed
 from . import copies, identity, torch_private
 
 
-class Mover:
+def prepare_move(
+    tree: Any, placement: Placement, decided: Mapping[int, str] | None
+) -> Callable[[], Any]:
+    mover = _Mover(tree, placement, decided)
+    where = mover.destinations()
+    # What the tree's own history holds will be free once that is dropped.
+    held = torch_private.held_by(each.array for each in _tensors(where))
+    _refuse_held(where, [each for each in mover.kept(where) if id(each.array) not in held])
+    return mover.run
+
+
+class _Mover:
     """With `decided` (see Destinations), every tensor keeps its identity, not only parameters."""
 
-    def __init__(
-        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None = None
-    ) -> None:
+    def __init__(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> None:
         self._tree, self._placement, self._decided = tree, placement, decided
 
-    def _destinations(self) -> Destinations:
+    def destinations(self) -> Destinations:
         return Destinations(self._tree, self._placement, self._decided)
-
-    def check(self) -> None:
-        """Raises if the move cannot be made, and changes nothing."""
-        where = self._destinations()
-        # What the tree's own history holds will be free once that is dropped.
-        held = torch_private.held_by(each.array for each in _tensors(where))
-        self._refuse_held(where, [each for each in self._kept(where) if id(each.array) not in held])
 
     def run(self) -> Any:
         self._drop_history()
-        where = self._destinations()
-        kept = {id(each.array): each for each in self._kept(where)}
-        self._refuse_held(where, list(kept.values()))
+        where = self.destinations()
+        kept = {id(each.array): each for each in self.kept(where)}
+        _refuse_held(where, list(kept.values()))
         moving = [each for each in _tensors(where) if each.device != each.origin]
         # Everything is copied before anything changes, in case a device runs out of memory.
         copied = copies.duplicate([(each.array, each.device) for each in moving])
@@ -61,7 +63,7 @@ class Mover:
         return self._tree
 
     def _drop_history(self) -> None:
-        where = self._destinations()
+        where = self.destinations()
         tensors = [each.array for each in _tensors(where)]
         members = {id(tensor) for tensor in tensors}
         replacements = {}
@@ -79,7 +81,7 @@ class Mover:
         tables = [table for _, table in where.side_attributes]
         self._tree = substitute([self._tree, tables], replacements)[0]
 
-    def _kept(self, where: Destinations) -> list[Destination]:
+    def kept(self, where: Destinations) -> list[Destination]:
         """The tensors that move and must stay the same objects."""
         bound = {
             id(parameter)
@@ -101,32 +103,33 @@ class Mover:
             )
         ]
 
-    def _refuse_held(self, where: Destinations, kept: list[Destination]) -> None:
-        rnns = _rnns(where)
-        scripts = [v.obj for v in where.stateful if isinstance(v.obj, torch.jit.ScriptModule)]
-        scripted = {id(t) for module in scripts for t in (*module.parameters(), *module.buffers())}
 
-        def is_stuck(tensor: torch.Tensor, device: str) -> bool:
-            if nn.parameter.is_lazy(tensor):
-                return False
-            if torch_private.can_assign(tensor, device):
-                is_trained = tensor.requires_grad and id(tensor) not in scripted
-                return is_trained and torch_private.is_held(tensor)
-            return torch_private.is_held(tensor) or torch_private.has_foreign_weak_references(
-                tensor, rnns
-            )
+def _refuse_held(where: Destinations, kept: list[Destination]) -> None:
+    rnns = _rnns(where)
+    scripts = [v.obj for v in where.stateful if isinstance(v.obj, torch.jit.ScriptModule)]
+    scripted = {id(t) for module in scripts for t in (*module.parameters(), *module.buffers())}
 
-        stuck = [each for each in kept if is_stuck(each.array, each.device)]
-        if stuck:
-            gc.collect()  # a graph that nobody can reach any more holds nothing
-            stuck = [each for each in stuck if is_stuck(each.array, each.device)]
-        if stuck:
-            names = listed([paths.shown(each.path) for each in stuck], 1)
-            raise DeviceError(
-                f"cannot move {names} to {stuck[0].device}: an autograd graph, a view or a weak "
-                "reference outside the tree still holds it",
-                "call backward() or delete the outputs that were computed from it, or use clone",
-            )
+    def is_stuck(tensor: torch.Tensor, device: str) -> bool:
+        if nn.parameter.is_lazy(tensor):
+            return False
+        if torch_private.can_assign(tensor, device):
+            is_trained = tensor.requires_grad and id(tensor) not in scripted
+            return is_trained and torch_private.is_held(tensor)
+        return torch_private.is_held(tensor) or torch_private.has_foreign_weak_references(
+            tensor, rnns
+        )
+
+    stuck = [each for each in kept if is_stuck(each.array, each.device)]
+    if stuck:
+        gc.collect()  # a graph that nobody can reach any more holds nothing
+        stuck = [each for each in stuck if is_stuck(each.array, each.device)]
+    if stuck:
+        names = listed([paths.shown(each.path) for each in stuck], 1)
+        raise DeviceError(
+            f"cannot move {names} to {stuck[0].device}: an autograd graph, a view or a weak "
+            "reference outside the tree still holds it",
+            "call backward() or delete the outputs that were computed from it, or use clone",
+        )
 
 
 def _rnns(where: Destinations) -> list[nn.RNNBase]:

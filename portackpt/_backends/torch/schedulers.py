@@ -21,15 +21,8 @@ from ..state_dicts import Models
 CLASSES = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 _WITH_SCHEDULES = (lr_scheduler.LambdaLR, lr_scheduler.MultiplicativeLR, lr_scheduler.CyclicLR)
 # The lists in a scheduler's state that have one entry for each parameter group.
-_PER_GROUP = (
-    "base_lrs",
-    "_last_lr",
-    "min_lrs",
-    "max_lrs",
-    "lr_lambdas",
-    "base_momentums",
-    "max_momentums",
-)
+_RATES = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas")
+_PER_GROUP = (*_RATES, "base_momentums", "max_momentums")
 
 
 class Scheduler(Stateful):
@@ -105,13 +98,9 @@ def _regroup(saved: Any, current: Any, sources: list[int | None]) -> None:
     if not isinstance(saved, dict) or not isinstance(current, dict):
         return
     for name in _PER_GROUP:
-        theirs, own = saved.get(name), current.get(name)
-        if (
-            isinstance(theirs, list)
-            and isinstance(own, list)
-            and theirs is not own
-            and len(own) == len(sources)
-        ):
+        theirs, own = saved.get(name, ()), current.get(name, ())
+        are_lists = isinstance(theirs, list) and isinstance(own, list) and theirs is not own
+        if are_lists and len(own) == len(sources):
             saved[name] = [
                 own[index] if source is None or source >= len(theirs) else theirs[source]
                 for index, source in enumerate(sources)

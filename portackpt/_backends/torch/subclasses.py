@@ -24,14 +24,10 @@ from . import dtypes, identity, layout, torch_private
 def is_flattened(tensor: torch.Tensor) -> bool:
     """Whether it goes by the protocol. One that has memory of its own is stored as that."""
     cls = type(tensor)
-    return (
-        hasattr(cls, "__tensor_flatten__")
-        and torch_private.intercepts_operations(cls)
-        and cls not in registry.REGISTERED
-        and not (
-            tensor.is_nested or torch_private.is_sharded(tensor) or torch_private.is_fake(tensor)
-        )
-    )
+    if not hasattr(cls, "__tensor_flatten__") or cls in registry.REGISTERED:
+        return False
+    is_other = tensor.is_nested or torch_private.is_sharded(tensor) or torch_private.is_fake(tensor)
+    return torch_private.intercepts_operations(cls) and not is_other
 
 
 def is_subclass(tensor: torch.Tensor) -> bool:

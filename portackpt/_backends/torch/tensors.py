@@ -17,7 +17,6 @@ from ..._engine.destinations import Moves
 from ..._engine.encode import Encoder, Encodes, SavePhase, is_record
 from ..._engine.kind import Parts, Role, Unstorable
 from ..._engine.leaf import CPU, META, HasDevices, Memory, Spec
-from ..._engine.placement import Placement
 from ..._engine.plan import Action, Converter, Fill, Load, LoadPhase
 from ..._engine.planner import Planner, PlansFills
 from ..._engine.site import Site
@@ -73,6 +72,7 @@ class Tensors(
     check_target = staticmethod(filling.check_target)
     distinct_fills = staticmethod(filling.without_conflicts)
     resize = staticmethod(filling.resize)
+    prepare_move = staticmethod(moving.prepare_move)
     duplicate = staticmethod(copies.duplicate)
 
     def class_of(self, obj: Any) -> type | None:
@@ -236,9 +236,8 @@ class Tensors(
             saved = {"state": Entry(entry.file, state, entry.path, entry.record.record(STATE))}
             planner.add(Load(site.path, LoadPhase.STATEFUL, _SetState(tensor), saved))
         elif saved := entry.attributes():
-            own = (
-                objects.own_attributes(tensor) if identity.class_of(tensor) is type(tensor) else {}
-            )
+            is_own = identity.class_of(tensor) is type(tensor)
+            own = objects.own_attributes(tensor) if is_own else {}
             attributes.match_all(planner, objects.OBJECT, site._replace(beside=tensor), own, saved)
 
     def plan_fill(self, planner: Planner, fill: Fill) -> Fill:
@@ -273,14 +272,6 @@ class Tensors(
     def storage_of_size(self, nbytes: int) -> Any:
         """Its pages are never touched."""
         return torch.empty(nbytes, dtype=torch.uint8, device=CPU).untyped_storage()
-
-    def check_move(
-        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None
-    ) -> None:
-        moving.Mover(tree, placement, decided).check()
-
-    def move(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> Any:
-        return moving.Mover(tree, placement, decided).run()
 
 
 class _RequireGrad(Converter):

@@ -1,4 +1,4 @@
-"""The file that a new one is going to refer to."""
+"""The file that a new one is going to refer to, and how the new one says so."""
 
 from __future__ import annotations
 
@@ -8,9 +8,35 @@ from ... import _core
 from ..._errors import Error, FormatError
 from ..._storage import streams
 from ..collector import collector_paused
-from ..node import Node
+from ..node import REQUIRED_FEATURES, Node
 from ..storage import BaseStorage
-from . import references
+
+FEATURE = "base"
+
+
+def put_pin(root: Node, name: str, digest: str) -> None:
+    """Say in the root which file the base is."""
+    features = " ".join(sorted({*root.attrs.get(REQUIRED_FEATURES, "").split(), FEATURE}))
+    pin = {REQUIRED_FEATURES: features, "base_name": name, "base_sha256": digest}
+    root.attrs = {**root.attrs, **pin}
+
+
+def can_be_referred_to(node: Node) -> bool:
+    """For a node that was read: whether it is a tensor or an array that has checksums."""
+    return node.children is None and node.data is None and is_plain_array(node)
+
+
+def is_plain_array(node: Node) -> bool:
+    return node.attrs.get("type", "ndarray") == "ndarray" and node.dtype in _core.DTYPES
+
+
+def make_reference(dataset: Node, path: str) -> None:
+    """Turn a dataset that is yet to be written into the group that stands for it."""
+    own = {"type": "in_base", "dtype": dataset.dtype, "shape": dataset.shape, "path": path}
+    if "type" in dataset.attrs:
+        own["dataset_type"] = dataset.attrs["type"]
+    dataset.attrs, dataset.children, dataset.data = {**dataset.attrs, **own}, {}, None
+    dataset.nbytes = 0
 
 
 class OpenBase:
@@ -31,7 +57,7 @@ def base_at(earlier: streams.FileLike) -> OpenBase:
     name = streams.name_of(earlier)
     try:
         file = _core.SealedFile(source := streams.open_source(earlier))
-        if file.features != {references.FEATURE}:
+        if file.features != {FEATURE}:
             _core.Reader(file)  # refuses an index of shards
             return OpenBase(earlier, source, file)
         file = file.find_base(storage := BaseStorage(earlier, earlier))

@@ -15,8 +15,8 @@ from ..._storage.folders import places_of
 from .. import paths, places
 from ..collector import collector_paused
 from ..node import METADATA, Node, datasets_under
-from . import comparing, references
-from .base import OpenBase, base_at
+from . import comparing
+from .base import OpenBase, base_at, can_be_referred_to, is_plain_array, make_reference, put_pin
 
 # A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.
 LARGEST_COPIED = 4096
@@ -86,9 +86,9 @@ def _refer(
     # A manager deletes only after its own save, and a kill is to leave nothing that holds it up.
     if homes and earlier.least_share is None:
         stack.enter_context(bases.reserved(homes[0][0], digest))
-    references.put_pin(root, claim() if claim else name, digest)
+    put_pin(root, claim() if claim else name, digest)
     for node, path in unchanged.items():
-        references.make_reference(node, path)
+        make_reference(node, path)
     return claim
 
 
@@ -108,7 +108,7 @@ def _unchanged(root: Node, base: OpenBase, digest: str, earlier: Earlier) -> dic
     least = max(1, (earlier.least_share or 0) * _size(datasets))
     described = set(datasets_under(root.get(METADATA) or Node({})))  # readable without the base
     large = [n for n in datasets if n.nbytes > LARGEST_COPIED and n not in described]
-    large = list(filter(references.is_plain_array, large))
+    large = list(filter(is_plain_array, large))
     if not (candidates := _candidates(large, base, least)):
         return {}
     path_of = _paths(base.nodes[-1])
@@ -145,7 +145,7 @@ def _candidates(nodes: list[Node], base: OpenBase, least: float) -> dict[Node, N
     block_size, possible = base.file.block_size(), _size(nodes)
     known: defaultdict[object, dict[bytes, list[Node]]] = defaultdict(dict)
     for each in base.nodes:
-        if each.nbytes > LARGEST_COPIED and references.can_be_referred_to(each):
+        if each.nbytes > LARGEST_COPIED and can_be_referred_to(each):
             sums = base.file.checksums(each.id)
             known[each.dtype, each.shape, sums[:4]].setdefault(sums, []).append(each)
     found: dict[Node, Node] = {}

@@ -23,11 +23,10 @@ from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.native import read_index
 from ..._file.node import Node
-from ..._file.sharded import nesting
-from ..._file.sharded.directory import PLANNER_DATA, TABLE
 from ..._formats.recognition import reader_for
 from ..._storage import streams
 from ..._storage.folders import folder_at
+from .layout import PLANNER_DATA, TABLE, steps_of
 
 
 class Opened:
@@ -85,7 +84,7 @@ class Opened:
             entry = Entry(self.file, stored, f"{TABLE}/{PLANNER_DATA}", table.record(PLANNER_DATA))
             [planner_data] = self._decoded([entry])
         else:
-            planner_data = {key: nesting.steps_of(root, path) for key, path in self._paths.items()}
+            planner_data = {key: steps_of(root, path) for key, path in self._paths.items()}
         origin = described.StorageMeta(checkpoint_id=self.file.name, save_id=self.save_id)
         return described.Metadata(entries, planner_data, storage_meta=origin)
 

@@ -16,12 +16,12 @@ from ... import _core
 from ..._backends.torch import torch_private
 from ..._errors import CorruptError, Error, FormatError, UnsupportedError, naming, warn
 from ..._file.collector import collector_paused
-from ..._file.sharded.directory import FEATURE, INDEX, absent, is_location
 from ..._file.writer import write_tree
 from ..._printable import listed
 from ..._storage import streams
 from ..._storage.folders import folder_at
 from .kept_copy import KeptCopy
+from .layout import FEATURE, INDEX, absent, is_location
 from .write_index import IndexDraft
 from .write_shard import write_shard
 

@@ -17,8 +17,7 @@ from ..._engine.encode import Encoder, SavePhase
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.node import REQUIRED_FEATURES, Node
-from ..._file.sharded import nesting
-from ..._file.sharded.directory import FEATURE, PLANNER_DATA, TABLE, Point
+from .layout import FEATURE, PLANNER_DATA, TABLE, Point, Steps, name_of, steps_by_key
 from .write_shard import Chunk, PickledValue
 
 
@@ -43,10 +42,10 @@ class IndexDraft:
 
     def _fill(self, metadata: Metadata) -> None:
         encoder, entries = self._encoder, metadata.state_dict_metadata
-        steps = nesting.steps_by_key(entries, metadata.planner_data)
+        steps = steps_by_key(entries, metadata.planner_data)
         homes = []
         for key, way in steps.items():
-            *above, name = spelled = list(map(nesting.name_of, way))
+            *above, name = spelled = list(map(name_of, way))
             homes.append(path := "/".join(spelled))
             group, entry = self._group(above, way[1:]), entries[key]
             if key in self._values:
@@ -67,7 +66,7 @@ class IndexDraft:
         encoder.agenda.drop(SavePhase.OPTIMIZERS)  # their parameters have no paths here
         encoder.finish(self.root)
 
-    def _group(self, way: list[str], following: nesting.Steps) -> Node:
+    def _group(self, way: list[str], following: Steps) -> Node:
         group: Any = self.root
         for name, step in zip(way, following, strict=True):
             if name not in group.children:

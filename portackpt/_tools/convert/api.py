@@ -87,10 +87,10 @@ def _write_file(
 ) -> None:
     with output.replacing(destination) as out:
         if target == "torch":
-            from ..._backends.torch.files import writer
+            from ..._backends.torch import files
 
             flat.note_torch_losses(top, notes)
-            writer.write(top, reader, out, is_old=old_format)
+            files.write(top, reader, out, is_old=old_format)
         else:
             (npz if target == "npz" else safetensors_files).write(top, reader, out, notes)
         reader.check_unread()

@@ -149,3 +149,20 @@ def test_one_saved_tensor_for_two_attributes_goes_where_the_first_is(file, accel
     portackpt.restore(target, file)
     assert target.first is target.second
     assert_same(target.first, saved.first)
+
+
+class Logging(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.best, self.last = None, torch.zeros(3)
+
+    def step(self):
+        self.best = self.last = self.last + 1
+
+
+def test_an_attribute_keeps_its_device_though_a_new_one_shares_its_tensor(file, accelerator):
+    (saved := Logging()).step()
+    portackpt.save(saved, file)
+    portackpt.restore(target := Logging().to(accelerator), file)
+    assert target.best is target.last
+    assert_same(target.last, torch.ones(3))

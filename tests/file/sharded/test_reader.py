@@ -3,8 +3,8 @@
 import io
 import math
 import os
-import shutil
 import re
+import shutil
 
 import fsspec
 import h5py

@@ -28,14 +28,8 @@ from . import structure
 
 _AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
 # These describe the process, or follow from the module's members.
-_BOOKKEEPING = frozenset(
-    {
-        "_is_hf_initialized",
-        "_size",
-        torch_private.FLAT_WEIGHTS,
-        torch_private.FLAT_WEIGHT_REFERENCES,
-    }
-)
+_OF_AN_RNN = (torch_private.FLAT_WEIGHTS, torch_private.FLAT_WEIGHT_REFERENCES)
+_BOOKKEEPING = frozenset({"_is_hf_initialized", "_size", *_OF_AN_RNN})
 
 
 def match(

@@ -43,13 +43,8 @@ class Module(
     """Its items are everything that `getattr` reaches; its extras say which is which."""
 
     trusted_with_package = True
-    extra_types = MappingProxyType(
-        {
-            **dict.fromkeys((*_MEMBERS, "non_persistent"), list),
-            "hooks": dict,
-            "parametrized": bool,
-        }
-    )
+    _LISTS = dict.fromkeys((*_MEMBERS, "non_persistent"), list)
+    extra_types = MappingProxyType({**_LISTS, "hooks": dict, "parametrized": bool})
 
     def unwrap(self, obj: Any) -> Any:
         return unwrap(obj)

@@ -43,8 +43,7 @@ from .. import dtypes, filling, torch_private
 from ..identity import PLAIN_CLASSES
 from ..tensors import TENSOR
 from . import attributes, order, rehearsal, structure
-from .load_code import EXTRA_STATE, LoadCode
-from .loading import RunLoadCode
+from .load_code import EXTRA_STATE, LoadCode, RunLoadCode
 from .rehearsal import Outcome, Placeholder
 from .saved_keys import SavedKeys
 
@@ -289,8 +288,8 @@ class _ModuleMatch:
             return False
         path, beside = self._path_of(key), next(iter(self._tensors.values()), None)
         site = Site(None, path, Slot(self._kind, name, module), entry, entry, False)
-        wants = dict.fromkeys(paths.datasets(entry.node), Want(beside=beside, path=path))
-        self._planner.replace(site, None, wants)
+        want = Want(beside=beside, path=path, is_fallback=True)
+        self._planner.replace(site, None, dict.fromkeys(paths.datasets(entry.node), want))
         return True
 
     def _reject(self, key: str, saved: str | None, value: Any) -> str:

@@ -50,12 +50,8 @@ class SavedKeys:
                 self.references.append(child)
                 child = child.resolved()
             nests = child.type == "module" or (child.type in _NESTING and bool(child.children))
-            if (
-                nests
-                and not child.is_attribute
-                and key not in self._expected
-                and step != "_extra_state"
-            ):
+            is_value = child.is_attribute or key in self._expected or step == "_extra_state"
+            if nests and not is_value:
                 below = children.get(step)
                 self._add(child, None if below is None else structure.unwrap(below), f"{key}.")
             elif not child.is_attribute or key in self._expected:

@@ -44,9 +44,7 @@ def check_module(cls: type, parts: Parts) -> None:
 def _names_its_weights(items: dict[Any, Any]) -> bool:
     """Otherwise torch makes up names for as many layers as the file says."""
     by_layer = (
-        value
-        for name, value in items.items()
-        if name in (torch_private.WEIGHT_NAMES_BY_LAYER, "all_weights")
+        items[n] for n in (torch_private.WEIGHT_NAMES_BY_LAYER, "all_weights") if n in items
     )
     return (
         is_list_of(items.get(torch_private.FLAT_WEIGHT_NAMES), str)

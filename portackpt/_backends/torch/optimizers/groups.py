@@ -120,17 +120,13 @@ class GroupMatch:
 
 
 def merged_options(
-    own: GroupOptions,
-    saved: GroupOptions,
-    filled: Container[int],
-    made: dict[int, Any],
+    own: GroupOptions, saved: GroupOptions, filled: Container[int], made: dict[int, Any]
 ) -> GroupOptions:
     """An option that is a tensor stays one. `made` has those of other groups, by saved value."""
     new = {}
     for name, value in saved.items():
-        if not (
-            isinstance(own.get(name), torch.Tensor) and isinstance(value, (torch.Tensor, float))
-        ):
+        is_number = isinstance(value, (torch.Tensor, float))
+        if not (is_number and isinstance(own.get(name), torch.Tensor)):
             new[name] = value
         elif id(own[name]) in filled:
             continue  # the caller has it in the tree too

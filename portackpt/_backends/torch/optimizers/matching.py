@@ -20,7 +20,6 @@ from ...._engine.findings import (
 )
 from ...._engine.kind import Kind
 from ...._engine.leaf import CPU
-from ...._engine.overflow import Conversion
 from ...._engine.placement import COUNTERS, Want
 from ...._engine.plan import Load, LoadPhase
 from ...._engine.planner import Planner
@@ -29,6 +28,7 @@ from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
 from ...._file.node import UNOWNED, Node, holds_arrays
+from ...._file.overflow import Conversion
 from ...python import attributes
 from ...python.methods import allow_helpers
 from ...python.objects import OBJECT, own_attributes

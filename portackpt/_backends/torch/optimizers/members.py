@@ -216,11 +216,8 @@ def misfit(
         return None
     for name, node in member.state.stored.items():
         shape = node.tensor_shape
-        if (
-            not (node.is_tensor or node.is_subclass)
-            or shape in ((), parameter.shape)
-            or name in COUNTERS
-        ):
+        is_moment = (node.is_tensor or node.is_subclass) and name not in COUNTERS
+        if not is_moment or shape in ((), parameter.shape):
             continue
         if name in _FACTORED and len(shape) == parameter.dim():
             if any(n not in (1, full) for n, full in zip(shape, parameter.shape, strict=True)):

@@ -1,14 +1,43 @@
-"""Whether a dataset's values lie within the range of another dtype."""
+"""No conversion may wrap an integer or make a finite value infinite."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from . import dtypes
+from .._errors import MismatchError
+from . import dtypes, paths
 from .file import File
 from .node import Node
 
 PIECE_SIZE = 4 << 20
+
+
+class Conversion(NamedTuple):
+    """A dataset, or a sparse tensor, whose values end up in another dtype."""
+
+    node: Node
+    dtype: str
+    path: str
+
+
+def refuse_overflow(
+    file: File, conversions: Iterable[Conversion], remedy: str = "give the target the saved dtype"
+) -> set[Node]:
+    """Returns the datasets that it had to read, which verifies them."""
+    read = set()
+    for node, dtype, path in {each[:2]: each for each in conversions}.values():
+        node = (node.get("values") or node) if node.type == "sparse" else node
+        if node.children is None and can_overflow(node.dtype, dtype):
+            read.add(node)
+            if (value := _beyond(file, node, dtype)) is not None:
+                raise MismatchError(
+                    f"{paths.shown(path)} is {node.dtype} in the file and holds {value}, which "
+                    f"{dtype} cannot hold",
+                    remedy,
+                )
+    return read
 
 
 def _part(dtype: str) -> str:
@@ -27,6 +56,7 @@ def _limits(dtype: str) -> tuple[float, float] | None:
     return int(ml_dtypes.iinfo(known).min), int(ml_dtypes.iinfo(known).max)
 
 
+@functools.cache
 def can_overflow(saved: str, own: str) -> bool:
     if saved == own:
         return False
@@ -34,7 +64,7 @@ def can_overflow(saved: str, own: str) -> bool:
     return bool(theirs and ours and (theirs[0] < ours[0] or theirs[1] > ours[1]))
 
 
-def beyond(file: File, node: Node, dtype: str) -> float | None:
+def _beyond(file: File, node: Node, dtype: str) -> float | None:
     """A finite value of the dataset that is out of the dtype's range, if there is one."""
     import numpy as np
 

@@ -1,1 +1,0 @@
-"""Writes the files of `torch.save`, a piece at a time."""

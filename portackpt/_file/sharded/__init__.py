@@ -1,1 +1,0 @@
-"""Checkpoints that are a directory of shards and an index (spec/sharded.md)."""
