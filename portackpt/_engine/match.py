@@ -87,18 +87,20 @@ class _Matcher:
         if isinstance(kind, Unwraps):
             site = site._replace(obj=kind.unwrap(site.obj))
         entry, is_whole = site.entry, site.as_attribute or isinstance(kind, Leaf) or kind.stateful
-        if entry and is_whole and entry.type == "reference":
+        attrs = entry.node.attrs if entry and entry.node else {}
+        if entry and is_whole and attrs.get("type") == "reference":
             self._coverage.mark_matched(entry)
             site = site._replace(entry=entry.resolved())
-        is_secret = entry and entry.node and WITHHELD in entry.node.attrs
-        if self.request.excludes(site.path) or (is_secret and not holds_state(site.obj)):
+        if self.request.excludes(site.path) or (WITHHELD in attrs and not holds_state(site.obj)):
             self.report(Kept(site.entry))
         elif id(site.obj) in self._above or self._is_alias(kind, site):
             self._coverage.mark_matched(site.entry)
         elif site.as_attribute:
             site.as_attribute(self, kind, site)
-        elif _was_none(site):
+        elif site.held_as and _was_none(site):
             self.replace(site)
+        elif isinstance(kind, Leaf) and not isinstance(kind, Matches):
+            self._arrays.match(kind, site)  # the usual case, without three calls on the way
         elif not kind.stateful or self._begin_stateful(kind, site):
             match_by_kind(self, kind, site)
 
