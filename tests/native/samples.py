@@ -7,8 +7,6 @@ import importlib.util
 import numpy as np
 import torch
 from native.builds import ROOT
-from support.bases import in_base
-from support.sharding import grid, save_cut
 from torch import nn
 
 import portackpt
@@ -48,6 +46,10 @@ def tree_of_everything():
 
 def in_each_layout(folder):
     """A tree, and where it is as one file, as a file with a base and as a directory of shards."""
+    # Not above, since the earlier releases import this file too and lack what these need.
+    from support.bases import in_base
+    from support.sharding import grid, save_cut
+
     tree = {"model": dict(nn.Linear(40, 50).state_dict()), "step": 7}
     plain, incremental, sharded = (folder / name for name in ("plain.h5", "later.h5", "sharded"))
     portackpt.save(tree, plain)

@@ -108,10 +108,12 @@ def test_its_cpp_examples_build_and_run(source, tmp_path, file):
 
 def test_the_c_of_its_manual_runs(source, library, tmp_path):
     [page] = source.glob("docs/**/cpp.md")
+    code, close = blocks(page, "c")[0], "portackpt_reader_close"
+    code = code if "use(" in code else code.replace(close, f"use(data, 0, 0); {close}")
     (tmp_path / "main.c").write_text(
         "#include <stdio.h>\n#include <portackpt/portackpt.h>\n"
         '#define use(data, shape, rank) printf("%g", *(const float*)data)\n'
-        f"int main(void) {{ {blocks(page, 'c')[0]} }}"
+        f"int main(void) {{ {code} }}"
     )
     # With the release's header, as a program that was built then and is linked anew.
     options = [f"-I{source}/csrc/include", f"-L{library}", "-lportackpt_c", "-omain"]
@@ -123,6 +125,10 @@ def test_the_c_of_its_manual_runs(source, library, tmp_path):
 def test_its_julia_programs_run(source, library, file):
     julia = [need_program("julia"), "--startup-file=no", "-O0", f"--project={ROOT / 'julia'}"]
     shared = {"PORTACKPT_LIBRARY": library / "libportackpt_c"}
-    assert "Test Summary" in run(*julia, source / "julia/test/runtests.jl", **shared)
+    tests = source / "julia/test/runtests.jl"
+    # Julia opens those files now, which the current tests check.
+    refusal = r'(?ms)^( *)@testset "an incremental file is refused by name".*?^\1end$'
+    tests.write_text(re.sub(refusal, "", tests.read_text()))
+    assert "Test Summary" in run(*julia, tests, **shared)
     run(*julia, source / "julia/examples/train.jl", file, 5, **shared)
     portackpt.verify(file)
