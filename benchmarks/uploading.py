@@ -27,6 +27,10 @@ from support.s3 import BUCKET, KEY, SECRET, s3_server
 
 MIB = 1 << 20
 URL = f"s3://{BUCKET}/run.h5"
+BODIES = {
+    "POST": b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>",
+    "GET": b"<ListBucketResult></ListBucketResult>",  # a save looks for files that need the old one
+}
 
 
 class Counting(http.server.BaseHTTPRequestHandler):
@@ -39,14 +43,14 @@ class Counting(http.server.BaseHTTPRequestHandler):
             got += count
         with self.server.received.get_lock():
             self.server.received.value += got
-        body = b"<Result><UploadId>1</UploadId><ETag>1</ETag></Result>" * (self.command == "POST")
-        self.send_response(200)
+        body = BODIES.get(self.command, b"")
+        self.send_response(404 if self.command == "HEAD" else 200)
         self.send_header("ETag", '"1"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
-    do_PUT = do_POST = answer
+    do_PUT = do_POST = do_GET = do_HEAD = answer
 
     def log_message(self, *arguments):
         pass
