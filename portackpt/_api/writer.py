@@ -33,9 +33,10 @@ class Writer:
         place = streams.locate(f)
         if not (_can_go_back(f) if place is None else isinstance(place, bytes)):
             raise UnsupportedError(
-                f"{self._name}: a Writer has to go back to the start of the file, which this "
+                "a Writer has to go back to the start of the file, which this "
                 "destination cannot do",
                 "write to a local file, or use `save`",
+                file=self._name,
             )
         pending.queue.wait_for(f)
         self._root = Node({}, {})

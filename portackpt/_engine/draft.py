@@ -42,7 +42,7 @@ class Draft:
         return pair
 
     def want(self, wants: Wants) -> None:
-        """For the values that the target will hold. A later wish outranks an earlier one."""
+        """For the values that the target will hold. `Want.updated` joins two for one node."""
         for node, new in wants.items():
             old = self.wants.get(node)
             self.wants[node] = new if old is None else old.updated(new)

@@ -73,7 +73,8 @@ class _Matcher:
         )
         reused, is_model = self._arrays.finish(), registry.kind_of(target).name == "module"
         for path, obj in missing.items():
-            for other in self.find(obj).entries[: self.request.excludes(path)]:
+            if self.request.excludes(path) and (entries := self.find(obj).entries):
+                other = entries[0]
                 # Under another key, the path may only lead to the same model again.
                 if is_model or other.path.partition("/")[0] == path.partition("/")[0]:
                     problem = (

@@ -173,7 +173,9 @@ def match_as_usual(planner: Planner, kind: Kind, site: Site) -> None:
         planner.assign(kind, site)
     elif entry and is_unit(entry):
         saved = describe_node(entry.node)
-        planner.report(mismatch(site, saved + " of plain values" * (saved == describe(site.obj))))
+        if saved == describe(site.obj):
+            saved += " of plain values"
+        planner.report(mismatch(site, saved))
     elif entry and _has_extras(kind, entry):
         _match_with_extras(planner, kind, site, entry)
     else:
