@@ -111,8 +111,11 @@ class Reader:
     def file_names(self) -> list[str]:
         """The names of its index and of its shards."""
 
-    def index(self) -> tuple[int, list[str], list[str], dict[int | None, list[_Box]]]:
-        """The id of `.shards`, its keys and its paths, and the chunks of each tensor by its id."""
+    def table(self) -> int:
+        """The id of its `.shards`."""
+
+    def index(self) -> tuple[list[str], list[str], dict[int | None, list[_Box]]]:
+        """The keys and the paths of `.shards`, and the chunks of each tensor by its id."""
 
     def add_box(self, dataset: int | None, start: Sequence[int], size: Sequence[int], /) -> int:
         """An id under which `read_into` reads this box as if it were a dataset."""

@@ -153,7 +153,7 @@ py::tuple index_of(const Reader& reader) {
     }
     chunks[py::int_(id)] = known->second;
   }
-  return py::make_tuple(index.table, index.keys, index.paths, chunks);
+  return py::make_tuple(index.keys, index.paths, chunks);
 }
 
 std::vector<NodeId> differing(const SealedFile& file, const std::vector<RawRequest>& raw) {
@@ -210,6 +210,7 @@ void bind_reader(py::module_& module) {
           py::arg("node_class"), py::arg("without") = "")
       .def("base", base_of)
       .def("file_names", file_names)
+      .def("table", [](const Reader& reader) { return index_in(reader).table; })
       .def("index", index_of)
       .def(
           "require_files", [](const Reader& reader) { reader.opened().require_files(); },

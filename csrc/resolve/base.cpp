@@ -45,20 +45,13 @@ std::pair<Node, std::string> read_reference(const Node& group) {
   if (dtype == nullptr || shape == nullptr || path == nullptr) {
     throw_invalid("it", "an in_base lacks a dtype, a shape or a path");
   }
-  Node node;
-  node.attributes = without(given, {"type", "dtype", "shape", "path", "first_block"});
-  const std::size_t count = node.attributes.size();
-  node.attributes = without(std::move(node.attributes), {"dataset_type"});
-  const auto* type = hdf5::find<std::string>(given, "dataset_type");
-  const bool is_ndarray = type != nullptr && *type == "ndarray";
-  if (group.dataset || !group.children.empty() || (node.attributes.size() < count && !is_ndarray) ||
+  auto attributes = dataset_attributes(given, "path");
+  if (group.dataset || !group.children.empty() || !attributes ||
       std::any_of(shape->begin(), shape->end(), [](std::int64_t size) { return size < 1; })) {
     throw_invalid("it",
                   "the in_base for " + *path + " is not an empty group that stands for an array");
   }
-  if (is_ndarray) node.attributes.insert(node.attributes.begin(), {"type", *type});
-  node.dataset = declared_dataset(*path, *dtype, *shape);
-  return {std::move(node), *path};
+  return {Node{std::move(*attributes), {}, declared_dataset(*path, *dtype, *shape)}, *path};
 }
 
 bool can_stand_for(const Node& stored, const checkpoint::Dataset& wanted) {

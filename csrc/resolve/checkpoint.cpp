@@ -107,6 +107,9 @@ Checkpoint::Checkpoint(Member file, std::unique_ptr<Storage> storage)
                 "the file needs the features base and shards together, which this library lacks",
                 "upgrade portackpt");
   }
+  if (!has_shards && file_.reader->features().count(kRanksFeature) != 0) {
+    throw_invalid("it", "it lists the feature ranks without shards");
+  }
   if (has_shards && file_.role != Member::Role::index) {
     throw Error(ErrorCode::unsupported,
                 "this is the index of a checkpoint whose tensors lie in shards",

@@ -25,7 +25,9 @@ class IndexReader {
 
   Index read() {
     const Child* table = children_.find(tree_.root(), kTable);
-    if (table == nullptr || type_of(tree_.root()) != "dict") {
+    const bool has_tree = file_.reader->features().count(kRanksFeature) != 0;
+    if (table == nullptr ||
+        (has_tree ? type_of(tree_.root()) == "sharded" : type_of(tree_.root()) != "dict")) {
       throw_invalid(kIndexName, std::string("it is not a dict with a table ") + kTable);
     }
     index_.table = table->node;
@@ -33,15 +35,13 @@ class IndexReader {
     if (!std::all_of(index_.files.begin(), index_.files.end(), is_shard_name)) {
       throw_invalid(".shards/files", "it lists something that is not a shard's name");
     }
-    index_.keys = lines("keys");
-    index_.paths = lines("paths");
-    if (index_.keys.size() != index_.paths.size()) {
-      throw_invalid(kTable, "it has not as many keys as paths");
-    }
-    for (std::size_t i = 0; i < index_.keys.size(); ++i) add(index_.keys[i], index_.paths[i]);
+    if (!has_tree) add_entries();
     for (NodeId id = 0; id < tree_.size(); ++id) {
-      if (type_of(tree_[id]) == "sharded") throw_invalid(kTable, "it leaves out a sharded tensor");
+      if (type_of(tree_[id]) != "sharded") continue;
+      if (!has_tree) throw_invalid(kTable, "it leaves out a sharded tensor");
+      add_keyed(id);
     }
+
     Node root = tree_.root();
     root.attributes = without(root.attributes, {checkpoint::kRequiredFeatures});
     root.children.erase(root.children.begin() + (table - tree_.root().children.data()));
@@ -96,6 +96,25 @@ class IndexReader {
     return found;
   }
 
+  // With the feature `ranks`, a `sharded` has its own key, and the attributes of its dataset.
+  void add_keyed(NodeId id) {
+    const hdf5::Attributes& given = tree_[id].attributes;
+    const auto* key = hdf5::find<std::string>(given, "key");
+    if (key == nullptr) throw_invalid(kIndexName, "a sharded tensor has no key");
+    auto attributes = dataset_attributes(given, "key");
+    if (!attributes) throw_invalid(*key, "it does not stand for a tensor or an array");
+    add_tensor(*key, *key, id, std::move(*attributes));
+  }
+
+  void add_entries() {
+    index_.keys = lines("keys");
+    index_.paths = lines("paths");
+    if (index_.keys.size() != index_.paths.size()) {
+      throw_invalid(kTable, "it has not as many keys as paths");
+    }
+    for (std::size_t i = 0; i < index_.keys.size(); ++i) add(index_.keys[i], index_.paths[i]);
+  }
+
   void add(const std::string& key, const std::string& path) {
     const bool is_ordinary = ("/" + path).find("/.") == std::string::npos;
     const Child* entry = is_ordinary ? children_.follow(tree_, path) : nullptr;
@@ -103,10 +122,16 @@ class IndexReader {
       throw_invalid(kTable,
                     "it lists the path " + in_quotes(path) + ", which has no node of its own");
     }
-    if (type_of(tree_[entry->node]) == "sharded") add_tensor(key, path, entry->node);
+    if (type_of(tree_[entry->node]) != "sharded") return;
+    hdf5::Attributes attributes;
+    for (const hdf5::Attribute& attribute : tree_[entry->node].attributes) {
+      if (attribute.name == "requires_grad") attributes.push_back(attribute);
+    }
+    add_tensor(key, path, entry->node, std::move(attributes));
   }
 
-  void add_tensor(const std::string& key, const std::string& path, NodeId id) {
+  void add_tensor(const std::string& key, const std::string& path, NodeId id,
+                  hdf5::Attributes attributes) {
     const Node& group = tree_[id];
     const auto* dtype = hdf5::find<std::string>(group.attributes, "dtype");
     const auto* shape = hdf5::find<std::vector<std::int64_t>>(group.attributes, "shape");
@@ -130,10 +155,7 @@ class IndexReader {
                   "use another checkpoint");
     }
     index_.tensors[id] = {key, tiling(boxes->node, whole.shape, path), numbers(shards->node, path)};
-    Node node{{}, {}, std::move(whole)};
-    for (const hdf5::Attribute& attribute : group.attributes) {
-      if (attribute.name == "requires_grad") node.attributes.push_back(attribute);
-    }
+    Node node{std::move(attributes), {}, std::move(whole)};
     tree_.replace(id, std::move(node));
   }
 

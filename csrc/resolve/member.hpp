@@ -13,6 +13,7 @@ using checkpoint::NodeId;
 
 constexpr const char* kBaseFeature = "base";
 constexpr const char* kShardsFeature = "shards";
+constexpr const char* kRanksFeature = "ranks";
 
 // Opens a file that may need any of the features that this folder implements.
 std::shared_ptr<checkpoint::Reader> open_sealed(std::unique_ptr<io::Source> source);

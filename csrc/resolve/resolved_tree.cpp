@@ -33,6 +33,18 @@ hdf5::Attributes without(hdf5::Attributes attributes,
   return attributes;
 }
 
+std::optional<hdf5::Attributes> dataset_attributes(const hdf5::Attributes& given,
+                                                   std::string_view locator) {
+  hdf5::Attributes attributes = without(given, {"type", "dtype", "shape", "first_block", locator});
+  const std::size_t count = attributes.size();
+  attributes = without(std::move(attributes), {"dataset_type"});
+  if (attributes.size() == count) return attributes;
+  const auto* type = hdf5::find<std::string>(given, "dataset_type");
+  if (type == nullptr || *type != "ndarray") return std::nullopt;
+  attributes.insert(attributes.begin(), {"type", *type});
+  return attributes;
+}
+
 checkpoint::Dataset declared_dataset(std::string_view path, const std::string& dtype,
                                      const std::vector<std::int64_t>& shape) {
   const auto known = checkpoint::dtype_named(dtype);

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -37,6 +38,11 @@ std::string_view type_of(const checkpoint::Node& node);
 
 hdf5::Attributes without(hdf5::Attributes attributes,
                          std::initializer_list<std::string_view> names);
+
+// Those of the dataset that a group stands for, given the group's. `locator` says where its bytes
+// are. Nothing unless that is a dense tensor or an ndarray.
+std::optional<hdf5::Attributes> dataset_attributes(const hdf5::Attributes& given,
+                                                   std::string_view locator);
 
 // The dataset that a group at `path` stands for. No size in `shape` is negative.
 checkpoint::Dataset declared_dataset(std::string_view path, const std::string& dtype,

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._errors import naming
 from .._file.collector import collector_paused
-from .._file.incremental.referring import Earlier, referring
+from .._file.incremental.referring import Earlier
 from .._file.snapshot import take_snapshot
-from .._file.writer import check_suffix, write_tree
+from .._file.writer import check_suffix
 from .._storage import pending, streams
 from .._storage.progress import Progress
-from .save import encode
+from .collective import Collective, ranks_for
+from .save import Output, encode
 
 
 def save_async(
@@ -27,6 +28,7 @@ def save_async(
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
+    collective: Collective = None,
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
 
@@ -37,43 +39,39 @@ def save_async(
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
     earlier = None if base is None else Earlier(_anchored(base))
-    return start_save(obj, f, metadata, exclude, fsync, progress, then=None, earlier=earlier)
+    output = Output(f, fsync, progress, earlier, ranks_for(collective, obj))
+    return start_save(obj, metadata, exclude, output)
 
 
 def start_save(
     obj: Any,
-    f: streams.FileLike,
     metadata: Mapping[str, Any] | None,
     exclude: str | Iterable[str],
-    fsync: bool,
-    progress: Progress,
-    then: Callable[[], None] | None,
-    earlier: Earlier | None = None,
+    output: Output,
     owner: object = None,
 ) -> concurrent.futures.Future[None]:
-    """`then` runs on the save's thread once the file is in place, under the same future.
-
-    The queue gives the failure of an `owner`'s save to that owner, who need not hold the future.
-    """
-    queue, name = pending.queue, streams.name_of(f)
-    check_suffix(name)
-    f = _anchored(f)
+    """The queue gives a failure to the save's `owner`, who need not hold the future."""
+    queue, name, ranks = pending.queue, streams.name_of(output.f), output.ranks
+    output = output._replace(f=_anchored(output.f))
     with queue.lock:
-        queue.wait_for_room()
-        if failure := queue.take_failure():
-            raise failure
-        with naming(name), collector_paused():
-            root = encode(obj, metadata, exclude)
-            idle, queue.idle_buffer = [] if queue.idle_buffer is None else [queue.idle_buffer], None
-            buffer = take_snapshot(root, idle)
+        with ranks.call("save_async"):  # so that all ranks start the save, or none
+            check_suffix(name)
+            queue.wait_for_room()
+            if failure := queue.take_failure():
+                raise failure
+            with naming(name), collector_paused():
+                root = encode(obj, metadata, exclude, ranks)
+                idle, queue.idle_buffer = (
+                    [] if queue.idle_buffer is None else [queue.idle_buffer],
+                    None,
+                )
+                buffer = take_snapshot(root, idle)
 
         def write() -> None:
-            with naming(name), referring(root, f, earlier) as check:
-                write_tree(root, f, fsync, progress, check)
-            if then:
-                then()
+            with ranks.background.call("save_async", name):
+                output.write(root, ranks.background)
 
-        return queue.start(write, f, buffer, earlier is not None, owner)
+        return queue.start(write, output.f, buffer, output.earlier is not None, owner)
 
 
 def _anchored(f: streams.FileLike) -> streams.FileLike:

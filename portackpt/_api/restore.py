@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, cast
 
 from .._engine.execution import Execution
 from .._engine.findings import NOTHING, Lost
@@ -14,16 +14,20 @@ from .._engine.planner import Request
 from .._engine.registry import is_unit
 from .._engine.trust import Trust, Trusted
 from .._engine.walk import walk
-from .._errors import naming
+from .._errors import MismatchError
 from .._file import paths
 from .._file.collector import collector_paused
 from .._file.entry import Entry
 from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
+from .._file.sharded.views import PerRank, views_for
 from .._formats import open_file
 from .._report import RestoreReport
 from .._storage import origins, streams
 from .._storage.progress import Progress
+from .._storage.ranks import ALONE, Ranks
+from .agreement import refuse_undecided, settle
+from .collective import Collective, place_in, ranks_for
 from .load import arrays_without_torch
 from .move import prepare_move
 from .no_match import nothing_matches
@@ -45,6 +49,7 @@ def restore(
     exclude: str | Iterable[str] = (),
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
+    collective: Collective = None,
 ) -> RestoreReport:
     """Fill objects that you built, in place, matching everything by path.
 
@@ -62,10 +67,14 @@ def restore(
     as they do a counter, and stays if it comes from the constructor's arguments, as a dropout rate
     does. Any other that differs is a mismatch. `attributes=True` takes them all, and also the saved
     shape of whatever is not a parameter. `attributes=False` keeps them all.
+
+    With `collective=True`, or a process group, every rank makes the call, and either all are
+    restored or all raise the same error. By default that is so only for a sharded target.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
-    with naming(streams.name_of(f)), collector_paused():
+    ranks = ranks_for(collective, target)
+    with ranks.call("restore", streams.name_of(f)), collector_paused():
         trust, placement = Trust(trusted, "leave it out with `select`"), Placement(device)
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
         renaming, excluded = Renaming(rename), paths.Patterns("exclude", exclude)
@@ -74,21 +83,42 @@ def restore(
             if select is not None or excluded:
                 selection = Selection(file.root, select, excluded, renaming.new_path)
             policy = attributes is True, attributes is False
-            request = Request(file, strict, *policy, selection, renaming, trust)
-            prepared = PreparedRestore(target, request, options)
+            request = Request(file, strict, *policy, selection, renaming, trust, ranks.count > 1)
+            prepared = _prepared(target, request, options, place_in(ranks))
             excluded.check_all_matched(visit.path for visit in walk(target))
-            prepared.check(is_selection=select is not None, moves=device is not None)
-            report = prepared.run(progress)
+            prepared.check(is_selection=select is not None, moves=device is not None, ranks=ranks)
+            report = prepared.run(progress, ranks)
             if select is None:
                 origins.note(f, "restored", target)
             placement.warn_of_fallback(file.name)
             return report
 
 
+def _prepared(
+    target: Any, request: Request, options: Options, place: tuple[int, int]
+) -> PreparedRestore:
+    """For the first of this rank's views of the file that has all that the target needs."""
+    outcome: Any = None
+    for view in views_for(request.file, *place):
+        request.file.root = view.root
+        try:
+            outcome = PreparedRestore(target, request, options, view.undecided)
+        except MismatchError as error:  # such as for a `rename` of what another rank saved
+            outcome = error
+        else:
+            if not outcome.lacks_paths():
+                break
+    if isinstance(outcome, MismatchError):
+        raise outcome
+    return cast(PreparedRestore, outcome)
+
+
 class PreparedRestore:
     """Make one, `check` it and `run` it. Only the last of these changes the target."""
 
-    def __init__(self, target: Any, request: Request, options: Options) -> None:
+    def __init__(
+        self, target: Any, request: Request, options: Options, undecided: Sequence[PerRank] = ()
+    ) -> None:
         self._target, self._file, self._placement = target, request.file, options.placement
         self._top = request.renaming.rearranged(Entry.top(request.file, request.selection), is_unit)
         self._ledger = Ledger(request)
@@ -96,11 +126,15 @@ class PreparedRestore:
         self.plan = make_plan(target, self._top, request, options.placement, self._ledger)
         self._execution = Execution(self.plan, request.file, options)
         self._ledger.close(self._top, self._execution.reads(), self.plan.existing.objects, target)
+        refuse_undecided(undecided, request, self.plan, self._ledger)
 
-    def check(self, *, is_selection: bool, moves: bool) -> None:
+    def lacks_paths(self) -> bool:
+        return bool(self._ledger.report.missing)
+
+    def check(self, *, is_selection: bool, moves: bool, ranks: Ranks = ALONE) -> None:
         """Raises for mismatches, for devices that cannot be used, and for what is not trusted."""
         target, placed = self._target, self.plan.meta_devices
-        if self._ledger.is_blank():
+        if settle(ranks, self._file, self._ledger):
             raise nothing_matches(self._top, target, self._ledger)
         if placed and not is_selection:
             _find_meta_arrays(target, placed, self._ledger)
@@ -110,9 +144,9 @@ class PreparedRestore:
             self._move = prepare_move(target, self._placement, placed, known)
         self._execution.check_trust()
 
-    def run(self, progress: Progress) -> RestoreReport:
+    def run(self, progress: Progress, ranks: Ranks = ALONE) -> RestoreReport:
         report = self._ledger.report
-        if missing := self._execution.run(self._move, progress):
+        if missing := self._execution.run(self._move, progress, ranks.vote):
             report.missing += missing
             report.restored = [path for path in report.restored if path not in missing]
         return report

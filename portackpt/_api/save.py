@@ -1,17 +1,21 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from .._engine.encode import Encoder
-from .._errors import UnsupportedError, naming
+from .._errors import UnsupportedError
 from .._file import paths
 from .._file.collector import collector_paused
 from .._file.incremental.referring import Earlier, referring
 from .._file.node import METADATA, Node
+from .._file.sharded.destination import Destination, holds_shards
+from .._file.share import LocalPart
 from .._file.writer import check_suffix, write_tree
 from .._storage import pending, streams
 from .._storage.progress import Progress
+from .._storage.ranks import ALONE, Ranks
+from .collective import Collective, ranks_for
 
 
 def save(
@@ -24,6 +28,7 @@ def save(
     progress: Progress = None,
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
+    collective: Collective = None,
 ) -> None:
     """Save a tree of tensors, modules, optimizers and plain values.
 
@@ -34,33 +39,59 @@ def save(
 
     A large tensor whose bytes are those of one in `base`, an earlier checkpoint, is stored as a
     reference to it. The base then stays in the new file's folder for as long as that needs it.
+
+    With `collective=True`, or a process group, every rank makes the call, and `f` becomes a
+    directory that they share. By default that is so only for a tree with sharded state.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
-    save_now(obj, f, metadata, exclude, fsync, progress, None if base is None else Earlier(base))
+    earlier = None if base is None else Earlier(base)
+    save_now(
+        obj, metadata, exclude, Output(f, fsync, progress, earlier, ranks_for(collective, obj))
+    )
+
+
+class Output(NamedTuple):
+    """Where a tree goes, and how."""
+
+    f: streams.FileLike
+    fsync: bool = True
+    progress: Progress = None
+    earlier: Earlier | None = None
+    ranks: Ranks = ALONE
+    then: Callable[[], None] | None = None  # it runs on rank 0, once the checkpoint is in place
+    is_directory: bool = False  # one process is replacing what several saved at a URL
+
+    def write(self, root: Node, ranks: Ranks) -> None:
+        f, fsync, progress, earlier, _, then, is_directory = self
+        if ranks.count > 1 or is_directory or holds_shards(f):
+            from .._file.sharded.saving import write_shards
+
+            ranks = ranks if ranks.count > 1 else Ranks()  # which keeps no notes
+            write_shards(root, ranks, Destination(f), fsync, progress, earlier, then)
+            return
+        with referring(root, f, earlier) as check:
+            write_tree(root, f, fsync, progress, check)
+        if then:
+            then()
 
 
 def save_now(
-    obj: Any,
-    f: streams.FileLike,
-    metadata: Mapping[str, Any] | None,
-    exclude: str | Iterable[str],
-    fsync: bool,
-    progress: Progress,
-    earlier: Earlier | None,
+    obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str], output: Output
 ) -> None:
-    check_suffix(streams.name_of(f))
-    pending.queue.wait_for(f)
-    if earlier:
-        pending.queue.wait_for(earlier.location, as_base=True)
-    with naming(streams.name_of(f)), collector_paused():
-        root = encode(obj, metadata, exclude)
-        with referring(root, f, earlier) as check:
-            write_tree(root, f, fsync, progress, check)
+    name, ranks = streams.name_of(output.f), output.ranks
+    with ranks.call("save", name), collector_paused():
+        check_suffix(name)
+        pending.queue.wait_for(output.f)
+        if output.earlier:
+            pending.queue.wait_for(output.earlier.location, as_base=True)
+        output.write(encode(obj, metadata, exclude, ranks), ranks)
 
 
-def encode(obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str]) -> Node:
-    root = Encoder(exclude).encode(obj, checked_metadata(metadata))
+def encode(
+    obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str], ranks: Ranks = ALONE
+) -> Node:
+    root = Encoder(exclude, is_collective=ranks.count > 1).encode(obj, checked_metadata(metadata))
     refuse_objects_in_metadata(root)
     return root
 
@@ -76,7 +107,7 @@ def refuse_objects_in_metadata(root: Node) -> None:
     stored = root.get(METADATA)
     for path, node in paths.walk(stored, "metadata") if stored else ():
         named = "class" in node.attrs and node.type != "scalar_subclass"
-        if named or node.type == "callable":
+        if named or node.type == "callable" or type(node.data) is LocalPart:
             raise UnsupportedError(
                 f"{path} is an object or a function, but `metadata` holds plain values only",
                 "put it in the tree instead",

@@ -1,8 +1,8 @@
 """What a rank does with a random stream that another rank saved.
 
 If the two were seeded alike, it takes the saved state. Otherwise it seeds its stream from that
-state and its rank, or all ranks would draw the same noise. Ranks cannot ask each other during a
-restore, so each compares the saved stream with the one that it has now.
+state and its rank, or all ranks would draw the same noise. If all ranks saved, the file says which
+streams were alike. If one did, each rank compares the saved stream with the one that it has now.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ import hashlib
 import json
 import random
 import sys
+from collections.abc import Callable
 from typing import Any
 
-ORIGIN_TYPES = {"rank": int, "marks": bytes}
+ORIGIN_TYPES = {"rank": int, "marks": bytes, "distinct": str}
 # A Mersenne Twister forgets its seed, so the only test is to draw from it until a known place comes
 # up. A mark names such a place: two words of a block.
 SEARCHED_WORDS = 1 << 25
@@ -57,8 +58,9 @@ def derived_seed(*parts: Any) -> int:
 class Reseeding:
     """Gives this rank its state for each stream of one saved object."""
 
-    def __init__(self, saved: dict[str, Any], marks: bytes, rank: int) -> None:
-        self._saved, self._rank = derived_seed(saved), rank
+    def __init__(self, saved: dict[str, Any], origin: dict[str, Any], rank: int) -> None:
+        self._saved, self._rank, marks = derived_seed(saved), rank, origin.get("marks", b"")
+        self._distinct = origin.get("distinct")  # the streams that differed, if all ranks saved
         kept = marks[: 2 * _EARLY_MARKS * _MARK]
         self._marks = [kept[start : start + _MARK] for start in range(0, len(kept), _MARK)]
 
@@ -68,7 +70,10 @@ class Reseeding:
         rank = current_rank()
         if rank is None or rank == origin.get("rank", 0):
             return None
-        return cls(saved, origin.get("marks", b""), rank)
+        return cls(saved, origin, rank)
+
+    def is_shared(self, name: str, by_seeds: Callable[[], bool]) -> bool:
+        return by_seeds() if self._distinct is None else name not in self._distinct.split()
 
     def seed(self, name: str) -> int:
         # Adding the rank keeps ranks apart even in torch, which uses only the low 32 bits.
@@ -79,10 +84,12 @@ class Reseeding:
         if "seed" in own:
             from .torch import rng
 
-            is_shared = own["seed"] == saved["seed"]
+            is_shared = self.is_shared(name, lambda: own["seed"] == saved["seed"])
             return saved if is_shared else rng.seeded_state(own["device"], self.seed(name))
         # After a rollback, this rank's stream is ahead of the saved one.
-        if _leads_to(own, saved, self._marks) or _leads_to(saved, own, []):
+        if self.is_shared(
+            name, lambda: _leads_to(own, saved, self._marks) or _leads_to(saved, own, [])
+        ):
             return saved
         if "words" in own:
             return {**own, "words": random.Random(self.seed(name)).getstate()[1], "gauss": None}

@@ -101,6 +101,17 @@ class HasOptimizerState(Kind):
         raise NotImplementedError
 
 
+class MayBeSharded(Kind):
+    """Some of its objects are spread over ranks, so that saving or restoring one takes them all."""
+
+    def is_sharded(self, obj: Any) -> bool:
+        raise NotImplementedError
+
+
+class HoldsData(Kind):
+    """It leads to a dataset, which is not saved, and is too large to be searched."""
+
+
 def side_attributes(kind: Kind, obj: Any) -> dict[str, Any]:
     return kind.side_attributes(obj) if isinstance(kind, HasSideAttributes) else {}
 

@@ -50,7 +50,7 @@ class Draft:
     def add_load(self, step: Load) -> None:
         if step.is_own_code:
             self.want(step.wants)
-        self.loads.append(step._replace(wants={}) if step.is_own_code else step)
+        self.loads.append(step._replace(wants={} if step.is_own_code else dict(step.wants)))
         for entry in step.frees:
             self.successors.update(paths.datasets(entry.stored))
 

@@ -75,8 +75,9 @@ def is_record(node: Node) -> bool:
 
 
 class Encoder:
-    def __init__(self, exclude: str | Iterable[str] = ()) -> None:
+    def __init__(self, exclude: str | Iterable[str] = (), *, is_collective: bool = False) -> None:
         self.exclusion = Exclusion(exclude)
+        self.is_collective = is_collective  # other ranks are saving their trees too
         self.agenda = Agenda[SavePhase]()
         self.root = Node({}, {})
         self.is_hidden = False  # no path leads to what is stored now
@@ -141,6 +142,14 @@ class Encoder:
     def remember(self, obj: Any, node: Node, path: str) -> Node:
         self._memo[id(obj)] = node, path, obj
         return node
+
+    def require_ranks(self, path: str) -> None:
+        """For an object of which this rank has only a part."""
+        if not self.is_collective:
+            raise UnsupportedError(
+                f"{paths.shown(paths.logical(path))} is sharded over processes",
+                "have every rank pass it to portackpt.save, with collective=True",
+            )
 
     def leave_out(self, obj: Any, why: str) -> None:
         """Wherever no path leads to it from now on, it leaves a marker."""

@@ -80,25 +80,32 @@ class Execution:
         needed = {k: v for decoder in self._decoders() for k, v in decoder.survey.names.items()}
         self._shared.options.trust.require(needed)
 
-    def run(self, move: Callable[[], object] | None, progress: Progress) -> list[str]:
+    def run(
+        self, move: Callable[[], object] | None, progress: Progress, last_check: Callable[[], None]
+    ) -> list[str]:
         """Returns the paths that load code left without a value."""
         plan, file, shared = self._plan, self._file, self._shared
-        late = {fill.entry.stored for fill in plan.fills if fill.is_read}
+        late = {
+            file.part(fill.entry.stored, fill.leaf.share_of(fill.array))
+            for fill in plan.fills
+            if fill.is_read
+        }
         for group in [node for node in late if node.children is not None]:
             late.remove(group)
             late.update(paths.datasets(group))
         postponed = self._postponed()
-        late |= postponed
+        late |= (postponed_parts := shared.arrays.parts(postponed))
         early, spare = [shared], SPARE_BYTES
         for decoder in self._decoders()[1:]:
-            size = _size(decoder.survey.datasets())
+            size = _size(parts := decoder.arrays.parts(decoder.survey.datasets()))
             if size <= spare:
                 early.append(decoder)
                 spare -= size
             else:
-                late.update(decoder.survey.datasets())
-        total = sum(_size(set(d.survey.datasets()) - d.arrays.loaded.keys()) for d in early)
-        total += (1 + file.verifies) * _size(late) - _size(postponed)
+                late |= parts
+        unread = (d.arrays.parts(set(d.survey.datasets()) - d.arrays.loaded.keys()) for d in early)
+        total = sum(map(_size, unread)) if progress else 0
+        total += (1 + file.verifies) * _size(late) - _size(postponed_parts)
         scanned = refuse_overflow(file, plan.conversions)
         with tracking(progress, f"Restoring {file.name}", total) as file.advance:
             for decoder in early:
@@ -111,6 +118,7 @@ class Execution:
             file.check(late - scanned, keep_cached=True)
             if scanned and file.advance and file.verifies:
                 file.advance(_size(late & scanned))
+            last_check()
             with changing_target(file.name):
                 self._change(made, postponed, move)
         return self._missing
@@ -171,7 +179,7 @@ class Execution:
         One that is shared is not among them, since something else may be built from it before that.
         """
         survey, successors = self._shared.survey, self._plan.successors
-        if _size(successors) <= SPARE_BYTES:
+        if _size(self._shared.arrays.parts(successors)) <= SPARE_BYTES:
             return set()
         shared = {node for group in survey.shared_groups for node in paths.datasets(group)}
         return {

@@ -7,6 +7,7 @@ from typing import Any
 from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
+from .._file.overflow import Conversion
 from .findings import TAKE_SHAPE, Kept, Lost, MaybeLost, Mismatch, describe
 from .leaf import Fillable, Leaf, is_trained
 from .planner import Planner
@@ -42,12 +43,19 @@ def rejection(leaf: Leaf, site: Site) -> Mismatch | MaybeLost:
     return Mismatch(site.path, describe_node(node), describe(array), remedy, site.entry, array)
 
 
+def conversion(planner: Planner, leaf: Leaf, node: Node, array: Any, path: str) -> Conversion:
+    """Of a sharded array, only this rank's box is looked at."""
+    dtype, shape = leaf.spec(array)[:2]
+    share = leaf.share_like(array, shape, path) if node.is_dense and node.shape == shape else None
+    return Conversion(planner.request.file.part(node, share), dtype, path)
+
+
 def is_equal(planner: Planner, leaf: Leaf, entry: Entry, array: Any) -> bool:
     """Whether an array is known to hold what the file does, but for the rounding to its dtype."""
     node = entry.stored
     if not (isinstance(leaf, Fillable) and node.children is None and leaf.fits(node, array)):
         return False
-    is_comparable = node.shape == leaf.spec(array).shape
+    is_comparable = node.shape == leaf.spec(array).shape and not leaf.share_of(array)
     return is_comparable and leaf.equals(
         array, planner.read(Entry(entry.file, node, entry.path), leaf)
     )

@@ -13,6 +13,7 @@ from .._file import dtypes
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.node import Node
+from .._file.share import Share
 from .kind import Kind, Parts
 
 CPU, META = "cpu", "meta"
@@ -27,6 +28,7 @@ class Spec(NamedTuple):
     strides: tuple[int, ...] | None = None  # in elements; None is C order
     storage: Any = None  # equal for arrays that overlap
     offset: int = 0  # in elements
+    share: Share | None = None  # if so, `shape` is that of this rank's box
 
 
 class Memory(enum.Enum):
@@ -134,6 +136,14 @@ class Leaf(Kind):
     def device(self, array: Any, /) -> str:
         return CPU
 
+    def share_of(self, array: Any, /) -> Share | None:
+        """The box that this rank holds, if the array is sharded. `spec` describes the whole."""
+        return None
+
+    def share_like(self, array: Any, shape: tuple[int, ...], path: str, /) -> Share | None:
+        """For a new array of this shape that is to be sharded as `array` is, if that is."""
+        return None
+
     def describe(self, array: Any) -> str:
         return dtypes.describe(*self.spec(array)[:2])
 
@@ -196,6 +206,10 @@ class Trainable(Fillable):
 
     def check_target(self, array: Any, path: str, /) -> None:
         """Raises if `restore` cannot give this array values that it would then use."""
+
+    def device_for_meta(self, array: Any, /) -> str | None:
+        """Where a meta array has to get its memory, if that is not up to the file."""
+        return None
 
     def resize(self, node: Node, array: Any, /) -> None:
         """Give the array the node's shape, just before it is filled."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from .._errors import MismatchError
@@ -33,6 +33,13 @@ class _Problem(NamedTuple):
     path: str | None = None
 
 
+class Stray(NamedTuple):
+    """What the file has and this rank's target has no place for."""
+
+    path: str
+    node: int | None  # its id, since the ranks may each have their own at one path
+
+
 class Ledger:
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -41,6 +48,7 @@ class Ledger:
         self._refusals: list[findings.Refusal] = []
         self._problems: list[_Problem] = []  # errors unless strict=False
         self._lost: defaultdict[str, list[str]] = defaultdict(list)  # paths, by their remedy
+        self._sources: set[str] = set()  # the file's paths that are restored
         self._missing: dict[str, Any] = {}  # the target's objects, also at excluded paths
 
     def add(self, finding: findings.Finding) -> None:
@@ -92,6 +100,7 @@ class Ledger:
 
     def add_restored(self, path: str, source: str) -> None:
         self.report.restored.append(path)
+        self._sources.add(source)
         if source != path and paths.canonical(source) != paths.canonical(path):
             self.report.renamed[source] = path
 
@@ -104,9 +113,40 @@ class Ledger:
 
     def close(self, top: Entry, read: set[Node], paired: Container[Node], target: Any) -> None:
         """Account for the entries that no finding has named, given what the plan will `read`."""
+        self._top, self._read = top, read
         self._refusals = [each for each in self._refusals if read.issuperset(each.only_if_read)]
         for finding in self.coverage.unaccounted(top, read, paired, target):
             self.add(finding)
+
+    def _stray(self, path: str) -> tuple[Stray, Node | None]:
+        file = self._top.file
+        found = Entry(file, file.root).find(path)
+        node = found.node if found else None
+        return Stray(path, node.id if node else None), node
+
+    def strays(self) -> list[Stray]:
+        absent = {d.path for d in self.report.differences if d.current is findings.NOTHING}
+        lost = (path for each in self._lost.values() for path in each if path in absent)
+        return [self._stray(path)[0] for path in (*self.report.unexpected, *lost)]
+
+    def claimed(self, strays: Iterable[Stray]) -> set[Stray]:
+        """Those of other ranks that this one restores."""
+        sources, found = set(map(paths.canonical, self._sources)), set()
+        for stray in strays:
+            own, node = self._stray(stray.path)
+            steps = paths.canonical(stray.path).split("/")
+            is_taken = any("/".join(steps[:n]) in sources for n in range(len(steps), 0, -1))
+            if own == stray and (is_taken or node in self._read):
+                found.add(stray)
+        return found
+
+    def excuse(self, strays: set[Stray]) -> None:
+        """Other ranks restore these."""
+        report, gone = self.report, {s.path for s in self.strays() if s in strays}
+        report.unexpected = [path for path in report.unexpected if path not in gone]
+        report.differences = [each for each in report.differences if each.path not in gone]
+        left = {remedy: [p for p in lost if p not in gone] for remedy, lost in self._lost.items()}
+        self._lost = defaultdict(list, {remedy: lost for remedy, lost in left.items() if lost})
 
     def advised(self, remedy: str) -> str:
         return "; ".join(filter(None, [remedy, *sorted(self._advice)]))

@@ -8,14 +8,14 @@ from typing import Any
 
 from .._file import dtypes, paths
 from .._file.entry import Entry
-from .._file.node import Node
+from .._file.node import PLACEMENTS, Node
 from .._file.overflow import Conversion
 from .._report import Difference
 from . import registry
 from .agenda import MatchPhase
 from .draft import Draft
-from .findings import Kept, Matched, Missing, Restored
-from .fitting import can_take, left_alone, rejection
+from .findings import Kept, Matched, Missing, Refusal, Restored
+from .fitting import can_take, conversion, left_alone, rejection
 from .leaf import META, Fillable, Leaf, Trainable, is_trained, memory_of
 from .ledger import Ledger
 from .placement import Want
@@ -90,10 +90,11 @@ class ArrayMatcher:
         if isinstance(leaf, Trainable):
             leaf.check_target(array, path)
         if leaf.device(array) == META and id(array) not in draft.meta_devices:
-            saved = node.device if node else "cpu"
+            saved = leaf.device_for_meta(array) if isinstance(leaf, Trainable) else None
+            saved = saved or (node.device if node else "cpu")
             draft.meta_devices[id(array)] = draft.placement.for_saved(saved, [path])
         if node is not None:
-            draft.conversions.append(Conversion(node, leaf.spec(array).dtype, path))
+            draft.conversions.append(conversion(self._planner, leaf, node, array, path))
         self._pair(leaf, entry, array, path)
 
     def _pair(self, leaf: Leaf, entry: Entry, array: Any, path: str) -> None:
@@ -135,11 +136,44 @@ class ArrayMatcher:
         for leaf in {*by_leaf, *(registry.kind_of(array) for _, array in self._replaced)}:
             if isinstance(leaf, FindsViews):
                 reused.update(leaf.find_views(self._planner, fills, self._replaced))
+        self._share_the_rest(fills)
         self._draft.fills = []
         for leaf, own in by_leaf.items():
             is_checked = isinstance(leaf, PlansFills)
             self._draft.fills += leaf.distinct_fills(self._planner, own) if is_checked else own
         return reused
+
+    def _share_the_rest(self, fills: list[Fill]) -> None:
+        """An array that was sharded, and that the target has yet to make, such as an average of a
+        parameter. It is sharded like an array of the target that was saved as it was.
+        """
+        draft, likes = self._draft, {}
+        for fill in fills:
+            if fill.leaf.share_of(fill.array) or PLACEMENTS in fill.entry.stored.attrs:
+                likes[fill.entry.stored.shape, fill.entry.stored.attrs.get(PLACEMENTS)] = fill
+        if not any(fill.leaf.share_of(fill.array) for fill in likes.values()):
+            return
+        steps = [(step.path, step.entry, draft.wants) for step in draft.replacements]
+        for step in draft.loads:
+            wants: Any = draft.wants if step.is_own_code else step.wants
+            steps += ((step.path, entry, wants) for entry in step.entries.values())
+        for path, entry, wants in steps:
+            for node in (n for n in paths.datasets(entry.stored) if PLACEMENTS in n.attrs):
+                want = wants.get(node, Want())
+                if (
+                    want.share
+                    or node in draft.arrays
+                    or (want.beside is not None and not want.is_fallback)
+                ):
+                    continue
+                if like := likes.get((node.shape, node.attrs[PLACEMENTS])):
+                    share = like.leaf.share_like(like.array, node.shape, path)
+                    wants[node] = want.updated(Want(share=share, beside=like.array, path=path))
+                else:
+                    problem = f"{paths.shown(path)} holds a sharded tensor that the target lacks"
+                    self._planner.report(
+                        Refusal(problem, "put a DTensor of its shape in its place")
+                    )
 
     def is_filled(self, array: Any) -> bool:
         """Also through another object on the same memory."""
@@ -214,8 +248,10 @@ class ArrayMatcher:
             wants = dict.fromkeys(paths.datasets(node), Want(beside=array, path=site.path))
         if leaf.is_matched and node.children is None:
             dtype = None if self._has_changed_dtype(leaf, site, node) else leaf.spec(array).dtype
-            wants[node] = wants.get(node, Want())._replace(family=leaf, dtype=dtype)
-            self._draft.conversions += [Conversion(node, dtype, site.path)] if dtype else []
+            share = leaf.share_like(array, node.shape, site.path)
+            wants[node] = wants.get(node, Want())._replace(family=leaf, dtype=dtype, share=share)
+            part = self._planner.request.file.part(node, share)
+            self._draft.conversions += [Conversion(part, dtype, site.path)] if dtype else []
         converter = leaf.converter(array) if isinstance(leaf, PlansFills) else None
         self._planner.replace(site, converter, wants)
 

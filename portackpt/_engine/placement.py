@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import DeviceError, UnsupportedError, warn
 from .._file.paths import Prefixes, shown
+from .._file.share import Share
 from . import registry
 from .kind import Kind
 from .leaf import CPU, META, Leaf
@@ -30,6 +31,7 @@ class Want(NamedTuple):
     family: Leaf | None = None
     dtype: str | None = None
     strides: tuple[int, ...] | None = None  # an empty tuple is C order
+    share: Share | None = None  # from `Leaf.share_like`
     beside: Any = None  # an array of the target
     path: str = ""  # of that array, in case it has none of its own
     was_beside: str | None = None  # for optimizer state: the device of the saved parameter
@@ -37,10 +39,10 @@ class Want(NamedTuple):
 
     def updated(self, new: Want) -> Want:
         """It stays beside the first array that it was wanted beside, unless it is state."""
-        fields = (old if now is None else now for old, now in zip(self[:4], new, strict=False))
+        fields = (old if now is None else now for old, now in zip(self[:5], new, strict=False))
         is_stronger = new.was_beside is not None or (self.is_fallback and not new.is_fallback)
         place = new if new.beside is not None and (self.beside is None or is_stronger) else self
-        return Want._make((*fields, *place[4:]))
+        return Want._make((*fields, *place[5:]))
 
 
 class FollowsDevices(Kind):
@@ -138,7 +140,7 @@ class Placement:
         if parameter is None:
             return None
         before, after = parameter
-        stays = before == after != origin and self.available(origin) == origin
+        stays = self.available(before) == after != origin and self.available(origin) == origin
         return origin if stays else after
 
     def for_want(self, want: Want, saved: str, beside: str) -> Want:
@@ -146,7 +148,7 @@ class Placement:
         device = None if beside == META else beside
         if want.was_beside is not None:
             device = self.for_state(saved, (want.was_beside, beside), is_counter=False)
-        return Want(want.device or device, want.family, want.dtype, want.strides)
+        return Want(want.device or device, want.family, want.dtype, want.strides, want.share)
 
     def check_all_matched(self, known: Iterable[str]) -> None:
         self._prefixes.check_all_matched(known)

@@ -37,6 +37,7 @@ class Request(NamedTuple):
     selection: Selection | None
     renaming: Renaming
     trust: Trust
+    is_collective: bool = False  # other ranks may restore what this target lacks
 
     def selects(self, saved_path: str) -> bool:
         return self.selection is None or self.selection.selects(saved_path)

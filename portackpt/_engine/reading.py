@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
@@ -71,6 +71,8 @@ class ArrayReader:
         if not leaf.mutable and device != CPU:
             device = self._options.placement.asked_for(node.device, [path], node.nbytes) or device
         want = self.wants.get(node, _AS_SAVED)
+        if share := want.share:
+            return Spec(want.dtype or dtype, share.size, want.device or device, share=share)
         own = strides if want.strides is None else want.strides or None
         spec = Spec(want.dtype or dtype, node.shape, want.device or device, own, None, offset)
         if "storage" not in attrs or spec.strides != strides:
@@ -78,6 +80,11 @@ class ArrayReader:
         # Arrays that are converted from different dtypes no longer overlap.
         origin = None if spec.dtype == node.dtype else node.dtype
         return spec._replace(storage=(attrs["storage"], origin))
+
+    def parts(self, nodes: Iterable[Node]) -> set[Node]:
+        """What this rank reads of these datasets."""
+        part, wants = self._survey.file.part, self.wants
+        return {part(node, wants[node].share) if node in wants else node for node in nodes}
 
     def read(self, without: Collection[Node] = ()) -> None:
         survey, placement = self._survey, self._options.placement

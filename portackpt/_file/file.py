@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .._errors import DAMAGED_DATA, EDITED_DATA, CorruptError
 from .._printable import listed
 from .._storage import streams
 from .._storage.progress import Advance
-from . import atoms, paths
-from .node import Node, malformed
+from . import atoms, dtypes, paths
+from .node import RANKS, Node, malformed
 from .reader import Reader, ReadOptions, Request
+from .share import Part, Point, Share, runs
 
 _COMPARED_AT_ONCE = 8 << 20
 
@@ -30,6 +32,15 @@ class File:
         """`f` gives it its name. `verify` and `cache` are as in `load`."""
         self.name, self._reader = streams.name_of(f), reader
         self.nodes, self.root, self.facts = reader.nodes, reader.nodes[-1], reader.facts
+        # Each rank's own tree, if they differed. `root` has the paths of all.
+        self.ranks: list[Node] = []
+        if self.root.children and (ranks := self.root.get(RANKS)):
+            self.ranks = list((ranks.children or {}).values())
+            links = {name: each for name, each in self.root.children.items() if name != RANKS}
+            self.root = Node(self.root.attrs, links)
+            self.root.id = self.nodes[-1].id
+        self._parts: dict[tuple[Node, Point, Point], Node] = {}
+        self._boxes: dict[int | None, tuple[Node, Share]] = {}  # those that the reader lacks
         self.permuted, self.can_round = reader.permuted, reader.can_round
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
@@ -48,10 +59,37 @@ class File:
         """Call this before making room for the nodes, since only a base can vouch for its sizes."""
         self._reader.require(nodes)
 
+    def part(self, node: Node, share: Share | None) -> Node:
+        """A dataset that is one box of another. Only `read_into` and its like can read it."""
+        if share is None or share.size == node.shape:
+            return node
+        if (part := self._parts.get(key := (node, share.start, share.size))) is None:
+            nbytes = math.prod(share.size) * dtypes.item_size(node.dtype)
+            part = self._parts[key] = Part({}, None, node.dtype, share.size, nbytes)
+            part.id = self._reader.add_box(node.id, share.start, share.size) if nbytes else None
+            if part.id is None:
+                part.id = -len(self._parts)
+                self._boxes[part.id] = node, share
+        return part
+
+    def _read(self, requests: Sequence[Request], options: ReadOptions) -> None:
+        if self._boxes:
+            requests = [each for request in requests for each in self._in_dataset(request)]
+        self._refuse(self._reader.read_into(requests, options))
+
+    def _in_dataset(self, request: Request) -> Iterator[Request]:
+        number, start, size, address = request
+        if number not in self._boxes:
+            yield request
+            return
+        node, share = self._boxes[number]
+        for at, count in runs(node, share, start, size) if size else ():
+            yield node.id, at, count, address
+            address += count if address else 0
+
     def read_into(self, requests: Sequence[Request], *, keep_cached: bool = False) -> None:
         """A request is a dataset's id, a start and a size in bytes, and the address to fill."""
-        options = ReadOptions(self.verifies, keep_cached or self._cache, self.advance)
-        self._refuse(self._reader.read_into(requests, options))
+        self._read(requests, ReadOptions(self.verifies, keep_cached or self._cache, self.advance))
 
     def read_as_bfloat16(self, requests: Sequence[Request]) -> None:
         """Round whole datasets of float32 as they are read, if the file `can_round`."""
@@ -63,8 +101,7 @@ class File:
 
     def read_quietly(self, requests: Sequence[Request]) -> None:
         """Read on another thread than the caller's, which alone may report progress."""
-        options = ReadOptions(self.verifies, self._cache, None)
-        self._refuse(self._reader.read_into(requests, options))
+        self._read(requests, ReadOptions(self.verifies, self._cache, None))
 
     def read_new(self, nodes: Sequence[Node], mmap: bool) -> list[Any]:
         """A DLPack capsule for each node."""
@@ -135,7 +172,12 @@ class File:
 
     def paths_of(self, ids: Iterable[int]) -> list[str]:
         """What a message calls each of these nodes."""
-        return paths.of_ids(self.root, ids)
+        ids, found = list(ids), dict[int | None, str]()
+        for root in (self.root, *self.ranks):  # a rank's own tree has the same paths
+            found = {node.id: path for node, path in paths.first_paths(root).items()} | found
+            if found.keys() >= set(ids):
+                break
+        return [paths.shown(paths.logical(found.get(each, ""))) for each in ids]
 
     def _refuse(self, damaged: list[int]) -> None:
         if not damaged:

@@ -5,11 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from . import paths
-from .node import KEYS, METADATA, PLAIN, TENSOR_GROUPS, TENSORS, Node, malformed
+from .node import KEYS, METADATA, PLAIN, RANKS, TENSOR_GROUPS, TENSORS, Node, malformed
 
 _ATTRIBUTES = {
     **dict.fromkeys(
-        ("type", "class", "device", "dtype", "layout", "keyed_by", "family", "key_impl"), str
+        (
+            "type",
+            "class",
+            "device",
+            "dtype",
+            "layout",
+            "keyed_by",
+            "family",
+            "key_impl",
+            "placements",
+        ),
+        str,
     ),
     **dict.fromkeys(("storage", "storage_offset", "axis", "version"), int),
     **dict.fromkeys(("shape", "strides"), tuple),
@@ -41,6 +52,11 @@ def check(nodes: Sequence[Node]) -> None:
         if problem := _problem(node):
             raise malformed(paths.of_ids(nodes[-1], [node.id])[0], problem)
     metadata = nodes[-1].get(METADATA)
+    ranks = nodes[-1].get(RANKS)
+    if ranks and not (
+        ranks.children and all(r.children is not None for r in ranks.children.values())
+    ):
+        raise malformed("", f"its {RANKS} is not a group of groups")
     if metadata is not None and (metadata.type != "dict" or metadata.children is None):
         raise malformed("", f"its {METADATA} is not a dict")
 

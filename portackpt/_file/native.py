@@ -14,6 +14,7 @@ from .collector import collector_paused
 from .file import File
 from .node import OBJECT, Node
 from .reader import Base, Facts, Reader, ReadOptions, Request
+from .share import Point
 
 if TYPE_CHECKING:
     from .._storage.folders import Folder
@@ -30,6 +31,9 @@ class NativeReader(Reader):
 
     def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         return self.core.read_into(requests, *options)
+
+    def add_box(self, dataset: int | None, start: Point, size: Point) -> int | None:
+        return self.core.add_box(dataset, start, size)
 
     def read_as_bfloat16(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         return self.core.read_as_bfloat16(requests, *options)
@@ -80,7 +84,11 @@ def read_index(folder: Folder) -> NativeReader | None:
 
     if (core := _core.open_directory(ShardStorage(folder))) is None:
         return None
-    return NativeReader(core, Facts(parts=[folder.join(name) for name in core.file_names()]))
+    reader = NativeReader(core, Facts(parts=[folder.join(name) for name in core.file_names()]))
+    reader.facts = reader.facts._replace(
+        save_id=str(reader.nodes[core.table()].attrs.get("save_id"))
+    )
+    return reader
 
 
 def read_directory(folder: Folder) -> Reader | None:

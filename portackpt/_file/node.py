@@ -16,6 +16,7 @@ METADATA = ".metadata"
 OBJECT = ".object"
 PLAIN = ".plain"
 POSITION = ".position"
+RANKS = ".ranks"
 STATE = ".state"
 TENSORS = ".tensors"
 UNOWNED = ".unowned"
@@ -30,6 +31,9 @@ WITHHELD = "withheld"
 WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
 REQUIRED_FEATURES = "required_features"
 OF_THE_FILE = WRITTEN_BY_CORE | {REQUIRED_FEATURES}
+
+# An attribute of a dataset that was a DTensor.
+PLACEMENTS = "placements"
 
 # Attributes of a dataset that say how its tensor lay in memory, and with which others.
 LAYOUT = ("strides", "storage", "storage_offset")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from .. import _core
 from .._storage.progress import Advance
 from .node import Node
+from .share import Point
 
 Request = tuple[int | None, int, int, int]  # a dataset's id, then start, size and address
 
@@ -31,6 +32,7 @@ class Facts(NamedTuple):
 
     is_sequential: bool = False  # reading it out of order is slow
     parts: Sequence[str] = ()  # where its shards are
+    save_id: str = ""  # of a directory of shards; it differs from save to save
     model_folder: str = ""  # the Hugging Face folder that was opened, which has the configs
     base: Base | None = None
     in_base: Collection[int | None] = ()  # the ids of the datasets that lie in the base
@@ -81,6 +83,10 @@ class Reader(Protocol):
 
     permuted: Mapping[int | None, Permuted] = MappingProxyType({})  # by the dataset's id
     can_round: bool = False
+
+    def add_box(self, dataset: int | None, start: Point, size: Point) -> int | None:
+        """An id under which `read_into` serves this box of a dataset, if it can."""
+        return None
 
     def read_as_bfloat16(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         """Like `read_into`, but round whole datasets of float32. It is called only if `can_round`.

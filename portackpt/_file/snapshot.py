@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _core
 from .node import Node, datasets_under
+from .share import LocalPart
 from .writer import Bytes, InMemory, Staged, padded, stager_of
 
 
@@ -17,11 +18,8 @@ def take_snapshot(root: Node, idle: list[Bytes]) -> Bytes:
     `idle` may hold an earlier buffer, which is taken out, and used again or freed before a new one.
     """
     # Inline bytes and views of bytes cannot change.
-    nodes = [
-        node
-        for node in datasets_under(root)
-        if node.nbytes and not isinstance(node.data, (bytes, memoryview))
-    ]
+    held = (n.data.node if type(n.data) is LocalPart else n for n in datasets_under(root))
+    nodes = [n for n in held if n.nbytes and not isinstance(n.data, (bytes, memoryview))]
     *offsets, size = itertools.accumulate(map(padded, [node.nbytes for node in nodes]), initial=0)
     if idle and not size <= len(idle[0]) <= 2 * size:
         idle.clear()

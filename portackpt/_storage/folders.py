@@ -12,7 +12,7 @@ import shutil
 import stat
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import copies, locks, streams
 from .remote import Remote, has_tag, is_a, version_of
@@ -28,6 +28,7 @@ class Listed(NamedTuple):
     is_link: bool
     size: int  # of what a link leads to
     is_settled: bool  # or else one more change might leave the version as it is
+    is_directory: bool = False
 
 
 class LocalFolder:
@@ -54,6 +55,9 @@ class LocalFolder:
 
     at = join
 
+    def below(self, name: str) -> LocalFolder:
+        return LocalFolder(self.join(name))
+
     def has(self, name: str) -> bool:
         return os.path.isfile(self.join(name))
 
@@ -73,20 +77,22 @@ class LocalFolder:
     def wait_for_changes(self) -> None:
         locks.wait_for_changes(self.name)
 
-    def files(self) -> dict[str, Listed]:
+    def files(self, *, with_folders: bool = False) -> dict[str, Listed]:
         found: dict[str, Listed] = {}
         gone, names = set(), os.listdir(self.name)
         while names:
             name = names.pop()
             try:
-                if listed := self._look_at(name):
-                    found[name] = listed
+                found[name] = self._look_at(name)
             except FileNotFoundError:  # whoever removed it may have put another in its place
                 gone.add(name)
                 names = list(set(os.listdir(self.name)) - gone - found.keys())
-        return found
+        return {n: each for n, each in found.items() if with_folders or not each.is_directory}
 
-    def _look_at(self, name: str) -> Listed | None:
+    def look_at(self, name: str) -> Listed | None:
+        return self._look_at(name) if self.has(name) else None
+
+    def _look_at(self, name: str) -> Listed:
         path = self.join(name)
         try:
             status = os.lstat(path)
@@ -98,7 +104,7 @@ class LocalFolder:
         if is_link and os.path.exists(path):
             status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
-            return None
+            return Listed(None, is_link, 0, False, True)
         size = status.st_size if stat.S_ISREG(status.st_mode) else 0
         is_settled = time.time_ns() - status.st_mtime_ns > _CLOCK_TICK
         return Listed((status.st_ino, size, status.st_mtime_ns), is_link, size, is_settled)
@@ -161,13 +167,20 @@ class RemoteFolder:
         """Takes the name literally, which a URL may not."""
         return self._place(name).unopened()
 
-    def has(self, name: str) -> bool:
+    def below(self, name: str) -> RemoteFolder:
+        return RemoteFolder(self.join(name), self._place(name) if self._fixed else None)
+
+    def look_at(self, name: str) -> Listed | None:
         place = self._place(name)
         try:
             with place.reporting():
-                return bool(place.info()["type"] != "directory")
+                listed = _listed(place.info())
         except FileNotFoundError:
-            return False
+            return None
+        return None if listed.is_directory else listed
+
+    def has(self, name: str) -> bool:
+        return self.look_at(name) is not None
 
     def is_link(self, name: str) -> bool:
         return False
@@ -183,7 +196,8 @@ class RemoteFolder:
     def wait_for_changes(self) -> None:
         """A URL has no locks to tell of them."""
 
-    def files(self) -> dict[str, Listed]:
+    def files(self, *, with_folders: bool = False) -> dict[str, Listed]:
+        """An object store may have a file and a folder of one name. The file then counts."""
         place = self._place()
         try:
             with place.reporting():
@@ -191,13 +205,9 @@ class RemoteFolder:
                 listing = place.system.ls(place.path, detail=True)
         except FileNotFoundError:  # an object store has no empty folders
             return {}
-        return {
-            posixpath.basename(info["name"]): Listed(
-                version_of(info), info["type"] == "link", info["size"] or 0, has_tag(info)
-            )
-            for info in listing
-            if info["type"] != "directory"
-        }
+        found = [(posixpath.basename(info["name"].rstrip("/")), _listed(info)) for info in listing]
+        folders = {name: each for name, each in found if each.is_directory and with_folders}
+        return folders | {name: each for name, each in found if not each.is_directory}
 
     def write(self, name: str, data: bytes) -> None:
         place = self._place(name)
@@ -227,6 +237,12 @@ class RemoteFolder:
                 if not place.is_object_store:
                     with contextlib.suppress(FileNotFoundError):  # it went with its last file
                         place.system.rmdir(folder)
+
+
+def _listed(info: dict[str, Any]) -> Listed:
+    if info["type"] == "directory":
+        return Listed(None, False, 0, False, True)
+    return Listed(version_of(info), info["type"] == "link", info["size"] or 0, has_tag(info))
 
 
 Folder = LocalFolder | RemoteFolder

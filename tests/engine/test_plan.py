@@ -20,9 +20,9 @@ def plans(monkeypatch):
     """The plan of each restore."""
     found, run = [], PreparedRestore.run
 
-    def noting(self, progress):
+    def noting(self, *arguments):
         found.append(self.plan)
-        return run(self, progress)
+        return run(self, *arguments)
 
     monkeypatch.setattr(PreparedRestore, "run", noting)
     return found

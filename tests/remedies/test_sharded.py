@@ -2,11 +2,9 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import sharding
 from support.trees import assert_same
-from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
 import portackpt
 from portackpt import FormatError, UnsupportedError
@@ -15,30 +13,6 @@ from portackpt.__main__ import main
 pytestmark = [pytest.mark.unjudged, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
 TREE = {"w": torch.arange(4.0)}
-
-
-@pytest.fixture
-def shard(monkeypatch):
-    """Shards a tensor over this process alone."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield lambda tensor: distribute_tensor(tensor, DeviceMesh("cpu", [0]), [Shard(0)])
-    dist.destroy_process_group()
-
-
-def test_a_sharded_tensor_is_gathered_or_goes_through_the_storage(file, tmp_path, shard):
-    tree = {"w": shard(TREE["w"])}
-    with pytest.raises(UnsupportedError, match=r"StorageWriter, or gather it first with full_ten"):
-        portackpt.save(tree, file)
-    portackpt.save({"w": tree["w"].full_tensor()}, file)
-    sharding.save(tree, tmp_path / "shards")
-    for saved in (file, tmp_path / "shards"):
-        target, plain = {"w": shard(torch.zeros(4))}, {"w": torch.zeros(4)}
-        with pytest.raises(UnsupportedError, match=r"restore before sharding, or read a directory"):
-            portackpt.restore(target, saved)
-        portackpt.restore(plain, saved)
-        assert_same(plain, TREE)
-    assert_same(sharding.load(target, tmp_path / "shards")["w"].full_tensor(), TREE["w"])
 
 
 def test_an_index_is_read_by_its_directory_or_merged(file, tmp_path):

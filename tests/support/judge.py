@@ -45,7 +45,7 @@ def judge(path):
                     "required_features" not in theirs.attrs
                 ):  # it opens only with its shards or its base
                     with open_sealed(path) as ours:
-                        _compare(ours, ours.root, theirs["/"], "", {})
+                        _compare(ours, ours.nodes[-1], theirs["/"], "", {})
         finally:
             complaints = [process.communicate()[1] for process in running]
     for process, complaint in zip(running, complaints, strict=True):

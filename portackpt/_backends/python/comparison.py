@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._engine import registry
 from ..._engine.findings import TAKE_SHAPE, Mismatch, Missing, Unexpected, describe
+from ..._engine.fitting import conversion
 from ..._engine.leaf import META, Trainable
 from ..._engine.options import StandIn
 from ..._engine.placement import Want
@@ -17,7 +18,6 @@ from ..._file import flattened, names, paths
 from ..._file.descriptions import describe_node
 from ..._file.entry import Entry
 from ..._file.node import ATTRIBUTES, WITHHELD, Node, malformed
-from ..._file.overflow import Conversion
 from .. import state_dicts
 from . import identity_keys
 
@@ -124,12 +124,14 @@ class Comparison:
                 entry, current, path, describe_node(node), describe(current), remedy
             )
         if is_fixed:
-            planner.add(Conversion(node, leaf.spec(current).dtype, path))
+            planner.add(conversion(planner, leaf, node, current, path))
         if leaf.device(current) == META:
             self._originals = self._originals or Originals(self._site.obj)
             if (original := self._originals.of(current)) is not None:
                 planner.pair(current := original, path, entry)
-        self.wants[node] = Want(beside=current, path=path)
+        self.wants[node] = Want(
+            share=leaf.share_like(current, node.shape, path), beside=current, path=path
+        )
         return node
 
     def _mapping(

@@ -14,7 +14,7 @@ from ..._engine.leaf import Memory, Spec
 from ..._engine.walk import arrays_in
 from ..._errors import UnsupportedError
 from ..._file.strides import span
-from . import identity, layout, subclasses, torch_private
+from . import dtensors, identity, layout, subclasses, torch_private
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -65,6 +65,8 @@ def _copy_other(tensor: torch.Tensor, device: str) -> torch.Tensor:
             inner, [device if t.device == tensor.device else str(t.device) for t in inner]
         )
 
+    if share := dtensors.share_like(tensor, tuple(tensor.shape), ""):
+        return dtensors.around(_copy_all([dtensors.local_of(tensor)], [device])[0], share)
     if subclasses.is_flattened(tensor):
         return subclasses.mapped(tensor, copy_inner)
     if subclasses.is_subclass(tensor):

@@ -12,6 +12,7 @@ from torch import nn
 
 from ... import _core
 from ..._engine.findings import Kept, Refusal, tied
+from ..._engine.kind import Unstorable
 from ..._engine.leaf import CPU, Leaf
 from ..._engine.placement import Want
 from ..._engine.plan import Action, Fill, Load, LoadPhase
@@ -25,16 +26,17 @@ from ..._file.strides import c_strides, overlapping_runs, span
 from ..._report import Difference
 from ..python import context
 from ..state_dicts import Models
-from . import copies, dtypes, identity, layout, subclasses, torch_private
+from . import copies, dtensors, dtypes, identity, layout, subclasses, torch_private
 from .identity import PLAIN_CLASSES
 
 
 def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
     """Every call into torch shows in the time to restore many small tensors, so this makes few."""
+    if type(tensor) not in PLAIN_CLASSES:
+        return node is not None and _is_like_shard(node, tensor)
     return (
         node is not None
         and node.is_dense
-        and type(tensor) in PLAIN_CLASSES
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -46,9 +48,29 @@ def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
     )
 
 
+def _is_like_shard(node: Node, tensor: torch.Tensor) -> bool:
+    try:
+        if not (dtensors.share_of(tensor) and node.is_dense):
+            return False
+    except Unstorable:
+        return False
+    local = dtensors.local_of(tensor)
+    return (
+        local.is_cpu
+        and local.is_contiguous()
+        and (dtypes.STORABLE.get(local.dtype), tensor.shape) == (node.dtype, node.shape)
+        and tensor.requires_grad == bool(node.attrs.get("requires_grad"))
+        and local.storage_offset() * local.itemsize + local.nbytes
+        <= local.untyped_storage().nbytes()
+    )
+
+
 def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
     """Whether `load_state_dict` could copy the one into the other, and keep the kind of value."""
-    if node.type in ("tensor_subclass", "registered"):
+    if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
+        if not node.is_dense or node.shape != tensor.shape:
+            return False
+    elif node.type in ("tensor_subclass", "registered"):
         return node.children is not None and subclasses.fits(node, tensor, fits)
     if not node.is_tensor or node.dtype == "string" or tensor.is_nested:
         return False
@@ -81,12 +103,8 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def check_target(tensor: torch.Tensor, path: str) -> None:
-    if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
-        raise UnsupportedError(
-            f"{paths.shown(path)} is sharded over processes",
-            "restore before sharding, or read a directory of shards with "
-            "torch.distributed.checkpoint.load and portackpt.distributed.StorageReader",
-        )
+    if dtensors.checked_share(tensor, path):
+        tensor = dtensors.local_of(tensor)
     if _has_memory(tensor) and copies.is_freed(tensor):
         raise UnsupportedError(
             f"{paths.shown(path)} has no memory, since its storage was freed, as offloading does",
@@ -106,7 +124,9 @@ def plan(planner: Planner, fill: Fill) -> Fill:
         planner.report(Difference(where, saved, tensor.requires_grad))
     if not node.is_tensor:
         return _plan_subclass(planner, fill)
-    if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor)):
+    if node.is_dense and (
+        nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor) or dtensors.share_of(tensor)
+    ):
         dtypes.to_torch(node.dtype)  # raises if this torch lacks it
         return fill
     # Load code can copy a sparse tensor only into one with as many entries.
@@ -193,6 +213,8 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
         is_inner = set(map(id, inner))
         return [fill for fill in kept if id(fill) not in is_inner] + outer
     repeats: set[int] = set()
+    classes: set[Any] = {type(fill.array) for fill in fills}
+    sharded = set(filter(torch_private.is_dtensor, classes))
 
     def firsts(indices: Iterable[int], key: Callable[[torch.Tensor], Any]) -> list[int]:
         first: dict[Any, int] = {}
@@ -206,9 +228,9 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
                     planner.report(tied(one.path, two.path))
         return list(first.values())
 
-    places = {
-        i: place for i in firsts(range(len(fills)), id) if (place := _place(planner, fills[i]))
-    }
+    firsts((i for i, f in enumerate(fills) if type(f.array) in sharded), dtensors.identity_of)
+    whole = firsts((i for i, f in enumerate(fills) if type(f.array) not in sharded), id)
+    places = {i: place for i in whole if (place := _place(planner, fills[i]))}
     indices = list(places)
     for run in overlapping_runs(list(places.values())):
         distinct = firsts(sorted(indices[position] for position in run), layout.view_key)

@@ -9,9 +9,10 @@ from ..._engine.kind import Kind
 from ..._file.node import TENSOR_GROUPS
 from ..python.objects import OBJECT
 from ..python.stateful import STATEFUL
-from . import hooks, loaders, schedulers, subclasses, values
+from . import hooks, loaders, schedulers, subclasses, torch_private, values
 from .modules.kind import MODULE
 from .optimizers.kind import OPTIMIZER, WRAPPER
+from .optimizers.zero import ZERO
 from .tensors import TENSOR
 
 
@@ -20,6 +21,8 @@ def _choose(cls: type, kind: Kind) -> Kind:
         return TENSOR
     if issubclass(cls, torch.nn.Module):
         return MODULE
+    if torch_private.is_zero(cls):
+        return ZERO
     if kind is STATEFUL:
         # A wrapper that poses as an optimizer, to get past a scheduler, is rebuilt as an object.
         if issubclass(cls, torch.optim.Optimizer) and not hasattr(cls, "param_groups"):

@@ -13,6 +13,7 @@ import torch
 from torch.utils import data
 
 from ..._engine import registry
+from ..._engine.capabilities import HoldsData
 from ..._engine.encode import Encoder, Markers
 from ..._engine.findings import Kept, Restored, mismatch
 from ..._engine.kind import Kind, Parts
@@ -30,7 +31,7 @@ LOST_PLACE = ".lost_place"
 _SAMPLERS = (data.DistributedSampler, data.RandomSampler, data.SequentialSampler)
 
 
-class WithoutData(Stateful):
+class WithoutData(Stateful, HoldsData):
     """A loader with a state dict of its own. It can be restored, but not rebuilt."""
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:

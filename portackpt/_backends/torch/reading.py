@@ -18,9 +18,10 @@ from ..._file.file import File
 from ..._file.node import Node
 from ..._file.pieces import Piece, pieces
 from ..._file.reader import Request
+from ..._file.share import Part
 from ..._file.writer import padded
 from ..._storage import streams
-from . import dtypes, layout, staging, torch_private
+from . import dtensors, dtypes, layout, staging, torch_private
 
 _ROUNDED = "float32", torch.bfloat16  # by the core's readers, which spares the buffers
 SLOTS, _READERS = 4, 2
@@ -49,8 +50,10 @@ def read(
             made[node] = made[node].view(dtypes.to_torch(node.dtype))
     _check_devices(file, specs)
     arranged = list(zip(specs, layout.arrange(list(specs.values()), memory), strict=True))
-    fill(file, arranged)
-    made.update(arranged)
+    fill(file, ((file.part(node, specs[node].share), tensor) for node, tensor in arranged))
+    for node, tensor in arranged:
+        share = specs[node].share
+        made[node] = dtensors.around(tensor, share) if share else tensor
     return made
 
 
@@ -86,6 +89,7 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
         elif (
             (node.dtype, tensor.dtype) == _ROUNDED
             and file.can_round
+            and type(node) is not Part
             and layout.is_addressable(tensor)
         ):
             rounded.append((node.id, 0, node.nbytes, tensor.data_ptr()))
@@ -98,23 +102,23 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
         _fill_staged(file, staged)
 
 
-class _Part(NamedTuple):
+class _Move(NamedTuple):
     node: Node
     target: torch.Tensor
     piece: Piece
     offset: int  # in its slot
 
 
-def _batches(targets: list[tuple[Node, torch.Tensor]], slot_size: int) -> list[list[_Part]]:
+def _batches(targets: list[tuple[Node, torch.Tensor]], slot_size: int) -> list[list[_Move]]:
     """What fills each slot in turn."""
-    batches: list[list[_Part]] = []
+    batches: list[list[_Move]] = []
     used = slot_size
     for node, tensor in targets:
         for piece in pieces(node.shape, dtypes.to_torch(node.dtype).itemsize, slot_size):
             if used + piece.size > slot_size:
                 batches.append([])
                 used = 0
-            batches[-1].append(_Part(node, tensor, piece, used))
+            batches[-1].append(_Move(node, tensor, piece, used))
             used += padded(piece.size)
     return batches
 
@@ -130,7 +134,7 @@ def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
     reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
     readers = 1 if file.facts.is_sequential else min(_READERS, _core.usable_cores())
 
-    def read(slot: torch.Tensor, batch: list[_Part]) -> None:
+    def read(slot: torch.Tensor, batch: list[_Move]) -> None:
         """It holds the slot, which must outlive it even if the caller stops waiting."""
         base = slot.data_ptr()
         file.read_quietly([(n.id, piece.start, piece.size, base + at) for n, _, piece, at in batch])

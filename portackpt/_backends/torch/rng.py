@@ -45,7 +45,10 @@ def global_state() -> dict[str, Any]:
 
 def set_global_state(state: dict[str, Any], reseeding: Reseeding | None) -> None:
     def for_this_rank(device: str, own: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-        if reseeding is None or _seed_in(device, own) == _seed_in(device, saved):
+        # torch.manual_seed seeds every device, so the CPU's stream speaks for theirs.
+        if reseeding is None or reseeding.is_shared(
+            "torch", lambda: _seed_in(device, own) == _seed_in(device, saved)
+        ):
             return saved
         return torch.Generator(device).manual_seed(reseeding.seed(device)).get_state()
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import weakref
 from typing import Any
 
 import torch
@@ -15,10 +17,11 @@ from ..._engine.exclusion import offer_exclusion
 from ..._engine.kind import Unstorable
 from ..._errors import LimitError, UnsupportedError
 from ..._file import paths
-from ..._file.node import Node
+from ..._file.node import PLACEMENTS, Node
+from ..._file.share import LocalPart, Share
 from ..._file.strides import Shape, c_strides
 from ..._file.writer import InMemory, Staged
-from . import composite, dtypes, identity, layout, subclasses, torch_private
+from . import composite, dtensors, dtypes, identity, layout, subclasses, torch_private
 from .writing import STAGER
 
 # All that an ordinary tensor's node depends on, fetched in one call.
@@ -33,12 +36,6 @@ def _without_data(path: str, why: str) -> UnsupportedError:
 
 
 def _check_storable(tensor: torch.Tensor, path: str) -> None:
-    if torch_private.is_sharded(tensor):
-        raise UnsupportedError(
-            f"{paths.shown(paths.logical(path))} is sharded over processes",
-            "save it with torch.distributed.checkpoint.save and "
-            "portackpt.distributed.StorageWriter, or gather it first with full_tensor()",
-        )
     if nn.parameter.is_lazy(tensor):
         return
     if tensor.is_meta or torch_private.is_fake(tensor):
@@ -50,11 +47,49 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
         raise Unstorable(f"a {type(tensor).__name__}, a tensor whose values are not its own")
 
 
+def _dataset(
+    tensor: torch.Tensor, path: str, attrs: dict[str, Any]
+) -> tuple[Node, tuple[int, int, int] | None]:
+    """The node of a dense tensor, and the memory that it spans unless it is empty."""
+    tensor = torch_private.bare(tensor)  # another thread may give the original other memory
+    shape, nbytes = tuple(tensor.shape), tensor.nbytes
+    dtype = dtypes.STORABLE.get(tensor.dtype)
+    if dtype is None:
+        raise Unstorable(
+            f"a tensor of {tensor.dtype}, which the format lacks", "convert it with to()"
+        )
+    if len(shape) > _core.MAX_RANK:
+        raise LimitError(
+            f"{paths.shown(path)} has {len(shape)} dimensions, where the limit is {_core.MAX_RANK}",
+            "reshape it",
+        )
+    node = Node(attrs, None, dtype, shape, nbytes, Staged(tensor, STAGER))
+    if not nbytes:
+        return node, None
+    place: tuple[int, int, int]
+    if layout.is_addressable(tensor):
+        address = tensor.data_ptr()
+        place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
+    else:
+        place = layout.place_of(tensor)
+    if tensor.stride() != c_strides(shape):
+        node.attrs = {**attrs, "strides": tensor.stride()}
+    if place[0] == 0:
+        end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
+        if not place[1] or end > tensor.untyped_storage().nbytes():
+            raise _without_data(path, "its storage was freed, as offloading does, or never made")
+    return node, place
+
+
 class TensorTable:
     def __init__(self, encoder: Encoder | None = None) -> None:
         if encoder is not None:
             encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.quick_node))
             encoder.agenda.add(SavePhase.END, self._note_overlaps)
+        # A cycle would keep the tensors alive.
+        self._encoder: Encoder = Encoder() if encoder is None else weakref.proxy(encoder)
+        self._sharded: dict[tuple[Any, ...], Node] = {}
+        self._sharded_attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
@@ -96,6 +131,13 @@ class TensorTable:
 
     def node(self, tensor: torch.Tensor, path: str) -> Node:
         """A node for a tensor object that has none yet: a record, if its values' node won't do."""
+        if share := dtensors.checked_share(tensor, path):
+            values, is_new = self._of_shard(tensor, share, path)
+            return (
+                values
+                if is_new
+                else Node({"type": "tensor_object", **identity.flags_of(tensor)}, {}, data=values)
+            )
         _check_storable(tensor, path)
         values, is_new = self._any(tensor, path)
         is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
@@ -111,6 +153,40 @@ class TensorTable:
             attrs["class"] = trust.full_name(cls)
         return Node(attrs, {}, data=values)
 
+    def quick_shard(self, tensor: torch.Tensor) -> Node | None:
+        """Like `quick_node`, for a DTensor."""
+        try:
+            share: Any = dtensors.share_of(tensor)
+        except Unstorable:
+            return None
+        if (id(share), *_FACTS(tensor)) not in self._sharded_attrs:
+            return None
+        try:
+            node, is_new = self._of_shard(tensor, share, "")
+        except (Unstorable, UnsupportedError):  # it is tried again with its path
+            return None
+        return node if is_new else None
+
+    def _of_shard(self, tensor: torch.Tensor, share: Share, path: str) -> tuple[Node, bool]:
+        """A node for the whole tensor, whose data is this rank's box."""
+        if found := self._sharded.get(key := dtensors.identity_of(tensor)):
+            return found, False
+        local, facts = dtensors.local_of(tensor), (id(share), *_FACTS(tensor))
+        shape = tuple(tensor.shape)
+        if (attrs := self._sharded_attrs.get(facts)) is None:
+            _check_storable(local, path)
+            if share.size != shape:
+                self._encoder.require_ranks(path)
+            self._encoder.shortcuts[type(tensor)] = self.quick_shard
+            described = {"device": str(local.device), PLACEMENTS: dtensors.placements_text(tensor)}
+            attrs = self._sharded_attrs[facts] = described | identity.flags_of(tensor)
+        part = _dataset(local, path, {})[0]
+        data = LocalPart(share, part) if self._encoder.is_collective else part.data
+        nbytes = math.prod(shape) * local.itemsize
+        return self._sharded.setdefault(
+            key, Node(attrs, None, part.dtype, shape, nbytes, data)
+        ), True
+
     def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
         if not composite.is_composite(tensor):
             return self._dense(tensor, path, str(tensor.device))
@@ -123,37 +199,10 @@ class TensorTable:
 
     def _dense(self, tensor: torch.Tensor, path: str, device: str) -> tuple[Node, bool]:
         """The dataset, and whether it is new."""
-        attrs = {"device": device, **identity.flags_of(tensor)}
-        tensor = torch_private.bare(tensor)  # another thread may give the original other memory
-        shape, nbytes = tuple(tensor.shape), tensor.nbytes
-        dtype = dtypes.STORABLE.get(tensor.dtype)
-        if dtype is None:
-            raise Unstorable(
-                f"a tensor of {tensor.dtype}, which the format lacks", "convert it with to()"
-            )
-        if len(shape) > _core.MAX_RANK:
-            raise LimitError(
-                f"{paths.shown(path)} has {len(shape)} dimensions, where the limit is "
-                f"{_core.MAX_RANK}",
-                "reshape it",
-            )
-        node = Node(attrs, None, dtype, shape, nbytes, Staged(tensor, STAGER))
-        if not nbytes:
+        node, place = _dataset(tensor, path, {"device": device, **identity.flags_of(tensor)})
+        if place is None:
             return node, True
-        place: tuple[int, int, int]
-        if layout.is_addressable(tensor):
-            address = tensor.data_ptr()
-            place, node.data = (0, address, address + nbytes), InMemory(address, tensor)
-        else:
-            place = layout.place_of(tensor)
-        if tensor.stride() != c_strides(shape):
-            node.attrs = {**attrs, "strides": tensor.stride()}
-        if place[0] == 0:
-            end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
-            if not place[1] or end > tensor.untyped_storage().nbytes():
-                raise _without_data(
-                    path, "its storage was freed, as offloading does, or never made"
-                )
+        tensor = node.data.owner
         if self._by_place.setdefault(place, node) is not node:
             if twin := self.find(tensor):
                 return twin, False
@@ -164,6 +213,8 @@ class TensorTable:
 
     def find(self, tensor: torch.Tensor) -> Node | None:
         """The dataset that holds the same values from the same memory."""
+        if torch_private.is_sharded(tensor):
+            return self._sharded.get(dtensors.identity_of(tensor))
         if subclasses.is_flattened(tensor):
             inner = next(iter(subclasses.flatten(tensor)[0].values()), None)
             return None if inner is None else self.subclasses.get(self.find(inner))

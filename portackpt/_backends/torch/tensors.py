@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..._engine import registry
-from ..._engine.capabilities import HasSideAttributes, ReadsOtherTypes
+from ..._engine.capabilities import HasSideAttributes, MayBeSharded, ReadsOtherTypes
 from ..._engine.decode import Decoder, Decodes
 from ..._engine.destinations import Moves
 from ..._engine.encode import Encoder, Encodes, SavePhase, is_record
@@ -34,6 +34,7 @@ from ..state_dicts import Models
 from . import (
     composite,
     copies,
+    dtensors,
     dtypes,
     filling,
     identity,
@@ -56,6 +57,7 @@ class Tensors(
     NeedsClasses,
     ReadsOtherTypes,
     HasSideAttributes,
+    MayBeSharded,
 ):
     name = "tensor"
     trusted_with_package = True
@@ -73,12 +75,20 @@ class Tensors(
     distinct_fills = staticmethod(filling.without_conflicts)
     resize = staticmethod(filling.resize)
     prepare_move = staticmethod(moving.prepare_move)
+    share_of = staticmethod(dtensors.share_of)
+    share_like = staticmethod(dtensors.share_like)
     duplicate = staticmethod(copies.duplicate)
 
     def class_of(self, obj: Any) -> type | None:
         if type(obj) in identity.PLAIN_CLASSES:
             return None
         return type(obj) if subclasses.is_subclass(obj) else identity.class_of(obj)
+
+    def is_sharded(self, obj: Any) -> bool:
+        return type(obj) not in identity.PLAIN_CLASSES and torch_private.is_sharded(obj)
+
+    def device_for_meta(self, array: Any, /) -> str | None:
+        return array.device_mesh.device_type if self.is_sharded(array) else None
 
     def allow_classes(self, allowed: Trust, obj: Any) -> None:
         if subclasses.is_flattened(obj):
@@ -249,9 +259,19 @@ class Tensors(
             pairs = [inner for pair in pairs for inner in subclasses.inner_pairs(*pair)]
         # A graph that saved one of these must notice that it has changed.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
+        pairs = [
+            (file.part(node, share), dtensors.local_of(t))
+            if (share := dtensors.share_of(t))
+            else (node, t)
+            for node, t in pairs
+        ]
         reading.fill(
             file,
-            ((n, t if t.dim() == len(n.shape) else t.detach().view(n.shape)) for n, t in pairs),
+            (
+                (n, t if t.dim() == len(n.shape) else t.detach().view(n.shape))
+                for n, t in pairs
+                if n.nbytes
+            ),
         )
 
     def probe(self, device: Any) -> str:

@@ -20,6 +20,8 @@ from torch.nn.modules.module import _IncompatibleKeys, _WrappedHook
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..._file.strides import c_strides
+
 LoaderIterator: Any = _BaseDataLoaderIter
 WrappedHook: Any = _WrappedHook
 IncompatibleKeys: Any = _IncompatibleKeys
@@ -75,6 +77,12 @@ _WRAPPERS = (
 )
 # What torch.compile leaves on the module that it wraps; the second, once Lightning has patched it.
 COMPILED_MARKS = frozenset({"_is_torch_compile", "_compile_kwargs"})
+# What FSDP and tensor parallelism leave on a module. The last starts names with random endings.
+SHARDING_MARKS = frozenset(
+    {"_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied"}
+)
+COMPOSABLE_STATE = "__composable_api_state_key"
+_SHARDING_PACKAGES = tuple(f"torch.distributed.{p}" for p in ("fsdp", "tensor", "_composable.fsdp"))
 WRAPPER_CHILDREN = frozenset(child for _, _, child in _WRAPPERS)
 
 
@@ -131,10 +139,73 @@ def why_not_rebuildable(obj: object) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=256)
+def is_dtensor(cls: type) -> bool:
+    return _is_a(cls, "torch.distributed.tensor", "DTensor")
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return _is_a(type(tensor), "torch.distributed.tensor", "DTensor") or _is_a(
-        type(tensor), "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    cls: Any = type(tensor)
+    return is_dtensor(cls) or _is_a(cls, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def dtensor_parts(tensor: Any) -> tuple[torch.Tensor, Any, tuple[Any, ...]]:
+    """Its local tensor, its mesh and its placements. `to_local` would go through autograd."""
+    spec = tensor._spec
+    return tensor._local_tensor, spec.mesh, spec.placements
+
+
+def local_box(
+    shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The size and the start of this rank's part."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    with torch.device("cpu"):  # it may compute with tensors
+        size, start = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    return tuple(map(int, size)), tuple(map(int, start))
+
+
+def new_dtensor(
+    local: torch.Tensor, mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]
+) -> torch.Tensor:
+    """`from_local` takes several times as long, and would undo an offload to the CPU."""
+    module: Any = sys.modules["torch.distributed.tensor._dtensor_spec"]
+    described = module.TensorMeta(torch.Size(shape), c_strides(shape), local.dtype)
+    spec = module.DTensorSpec(mesh, placements, described)
+    made: torch.Tensor = sys.modules["torch.distributed.tensor"].DTensor(
+        local, spec, requires_grad=False
     )
+    return made
+
+
+def store_and_timeout(group: Any) -> tuple[Any, Any]:
+    """Of a process group."""
+    backend = group._get_backend(group._device_types[0])
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    store = torch.distributed.distributed_c10d._get_process_group_store(group)
+    return store, timeout or torch.distributed.default_pg_timeout
+
+
+def is_zero(cls: type) -> bool:
+    return _is_a(cls, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+
+
+def overlaps_with_ddp(optimizer: Any) -> bool:
+    return bool(optimizer._overlap_with_ddp)
+
+
+def class_before_sharding(cls: type) -> type:
+    """`fully_shard` gives a module a class that derives from its own."""
+    mixin = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return cls.__bases__[-1] if mixin and issubclass(cls.__bases__[0], mixin) else cls
+
+
+def is_sharding_hook(hook: Any) -> bool:
+    """Whether FSDP or tensor parallelism put it there. It belongs to the run, not to the model."""
+    inner = hook.hook if isinstance(hook, _WrappedHook) else hook
+    module = getattr(getattr(inner, "func", inner), "__module__", None)
+    return isinstance(module, str) and module.startswith(_SHARDING_PACKAGES)
 
 
 def is_fsdp1(module: nn.Module) -> bool:

@@ -34,6 +34,12 @@ def first_checksums(nodes: Sequence[Node], block_size: int) -> Iterator[tuple[No
             yield node, _CHECKSUM.pack(*_core.crc32c([next(spans)]))
 
 
+def contents(node: Node) -> bytes:
+    if type(node.data) is InMemory:
+        return ctypes.string_at(node.data.address, node.nbytes)
+    return b"".join(map(bytes, _pieces(node, PIECE_SIZE))) if node.nbytes else b""
+
+
 def checksums(node: Node, block_size: int) -> bytes:
     sums = []
     for address, size in _spans(node, PIECE_SIZE):

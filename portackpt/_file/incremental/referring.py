@@ -81,7 +81,7 @@ def _refer(
         if isinstance(base.source, bytes) and digests.own(held) != digest:  # replaced just now
             return _refer(root, f, earlier, stack)
         claim = functools.partial(bases.claim, folder, digest, hint, base.location, held)
-    if not (unchanged := _unchanged(root, base, digest, earlier)):
+    if not (unchanged := unchanged_in(base, root, earlier)):
         return None
     # A manager deletes only after its own save, and a kill is to leave nothing that holds it up.
     if homes and earlier.least_share is None:
@@ -102,7 +102,7 @@ def _checked_name(base: OpenBase, f: streams.FileLike) -> str:
     return name
 
 
-def _unchanged(root: Node, base: OpenBase, digest: str, earlier: Earlier) -> dict[Node, str]:
+def unchanged_in(base: OpenBase, root: Node, earlier: Earlier) -> dict[Node, str]:
     """The datasets to leave out, each with its path in the base."""
     datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
     least = max(1, (earlier.least_share or 0) * _size(datasets))
@@ -112,7 +112,7 @@ def _unchanged(root: Node, base: OpenBase, digest: str, earlier: Earlier) -> dic
     if not (candidates := _candidates(large, base, least)):
         return {}
     path_of = _paths(base.nodes[-1])
-    known = None if earlier.digests is None else earlier.digests.setdefault(digest, {})
+    known = None if earlier.digests is None else earlier.digests.setdefault(base.digest, {})
     pairs = [(n, each.id) for n, each in candidates.items() if len(path_of[each]) <= _LONGEST_PATH]
     try:
         equal = [

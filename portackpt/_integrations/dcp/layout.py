@@ -1,4 +1,4 @@
-"""What the writer of a sharded checkpoint calls its files, and where it puts each key."""
+"""What the writer of a sharded checkpoint takes for a location, and where it puts each key."""
 
 from __future__ import annotations
 
@@ -8,19 +8,9 @@ from typing import Any
 
 from ..._file import names
 from ..._file.node import Node
-from ..._storage.folders import Folder, LocalFolder, folder_at
+from ..._storage.folders import folder_at
 
-FEATURE = "shards"
-INDEX = "index.h5"
-TABLE = ".shards"
 PLANNER_DATA = "planner_data"
-
-Point = tuple[int, ...]  # the start or the size of a box
-
-
-def new_shard_name(rank: int) -> str:
-    """No other shard has had it, so writing it harms no checkpoint."""
-    return f"shard-{rank:05}-{os.urandom(16).hex()}.h5"
 
 
 def is_location(location: str | os.PathLike[str]) -> bool:
@@ -29,13 +19,6 @@ def is_location(location: str | os.PathLike[str]) -> bool:
     except (ImportError, TypeError, ValueError):  # such as for an unknown protocol
         return False
     return True
-
-
-def absent(folder: Folder, names: Iterable[str]) -> list[str]:
-    if isinstance(folder, LocalFolder):  # a network disk's listing may be out of date
-        return [name for name in names if not os.path.isfile(folder.join(name))]
-    present = folder.files()
-    return [name for name in names if name not in present]
 
 
 Steps = tuple[str | int, ...]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import io
-import math
 from typing import Any
 
 import torch
@@ -16,17 +15,18 @@ from ..._backends.torch import dtypes, reading
 from ..._engine.decode import Decoder
 from ..._engine.options import Options
 from ..._engine.trust import Trust
-from ..._errors import MismatchError
+from ..._errors import FormatError, MismatchError
 from ..._file import names
-from ..._file.dtypes import item_size
 from ..._file.entry import Entry
 from ..._file.file import File
 from ..._file.native import read_index
 from ..._file.node import Node
+from ..._file.sharded.directory import TABLE
+from ..._file.share import Share
 from ..._formats.recognition import reader_for
 from ..._storage import streams
 from ..._storage.folders import folder_at
-from .layout import PLANNER_DATA, TABLE, steps_of
+from .layout import PLANNER_DATA, steps_of
 
 
 class Opened:
@@ -42,11 +42,18 @@ class Opened:
                 streams.name_of(location),
             )
         self.file, self._trust = File(location, reader, verify=verify), trust
-        self._core, self._root = reader.core, Entry(self.file, self.file.root)
-        table, keys, paths, self._chunks = reader.core.index()
-        self._table = reader.nodes[table]
+        self._root, self._table = (
+            Entry(self.file, self.file.root),
+            reader.nodes[reader.core.table()],
+        )
+        if self._table.get("keys") is None:
+            raise FormatError(
+                "it was saved by portackpt.save, and so is a tree rather than a flat state dict",
+                "have every rank call portackpt.restore",
+            )
+        keys, paths, self._chunks = reader.core.index()
         self._paths = dict(zip(map(names.unescape, keys), paths, strict=True))
-        self.save_id = str(self._table.attrs.get("save_id"))
+        self.save_id = self.file.facts.save_id
 
     def _entry(self, key: str) -> Entry:
         path = self._paths.get(key)
@@ -125,6 +132,4 @@ class Opened:
             raise MismatchError(
                 f"{key} is dense in the file but not in the target", "make it dense"
             )
-        box = Node({}, None, node.dtype, size, math.prod(size) * item_size(node.dtype))
-        box.id = self._core.add_box(node.id, start, size)
-        return box, tensor
+        return self.file.part(node, Share(start, size)), tensor

@@ -12,8 +12,9 @@ from torch.futures import Future
 from ..._engine.trust import Trust, Trusted
 from ..._errors import CorruptError, naming
 from ..._file.collector import collector_paused
+from ..._file.sharded.directory import INDEX
 from ..._storage import streams
-from .layout import INDEX, is_location
+from .layout import is_location
 from .opened import Opened
 from .planners import gives_views
 

@@ -12,16 +12,14 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from ... import _core
 from ..._backends.torch import torch_private
-from ..._errors import CorruptError, Error, FormatError, UnsupportedError, naming, warn
+from ..._errors import UnsupportedError, naming
 from ..._file.collector import collector_paused
-from ..._file.writer import write_tree
-from ..._printable import listed
+from ..._file.sharded.directory import commit, prepare
 from ..._storage import streams
 from ..._storage.folders import folder_at
 from .kept_copy import KeptCopy
-from .layout import FEATURE, INDEX, absent, is_location
+from .layout import is_location
 from .write_index import IndexDraft
 from .write_shard import write_shard
 
@@ -89,14 +87,7 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         # The plans carry no names, since a planner may cache a plan and use it for a later save.
         folder = folder_at(self._location)
         with naming(folder.name):
-            folder.create()
-            present = folder.files()
-            self._old_shards = list(filter(_core.is_shard_name, present))
-            if INDEX in present and _is_something_else(folder.join(INDEX), bool(self._old_shards)):
-                raise FormatError(
-                    f"its {INDEX} is not an index of shards, and saving would replace it",
-                    "move it away, or save to another directory",
-                )
+            self._old_shards = prepare(folder)
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -115,18 +106,7 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
         folder = folder_at(self._location)
         with naming(folder.name), collector_paused():
             draft = IndexDraft(metadata, results)
-            if unseen := sorted(absent(folder, draft.files)):
-                raise Error(
-                    f"the coordinator cannot see the shard{'s' if unseen[1:] else ''} "
-                    f"{listed(unseen, 8)}",
-                    "save to a directory that all ranks share, and one checkpoint at a time",
-                )
-            write_tree(draft.root, folder.join(INDEX), self._fsync, None)
-        try:
-            for name in self._old_shards:
-                folder.remove(name)
-        except OSError as error:
-            warn(f"{folder.name} is saved, but older shards remain until the next save: {error}")
+            commit(folder, draft.root, draft.files, self._old_shards, self._fsync)
 
 
 def _rank() -> int:
@@ -135,11 +115,3 @@ def _rank() -> int:
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone() if tensor.device.type == "cpu" else tensor
-
-
-def _is_something_else(path: str, has_shards: bool) -> bool:
-    """A file that does not open is taken for a damaged index if there are shards beside it."""
-    try:
-        return FEATURE not in _core.SealedFile(streams.open_source(path)).features
-    except (CorruptError, FormatError):
-        return not has_shards

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ... import _core
 from ..._backends.torch import dtypes
 from ..._engine.encode import Encoder, SavePhase
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.node import REQUIRED_FEATURES, Node
-from .layout import FEATURE, PLANNER_DATA, TABLE, Point, Steps, name_of, steps_by_key
+from ..._file.sharded.directory import FEATURE, TABLE
+from ..._file.sharded.tables import Tables, table_of
+from .layout import PLANNER_DATA, Steps, name_of, steps_by_key
 from .write_shard import Chunk, PickledValue
 
 
@@ -34,8 +33,7 @@ class IndexDraft:
             else:
                 self._chunks[result.index.fqn].append(stored)
                 self.files.setdefault(stored.shard, len(self.files))
-        self._boxes: dict[Any, Node] = {}
-        self._shards: dict[tuple[int, ...], Node] = {}
+        self._tables = Tables()
         self._encoder, self._lists = Encoder(), list[Node]()
         self.root = Node({REQUIRED_FEATURES: FEATURE, "flattened": 1}, {})
         self._fill(metadata)
@@ -56,9 +54,7 @@ class IndexDraft:
                 raise MismatchError(f"no rank has written {key}", "correct the planner")
         for group in self._lists:
             _fill_gaps(group)
-        columns = {"files": self.files, "keys": map(names.escape, steps), "paths": homes}
-        texts = {name: atoms.text("str", "\n".join(lines)) for name, lines in columns.items()}
-        table = Node({"save_id": os.urandom(16).hex()}, texts)
+        table = table_of({"files": self.files, "keys": map(names.escape, steps), "paths": homes})
         if type(metadata.planner_data) is not dict or metadata.planner_data != steps:
             home = paths.join(TABLE, PLANNER_DATA)
             encoder.link(table, PLANNER_DATA, metadata.planner_data, home)
@@ -85,26 +81,9 @@ class IndexDraft:
         attrs = {"type": "sharded", "dtype": (dtype := found.pop()), "shape": shape}
         if entry.properties.requires_grad and dtypes.to_torch(dtype) == entry.properties.dtype:
             attrs["requires_grad"] = 1  # type: ignore[assignment]
-        numbers = tuple(self.files[chunk.shard] for chunk in chunks)
-        if numbers not in self._shards:
-            self._shards[numbers] = _dataset(np.array(numbers, "<u4"))
-        boxes = self._tiling(key, shape, tuple(chunk[:2] for chunk in chunks))
-        return Node(attrs, {"boxes": boxes, "shards": self._shards[numbers]})
-
-    def _tiling(self, key: str, shape: Point, boxes: tuple[tuple[Point, Point], ...]) -> Node:
-        if (shape, boxes) not in self._boxes:
-            array = np.array(boxes, "<i8").reshape(len(boxes), 2, len(shape))
-            if flaw := _core.tiling_flaw(shape, boxes):
-                raise MismatchError(
-                    f"the ranks do not hold {key} {list(shape)} exactly once: {flaw}",
-                    "save from every rank that has a part of it, in one process group",
-                )
-            self._boxes[shape, boxes] = _dataset(array)
-        return self._boxes[shape, boxes]
-
-
-def _dataset(array: np.ndarray[Any, Any]) -> Node:
-    return atoms.dataset("ndarray", array.dtype.name, array.shape, array.tobytes())
+        shards = self._tables.shards(tuple(self.files[chunk.shard] for chunk in chunks))
+        boxes = self._tables.boxes(key, shape, tuple(chunk[:2] for chunk in chunks))
+        return Node(attrs, {"boxes": boxes, "shards": shards})
 
 
 def _fill_gaps(group: Node) -> None:

@@ -18,9 +18,10 @@ from ..._engine.kind import Unstorable
 from ..._errors import MismatchError, UnsupportedError
 from ..._file import names
 from ..._file.node import Node
+from ..._file.sharded.directory import new_shard_name
+from ..._file.share import Point
 from ..._file.writer import core_writer, write_data
 from ..._storage.folders import Folder, LocalFolder
-from .layout import Point, new_shard_name
 from .planners import gives_views
 
 

@@ -19,7 +19,7 @@ from accelerate.utils import extract_model_from_parallel
 
 from ..._api.background import start_save
 from ..._api.restore import restore
-from ..._api.save import save
+from ..._api.save import Output, save
 from ..._backends.rng import RNG
 from ..._backends.torch.optimizers.state import parameters_of
 from ..._engine.trust import Trusted
@@ -153,7 +153,7 @@ class Draft:
         """`then` runs on the save's thread, once the folder is durable."""
         finish = functools.partial(self._finish, _text_of(dump_state), then)
         file = self.folder / FILE
-        return start_save(self.tree, file, None, self.exclude, True, None, finish)
+        return start_save(self.tree, None, self.exclude, Output(file, then=finish))
 
     def _finish(self, state: bytes, then: Callable[[], None] = lambda: None) -> None:
         (self.folder / ARGUMENTS).unlink(missing_ok=True)  # from here on, `is_ours` holds

@@ -67,7 +67,7 @@ def convert(
         _protect(source, file.facts.parts, destination, is_lossless=is_lossless)
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
-            root = subtrees.root_of(top, losses) if subtree else file.root
+            root = subtrees.root_of(top, losses) if subtree else file.nodes[-1]
             checkpoints.write(file, root, destination, progress, label)
             return of_source + losses.lines()
         reader, size = PieceReader(file), shard_size or SHARD_SIZE

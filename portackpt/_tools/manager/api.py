@@ -5,20 +5,23 @@ import operator
 import os
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
 from ..._api.background import start_save
+from ..._api.collective import Collective, ranks_for
 from ..._api.restore import restore
-from ..._api.save import checked_metadata, save_now
+from ..._api.save import Output, checked_metadata, save_now
 from ..._errors import PARTLY_RESTORED, CorruptError, Error, warn
 from ..._printable import listed
 from ..._report import RestoreReport
 from ..._storage import origins, pending, streams
 from ..._storage.folders import LocalFolder, folder_at
 from ..._storage.locks import FolderLock
+from ..._storage.ranks import Ranks
 from . import history, names
 from .catalog import Catalog, Identity, is_damage, signature
+from .directories import list_folder
 from .lineage import descent
 from .retention import Retention, tidy
 from .stopping import StopSignals, wait_on_exit
@@ -35,7 +38,8 @@ class CheckpointManager:
     With `incremental`, unchanged tensors stay in an earlier file, kept while it is needed.
 
     A run that goes back, or starts afresh, sets the steps that it abandons aside. One process
-    at a time may save to a folder, and any number may read it.
+    at a time may save to a folder, and any number may read it. With `collective`, which is as in
+    `save`, every rank has a manager and makes the same calls, and each step is a directory.
     """
 
     def __init__(
@@ -50,9 +54,11 @@ class CheckpointManager:
         stop_signals: Iterable[int] = (),
         storage_options: streams.StorageOptions = None,
         incremental: bool = False,
+        collective: Collective = None,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
         self._background, self._incremental = background, incremental
+        self._collective = collective
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         self._lock = FolderLock(self._folder.name)
@@ -100,13 +106,44 @@ class CheckpointManager:
 
         First waits for the save before it, and raises what went wrong there.
         """
-        step, score = _checked_step(step), _checked_metric(metric)
-        self.wait()
+        ranks = ranks_for(self._collective, obj)
+        signed = finish = None
+
+        def begin(found: list[tuple[int, float | None]]) -> tuple[str, str | None, bool]:
+            nonlocal signed, finish
+            steps, scores = zip(*found, strict=True)
+            if len(set(steps)) > 1:
+                raise ValueError(
+                    f"the ranks save the steps {sorted(set(steps))}; pass all the same"
+                )
+            score = next((each for each in scores if each is not None), None)
+            name, base, signed, finish = self._begin(steps[0], obj, score, metadata)
+            is_directory = ranks.count > 1 or self._catalog.is_directory(name)
+            fits = base and self._catalog.is_directory(base) == is_directory
+            return name, base if fits else None, is_directory
+
+        with ranks.call("manager.save"):
+            own = _checked_step(step), _checked_metric(metric)
+            self.wait()
+            name, base, is_directory = ranks.agree(own, begin)
+        earlier = self._catalog.earlier(base, is_directory=is_directory) if base else None
+        output = Output(self._folder.join(name), True, None, earlier, ranks, finish, is_directory)
+        if self._background:
+            start_save(obj, signed, exclude, output, self._lock)
+        else:
+            save_now(obj, signed, exclude, output)
+            self.wait()
+
+    def _begin(
+        self, step: int, obj: Any, score: float | None, metadata: Mapping[str, Any] | None
+    ) -> tuple[str, str | None, dict[str, Any], Callable[[], None]]:
+        """On rank 0: the step's name, its base, its metadata, and what to do once it is saved."""
         catalog = self._catalog
         if isinstance(self._folder, LocalFolder):
             self._folder.create()  # it may have been removed since
             self._lock.acquire()
         catalog.refresh()
+        catalog.clear_unfinished(step)
         catalog.write_notes()
         if self._begun and catalog.files.get(self._begun[0]) not in (None, self._begun[1]):
             # The last save wrote its file, though an error or Ctrl-C then ended it.
@@ -135,8 +172,8 @@ class CheckpointManager:
             score, attempt = info.metric if score is None else score, info.attempt
             metadata = catalog.metadata(same) if metadata is None else metadata
         signed = {**(checked_metadata(metadata) or {}), **signature(step, score, attempt)}
-        path, saved = self._folder.join(name), origins.origin(name, "saved", obj)
-        earlier = catalog.base_for(step if first is None else first) if self._incremental else None
+        saved = origins.origin(name, "saved", obj)
+        base = catalog.base_for(step if first is None else first) if self._incremental else None
 
         self._begun = step, catalog.files.get(step), saved.time
 
@@ -148,12 +185,7 @@ class CheckpointManager:
             file = tidy(catalog, step, self._retention, self._complaints.append)
             self._current, self._begun = file or Identity(name, None), None
 
-        if self._background:
-            start_save(obj, path, signed, exclude, True, None, finish, earlier, self._lock)
-        else:
-            save_now(obj, path, signed, exclude, True, None, earlier)
-            finish()
-            self.wait()
+        return name, base, signed, finish
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise what went wrong with it."""
@@ -169,7 +201,7 @@ class CheckpointManager:
 
         With a process group, every rank must call this at the same step, and all get one answer.
         """
-        return self._stop_signals.reached_any_rank()
+        return self._stop_signals.reached_any_rank(self._collective)
 
     def restore_latest(self, target: Any, **options: Any) -> int | None:
         """Restore the latest sound checkpoint and return its step, or None if there is none at all.
@@ -177,26 +209,37 @@ class CheckpointManager:
         `options` are those of `restore`. A damaged file is skipped with a warning; any other error
         is raised, and so is a CorruptError if every file is damaged.
         """
-        self.wait()
-        self._report = None
-        catalog = self._catalog
-        steps = catalog.refresh()
-        files = dict(catalog.files)
+        ranks = ranks_for(options.pop("collective", self._collective), target)
+        with ranks.call("manager.restore_latest"):
+            self.wait()
+            self._report = None
+            return self._restore_latest(target, ranks, options)
+
+    def _listed(self, ranks: Ranks) -> dict[int, Identity]:
+        """The steps as rank 0 sees them, so that all ranks try the same ones."""
+        self._catalog.refresh()
+        return ranks.agree(None, lambda _: dict(self._catalog.files))
+
+    def _restore_latest(self, target: Any, ranks: Ranks, options: dict[str, Any]) -> int | None:
+        catalog, files = self._catalog, self._listed(ranks)
+        steps = sorted(files)
         for step in reversed(steps):
             try:
-                self._report = restore(target, self._folder.join(files[step].name), **options)
+                path = self._folder.join(files[step].name)
+                self._report = restore(target, path, collective=ranks, **options)
             except (Error, FileNotFoundError) as error:
                 is_missing = isinstance(error, FileNotFoundError)
                 has_changed = getattr(error, "code", "") == PARTLY_RESTORED
                 if has_changed or not (is_missing or is_damage(error)):
                     raise
                 # A run that is still going may have moved or deleted this step, or its base.
-                catalog.refresh()
-                if catalog.files != files:
-                    return self.restore_latest(target, **options)
+                if self._listed(ranks) != files:
+                    return self._restore_latest(target, ranks, options)
                 if is_missing:
                     raise
-                if catalog.is_sound(step):  # anything else shows again at each look
+                if step in catalog.files and catalog.is_sound(
+                    step
+                ):  # anything else shows again at each look
                     catalog.found(step, str(error))
                 if step == steps[0]:
                     raise CorruptError(
@@ -213,7 +256,7 @@ class CheckpointManager:
                 last = origins.in_folder(self._folder.name)[-1:]
                 origins.replace(self._folder.name, [o for o in last if o.how == "restored"], [])
                 return step
-        if others := sorted(n for n in catalog.listing if n.lower().endswith(names.ENDINGS)):
+        if others := catalog.others():
             warn(
                 f"{self._folder.name}: nothing is restored, since a manager reads only names such "
                 f"as {names.of_step(500)}, and not {listed(others, 3)}; to resume from one, copy "
@@ -245,9 +288,11 @@ class CheckpointManager:
             )
         step = _checked_step(step)
         name, seen = names.of_step(step), list(self._catalog.listing)
-        if (not seen or any(map(names.of_incoming, seen))) and not self._running():
+        if (
+            not seen or name[:-3] in seen or any(map(names.of_incoming, seen))
+        ) and not self._running():
             with contextlib.suppress(OSError):  # a kill may have left the step as an incoming file
-                name = history.steps_in(self._folder, self._folder.files()).get(step, name)
+                name = history.steps_in(self._folder, list_folder(self._folder)[0]).get(step, name)
         return str(self._folder.join(name))  # without the storage's secrets
 
     def _running(self) -> Sequence[pending.Save]:

@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError
+from ..._file.file import File
 from ..._file.incremental.comparing import Digests
 from ..._file.incremental.referring import Earlier
-from ..._file.native import open_sealed
+from ..._file.native import open_sealed, read_directory
 from ..._file.reader import Base
+from ..._file.sharded.directory import INDEX
 from ..._storage.bases import Survey
 from ..._storage.folders import Folder, Listed, RemoteFolder
 from ..checkpoint import metadata_of
-from . import history, names
+from . import directories, history, names
 
 _KEY = "checkpoint_manager"  # in a file's metadata
 # Below this, a base costs more room than it saves a run that keeps two checkpoints.
@@ -57,6 +59,7 @@ class Catalog:
         self.folder = folder
         self.listing: dict[str, Listed] = {}
         self.files: dict[int, Identity] = {}
+        self._unfinished: dict[str, bool] = {}  # directories without an index
         self._infos: dict[Identity, StepInfo] = {}
         self._bases: dict[Base, str | None] = {}
         self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one base
@@ -69,7 +72,7 @@ class Catalog:
 
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
-        listing = self.folder.files()
+        listing, self._unfinished = directories.list_folder(self.folder)
         steps = history.steps_in(self.folder, listing)
         files = {step: Identity(name, listing[name].version) for step, name in steps.items()}
         self.listing, self.files, self._bases = listing, files, {}
@@ -77,16 +80,42 @@ class Catalog:
         self._infos = {file: info for file, info in self._infos.items() if file in current}
         return sorted(files)
 
+    def clear_unfinished(self, step: int) -> None:
+        """An empty directory may be anybody's, so it stays unless `step` needs its name."""
+        for name, has_shards in self._unfinished.items():
+            if has_shards or name == names.of_step(step):
+                self.folder.remove_tree(name)
+
     def make_way(self) -> None:
         if history.incoming_in(self.folder, self.listing):
             history.make_way(self.folder, self.listing)
             self.refresh()
 
+    def is_directory(self, name: str) -> bool:
+        return name in self.listing and self.listing[name].is_directory
+
+    def others(self) -> list[str]:
+        """What looks like a checkpoint, for a folder that has no steps."""
+        found = self.folder.files(with_folders=True)
+        return sorted(
+            name
+            for name, listed in found.items()
+            if name not in self._unfinished
+            and (
+                any(map(self.folder.below(name).has, (INDEX, ".metadata")))
+                if listed.is_directory
+                else name.lower().endswith(names.ENDINGS)
+            )
+        )
+
     def survey(self) -> Survey:
         return Survey(self.folder, dict(self.listing))
 
     def remove(self, step: int) -> None:
-        self.folder.remove(self.files[step].name)
+        if self.is_directory(name := self.files[step].name):
+            directories.remove(self.folder, name)
+        else:
+            self.folder.remove(name)
         del self.listing[self.files.pop(step).name]
 
     def found(self, step: int, damage: str | None) -> None:
@@ -124,22 +153,24 @@ class Catalog:
             self._bases[base] = self.survey().find(base.digest, base.name)
         return base and self._bases[base]
 
-    def base_for(self, step: int) -> Earlier | None:
+    def base_for(self, step: int) -> str | None:
         """What a new step may refer to: the latest sound step before it, or that one's base."""
         with contextlib.suppress(OSError):  # a whole file is always right
             for each in sorted((each for each in self.steps if each < step), reverse=True):
                 if self.metrics([each]):
                     name = self.base_of(each) or self.files[each].name
                     is_unfit = name == names.of_step(step) or name + names.NOTE in self.listing
-                    return None if is_unfit else self._earlier(name)
+                    return None if is_unfit else name
         return None
 
-    def _earlier(self, name: str) -> Earlier:
+    def earlier(self, name: str, *, is_directory: bool) -> Earlier:
         """Digests spare a download at each save. A local base is faster compared than hashed."""
-        version = name, self.listing[name].version
+        # No two shards have one name, and every step has its own link to the one that it reuses.
+        version = None if is_directory else (name, self.listing[name].version)
         self._digests = {version: self._digests.get(version, {})}
         digests = self._digests[version] if isinstance(self.folder, RemoteFolder) else None
-        return Earlier(self.folder.at(name), _LEAST_SHARE, digests)
+        location = self.folder.join(name) if is_directory else self.folder.at(name)
+        return Earlier(location, _LEAST_SHARE, digests)
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
         """Of those steps whose files are sound, and were written by a manager."""
@@ -154,15 +185,22 @@ class Catalog:
                 return StepInfo()
         return self._infos[file]
 
+    def _open(self, name: str) -> File:
+        if not self.is_directory(name):
+            return open_sealed(self.folder.join(name), only_lists=True)
+        if (reader := read_directory(self.folder.below(name))) is None:
+            raise FormatError("it holds no checkpoint", code=OTHER_FORMAT)
+        return File(self.folder.join(name), reader)
+
     def metadata(self, name: str) -> dict[str, Any]:
-        with open_sealed(self.folder.join(name), only_lists=True) as opened:
+        with self._open(name) as opened:
             return metadata_of(opened)
 
     def read(self, name: str, step: int) -> StepInfo:
         if self.listing[name].is_link:  # into what may be another run
             return StepInfo()
         try:
-            with open_sealed(self.folder.join(name), only_lists=True) as opened:
+            with self._open(name) as opened:
                 signed = metadata_of(opened).get(_KEY)
                 base = opened.facts.base
         except Error as error:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 
 from ..._storage.bases import Survey
 from ..._storage.folders import Folder, Listed
-from . import names
+from . import directories, names
 
 
 def steps_in(folder: Folder, listing: Mapping[str, Listed]) -> dict[int, str]:
@@ -26,7 +26,7 @@ def steps_in(folder: Folder, listing: Mapping[str, Listed]) -> dict[int, str]:
 
 
 def _plainly_named(listing: Iterable[str]) -> dict[int, str]:
-    return {step: name for name in listing if (step := names.step_of(name)) is not None}
+    return {step: name for name in sorted(listing) if (step := names.step_of(name)) is not None}
 
 
 def incoming_in(folder: Folder, listing: Mapping[str, Listed]) -> list[names.Incoming]:
@@ -34,7 +34,7 @@ def incoming_in(folder: Folder, listing: Mapping[str, Listed]) -> list[names.Inc
     found = sorted(filter(None, map(names.of_incoming, listing)))
     for new in list(found):
         with contextlib.suppress(FileNotFoundError):  # it has just got its step's name
-            if not Survey(folder, listing).digest_of(new.name):
+            if not (listing[new.name].is_directory or Survey(folder, listing).digest_of(new.name)):
                 found.remove(new)
     return found
 
@@ -46,12 +46,14 @@ def last_number(listing: Iterable[str]) -> int:
 
 def make_way(folder: Folder, listing: Mapping[str, Listed]) -> None:
     """Sets aside the steps that an incoming file has superseded, and gives it its step's name."""
-    present = set(listing)
+    present = dict(listing)
 
     def move(name: str, free_name: str) -> None:
-        folder.move(name, free_name)
-        present.remove(name)
-        present.add(free_name)
+        if (listed := present.pop(name)).is_directory:
+            directories.move(folder, name, free_name)
+        else:
+            folder.move(name, free_name)
+        present[free_name] = listed
 
     for new in incoming_in(folder, listing):
         number, step, first = new

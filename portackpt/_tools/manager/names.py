@@ -8,7 +8,7 @@ from typing import NamedTuple
 NOTE = ".damaged"  # after a step's name
 ENDINGS = (".h5", ".hdf5", ".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 _DIGITS = 9
-_STEP = re.compile(r"step-x*([0-9]+)\.h5")
+_STEP = re.compile(r"step-x*([0-9]+)(?:\.h5)?")
 _ASIDE = re.compile(r"aside-([1-9][0-9]*)\.(.+)")
 _INCOMING = re.compile(r"incoming-([1-9][0-9]*)(?:-from-([0-9]+))?\.(.+)")
 
@@ -20,8 +20,9 @@ def of_step(step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
+    """A directory that was named by hand may lack the ending."""
     match = _STEP.fullmatch(name)
-    return int(match[1]) if match and of_step(int(match[1])) == name else None
+    return int(match[1]) if match and of_step(int(match[1])) in (name, f"{name}.h5") else None
 
 
 def aside(number: int, step: int) -> str:

@@ -58,11 +58,11 @@ class StopSignals:
             # None stands for a handler that was not set from Python, which cannot put it back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def reached_any_rank(self) -> bool:
+    def reached_any_rank(self, collective: Any) -> bool:
         if sys.modules.get("torch"):  # or else there is no process group
             from ..._backends.torch.ranks import on_any_rank
 
-            return on_any_rank(self._has_come)
+            return on_any_rank(self._has_come, None if isinstance(collective, bool) else collective)
         return self._has_come
 
     def _handle(self, number: int, frame: object) -> None:

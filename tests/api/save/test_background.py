@@ -144,7 +144,11 @@ threading._register_atexit(exiting.set)  # the first thing that an exit does
 
 ENDINGS = {
     "nobody waits": ("fail()", 1),
-    "a manager without a block": ("portackpt.CheckpointManager(folder).save(1, 1)", 1),
+    "a manager without a block": (
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))\n"
+        "portackpt.CheckpointManager(folder).save(1, 1)",
+        1,
+    ),
     "sys.exit": ("fail(); sys.exit(0)", 1),
     "an exit handler": ("atexit.register(fail); portackpt.save_async(1, folder + '/a.h5')", 1),
     "an exit handler alone": ("atexit.register(fail)", 1),
@@ -160,7 +164,6 @@ ENDINGS = {
 @pytest.mark.unjudged
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_failure_that_nobody_saw_is_the_exit_status_and_python_still_cleans_up(tmp_path, ending):
-    (tmp_path / "step-000000001.h5").mkdir()
     code, status = ENDINGS[ending]
     script = f"""
 import atexit, multiprocessing, sys

@@ -1,6 +1,7 @@
 """What we assume of torch's insides, each checked against what torch does in public."""
 
 import ast
+import datetime
 import gc
 import pickle
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -136,6 +138,64 @@ def test_the_older_fsdp_wrapper_is_recognised():
 
     assert private.is_fsdp1(object.__new__(FullyShardedDataParallel))
     assert not private.is_fsdp1(nn.ReLU())
+
+
+@pytest.fixture
+def mesh(monkeypatch):
+    from torch.distributed.tensor import DeviceMesh
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, timeout = dist.HashStore(), datetime.timedelta(seconds=77)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1, timeout=timeout)
+    yield DeviceMesh("cpu", [0])
+    dist.destroy_process_group()
+
+
+def test_a_dtensor_is_taken_apart_and_made_again(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    tensor = distribute_tensor(torch.arange(6.0).view(2, 3), mesh, [Shard(1)])
+    assert (private.is_dtensor(type(tensor)), private.is_dtensor(torch.Tensor)) == (True, False)
+    local, its_mesh, placements = private.dtensor_parts(tensor)
+    assert (local.tolist(), its_mesh) == (tensor.to_local().tolist(), mesh)
+    assert placements == tensor.placements
+    assert private.local_box((2, 3), mesh, placements) == ((2, 3), (0, 0))
+    made = private.new_dtensor(local * 2, mesh, placements, (2, 3))
+    assert torch.equal((made - tensor).full_tensor(), tensor.full_tensor())
+
+
+def test_a_group_has_a_store_and_a_timeout(mesh):
+    store, timeout = private.store_and_timeout(dist.group.WORLD)
+    store.set("key", "value")
+    assert (store.get("key"), timeout.total_seconds()) == (b"value", 77)
+
+
+def test_the_sharded_optimizer_is_recognised(mesh):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer(nn.Linear(1, 1).parameters(), torch.optim.Adam)
+    assert (private.is_zero(type(optimizer)), private.is_zero(torch.optim.Adam)) == (True, False)
+    assert not private.overlaps_with_ddp(optimizer)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no FSDP2 on a CPU")
+def test_what_sharding_adds_to_a_module_is_known(mesh):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    module = parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel())
+    sharded = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    sharded(torch.ones(2)).sum().backward()
+    assert private.class_before_sharding(type(sharded)) is nn.Linear
+    assert private.class_before_sharding(nn.Linear) is nn.Linear
+    for each in (module, sharded):
+        added = vars(each).keys() - vars(nn.Linear(2, 2)).keys() - private.SHARDING_MARKS
+        assert all(name.startswith(private.COMPOSABLE_STATE) for name in added)
+        tables = (table for name, table in vars(each).items() if name.endswith("_hooks"))
+        hooks = [hook for table in tables for hook in table.values()]
+        assert hooks
+        assert all(map(private.is_sharding_hook, hooks))
+    assert not private.is_sharding_hook(hook)
 
 
 def test_tensors_without_memory_of_their_own_are_recognised():

@@ -112,7 +112,7 @@ def refusals(folder):
         model, _ = build(layout, 0)
         for tree in (model, model.state_dict(), {"w": model[0].weight}):
             with pytest.raises(portackpt.UnsupportedError) as raised:
-                portackpt.save(tree, folder / "plain.h5")
+                portackpt.save(tree, folder / "plain.h5", collective=False)
             messages.append(str(raised.value))
     older = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     if dist.get_rank() == 0:  # its state_dict() would wait for the other rank
@@ -176,11 +176,11 @@ def test_one_plain_process_restores_what_the_ranks_saved(original, folder, name)
     assert len(shards_of(folder / name)) == 2
 
 
-def test_plain_save_points_a_sharded_model_here(original, folder):
+def test_one_rank_cannot_save_a_sharded_model_alone(original, folder):
     assert len(original["refusals"]) >= 4
     for message in original["refusals"]:
         assert "is sharded over processes" in message
-        assert "portackpt.distributed.StorageWriter" in message
+        assert "collective=True" in message or "shard it with fully_shard" in message
     assert not (folder / "plain.h5").exists()
 
 
@@ -246,7 +246,7 @@ MOMENTS = {
     "amid its shard": (1, write_shard, "write_data", False),
     "after its shard": (1, storage_writer, "write_shard", False),
     "before the index": (0, storage_writer, "IndexDraft", False),
-    "after the index": (0, storage_writer, "write_tree", True),
+    "after the index": (0, storage_writer, "commit", True),
 }
 
 

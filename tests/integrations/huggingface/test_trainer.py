@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import importlib
 import json
 import os
 import shutil
@@ -187,14 +188,14 @@ def test_another_model_is_refused_with_a_way_to_take_the_weights(runs, ours, tmp
 @pytest.fixture
 def before_writing(monkeypatch):
     """Has a function called on the save's thread, with the step, before a file is written."""
-    from portackpt._api import background
+    saving = importlib.import_module("portackpt._api.save")
 
-    def install(function, write=background.write_tree):
+    def install(function, write=saving.write_tree):
         def wrapped(root, file, *arguments, **options):
             function(int(os.path.dirname(file).rpartition("-")[2]))
             write(root, file, *arguments, **options)
 
-        monkeypatch.setattr(background, "write_tree", wrapped)
+        monkeypatch.setattr(saving, "write_tree", wrapped)
 
     return install
 

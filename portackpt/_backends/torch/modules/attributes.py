@@ -76,7 +76,9 @@ def _check_derived_buffers(planner: Planner, site: Site) -> None:
 
 
 def _compare_hooks(planner: Planner, site: Site, saved: Entry) -> None:
-    own = hooks.take_tables(dict(vars(site.obj)), structure.HOOK_TABLES).get("hooks")
+    own = hooks.take_tables(structure.without_sharding(vars(site.obj)), structure.HOOK_TABLES).get(
+        "hooks"
+    )
     where = paths.join(site.path, ".hooks")
     if not (planner.request.excludes(where) or has_values(planner, saved, own)):
         planner.report(Lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ...._engine.capabilities import CopiesItself, Refers, Sanitizes, Unwraps
+from ...._engine.capabilities import CopiesItself, MayBeSharded, Refers, Sanitizes, Unwraps
 from ...._engine.encode import Encoder, Encodes
 from ...._engine.kind import Parts, Unstorable
 from ...._engine.placement import FollowsDevices, Placement
@@ -24,7 +24,14 @@ from ...python.objects import MayBeBorrowed
 from ...state_dicts import SavedModule
 from .. import hooks, torch_private
 from . import matching, validation, view
-from .structure import HOOK_TABLES, plain_attributes, unwrap
+from .structure import (
+    HOOK_TABLES,
+    is_fully_sharded,
+    own_hooks,
+    plain_attributes,
+    unwrap,
+    without_sharding,
+)
 
 _MEMBERS = torch_private.MEMBER_TABLES
 
@@ -39,6 +46,7 @@ class Module(
     MayBeBorrowed,
     CopiesItself,
     FollowsDevices,
+    MayBeSharded,
 ):
     """Its items are everything that `getattr` reaches; its extras say which is which."""
 
@@ -50,7 +58,14 @@ class Module(
         return unwrap(obj)
 
     def class_of(self, obj: Any) -> type:
-        return parametrize.type_before_parametrizations(obj)
+        return torch_private.class_before_sharding(parametrize.type_before_parametrizations(obj))
+
+    def is_sharded(self, obj: Any) -> bool:
+        """Its parameters are plain tensors from a forward pass until the backward one."""
+        return is_fully_sharded(obj)
+
+    def attributes_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        return transformers.without_transient(dict(state))
 
     def split(self, obj: Any) -> Parts:
         if reason := torch_private.why_not_rebuildable(obj):
@@ -62,7 +77,7 @@ class Module(
             raise Unstorable(f"a module whose __getstate__ fails ({error})") from error
         if not isinstance(state, dict) or not all(name in state for name in _MEMBERS.values()):
             raise Unstorable("a module with a state of its own making")
-        items = transformers.without_transient(dict(state))
+        items = self.attributes_of(state)
         for mark in torch_private.COMPILED_MARKS:
             items.pop(mark, None)
         extras = hooks.take_tables(items, HOOK_TABLES)
@@ -76,7 +91,7 @@ class Module(
             if members:
                 extras[role] = list(members)
                 items.update(members)
-        if cls is not type(obj):
+        if parametrize.is_parametrized(obj):
             extras["parametrized"] = True
         return Parts(items, extras)
 
@@ -110,8 +125,8 @@ class Module(
             yield from list(getattr(obj, table).items())
         yield from plain_attributes(obj).items()
         for name in sorted(HOOK_TABLES):
-            if in_use := getattr(obj, name, None):
-                yield name, in_use
+            if own_hooks(obj, name):
+                yield name, getattr(obj, name)
 
     def owns(self, obj: Any, key: Any) -> bool:
         return key not in vars(obj)
@@ -131,13 +146,13 @@ class Module(
         validation.check_module(cls, parts)
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
-        return view.encode(encoder, self, obj, path)
+        return view.encode(encoder, _AS_SAVED, obj, path)
 
     def match(self, planner: Planner, site: Site) -> None:
         matching.match(planner, self, site)
 
     def renames_keys(self, obj: Any) -> bool:
-        return bool(getattr(obj, torch_private.LOAD_PRE_HOOKS))
+        return bool(own_hooks(obj, torch_private.LOAD_PRE_HOOKS))
 
     def caches(self, obj: Any) -> set[str]:
         return set(getattr(obj, torch_private.NON_PERSISTENT, ()))
@@ -147,7 +162,7 @@ class Module(
         return site.is_item or (site.slot is not None and site.slot.kind.stateful)
 
     def copies_itself(self, obj: Any) -> bool:
-        return hasattr(self.class_of(obj), "__deepcopy__")
+        return hasattr(parametrize.type_before_parametrizations(obj), "__deepcopy__")
 
     def relink(self, obj: Any, made: Any, copy: Callable[[Any], Any]) -> None:
         if isinstance(obj, torch.jit.ScriptModule):  # it copies its tensors by itself
@@ -164,6 +179,13 @@ class Module(
                 vars(obj)[name] = value if new is None else torch.device(new)
 
 
-MODULE = Module()
+class _AsSaved(Module):
+    """A file has the model as it was before it was sharded. A clone stays sharded."""
+
+    def attributes_of(self, state: dict[str, Any]) -> dict[str, Any]:
+        return without_sharding(super().attributes_of(state))
+
+
+MODULE, _AS_SAVED = Module(), _AsSaved()
 methods.LOAD_CODE.update((torch_private.LOAD_METHOD, "set_extra_state"))
 methods.PLUMBING.add(torch_private.MOVE_METHOD)

@@ -24,7 +24,7 @@ _OTHER_METHODS = (torch_private.SAVE_METHOD, "set_extra_state", "state_dict")
 
 
 def _has(module: nn.Module, tables: Iterable[str], methods: Iterable[str]) -> bool:
-    return any(getattr(module, table, None) for table in tables) or any(
+    return any(structure.own_hooks(module, table) for table in tables) or any(
         getattr(type(module), method) is not getattr(nn.Module, method) for method in methods
     )
 

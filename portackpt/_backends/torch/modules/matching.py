@@ -39,7 +39,7 @@ from ...python import policy
 from ...python.class_code import Attribute
 from ...python.comparison import Originals
 from ...state_dicts import Models, as_dict
-from .. import dtypes, filling, torch_private
+from .. import dtensors, dtypes, filling, torch_private
 from ..identity import PLAIN_CLASSES
 from ..tensors import TENSOR
 from . import attributes, order, rehearsal, structure
@@ -51,6 +51,9 @@ from .saved_keys import SavedKeys
 def match(planner: Planner, kind: Kind, site: Site) -> None:
     entry, path = site.entry, site.path
     mounts = {mount.prefix: mount for mount in structure.mounts(site.obj)}
+    for module in filter(structure.is_fully_sharded, (each.module for each in mounts.values())):
+        # After a forward pass alone, it shows copies of its parameters.
+        module.reshard()  # type: ignore[operator]
     tensors = {
         prefix + name: tensor
         for prefix, mount in mounts.items()
@@ -58,7 +61,9 @@ def match(planner: Planner, kind: Kind, site: Site) -> None:
     }
     models = planner.shared(Models)
     for key, tensor in tensors.items():
-        if type(tensor) not in PLAIN_CLASSES:
+        if type(tensor) not in PLAIN_CLASSES and not dtensors.checked_share(
+            tensor, structure.path_of_key(path, key)
+        ):
             planner.request.trust.allow_all(tensor)
             models.subclass_members.add(id(tensor))
         planner.pair(tensor, below := structure.path_of_key(path, key), None)
@@ -333,6 +338,7 @@ class _ModuleMatch:
             root, path, self._code, metadata, keys, self._aliases, foreseen, own_keys, strict
         )
         values, wants, beside = {}, {}, next(root.parameters(), None)
+        outcome_keys = {saved: key for key, saved in outcome.arrives.items()}
         for key, entry in handed.items():
             node = entry.stored
             values[key] = Entry(
@@ -340,6 +346,11 @@ class _ModuleMatch:
             )
             if not key.endswith(EXTRA_STATE):
                 wants.update(filling.on_the_cpu(node, TENSOR))
+                own = self._expected.get(outcome_keys.get(key, key))
+                if node.is_dense and isinstance(own, torch.Tensor):
+                    share = TENSOR.share_like(own, node.shape, self._path_of(key))
+                    like = Want(None, TENSOR, share=share, beside=own, path=self._path_of(key))
+                    wants[node] = like if share else wants[node]._replace(beside=own)
             elif beside is not None and not beside.is_meta:
                 want = Want(beside=beside, path=self._path_of(key))
                 wants.update((each, want) for each in paths.datasets(node) if each.device != CPU)

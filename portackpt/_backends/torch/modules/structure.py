@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from .. import torch_private
 
 _BLANK = vars(nn.Module())
 HOOK_TABLES = frozenset(name for name in _BLANK if "_hooks" in name)
-MACHINERY = frozenset(_BLANK) - {"training"} | torch_private.COMPILED_MARKS
+MACHINERY = (
+    frozenset(_BLANK) - {"training"} | torch_private.COMPILED_MARKS | torch_private.SHARDING_MARKS
+)
 TABLE_KEYS = "_keys"  # a ParameterDict hands out its attribute of each of these names
 # A file must not be able to replace these.
 GUARDED = MACHINERY | {NEXT_CLASS, TABLE_KEYS}
@@ -34,7 +37,37 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in MACHINERY}
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in MACHINERY and not name.startswith(torch_private.COMPOSABLE_STATE)
+    }
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return torch_private.class_before_sharding(type(module)) is not type(module)
+
+
+def own_hooks(module: nn.Module, table: str) -> list[Any]:
+    hooks = getattr(module, table, None)
+    return [h for h in hooks.values() if not torch_private.is_sharding_hook(h)] if hooks else []
+
+
+def without_sharding(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes as they were before it was sharded, but for its tensors."""
+    tables = {name: table for name in HOOK_TABLES if (table := attributes.get(name))}
+    hooks = (pair for table in tables.values() for pair in table.items())
+    gone = {number for number, hook in hooks if torch_private.is_sharding_hook(hook)}
+    left = {
+        name: value
+        for name, value in attributes.items()
+        if name not in torch_private.SHARDING_MARKS
+        and not name.startswith(torch_private.COMPOSABLE_STATE)
+    }
+    for name, table in tables.items():
+        if not gone.isdisjoint(table):
+            left[name] = OrderedDict(pair for pair in table.items() if pair[0] not in gone)
+    return left
 
 
 def state_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -87,8 +120,8 @@ def state_by_mount(root: nn.Module) -> dict[str, tuple[Mount, dict[str, Any], di
     # Its state_dict() is a collective, so on one rank alone it would hang.
     if any(map(torch_private.is_fsdp1, root.modules())):
         raise UnsupportedError(
-            f"the {type(root).__name__} is sharded over processes",
-            "save it with torch.distributed.checkpoint.save and "
+            f"the {type(root).__name__} is sharded over processes by the older FSDP wrapper",
+            "shard it with fully_shard, or save it with torch.distributed.checkpoint.save and "
             "portackpt.distributed.StorageWriter",
         )
     flat = root.state_dict(**accepted_by(root.state_dict, keep_vars=True))

@@ -121,7 +121,7 @@ class _View:
                 isinstance(v.obj, torch.Tensor) and id(v.obj) not in self._members for v in held
             ):
                 with_tensors[key] = value
-            objects = [v for v in held if v.kind.stateful and v.kind is not self._kind]
+            objects = [v for v in held if v.kind.stateful and v.kind.name != "module"]
             # What refers back to the module, such as a trainer, is its owner rather than its part.
             owners = (v.obj for v in objects if v.kind.name == "stateful")
             if objects and not any(v.obj is module for owner in owners for v in walk(owner)):

@@ -67,13 +67,18 @@ def _listed(labels: list[str]) -> str:
 
 
 class GroupMatch:
-    def __init__(self, pairing: Pairing, optimizer: Any, saved_count: int) -> None:
+    def __init__(
+        self, pairing: Pairing, optimizer: Any, saved_count: int, *, is_part: bool
+    ) -> None:
+        """If it `is_part`, other ranks may have the members that it lacks."""
         self._pairing = pairing
         indices = iter(range(len(pairing.parameters)))
         self._own = [[next(indices) for _ in group["params"]] for group in groups_of(optimizer)]
         self._saved: list[set[int]] = [set() for _ in range(saved_count)]
+        repeats = pairing.repeats()
         for number, member in enumerate(pairing.saved):
-            self._saved[member.group].add(number)
+            self._saved[member.group].update(() if number in repeats else [number])
+        self._is_part = is_part
 
     def sources(self) -> list[int | None]:
         """For each of the target's groups, the one saved group that its parameters come from."""
@@ -81,7 +86,7 @@ class GroupMatch:
         sources: list[int | None] = []
         for number, own in enumerate(self._own):
             found = {members[pairs[index]].group for index in own if index in pairs}
-            if not own and self._saved[number : number + 1] == [set()]:
+            if not own and number < len(self._saved) and (self._is_part or not self._saved[number]):
                 found = {number}
             sources.append(found.pop() if len(found) == 1 else None)
         return sources
@@ -97,7 +102,7 @@ class GroupMatch:
             saved = self._saved[number] if in_file else set()
             only_saved = sorted(saved - {pairs[index] for index in own if index in pairs})
             only_own = [index for index in own if pairs.get(index) not in saved]
-            if in_target and in_file and not only_saved and not only_own:
+            if in_target and in_file and not only_own and (self._is_part or not only_saved):
                 continue
             is_same = False
             theirs = _listed([self._pairing.saved[member].key for member in only_saved])

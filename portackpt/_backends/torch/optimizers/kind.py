@@ -130,5 +130,5 @@ class Wrapper(Stateful):
             matching.match(planner, self, site)
 
 
-OPTIMIZER: Kind = Optimizer()
+OPTIMIZER = Optimizer()
 WRAPPER = Wrapper(STATEFUL.name)

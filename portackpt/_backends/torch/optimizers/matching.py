@@ -27,13 +27,13 @@ from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
-from ...._file.node import UNOWNED, Node, holds_arrays
+from ...._file.node import PLACEMENTS, UNOWNED, Node, holds_arrays
 from ...._file.overflow import Conversion
 from ...python import attributes
 from ...python.methods import allow_helpers
 from ...python.objects import OBJECT, own_attributes
 from ...state_dicts import Models
-from .. import layout, torch_private
+from .. import dtensors, layout, torch_private
 from . import devices, flat, groups, state
 from .loading import DropState, LoadOptimizer
 from .members import Pairing, Saved, misfit, saved_members
@@ -171,7 +171,7 @@ class _OptimizerMatch:
                     source = member.state_path if member.known_by == "path" else path
                     planner.report(Restored(path, source))
         taken = {id(member) for member in self._states.values()}
-        accounted = unselected | set(pairing.pairs.values())
+        accounted = unselected | set(pairing.pairs.values()) | pairing.repeats()
         for number, member in enumerate(pairing.saved):
             if member.state is not None and number not in accounted:
                 planner.report(Unexpected(member.state_path, member.state))
@@ -186,10 +186,13 @@ class _OptimizerMatch:
     def _match_groups(self, saved_path: str, unselected: set[int]) -> list[int | None]:
         """For each of the target's groups, the saved one. Empty if options are not restored."""
         planner = self._planner
-        match = groups.GroupMatch(self._pairing, self._optimizer, len(self._groups))
+        match = groups.GroupMatch(
+            self._pairing, self._optimizer, len(self._groups), is_part=planner.request.is_collective
+        )
         is_selected = planner.request.selects(saved_path)
         sources = match.sources() if is_selected else []
-        planner.shared(Models).group_sources[id(state.groups_of(self._optimizer)[0])] = sources
+        first = id(state.groups_of(self._optimizer)[0])
+        planner.shared(Models).group_sources.setdefault(first, [])[:] = sources
         for number, source in enumerate(sources):
             if source is not None:
                 path = paths.join(self._path, f"param_groups/{number}")
@@ -264,5 +267,11 @@ class _OptimizerMatch:
                 device = CPU if devices.counts_on_the_cpu(core, group, before) else None
             if name == "step" and group.get("fused"):
                 dtype = "float32"  # the only one that the fused kernels take
-            wants[node] = Want(device, None, dtype, strides, parameter, path, before)
+            # Torch counts in plain tensors, and another optimizer's may be the rank's own.
+            was_plain = weight and PLACEMENTS in weight.attrs and PLACEMENTS not in node.attrs
+            is_spread = PLACEMENTS in node.attrs or len(node.shape) == len(spec.shape)
+            share = None
+            if is_spread and not (was_plain or name in COUNTERS):
+                share = dtensors.share_like(parameter, node.shape, path)
+            wants[node] = Want(device, None, dtype, strides, share, parameter, path, before)
         return wants

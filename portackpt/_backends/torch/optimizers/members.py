@@ -97,6 +97,18 @@ class Pairing:
         found = self._own_paths(index)
         return min(found) if found else self._given[index] if self._given else f"parameter {index}"
 
+    def repeats(self) -> set[int]:
+        """Members that repeat another, as when two stages each had a copy of a tied weight."""
+        file, found = self._planner.request.file, set[int]()
+        for index, number in self.pairs.items():
+            if len(sources := {entry.node for entry in self._sources(index)}) > 1:
+                state = self.saved[number].state
+                for other, member in enumerate(self.saved):
+                    if member.parameter in sources and state and member.state:
+                        is_same = file.have_same_values(state.stored, member.state.stored)
+                        found.update([other] if is_same else ())
+        return found - set(self.pairs.values())
+
     def _pair(
         self,
         kind: str,

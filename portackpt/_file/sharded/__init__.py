@@ -1,0 +1,1 @@
+"""Checkpoints that many ranks write: spec/sharded.md."""
