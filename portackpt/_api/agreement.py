@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .._engine.findings import Refusal, globs
 from .._engine.leaf import is_trained
@@ -10,10 +10,11 @@ from .._engine.ledger import Ledger, Stray
 from .._engine.plan import Plan
 from .._engine.planner import Request
 from .._engine.registry import kind_of
-from .._errors import CorruptError
+from .._errors import CorruptError, warn
 from .._file import paths
 from .._file.file import File
-from .._file.sharded.views import PerRank
+from .._file.selection import Selection
+from .._file.sharded.views import PerRank, differences
 from .._printable import listed
 from .._storage.ranks import Ranks
 
@@ -51,13 +52,24 @@ def refuse_undecided(
     for each in undecided:
         array = plan.existing.keys.get(each.node)
         is_buffer = each.is_buffer and not is_trained(kind_of(array), array)
-        if not (is_buffer or f"{each.path}/".startswith(skipped)) and request.selects(each.path):
+        is_wanted = request.selects(each.path) and not request.excludes(each.path)
+        if not (is_buffer or f"{each.path}/".startswith(skipped)) and is_wanted:
             found[each.unit] = None
     if found:
-        problem = (
-            f"{listed(list(map(paths.shown, found)), 5)} differed between the "
-            f"{len(request.file.ranks)} ranks that saved it, so no value is right for this run"
-        )
         named = f"exclude={globs(list(found))!r}" if len(found) <= 12 else "`exclude`"
+        problem = f"{_differed(found, request.file)}, so no value is right for this run"
         remedy = f"resume on as many ranks with the same layout, or leave it alone with {named}"
         ledger.add(Refusal(problem, remedy))
+
+
+def warn_of_first_rank(file: File, selection: Selection | None) -> None:
+    """`load` gives one tree. Buffers and random streams differ in most runs, and go unmentioned."""
+    undecided = differences(file) if file.ranks else []
+    taken = (each for each in undecided if selection is None or selection.selects(each.path))
+    if found := dict.fromkeys(each.unit for each in taken if not each.is_buffer):
+        warn(f"{file.name}: {_differed(found, file)}; this is rank 0's")
+
+
+def _differed(found: Iterable[str], file: File) -> str:
+    names = listed(list(map(paths.shown, found)), 5)
+    return f"{names} differed between the {len(file.ranks)} ranks that saved it"

@@ -18,6 +18,7 @@ from .._file.selection import Selection
 from .._formats import open_file
 from .._storage import streams
 from .._storage.progress import Progress, tracking
+from .agreement import warn_of_first_rank
 
 _FAMILIES = {"torch": "tensor", "numpy": "ndarray", "jax": "jax"}  # the name of each one's leaf
 
@@ -72,7 +73,9 @@ def load(
                 raise MismatchError(
                     "`select` is empty", "name a path, or pass None to load everything"
                 )
-            return _load(Entry.top(file, selection), options, progress)
+            made = _load(Entry.top(file, selection), options, progress)
+            warn_of_first_rank(file, selection)
+            return made
 
 
 def load_entry(

@@ -18,6 +18,7 @@ from .._file.entry import Entry
 from .._file.node import Node
 from .python.generators import undoing_draws
 from .python.stateful import STATEFUL
+from .reseeding import current_rank
 from .torch import loader_parts, loaders, sampler_order
 from .torch.loader_parts import Part, unwrapped
 
@@ -53,6 +54,10 @@ class Loader(loaders.WithoutData):
             else:
                 name = type(loader_parts.samplers_of(loader)[-1]).__name__
                 extras |= loaders.note_lost_place(path, f"the order of its {name} cannot be read")
+        # The ranks may all be at one position, and yet each is in its own part of the data.
+        count = getattr(loader_parts.samplers_of(loader)[-1], "num_replicas", None)
+        if encoder.is_collective and count:
+            extras["part"] = current_rank(), count
         encoder.fill(node, Parts(state, extras), path)
 
     def match(self, planner: Planner, site: Site) -> None:

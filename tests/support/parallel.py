@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import portackpt
@@ -50,6 +50,12 @@ class Net(nn.Module):
 
 def _mesh(*shape):
     return init_device_mesh("cpu", shape, mesh_dim_names=("outer", "inner")[-len(shape) :])
+
+
+def sharded(whole, dim=0):
+    """Every rank passes the same values. Without a `dim` it is replicated."""
+    placement = Replicate() if dim is None else Shard(dim)
+    return distribute_tensor(whole, _mesh(dist.get_world_size()), [placement])
 
 
 def _fsdp(model, mesh):

@@ -68,6 +68,8 @@ def _is_like_shard(node: Node, tensor: torch.Tensor) -> bool:
 def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
     """Whether `load_state_dict` could copy the one into the other, and keep the kind of value."""
     if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
+        if not torch_private.is_dtensor(tensor.__class__):
+            return True  # `check_target` refuses it
         if not node.is_dense or node.shape != tensor.shape:
             return False
     elif node.type in ("tensor_subclass", "registered"):

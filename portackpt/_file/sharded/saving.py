@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import hashlib
 import io
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,7 +33,6 @@ _LONGEST_REPEATED = 64  # in bytes; ranks compare a longer value by its digest
 class _Agreed(NamedTuple):
     """What a rank keeps for the next save. Only the coordinator has the `census`."""
 
-    token: bytes
     rows: list[Row]
     cuts: list[Cut]
     contested: list[int]
@@ -99,8 +97,7 @@ def write_shards(
 def _agree(outline: Outline, ranks: Ranks) -> _Agreed:
     last: _Agreed | None = ranks.notes.get("agreed")
     is_same = last is not None and (last.rows, last.cuts) == (outline.rows, outline.cuts)
-    token = last.token if last and is_same else None
-    if ranks.agree(token, lambda tokens: None not in tokens and len(set(tokens)) == 1) and last:
+    if ranks.agree(is_same, all) and last:
         return last
     ranks.notes.clear()
     digests: list[bytes] = []
@@ -115,13 +112,11 @@ def _agree(outline: Outline, ranks: Ranks) -> _Agreed:
         nonlocal census
         known = {d: Structure(rows) for d, (rows, _) in zip(digests, found, strict=True) if rows}
         census = Census([known[digest] for digest in digests], [cuts for _, cuts in found])
-        new = os.urandom(16)
-        answers = {each: (new, each.contested) for each in census.structures}
-        return [answers[each] for each in census.structure_of]
+        return [each.contested for each in census.structure_of]
 
     is_first = ranks.exchange(_digest(outline.rows), ask)
-    token, contested = ranks.exchange((outline.rows if is_first else None, outline.cuts), count)
-    agreed = _Agreed(token, outline.rows, outline.cuts, contested, is_first, census)
+    contested = ranks.exchange((outline.rows if is_first else None, outline.cuts), count)
+    agreed = _Agreed(outline.rows, outline.cuts, contested, is_first, census)
     ranks.notes["agreed"] = agreed
     return agreed
 

@@ -43,7 +43,11 @@ def views_for(file: File, rank: int, count: int) -> Iterator[View]:
     file.root = united
     if (wider := unite([own, united], lambda node: file.texts(node, ""))) is not own:
         # Each rank has more than it saved, so weights that differed would now be mixed.
-        yield View(wider, [p for p in _Comparison(file, rank).view.undecided if p.is_trained])
+        yield View(wider, [p for p in differences(file) if p.is_trained])
+
+
+def differences(file: File) -> list[PerRank]:
+    return _Comparison(file, 0).view.undecided
 
 
 class _Place(NamedTuple):
@@ -60,37 +64,49 @@ class _Comparison:
     def __init__(self, file: File, rank: int) -> None:
         self._rank = rank
         self._made: dict[Node, Node] = {}
+        self._doubtful: set[Node] = set()  # they are, or hold, what is undecided
         self._undecided: list[PerRank] = []
         root = self._adapted(file.root, dict(enumerate(file.ranks)), _Place())
         self.view = View(root, self._undecided)
 
     def _adapted(self, node: Node, by_rank: dict[int, Node], place: _Place) -> Node:
         nodes = list(dict.fromkeys(by_rank.values()))
-        if len(nodes) < 2 or node in self._made:
-            return self._made.get(node, node)
+        if len(nodes) < 2:
+            return node
+        if node in self._made:  # a tie, of which `select` may take this path alone
+            if node in self._doubtful:
+                self._note(node, place)
+            return self._made[node]
         is_alike = all(
             each.children is not None and each.type == node.type for each in (node, *nodes)
         )
         if is_alike and (node.type == "rng" or node.type.endswith("_generator")):
             return self._made.setdefault(node, self._streams(node, by_rank))
         is_united = is_alike and (not place.path or are_parts(nodes))
-        if not is_united or node.type in ("optimizer", "stateful"):
+        is_flat = node.type in ("list", "tuple") and all(n.is_leaf for _, n in node.items())
+        if not is_united or is_flat or node.type in ("optimizer", "stateful"):
             place = place._replace(unit=place.path if place.unit is None else place.unit)
         forms = {(str(each.attrs), *(each.children or ())) for each in nodes}
         if not (is_united or (is_alike and len(forms) == 1 and not node.is_array)):
             self._note(node, place)
+            self._doubtful.add(node)
             return self._made.setdefault(node, node)
-        links = {}
+        links, before = {}, len(self._undecided)
         for name, child in (node.children or {}).items():
             below = {r: found for r, each in by_rank.items() if (found := each.get(name))}
             links[name] = self._adapted(child, below, _below(place, node, name))
+        if any(not each.is_buffer for each in self._undecided[before:]):
+            self._doubtful.add(node)
         made = node if links == node.children else Node(node.attrs, links)
         return self._made.setdefault(node, made)
 
     def _note(self, node: Node, place: _Place) -> None:
         if not place.is_descriptive:
             is_trained = place.in_optimizer or "parameter" in node.attrs
-            path, unit = paths.logical(place.path), paths.logical(place.unit or "")
+            path, unit = (
+                paths.logical(place.path),
+                paths.logical(place.path if place.unit is None else place.unit),
+            )
             self._undecided.append(
                 PerRank(path, unit, node, is_trained, place.in_module and not is_trained)
             )
