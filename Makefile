@@ -50,6 +50,7 @@ demo: $(VENV)/.built
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
 	$(INSTALL) -r requirements-dev.txt -r benchmarks/requirements.txt
+	$(INSTALL) --no-deps torch-checkpointing==0.1.1
 	touch $@
 
 bench: build $(VENV)/.peers
@@ -60,6 +61,8 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/jobs.py --folder build
 	$(BIN)/python benchmarks/properties.py --folder build
 	$(BIN)/python benchmarks/orbax_peer.py --folder build
+	$(BIN)/python benchmarks/collective.py --folder build
+	$(BIN)/python benchmarks/scaling.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
 	$(BIN)/python benchmarks/incremental.py --folder build
 	$(BIN)/python benchmarks/trainer.py --folder build

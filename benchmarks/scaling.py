@@ -26,7 +26,7 @@ LAYOUTS = {"FSDP": 1, "8 stages of FSDP": 8}
 
 
 def tree_of(rank, count, tensors, stages, step):
-    """Parameters and two moments of twelve shapes, a step count for each, and a rank's own stream."""
+    """Weights and two moments of twelve shapes, a step count for each, and a rank's own stream."""
     width = count // stages
     stage, place = divmod(rank, width)
     parts = {}
@@ -121,7 +121,7 @@ def main():
     print("Pairs are the first save and the second.")
     print("| Layout | Ranks | Chunks | Time, ms | Memory, MB | Exchanged, MB | Index, MB |")
     with (
-        mock.patch.object(saving, "write_tree", lambda *_: None),
+        mock.patch.object(saving, "write_tree", new=lambda *_: None),  # noqa: PT008  a Mock would keep its arguments
         mock.patch.object(directory, "_absent", return_value=[]),
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
     ):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from .._backends.reseeding import current_rank
 from .._engine.capabilities import HoldsData, MayBeSharded
 from .._engine.registry import kind_of
-from .._engine.walk import walk
+from .._file import atoms
 from .._storage.ranks import ALONE, Ranks
 
 Collective: TypeAlias = Any  # True, False, None or a process group
@@ -35,7 +35,18 @@ def place_in(ranks: Ranks) -> tuple[int, int]:
 
 
 def _is_sharded(tree: Any) -> bool:
-    return any(
-        isinstance(kind, MayBeSharded) and kind.is_sharded(obj)
-        for _, obj, kind, _ in walk(tree, enters=lambda o: not isinstance(kind_of(o), HoldsData))
-    )
+    """Unlike `walk` it makes no paths, and stops at once, which shows with many small tensors."""
+    seen, pending = {}, [iter([(None, tree)])]
+    while pending:
+        for _, obj in pending[-1]:
+            if type(obj) in atoms.ENCODERS or id(obj) in seen:
+                continue
+            kind, seen[id(obj)] = kind_of(obj), obj
+            if isinstance(kind, MayBeSharded) and kind.is_sharded(obj):
+                return True
+            if not (kind.opaque or isinstance(kind, HoldsData)):
+                pending.append(iter(kind.children(obj)))
+                break
+        else:
+            pending.pop()
+    return False

@@ -24,6 +24,7 @@ from .slot import keep, put_all
 # The rest is only verified then, and is read once the old arrays are gone or its turn has come.
 SPARE_BYTES = 32 << 20
 
+_Read = tuple[Fillable, Node, Any]  # an array, and what is read into it
 _OF_OBJECTS = (LoadPhase.TRAINERS, LoadPhase.STATEFUL)
 
 
@@ -85,11 +86,10 @@ class Execution:
     ) -> list[str]:
         """Returns the paths that load code left without a value."""
         plan, file, shared = self._plan, self._file, self._shared
-        late = {
-            file.part(fill.entry.stored, fill.leaf.share_of(fill.array))
-            for fill in plan.fills
-            if fill.is_read
-        }
+        fills = [
+            (f.leaf, file.part(f.entry.stored, f.share), f.array) for f in plan.fills if f.is_read
+        ]
+        late = {node for _, node, _ in fills}
         for group in [node for node in late if node.children is not None]:
             late.remove(group)
             late.update(paths.datasets(group))
@@ -120,11 +120,15 @@ class Execution:
                 file.advance(_size(late & scanned))
             last_check()
             with changing_target(file.name):
-                self._change(made, postponed, move)
+                self._change(fills, made, postponed, move)
         return self._missing
 
     def _change(
-        self, made: list[Any], postponed: set[Node], move: Callable[[], object] | None
+        self,
+        fills: list[_Read],
+        made: list[Any],
+        postponed: set[Node],
+        move: Callable[[], object] | None,
     ) -> None:
         plan, steps = self._plan, self._plan.replacements
         waiting = [index for index, step in enumerate(steps) if step.entry.node in postponed]
@@ -135,9 +139,7 @@ class Execution:
         for fill in plan.fills:
             if not fill.is_like and isinstance(fill.leaf, Trainable):
                 fill.leaf.resize(fill.entry.stored, fill.array)
-        self._fill(
-            (fill.leaf, fill.entry.stored, fill.array) for fill in plan.fills if fill.is_read
-        )
+        self._fill(fills)
         if postponed:
             _core.release_freed_memory()  # or the new arrays might not take the old ones' pages
             self._shared.read()
@@ -166,7 +168,7 @@ class Execution:
         for is_contents in (True, False):
             put_all(change for change in changes if (change[0].key is None) == is_contents)
 
-    def _fill(self, fills: Iterable[tuple[Fillable, Node, Any]]) -> None:
+    def _fill(self, fills: Iterable[_Read]) -> None:
         by_leaf = defaultdict(list)
         for leaf, node, array in fills:
             by_leaf[leaf].append((node, array))
@@ -207,13 +209,13 @@ class Execution:
 
     def _fill_attributes_again(self) -> None:
         """A module's load code may have changed or resized the arrays in its attributes."""
-        arrays, fills = self._shared.arrays, []
+        arrays, fills = self._shared.arrays, list[_Read]()
         saved = (step.entry.stored for step in self._plan.replacements if step.is_attribute)
         for node in {n for each in saved for n in paths.datasets(each)} & arrays.loaded.keys():
             if isinstance(leaf := arrays.leaf_for(node, ""), Trainable):
                 leaf.resize(node, arrays.loaded[node])
             if isinstance(leaf, Fillable):
-                fills.append((leaf, node, arrays.loaded[node]))
+                fills += ((leaf, part, arrays.loaded[node]) for part in arrays.parts([node]))
         self._fill(fills)
 
 

@@ -55,7 +55,7 @@ def is_equal(planner: Planner, leaf: Leaf, entry: Entry, array: Any) -> bool:
     node = entry.stored
     if not (isinstance(leaf, Fillable) and node.children is None and leaf.fits(node, array)):
         return False
-    is_comparable = node.shape == leaf.spec(array).shape and not leaf.share_of(array)
+    is_comparable = node.shape == leaf.spec(array).shape and not leaf.share_of(array, entry.path)
     return is_comparable and leaf.equals(
         array, planner.read(Entry(entry.file, node, entry.path), leaf)
     )

@@ -136,7 +136,7 @@ class Leaf(Kind):
     def device(self, array: Any, /) -> str:
         return CPU
 
-    def share_of(self, array: Any, /) -> Share | None:
+    def share_of(self, array: Any, path: str, /) -> Share | None:
         """The box that this rank holds, if the array is sharded. `spec` describes the whole."""
         return None
 
@@ -167,7 +167,10 @@ class Fillable(Leaf):
     """
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
-        """Read each node into its array, which `fits` it, converting the dtype if they differ."""
+        """Read each node into its array, which `fits` it, converting the dtype if they differ.
+
+        For a sharded array, the node is this rank's box.
+        """
         raise NotImplementedError
 
     def equals(self, array: Any, saved: Any, /) -> bool:

@@ -74,7 +74,9 @@ class ArrayMatcher:
             self._draft.parameters.setdefault(entry.stored, array)
 
     def fill(self, fill: Fill) -> None:
-        path, entry, leaf, array, _, is_like = fill
+        path, entry, leaf, array, is_read, is_like, _ = fill
+        if share := leaf.share_of(array, path):
+            fill = Fill(path, entry, leaf, array, is_read, is_like, share)
         self._ledger.coverage.mark_matched(entry)
         if is_like:
             self._pair(leaf, entry, array, path)
@@ -147,12 +149,11 @@ class ArrayMatcher:
         """An array that was sharded, and that the target has yet to make, such as an average of a
         parameter. It is sharded like an array of the target that was saved as it was.
         """
-        draft, likes = self._draft, {}
-        for fill in fills:
-            if fill.leaf.share_of(fill.array) or PLACEMENTS in fill.entry.stored.attrs:
-                likes[fill.entry.stored.shape, fill.entry.stored.attrs.get(PLACEMENTS)] = fill
-        if not any(fill.leaf.share_of(fill.array) for fill in likes.values()):
+        draft = self._draft
+        if not (any(fill.share for fill in fills) and (draft.replacements or draft.loads)):
             return
+        saved = ((fill.entry.stored, fill) for fill in fills)
+        likes = {(node.shape, node.attrs.get(PLACEMENTS)): fill for node, fill in saved}
         steps = [(step.path, step.entry, draft.wants) for step in draft.replacements]
         for step in draft.loads:
             wants: Any = draft.wants if step.is_own_code else step.wants

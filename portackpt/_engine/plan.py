@@ -12,6 +12,7 @@ from .._file.descriptions import describe_node
 from .._file.entry import Entry
 from .._file.node import Node
 from .._file.overflow import Conversion
+from .._file.share import Share
 from .kind import Role
 from .leaf import Fillable
 from .options import Existing
@@ -31,6 +32,7 @@ class Fill(NamedTuple):
     array: Any
     is_read: bool = True  # or else load code copies them in
     is_like: bool = False  # see `Trainable.is_like`
+    share: Share | None = None  # the planner sets it, if the array is sharded
 
 
 class Converter:

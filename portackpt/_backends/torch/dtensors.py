@@ -21,13 +21,20 @@ _REDISTRIBUTE = "redistribute it to Shard and Replicate placements first"
 _SHARES: dict[int, dict[Any, Share]] = {}  # by the id of a mesh, for as long as that lives
 
 
-def share_of(tensor: torch.Tensor) -> Share | None:
-    """None if it is not sharded. Raises Unstorable if this rank's part is not one box."""
-    cls = type(tensor)
-    if cls in PLAIN_CLASSES or not torch_private.is_sharded(tensor):
+def share_of(tensor: torch.Tensor, path: str) -> Share | None:
+    """None if it is not sharded. It is an error if this rank's part is not one box."""
+    if type(tensor) in PLAIN_CLASSES or not torch_private.is_sharded(tensor):
         return None
-    if not torch_private.is_dtensor(cls):
-        raise Unstorable(f"a {cls.__name__}", "shard it as a DTensor, as fully_shard does")
+    try:
+        return _checked(tensor)
+    except Unstorable as why:
+        where = paths.shown(paths.logical(path))
+        raise UnsupportedError(f"{where} is sharded over processes as {why}", why.remedy) from None
+
+
+def _checked(tensor: torch.Tensor) -> Share:
+    if not torch_private.is_dtensor(tensor.__class__):
+        raise Unstorable(f"a {type(tensor).__name__}", "shard it as a DTensor, as fully_shard does")
     local, mesh, placements = torch_private.dtensor_parts(tensor)
     share = _share(mesh, placements, tensor.shape)
     if type(local) not in PLAIN_CLASSES and not torch_private.is_device_backend(local):
@@ -41,20 +48,14 @@ def share_of(tensor: torch.Tensor) -> Share | None:
     return share
 
 
-def checked_share(tensor: torch.Tensor, path: str) -> Share | None:
-    try:
-        return share_of(tensor)
-    except Unstorable as why:
-        where = paths.shown(paths.logical(path))
-        raise UnsupportedError(f"{where} is sharded over processes as {why}", why.remedy) from None
-
-
 def _share(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Share:
+    """Comparing placements themselves would take longer than all else for a small tensor."""
     if (known := _SHARES.get(id(mesh))) is None:
         known = _SHARES[id(mesh)] = {}
         weakref.finalize(mesh, _SHARES.pop, id(mesh), None)
-    if (share := known.get((placements, shape))) is None:
-        share = known[placements, shape] = _computed(mesh, placements, tuple(shape))
+    key = shape, *[p.dim if type(p).__name__ == "Shard" else repr(p) for p in placements]
+    if (share := known.get(key)) is None:
+        share = known[key] = _computed(mesh, placements, tuple(shape))
     return share
 
 
@@ -100,7 +101,7 @@ def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def share_like(tensor: torch.Tensor, shape: Shape, path: str) -> Share | None:
     """For a new tensor. It is replicated along a dimension in which it has another size."""
-    if checked_share(tensor, path) is None:
+    if share_of(tensor, path) is None:
         return None
     from torch.distributed.tensor import Replicate
 

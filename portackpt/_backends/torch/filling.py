@@ -12,7 +12,6 @@ from torch import nn
 
 from ... import _core
 from ..._engine.findings import Kept, Refusal, tied
-from ..._engine.kind import Unstorable
 from ..._engine.leaf import CPU, Leaf
 from ..._engine.placement import Want
 from ..._engine.plan import Action, Fill, Load, LoadPhase
@@ -49,14 +48,12 @@ def is_like(node: Node | None, tensor: torch.Tensor) -> bool:
 
 
 def _is_like_shard(node: Node, tensor: torch.Tensor) -> bool:
-    try:
-        if not (dtensors.share_of(tensor) and node.is_dense):
-            return False
-    except Unstorable:
+    if not (torch_private.is_dtensor(tensor.__class__) and node.is_dense):
         return False
     local = dtensors.local_of(tensor)
     return (
-        local.is_cpu
+        type(local) in PLAIN_CLASSES
+        and local.is_cpu
         and local.is_contiguous()
         and (dtypes.STORABLE.get(local.dtype), tensor.shape) == (node.dtype, node.shape)
         and tensor.requires_grad == bool(node.attrs.get("requires_grad"))
@@ -105,7 +102,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def check_target(tensor: torch.Tensor, path: str) -> None:
-    if dtensors.checked_share(tensor, path):
+    if dtensors.share_of(tensor, path):
         tensor = dtensors.local_of(tensor)
     if _has_memory(tensor) and copies.is_freed(tensor):
         raise UnsupportedError(
@@ -126,9 +123,7 @@ def plan(planner: Planner, fill: Fill) -> Fill:
         planner.report(Difference(where, saved, tensor.requires_grad))
     if not node.is_tensor:
         return _plan_subclass(planner, fill)
-    if node.is_dense and (
-        nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor) or dtensors.share_of(tensor)
-    ):
+    if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor) or fill.share):
         dtypes.to_torch(node.dtype)  # raises if this torch lacks it
         return fill
     # Load code can copy a sparse tensor only into one with as many entries.
@@ -215,8 +210,6 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
         is_inner = set(map(id, inner))
         return [fill for fill in kept if id(fill) not in is_inner] + outer
     repeats: set[int] = set()
-    classes: set[Any] = {type(fill.array) for fill in fills}
-    sharded = set(filter(torch_private.is_dtensor, classes))
 
     def firsts(indices: Iterable[int], key: Callable[[torch.Tensor], Any]) -> list[int]:
         first: dict[Any, int] = {}
@@ -230,8 +223,8 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
                     planner.report(tied(one.path, two.path))
         return list(first.values())
 
-    firsts((i for i, f in enumerate(fills) if type(f.array) in sharded), dtensors.identity_of)
-    whole = firsts((i for i, f in enumerate(fills) if type(f.array) not in sharded), id)
+    firsts((i for i, f in enumerate(fills) if f.share), dtensors.identity_of)
+    whole = firsts((i for i, f in enumerate(fills) if not f.share), id)
     places = {i: place for i in whole if (place := _place(planner, fills[i]))}
     indices = list(places)
     for run in overlapping_runs(list(places.values())):

@@ -28,6 +28,12 @@ from .writing import STAGER
 _FACTS = operator.attrgetter("__class__", "dtype", "shape", "is_cpu", "requires_grad")
 
 
+def _shard_facts(tensor: torch.Tensor, local: torch.Tensor, share: Share) -> tuple[Any, ...]:
+    """The same for a DTensor, which is a parameter by a mark rather than by its class."""
+    flags = tensor.requires_grad, isinstance(tensor, nn.Parameter)
+    return id(share), local.stride(), local.dtype, local.is_cpu, flags
+
+
 def _without_data(path: str, why: str) -> UnsupportedError:
     path, leave_out = paths.logical(path), offer_exclusion(path)
     return UnsupportedError(
@@ -89,7 +95,7 @@ class TensorTable:
         # A cycle would keep the tensors alive.
         self._encoder: Encoder = Encoder() if encoder is None else weakref.proxy(encoder)
         self._sharded: dict[tuple[Any, ...], Node] = {}
-        self._sharded_attrs: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._shard_patterns: dict[tuple[Any, ...], Node] = {}
         self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}
         self._by_place: dict[tuple[int, int, int], Node] = {}  # the first at each place
         self._by_view: dict[tuple[Any, ...], Node] = {}  # the others
@@ -131,7 +137,7 @@ class TensorTable:
 
     def node(self, tensor: torch.Tensor, path: str) -> Node:
         """A node for a tensor object that has none yet: a record, if its values' node won't do."""
-        if share := dtensors.checked_share(tensor, path):
+        if share := dtensors.share_of(tensor, path):
             values, is_new = self._of_shard(tensor, share, path)
             return (
                 values
@@ -156,36 +162,43 @@ class TensorTable:
     def quick_shard(self, tensor: torch.Tensor) -> Node | None:
         """Like `quick_node`, for a DTensor."""
         try:
-            share: Any = dtensors.share_of(tensor)
-        except Unstorable:
+            share: Any = dtensors.share_of(tensor, "")
+        except UnsupportedError:  # it is tried again with its path
             return None
-        if (id(share), *_FACTS(tensor)) not in self._sharded_attrs:
+        local = dtensors.local_of(tensor)
+        pattern = self._shard_patterns.get(_shard_facts(tensor, local, share))
+        if pattern is None or (key := dtensors.identity_of(tensor)) in self._sharded:
             return None
-        try:
-            node, is_new = self._of_shard(tensor, share, "")
-        except (Unstorable, UnsupportedError):  # it is tried again with its path
+        whole, like, storage = pattern, pattern.data.node, local.untyped_storage()
+        address = local.data_ptr()
+        is_freed = not address or address - storage.data_ptr() + like.nbytes > storage.nbytes()
+        if is_freed or local.is_neg() or (tensor.requires_grad and not tensor.is_leaf):
             return None
-        return node if is_new else None
+        part = Node(
+            like.attrs, None, like.dtype, like.shape, like.nbytes, InMemory(address, local, storage)
+        )
+        node = Node(
+            whole.attrs, None, whole.dtype, whole.shape, whole.nbytes, LocalPart(share, part)
+        )
+        return self._sharded.setdefault(key, node)
 
     def _of_shard(self, tensor: torch.Tensor, share: Share, path: str) -> tuple[Node, bool]:
         """A node for the whole tensor, whose data is this rank's box."""
         if found := self._sharded.get(key := dtensors.identity_of(tensor)):
             return found, False
-        local, facts = dtensors.local_of(tensor), (id(share), *_FACTS(tensor))
-        shape = tuple(tensor.shape)
-        if (attrs := self._sharded_attrs.get(facts)) is None:
-            _check_storable(local, path)
-            if share.size != shape:
-                self._encoder.require_ranks(path)
-            self._encoder.shortcuts[type(tensor)] = self.quick_shard
-            described = {"device": str(local.device), PLACEMENTS: dtensors.placements_text(tensor)}
-            attrs = self._sharded_attrs[facts] = described | identity.flags_of(tensor)
-        part = _dataset(local, path, {})[0]
-        data = LocalPart(share, part) if self._encoder.is_collective else part.data
-        nbytes = math.prod(shape) * local.itemsize
-        return self._sharded.setdefault(
-            key, Node(attrs, None, part.dtype, shape, nbytes, data)
-        ), True
+        local, shape, encoder = dtensors.local_of(tensor), tuple(tensor.shape), self._encoder
+        _check_storable(local, path)
+        if share.size != shape:
+            encoder.require_ranks(path)
+        attrs = {"device": str(local.device), PLACEMENTS: dtensors.placements_text(tensor)}
+        part, nbytes = _dataset(local, path, {})[0], math.prod(shape) * local.itemsize
+        data = LocalPart(share, part) if encoder.is_collective else part.data
+        node = Node(attrs | identity.flags_of(tensor), None, part.dtype, shape, nbytes, data)
+        is_usual = type(part.data) is InMemory and tensor.is_leaf and not tensor.is_complex()
+        if is_usual and encoder.is_collective:
+            encoder.shortcuts[type(tensor)] = self.quick_shard
+            self._shard_patterns[_shard_facts(tensor, local, share)] = node
+        return self._sharded.setdefault(key, node), True
 
     def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
         if not composite.is_composite(tensor):

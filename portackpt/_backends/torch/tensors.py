@@ -259,12 +259,9 @@ class Tensors(
             pairs = [inner for pair in pairs for inner in subclasses.inner_pairs(*pair)]
         # A graph that saved one of these must notice that it has changed.
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
-        pairs = [
-            (file.part(node, share), dtensors.local_of(t))
-            if (share := dtensors.share_of(t))
-            else (node, t)
-            for node, t in pairs
-        ]
+        classes: set[Any] = {type(tensor) for _, tensor in pairs}
+        if sharded := set(filter(torch_private.is_dtensor, classes)):
+            pairs = [(n, dtensors.local_of(t) if type(t) in sharded else t) for n, t in pairs]
         reading.fill(
             file,
             (

@@ -61,7 +61,7 @@ def match(planner: Planner, kind: Kind, site: Site) -> None:
     }
     models = planner.shared(Models)
     for key, tensor in tensors.items():
-        if type(tensor) not in PLAIN_CLASSES and not dtensors.checked_share(
+        if type(tensor) not in PLAIN_CLASSES and not dtensors.share_of(
             tensor, structure.path_of_key(path, key)
         ):
             planner.request.trust.allow_all(tensor)
