@@ -1,65 +1,60 @@
-"""Trains with FSDP2, and goes on from its checkpoint on any number of ranks.
+"""One training loop for one process and for any number of ranks. Run it again, and it goes on.
 
-torchrun --standalone --nproc-per-node 2 examples/fsdp.py run --steps 10
-torchrun --standalone --nproc-per-node 3 examples/fsdp.py run --steps 20
+python examples/fsdp.py run --steps 10
+torchrun --standalone --nproc-per-node 2 examples/fsdp.py run --steps 20
+torchrun --standalone --nproc-per-node 3 examples/fsdp.py run --steps 30
 """
 
 import argparse
-from pathlib import Path
+import signal
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from portackpt.distributed import StorageReader, StorageWriter
+import portackpt
 
 
-def state_of(model, optimizer, step):
-    weights, moments = get_state_dict(model, optimizer)
-    return {"model": weights, "optimizer": moments, "step": step}
-
-
-def resume(model, optimizer, directory):
-    """Returns the number of steps that are done."""
-    state = state_of(model, optimizer, 0)
-    dcp.load(state, storage_reader=StorageReader(directory))
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
-    return state["step"]
-
-
-def main(directory, steps, device):
-    dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+def main(directory, steps, device="cpu"):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(device)
-    for module in (model[0], model[2], model):
-        fully_shard(module, mesh=mesh)
+    model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1))
+    rank, ranks = 0, 1
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl")
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        fully_shard(model, mesh=init_device_mesh(device, (ranks,)))  # which moves it there
+    else:
+        model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    torch.manual_seed(1 + rank)  # so that each rank draws its own batches
 
-    done = resume(model, optimizer, directory) if (directory / "index.h5").exists() else 0
-    for step in range(done, steps):
-        torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
-        inputs = torch.randn(64, 8, device=device)
-        loss = nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    state = {"model": model, "optimizer": optimizer, "rng": portackpt.RNG()}
+    with portackpt.CheckpointManager(
+        directory, keep_last=3, stop_signals=[signal.SIGTERM], collective=True
+    ) as manager:
+        step = done = manager.restore_latest(state) or 0
+        for step in range(done + 1, steps + 1):
+            inputs = torch.randn(64, 8, device=device)
+            nn.functional.mse_loss(model(inputs), inputs.sum(1, keepdim=True)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            stops = manager.should_stop()
+            if stops or step % 5 == 0 or step == steps:
+                manager.save(step, state)
+            if stops:
+                break
 
-    dcp.save(state_of(model, optimizer, max(done, steps)), storage_writer=StorageWriter(directory))
-    if dist.get_rank() == 0:
-        print(f"trained from step {done} to {steps} on {dist.get_world_size()} ranks")
-    dist.destroy_process_group()
+    if rank == 0:
+        print(f"trained from step {done} to {step} on {ranks} ranks")
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("directory", type=Path)
+    parser.add_argument("directory")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     main(**vars(parser.parse_args()))

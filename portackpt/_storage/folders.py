@@ -11,6 +11,7 @@ import re
 import shutil
 import stat
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from .remote import Remote, has_tag, is_a, version_of
 # The most files that a save reads, unasked, to learn whether they need the one that it replaces.
 FEW_ON_A_DISK, FEW_ON_A_URL = 256, 32
 _CLOCK_TICK = 2 * 10**9  # in nanoseconds, of the coarsest disks
+# Mounted buckets give these for a folder, and an overlay gives the second for one in a lower layer.
+_CANNOT_RENAME = (errno.ENOSYS, errno.EXDEV, errno.ENOTSUP, errno.EMFILE)
 _large: set[str] = set()  # the folders that have been seen with more
 
 
@@ -29,6 +32,9 @@ class Listed(NamedTuple):
     size: int  # of what a link leads to
     is_settled: bool  # or else one more change might leave the version as it is
     is_directory: bool = False
+
+
+_FOLDER = Listed(None, False, 0, False, True)
 
 
 class LocalFolder:
@@ -89,6 +95,14 @@ class LocalFolder:
                 names = list(set(os.listdir(self.name)) - gone - found.keys())
         return {n: each for n, each in found.items() if with_folders or not each.is_directory}
 
+    def files_below(self, names: Collection[str]) -> dict[str, dict[str, Listed]]:
+        """What each of these subfolders holds. One that is gone holds nothing."""
+        found: dict[str, dict[str, Listed]] = {name: {} for name in names}
+        for name in names:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                found[name] = self.below(name).files(with_folders=True)
+        return found
+
     def look_at(self, name: str) -> Listed | None:
         return self._look_at(name) if self.has(name) else None
 
@@ -117,15 +131,22 @@ class LocalFolder:
     def remove(self, name: str) -> None:
         Path(self.name, name).unlink(missing_ok=True)
 
-    def move(self, name: str, free_name: str) -> None:
+    def rename(self, name: str, free_name: str) -> bool:
+        """False if this disk cannot."""
         try:
             os.rename(self.join(name), self.join(free_name))
         except OSError as error:
-            if error.errno != errno.ENOSYS:  # a mounted bucket that cannot rename
+            if error.errno not in _CANNOT_RENAME:
                 raise
+            return False
+        copies.sync_folder(self.name)
+        return True
+
+    def move(self, name: str, free_name: str) -> None:
+        if not self.rename(name, free_name):
             copies.copy(self.join(name), self.join(free_name))
             self.remove(name)
-        copies.sync_folder(self.name)
+            copies.sync_folder(self.name)
 
     def remove_tree(self, name: str) -> None:
         """A file or a link, or a folder with all that is in it."""
@@ -209,6 +230,21 @@ class RemoteFolder:
         folders = {name: each for name, each in found if each.is_directory and with_folders}
         return folders | {name: each for name, each in found if not each.is_directory}
 
+    def files_below(self, names: Collection[str]) -> dict[str, dict[str, Listed]]:
+        """S3 lists all the subfolders that begin alike at once, in place of a request for each."""
+        place = self._place()
+        if not is_a(place.system, "S3FileSystem"):
+            return {name: self.below(name).files(with_folders=True) for name in names}
+        found: dict[str, dict[str, Listed]] = {name: {} for name in names}
+        for prefix in {re.split(r"(?<=.)\d", name)[0] for name in names}:
+            with place.reporting():
+                listing = place.system.find(place.path, prefix=prefix, detail=True)
+            for path, info in listing.items():
+                name, *way = path.removeprefix(place.path.rstrip("/") + "/").split("/")
+                if name in found and way and way[0]:
+                    found[name][way[0]] = _FOLDER if way[1:] else _listed(info)
+        return found
+
     def write(self, name: str, data: bytes) -> None:
         place = self._place(name)
         with place.reporting():
@@ -231,17 +267,28 @@ class RemoteFolder:
             return
         place = self._place(name)
         with contextlib.suppress(FileNotFoundError), place.reporting():
-            for folder, _, files in list(place.system.walk(place.path, topdown=False)):
+            place.forget()
+            found = list(place.system.walk(place.path, topdown=False))
+            for folder, _, files in found or [(place.path, [], [])]:
                 for file in files:
                     place.system.rm_file(posixpath.join(folder, file))
-                if not place.is_object_store:
-                    with contextlib.suppress(FileNotFoundError):  # it went with its last file
-                        place.system.rmdir(folder)
+                with contextlib.suppress(FileNotFoundError):  # it went with its last file
+                    _remove_empty(place, folder)
+
+
+def _remove_empty(place: Remote, folder: str) -> None:
+    """Some servers for S3 keep an empty folder, and then take no file of its name."""
+    if not place.is_object_store:
+        place.system.rmdir(folder)
+    elif is_a(place.system, "S3FileSystem"):
+        bucket, key, _ = place.system.split_path(folder)
+        place.system.call_s3("delete_object", Bucket=bucket, Key=key.rstrip("/") + "/")
+        place.forget()
 
 
 def _listed(info: dict[str, Any]) -> Listed:
     if info["type"] == "directory":
-        return Listed(None, False, 0, False, True)
+        return _FOLDER
     return Listed(version_of(info), info["type"] == "link", info["size"] or 0, has_tag(info))
 
 

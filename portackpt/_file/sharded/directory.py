@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable
 from ... import _core
 from ..._errors import CorruptError, Error, FormatError, warn
 from ..._printable import listed
-from ..._storage import streams
+from ..._storage import copies, streams
 from ..._storage.folders import Folder, LocalFolder
+from ..native import read_index
 from ..node import Node
 from ..writer import write_tree
 
@@ -66,3 +67,43 @@ def _absent(folder: Folder, names: Iterable[str]) -> list[str]:
         return [name for name in names if not folder.has(name)]
     present = folder.files()
     return [name for name in names if name not in present]
+
+
+def is_leftover(name: str) -> bool:
+    """Whether a save or a deletion that was cut short can leave such a file in a directory."""
+    return _core.is_shard_name(name) or name.endswith(".tmp") or name.startswith(".nfs")
+
+
+def remove_strays(folder: Folder, present: Iterable[str]) -> None:
+    """Removes the leftovers among these files, which the index does not list."""
+    if reader := read_index(folder):
+        for name in filter(is_leftover, set(present).difference(reader.core.file_names())):
+            folder.remove(name)
+
+
+def remove(above: Folder, name: str) -> None:
+    """The index goes first and the shards last, so a kill leaves what an unfinished save does."""
+    folder = above.below(name)
+    folder.remove(INDEX)
+    for each in folder.files(with_folders=True):
+        if not is_leftover(each):
+            folder.remove_tree(each)
+    above.remove_tree(name)
+
+
+def move(above: Folder, name: str, free_name: str) -> None:
+    """Where that takes a copy, a kill may leave both, or a part of either that has no index."""
+    above.remove_tree(free_name)
+    if not (isinstance(above, LocalFolder) and above.rename(name, free_name)):
+        _copy(above.below(name), above.below(free_name))
+        remove(above, name)
+
+
+def _copy(old: Folder, new: Folder) -> None:
+    new.create()
+    present = old.files(with_folders=True)
+    for name in sorted(present, key=lambda name: (name == INDEX, not is_leftover(name))):
+        if present[name].is_directory:
+            _copy(old.below(name), new.below(name))
+        else:
+            copies.copy(old.at(name), new.at(name))

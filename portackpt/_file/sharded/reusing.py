@@ -6,10 +6,14 @@ So it needs no other directory, and deleting one never harms another.
 
 from __future__ import annotations
 
+import contextlib
+import os
+
 from ..._errors import Error, FormatError
 from ..._storage import copies, streams
 from ..._storage.folders import Folder, folder_at
 from ..incremental.base import base_at
+from ..incremental.comparing import Digests
 from ..incremental.referring import Earlier, unchanged_in
 from ..native import read_index
 from ..node import Node
@@ -28,27 +32,55 @@ def bases_in(earlier: Earlier | None, count: int) -> list[str | None]:
 
 
 def _shards_of(location: streams.FileLike) -> list[str]:
-    if not (isinstance(location, str) and (reader := read_index(folder_at(location)))):
-        raise FormatError(
-            f"the base of a sharded checkpoint is one too, and {streams.name_of(location)} is not",
-            "pass a directory that these ranks have saved, or save without `base`",
-        )
-    return reader.core.file_names()[1:]
+    with contextlib.suppress(NotADirectoryError):
+        if reader := read_index(_folder_of(location)):
+            return reader.core.file_names()[1:]
+    raise _not_sharded(location)
+
+
+def _folder_of(location: streams.FileLike) -> Folder:
+    if not isinstance(location, (str, bytes, os.PathLike)):
+        raise _not_sharded(location)
+    return folder_at(location if isinstance(location, str) else os.fsdecode(location))
+
+
+def _not_sharded(location: streams.FileLike) -> FormatError:
+    return FormatError(
+        f"the base of a sharded checkpoint is one too, and {streams.name_of(location)} is not",
+        "pass a directory that these ranks have saved, or save without `base`",
+    )
 
 
 def reuse(chunks: dict[str, Node], earlier: Earlier, shard: str, folder: Folder) -> set[str]:
     """The names of the chunks that `shard` has already. If there are any, it is now in `folder`."""
-    location: str = earlier.location  # type: ignore[assignment]
-    origin = folder_at(location).at(shard)
+    # The checkpoint that is being replaced may need the copy in `folder`, so that one is used.
+    home = folder if folder.has(shard) else _folder_of(earlier.location)
     try:
-        base = base_at(origin)
-        found = unchanged_in(base, Node({}, chunks), earlier)
+        known = _take_digests(earlier, home, shard)
+        base = base_at(home.at(shard))
+        digests = None if known is None else {base.digest: known}
+        found = unchanged_in(base, Node({}, chunks), earlier._replace(digests=digests))
         names = {name for name, node in chunks.items() if found.get(node) == name}
-        if names and folder.name != folder_at(location).name:
-            folder.remove(shard)  # a kill may have left a part of a copy
-            copies.copy(origin, folder.at(shard))
+        if names and home is not folder:
+            copies.copy(home.at(shard), folder.at(shard))
+        if names and known and earlier.digests is not None:
+            earlier.digests[_version(folder, shard)] = known
     except (Error, OSError):
-        if earlier.least_share is None:
+        if earlier.least_share is None and home is not folder:
             raise
         return set()
     return names
+
+
+def _take_digests(earlier: Earlier, folder: Folder, shard: str) -> Digests | None:
+    """They hold for the copy that the last save made, unless that has been changed since."""
+    if earlier.digests is None:
+        return None
+    known = earlier.digests.get(_version(folder, shard), {})
+    earlier.digests.clear()
+    return known
+
+
+def _version(folder: Folder, shard: str) -> str:
+    listed = folder.look_at(shard)
+    return f"{folder.name} {shard} {listed and listed.version}"

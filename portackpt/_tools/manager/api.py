@@ -3,27 +3,24 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
 from ..._api.background import start_save
 from ..._api.collective import Collective, ranks_for
-from ..._api.restore import restore
-from ..._api.save import Output, checked_metadata, save_now
-from ..._errors import PARTLY_RESTORED, CorruptError, Error, warn
-from ..._printable import listed
+from ..._api.save import Output, save_now
+from ..._errors import warn
 from ..._report import RestoreReport
-from ..._storage import origins, pending, streams
+from ..._storage import pending, streams
 from ..._storage.folders import LocalFolder, folder_at
 from ..._storage.locks import FolderLock
-from ..._storage.ranks import Ranks
 from . import history, names
-from .catalog import Catalog, Identity, is_damage, signature
+from .catalog import Catalog
 from .directories import list_folder
-from .lineage import descent
-from .retention import Retention, tidy
+from .resuming import resume
+from .retention import Retention
+from .saving import Place, Saver
 from .stopping import StopSignals, wait_on_exit
 
 
@@ -57,18 +54,14 @@ class CheckpointManager:
         collective: Collective = None,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
-        self._background, self._incremental = background, incremental
-        self._collective = collective
+        self._background, self._collective = background, collective
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         self._lock = FolderLock(self._folder.name)
         weakref.finalize(self, self._lock.release)
-        # While a save is pending, these three belong to its thread.
+        # While a save is pending, these two belong to its thread.
         self._catalog = Catalog(self._folder)
-        self._complaints: list[str] = []
-        self._current: Identity | None = None  # the last file to be saved or restored
-        self._since = 0  # what the process read before this time no longer matters
-        self._begun: tuple[int, Identity | None, int] | None = None  # a step, its old file, a time
+        self._saver = Saver(self._catalog, self._retention, incremental)
         self._report: RestoreReport | None = None
         self._stop_signals = StopSignals(stop_signals)
         self._stop_signals.catch()
@@ -109,18 +102,18 @@ class CheckpointManager:
         ranks = ranks_for(self._collective, obj)
         signed = finish = None
 
-        def begin(found: list[tuple[int, float | None]]) -> tuple[str, str | None, bool]:
+        def begin(found: list[tuple[int, float | None]]) -> Place:
             nonlocal signed, finish
-            steps, scores = zip(*found, strict=True)
-            if len(set(steps)) > 1:
-                raise ValueError(
-                    f"the ranks save the steps {sorted(set(steps))}; pass all the same"
-                )
-            score = next((each for each in scores if each is not None), None)
-            name, base, signed, finish = self._begin(steps[0], obj, score, metadata)
-            is_directory = ranks.count > 1 or self._catalog.is_directory(name)
-            fits = base and self._catalog.is_directory(base) == is_directory
-            return name, base if fits else None, is_directory
+            if len(steps := sorted({each for each, _ in found})) > 1:
+                raise ValueError(f"the ranks save the steps {steps}; pass all of them the same")
+            score = next((each for _, each in found if each is not None), None)
+            if isinstance(self._folder, LocalFolder):
+                self._folder.create()  # it may have been removed since
+                self._lock.acquire()
+            place, signed, finish = self._saver.begin(
+                steps[0], obj, score, metadata, len(found) > 1
+            )
+            return place
 
         with ranks.call("manager.save"):
             own = _checked_step(step), _checked_metric(metric)
@@ -134,67 +127,14 @@ class CheckpointManager:
             save_now(obj, signed, exclude, output)
             self.wait()
 
-    def _begin(
-        self, step: int, obj: Any, score: float | None, metadata: Mapping[str, Any] | None
-    ) -> tuple[str, str | None, dict[str, Any], Callable[[], None]]:
-        """On rank 0: the step's name, its base, its metadata, and what to do once it is saved."""
-        catalog = self._catalog
-        if isinstance(self._folder, LocalFolder):
-            self._folder.create()  # it may have been removed since
-            self._lock.acquire()
-        catalog.refresh()
-        catalog.clear_unfinished(step)
-        catalog.write_notes()
-        if self._begun and catalog.files.get(self._begun[0]) not in (None, self._begun[1]):
-            # The last save wrote its file, though an error or Ctrl-C then ended it.
-            self._current, self._since = Identity("", None), self._begun[2]
-        seen = origins.in_folder(self._folder.name)
-        since = [each for each in seen if each.time > self._since]
-        was_current = catalog.files.get(step) == self._current
-        catalog.make_way()  # if a kill stopped that
-        if was_current:  # its name may have changed just now
-            self._current = catalog.files.get(step)
-        first, same, is_new_run = descent(catalog, step, obj, self._current, since)
-        name, attempt = names.of_step(step), history.last_number(catalog.listing)
-        if first is not None:
-            attempt += 1
-            name = names.Incoming(attempt, step, first).name
-            abandoned = sorted(each for each in catalog.steps if each >= first)
-            warn(
-                f"{self._folder.name}: saving step {step} sets aside the steps "
-                f"{'of a run that was not resumed' if is_new_run else 'that it does not follow'} "
-                f"({listed(list(map(str, abandoned)), 5)}); once it is saved, they have names such "
-                f"as {names.aside(attempt, abandoned[-1])}; to return to one, `restore` it and "
-                "save it"
-            )
-        if same:
-            info = catalog.read(same, step)
-            score, attempt = info.metric if score is None else score, info.attempt
-            metadata = catalog.metadata(same) if metadata is None else metadata
-        signed = {**(checked_metadata(metadata) or {}), **signature(step, score, attempt)}
-        saved = origins.origin(name, "saved", obj)
-        base = catalog.base_for(step if first is None else first) if self._incremental else None
-
-        self._begun = step, catalog.files.get(step), saved.time
-
-        def finish() -> None:
-            origins.replace(self._folder.name, seen, [saved])
-            if name != names.of_step(step):
-                catalog.refresh()
-                catalog.make_way()
-            file = tidy(catalog, step, self._retention, self._complaints.append)
-            self._current, self._begun = file or Identity(name, None), None
-
-        return name, base, signed, finish
-
     def wait(self) -> None:
         """Return once the last save is durable, or raise what went wrong with it."""
         while saves := self._running():  # a signal handler may add one
             saves[0].wait()
         if failure := pending.queue.take_failure(self._lock):
             raise failure
-        while self._complaints:
-            warn(self._complaints.pop(0))
+        while self._saver.complaints:
+            warn(self._saver.complaints.pop(0))
 
     def should_stop(self) -> bool:
         """Whether one of `stop_signals` has come, so that it is time to save and leave.
@@ -213,56 +153,11 @@ class CheckpointManager:
         with ranks.call("manager.restore_latest"):
             self.wait()
             self._report = None
-            return self._restore_latest(target, ranks, options)
-
-    def _listed(self, ranks: Ranks) -> dict[int, Identity]:
-        """The steps as rank 0 sees them, so that all ranks try the same ones."""
-        self._catalog.refresh()
-        return ranks.agree(None, lambda _: dict(self._catalog.files))
-
-    def _restore_latest(self, target: Any, ranks: Ranks, options: dict[str, Any]) -> int | None:
-        catalog, files = self._catalog, self._listed(ranks)
-        steps = sorted(files)
-        for step in reversed(steps):
-            try:
-                path = self._folder.join(files[step].name)
-                self._report = restore(target, path, collective=ranks, **options)
-            except (Error, FileNotFoundError) as error:
-                is_missing = isinstance(error, FileNotFoundError)
-                has_changed = getattr(error, "code", "") == PARTLY_RESTORED
-                if has_changed or not (is_missing or is_damage(error)):
-                    raise
-                # A run that is still going may have moved or deleted this step, or its base.
-                if self._listed(ranks) != files:
-                    return self._restore_latest(target, ranks, options)
-                if is_missing:
-                    raise
-                if step in catalog.files and catalog.is_sound(
-                    step
-                ):  # anything else shows again at each look
-                    catalog.found(step, str(error))
-                if step == steps[0]:
-                    raise CorruptError(
-                        f"every checkpoint here is damaged ({len(steps)} in all)",
-                        f"bring back a copy, or move them away to start afresh. {error}",
-                        file=self._folder.name,
-                    ) from error
-                warn(f"step {step} is damaged, so an earlier one is tried: {error}")
-            else:
-                if options.get("verify", True) and options.get("select") is None:
-                    catalog.found(step, None)
-                self._current, self._since, self._begun = files[step], time.monotonic_ns(), None
-                # It is no going back, whatever another manager would make of the damaged steps.
-                last = origins.in_folder(self._folder.name)[-1:]
-                origins.replace(self._folder.name, [o for o in last if o.how == "restored"], [])
-                return step
-        if others := catalog.others():
-            warn(
-                f"{self._folder.name}: nothing is restored, since a manager reads only names such "
-                f"as {names.of_step(500)}, and not {listed(others, 3)}; to resume from one, copy "
-                "it to manager.path(step) with `portackpt convert`"
-            )
-        return None
+            if not (resumed := resume(self._catalog, target, ranks, options)):
+                return None
+            self._saver.resume_from(resumed.file)
+            self._report = resumed.report
+            return resumed.step
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in order, without those that were found damaged."""
@@ -288,11 +183,11 @@ class CheckpointManager:
             )
         step = _checked_step(step)
         name, seen = names.of_step(step), list(self._catalog.listing)
-        if (
-            not seen or name[:-3] in seen or any(map(names.of_incoming, seen))
-        ) and not self._running():
+        if not seen or name.removesuffix(".h5") in seen or any(map(names.of_incoming, seen)):
+            is_saving = bool(self._running())  # and will give an incoming file its step's name
             with contextlib.suppress(OSError):  # a kill may have left the step as an incoming file
-                name = history.steps_in(self._folder, list_folder(self._folder)[0]).get(step, name)
+                found = history.steps_in(self._folder, list_folder(self._folder).listing).get(step)
+                name = found if found and not (is_saving and names.of_incoming(found)) else name
         return str(self._folder.join(name))  # without the storage's secrets
 
     def _running(self) -> Sequence[pending.Save]:

@@ -12,7 +12,7 @@ from ..._file.incremental.comparing import Digests
 from ..._file.incremental.referring import Earlier
 from ..._file.native import open_sealed, read_directory
 from ..._file.reader import Base
-from ..._file.sharded.directory import INDEX
+from ..._file.sharded import directory
 from ..._storage.bases import Survey
 from ..._storage.folders import Folder, Listed, RemoteFolder
 from ..checkpoint import metadata_of
@@ -59,7 +59,7 @@ class Catalog:
         self.folder = folder
         self.listing: dict[str, Listed] = {}
         self.files: dict[int, Identity] = {}
-        self._unfinished: dict[str, bool] = {}  # directories without an index
+        self._contents = directories.Contents({}, {}, {})
         self._infos: dict[Identity, StepInfo] = {}
         self._bases: dict[Base, str | None] = {}
         self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one base
@@ -72,19 +72,25 @@ class Catalog:
 
     def refresh(self) -> list[int]:
         """Every step that has a file, in order."""
-        listing, self._unfinished = directories.list_folder(self.folder)
-        steps = history.steps_in(self.folder, listing)
+        before, after = self._contents.inside, directories.list_folder(self.folder)
+        steps = history.steps_in(self.folder, listing := after.listing)
         files = {step: Identity(name, listing[name].version) for step, name in steps.items()}
-        self.listing, self.files, self._bases = listing, files, {}
-        current = set(files.values())
-        self._infos = {file: info for file, info in self._infos.items() if file in current}
+        same = {f for f in files.values() if before.get(f.name) == after.inside.get(f.name)}
+        self._infos = {file: info for file, info in self._infos.items() if file in same}
+        self._contents, self.listing, self.files, self._bases = after, listing, files, {}
         return sorted(files)
 
-    def clear_unfinished(self, step: int) -> None:
-        """An empty directory may be anybody's, so it stays unless `step` needs its name."""
-        for name, has_shards in self._unfinished.items():
-            if has_shards or name == names.of_step(step):
-                self.folder.remove_tree(name)
+    def unfinished(self) -> list[str]:
+        """The directories without an index that a manager may have left. It leaves no others."""
+        found = self._contents.unfinished
+        return [name for name in found if name.endswith(".h5") and not found[name].is_link]
+
+    def remove_strays(self, step: int) -> None:
+        """A kill while a directory is being replaced leaves shards that its index does not list."""
+        name = self.files[step].name
+        if name in self._contents.inside and self.info(step).is_own:
+            with contextlib.suppress(Error):  # its index may have gone since
+                directory.remove_strays(self.folder.below(name), self._contents.inside[name])
 
     def make_way(self) -> None:
         if history.incoming_in(self.folder, self.listing):
@@ -100,9 +106,9 @@ class Catalog:
         return sorted(
             name
             for name, listed in found.items()
-            if name not in self._unfinished
+            if name not in self._contents.unfinished
             and (
-                any(map(self.folder.below(name).has, (INDEX, ".metadata")))
+                any(map(self.folder.below(name).has, (directory.INDEX, ".metadata")))
                 if listed.is_directory
                 else name.lower().endswith(names.ENDINGS)
             )
@@ -113,14 +119,13 @@ class Catalog:
 
     def remove(self, step: int) -> None:
         if self.is_directory(name := self.files[step].name):
-            directories.remove(self.folder, name)
+            directory.remove(self.folder, name)
         else:
             self.folder.remove(name)
         del self.listing[self.files.pop(step).name]
 
-    def found(self, step: int, damage: str | None) -> None:
-        if step in self.files:
-            self._findings[self.files[step]] = damage
+    def found(self, file: Identity, damage: str | None) -> None:
+        self._findings[file] = damage
 
     def write_notes(self) -> None:
         """Also removes those of files that are gone or sound."""
@@ -165,7 +170,7 @@ class Catalog:
 
     def earlier(self, name: str, *, is_directory: bool) -> Earlier:
         """Digests spare a download at each save. A local base is faster compared than hashed."""
-        # No two shards have one name, and every step has its own link to the one that it reuses.
+        # Each rank knows its own shard's version, and minds that itself.
         version = None if is_directory else (name, self.listing[name].version)
         self._digests = {version: self._digests.get(version, {})}
         digests = self._digests[version] if isinstance(self.folder, RemoteFolder) else None

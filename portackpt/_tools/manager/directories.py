@@ -2,53 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
+from typing import NamedTuple
 
 from ... import _core
-from ..._file.sharded.directory import INDEX
-from ..._storage import copies
-from ..._storage.folders import Folder, Listed, LocalFolder
+from ..._file.sharded.directory import INDEX, is_leftover
+from ..._storage.folders import Folder, Listed
 from . import names
 
 
-def list_folder(folder: Folder) -> tuple[dict[str, Listed], dict[str, bool]]:
-    """Its files and the directories that have a step's name; and those that a kill left unfinished.
-
-    A directory has the version of its index. An unfinished one is marked unless it is empty.
-    """
-    listing, unfinished = {}, dict[str, bool]()
-    for name, listed in folder.files(with_folders=True).items():
-        if not listed.is_directory:
-            listing[name] = listed
-        elif names.step_of(name) is not None or names.of_aside(name) or names.of_incoming(name):
-            with contextlib.suppress(FileNotFoundError):  # it is being moved or deleted
-                below = folder.below(name)
-                if index := below.look_at(INDEX):
-                    listing[name] = listed._replace(version=index.version)
-                elif all(map(_is_leftover, inside := below.files(with_folders=True))):
-                    unfinished.update({} if listed.is_link else {name: bool(inside)})
-                else:  # it is somebody else's, and restoring it says so
-                    listing[name] = listed
-    return listing, unfinished
+class Contents(NamedTuple):
+    # The files, and the directories that have a step's name. Those have the version of their index.
+    listing: dict[str, Listed]
+    inside: dict[str, dict[str, object]]  # the version of each file in those directories
+    unfinished: dict[str, Listed]  # what a save or a deletion has left, or is still working on
 
 
-def _is_leftover(name: str) -> bool:
-    return _core.is_shard_name(name) or name.endswith(".tmp")
+def list_folder(folder: Folder) -> Contents:
+    """A saver may commit one step and delete another between two looks, which would miss both."""
+    last, found = None, _look(folder)
+    while found.unfinished and found.listing.keys() != last:
+        last, found = found.listing.keys(), _look(folder)
+    return found
 
 
-def remove(folder: Folder, name: str) -> None:
-    folder.below(name).remove(INDEX)
-    folder.remove_tree(name)
+def _look(folder: Folder) -> Contents:
+    present = folder.files(with_folders=True)
+    found = Contents({n: each for n, each in present.items() if not each.is_directory}, {}, {})
+    steps = [name for name in present if name not in found.listing and _names_a_step(name)]
+    for name, inside in folder.files_below(steps).items():
+        if index := inside.get(INDEX):
+            found.listing[name] = present[name]._replace(version=index.version)
+            found.inside[name] = {each: listed.version for each, listed in inside.items()}
+        elif any(map(_core.is_shard_name, inside)) or all(map(is_leftover, inside)):
+            found.unfinished[name] = present[name]
+        else:  # it is in another format, or holds no checkpoint, and restoring it says so
+            found.listing[name] = present[name]
+    return found
 
 
-def move(folder: Folder, name: str, free_name: str) -> None:
-    """On a URL, a kill may leave it under both names, or a part of it that has no index."""
-    folder.remove_tree(free_name)
-    if isinstance(folder, LocalFolder):
-        folder.move(name, free_name)
-        return
-    old, new = folder.below(name), folder.below(free_name)
-    new.create()
-    for each in sorted(old.files(), key=INDEX.__eq__):
-        copies.copy(old.at(each), new.at(each))
-    remove(folder, name)
+def _names_a_step(name: str) -> bool:
+    return names.step_of(name) is not None or bool(names.of_aside(name) or names.of_incoming(name))

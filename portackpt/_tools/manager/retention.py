@@ -63,8 +63,8 @@ def tidy(
     saved = None
     with tolerating(), catalog.folder.changing():
         catalog.refresh()
-        saved = catalog.files.get(step)
-        catalog.found(step, None)
+        if saved := catalog.files.get(step):
+            catalog.found(saved, None)
         with tolerating():
             catalog.write_notes()
         metrics: dict[int, float | None] = {}
@@ -89,4 +89,6 @@ def tidy(
                 elif survey.failure:
                     raise survey.failure
         survey.sweep()
+        for each in sorted(each for each in catalog.steps if each < step)[-1:]:
+            catalog.remove_strays(each)  # only the latest step is ever replaced
     return saved

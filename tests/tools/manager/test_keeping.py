@@ -90,11 +90,11 @@ def test_only_its_own_files_are_deleted_or_counted(tmp_path):
     for name in ("step-3.h5", "step-000000003.h5.bak", "step-x000000003.h5", "best.h5"):
         shutil.copy(other.path(3), tmp_path / "run" / name)
     before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
-    os.mkdir(manager.path(6))
+    os.makedirs(logs := os.path.join(manager.path(6), "logs"))
 
-    assert save_steps(manager, [7, 8, 9]).steps() == [1, 2, 4, 5, 8, 9]
+    assert save_steps(manager, [7, 8, 9]).steps() == [1, 2, 4, 5, 6, 8, 9]
     assert {path: path.read_bytes() for path in before} == before
-    assert os.path.isdir(manager.path(6))
+    assert os.path.isdir(logs)
 
 
 def test_a_file_that_was_swapped_for_somebody_elses_is_not_deleted(directory, file):

@@ -19,7 +19,7 @@ from support.steps import (
 
 import portackpt
 from portackpt import CheckpointManager, PortackptWarning
-from portackpt._tools.manager import api
+from portackpt._tools.manager import resuming
 
 pytestmark = pytest.mark.unjudged
 
@@ -68,7 +68,7 @@ def test_the_report_says_what_was_skipped(directory):
 @pytest.mark.parametrize("options", [{}, {"exclude": "last", "attributes": None}])
 def test_restore_gets_the_callers_options_and_no_others(tmp_path, monkeypatch, options):
     manager, calls = save_steps(CheckpointManager(tmp_path), [1]), []
-    monkeypatch.setattr(api, "restore", lambda target, f, **given: calls.append(given))
+    monkeypatch.setattr(resuming, "restore", lambda target, f, **given: calls.append(given))
     manager.restore_latest(state(0), **options)
     assert [{**given, "collective": None} for given in calls] == [{**options, "collective": None}]
 
