@@ -15,6 +15,7 @@ using checkpoint::Dataset;
 using checkpoint::Node;
 
 constexpr const char* kTable = ".shards";
+constexpr const char* kRanks = ".ranks";
 constexpr std::uint64_t kMostChunks = 1 << 28;
 constexpr std::uint64_t kReadAtOnce = 1 << 20;
 
@@ -26,8 +27,10 @@ class IndexReader {
   Index read() {
     const Child* table = children_.find(tree_.root(), kTable);
     const bool has_tree = file_.reader->features().count(kRanksFeature) != 0;
-    if (table == nullptr ||
-        (has_tree ? type_of(tree_.root()) == "sharded" : type_of(tree_.root()) != "dict")) {
+    if (has_tree && type_of(tree_.root()) == "sharded") {
+      throw_invalid(kIndexName, "its root is a sharded tensor");
+    }
+    if (table == nullptr || (!has_tree && type_of(tree_.root()) != "dict")) {
       throw_invalid(kIndexName, std::string("it is not a dict with a table ") + kTable);
     }
     index_.table = table->node;
@@ -40,6 +43,10 @@ class IndexReader {
       if (type_of(tree_[id]) != "sharded") continue;
       if (!has_tree) throw_invalid(kTable, "it leaves out a sharded tensor");
       add_keyed(id);
+    }
+    if (has_tree) {
+      check_keys();
+      check_ranks();
     }
 
     Node root = tree_.root();
@@ -104,6 +111,39 @@ class IndexReader {
     auto attributes = dataset_attributes(given, "key");
     if (!attributes) throw_invalid(*key, "it does not stand for a tensor or an array");
     add_tensor(*key, *key, id, std::move(*attributes));
+  }
+
+  // Tensors of one key lie in different shards. Otherwise a few chunks could stand for millions,
+  // and a read would have to list them all.
+  void check_keys() const {
+    using Namesakes = std::vector<const ShardedTensor*>;
+    std::map<std::string_view, Namesakes> by_key;
+    for (const auto& [id, tensor] : index_.tensors) by_key[tensor.key].push_back(&tensor);
+    std::vector<std::pair<const Namesakes*, const ShardedTensor*>> last_in(index_.files.size());
+    for (const auto& [key, namesakes] : by_key) {
+      if (namesakes.size() == 1) continue;
+      for (const ShardedTensor* tensor : namesakes) {
+        for (const std::uint32_t shard : *tensor->shards) {
+          if (last_in[shard].first == &namesakes && last_in[shard].second != tensor) {
+            throw_invalid(kIndexName,
+                          "two tensors have the key " + in_quotes(tensor->key) + " in one shard");
+          }
+          last_in[shard] = {&namesakes, tensor};
+        }
+      }
+    }
+  }
+
+  // Called once each `sharded` is a dataset, so that none passes for a group.
+  void check_ranks() const {
+    const Child* ranks = children_.find(tree_.root(), kRanks);
+    if (ranks == nullptr) return;
+    const std::vector<Child>& roots = tree_[ranks->node].children;
+    bool is_sound = !roots.empty();
+    for (std::size_t rank = 0; is_sound && rank < roots.size(); ++rank) {
+      is_sound = roots[rank].name == "." + std::to_string(rank) && !tree_[roots[rank].node].dataset;
+    }
+    if (!is_sound) throw_invalid(kRanks, "it is not a group of groups named .0, .1 and so on");
   }
 
   void add_entries() {

@@ -165,4 +165,28 @@ TEST(every_refused_sharded_vector_gets_its_verdict) {
                  [](const std::string& name) { Reader(VECTORS "/directories/" + name).verify(); });
 }
 
+TEST(a_collective_vector_reads_as_the_file_that_is_merged_from_it) {
+  std::map<std::uint64_t, std::string> seen;
+  const Reader reader(VECTORS "/directories/ranks");
+  reader.verify();
+  CHECK(listing(reader, "", seen) == contents_of(VECTORS "/valid/ranks.txt"));
+  CHECK(reader.tensors("model") ==
+        std::vector<std::string>{"model/bottom", "model/rows", "model/tied", "model/top"});
+  CHECK(reader.tensors().size() == 8 && reader.info("own").device == "cuda");
+  CHECK(floats_of(reader, "own") == counting(20) && floats_of(reader, "array") == counting(20));
+  CHECK(floats_of(reader, ".ranks/.1/own").front() == 100);
+  CHECK(reader.get<std::int64_t>(".ranks/.1/position") == 11);
+  std::vector<float> box(4);
+  reader.read_box("model/tied", {{1, 1}, {2, 2}}, box.data(), box.size());
+  CHECK(box == std::vector<float>{4, 5, 7, 8});
+}
+
+TEST(every_refused_collective_vector_gets_its_verdict) {
+  check_verdicts("/directories/ranks-verdicts.tsv",
+                 [](const std::string& name) { Reader(VECTORS "/directories/" + name).verify(); });
+  CHECK_FAILS("unsupported", "open its directory", Reader(VECTORS "/directories/ranks/index.h5"));
+  CHECK_FAILS("format", "ranks without shards",
+              Reader(VECTORS "/directories/ranks-alone/index.h5"));
+}
+
 }  // namespace portackpt::tests

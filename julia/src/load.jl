@@ -2,7 +2,7 @@ const PLAIN_VALUES = ("none", "bool", "int", "float", "complex", "str", "bytes")
 const NAMED_TUPLES =
     ("dict", "ordered_dict", "module", "optimizer", "scheduler", "scaler", "stateful")
 # Without the first, nothing can be rebuilt; the others belong to a file, not to its values.
-const ONLY_EXACT = (".object", ".tensors", ".metadata")
+const ONLY_EXACT = (".object", ".tensors", ".metadata", ".ranks")
 # Julia compiles code for each kind of named tuple, in a time that grows faster than its length.
 const LONGEST_NAMED_TUPLE = 1000
 

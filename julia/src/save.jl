@@ -6,6 +6,7 @@ struct Saver
     file::String
     writer::Handle
     paths::IdDict{Any,String}  # of the mutable objects that are stored already
+    of_ranks::Dict{Tuple{String,DataType,Any},String}  # of the plain values in the ranks' trees
     has_new_metadata::Bool
 end
 
@@ -18,7 +19,7 @@ which `load(file, ".metadata")` reads.
 """
 function save(file::AbstractString, @nospecialize(tree); metadata = nothing, fsync = true)
     with_writer(file, fsync) do writer
-        saver = Saver(file, writer, IdDict(), metadata !== nothing)
+        saver = Saver(file, writer, IdDict(), Dict(), metadata !== nothing)
         store(saver, is_container(tree) ? "" : ".value", tree)
         metadata === nothing || store(saver, ".metadata", metadata)
     end
@@ -42,11 +43,20 @@ function refuse(saver, path, what, remedy)
 end
 
 function store(saver::Saver, path::String, @nospecialize(value))
-    if value isa Union{AbstractArray,AbstractDict} && ismutable(value)
-        target = get!(saver.paths, value, path)
-        target == path || return @checked link(saver.writer::Handle, path::Cstring, target::Cstring)
-    end
+    target = first_path(saver, path, value)
+    target == path || return @checked link(saver.writer::Handle, path::Cstring, target::Cstring)
     return encode(saver, path, value)
+end
+
+function first_path(saver::Saver, path::String, @nospecialize(value))
+    if value isa Union{AbstractArray,AbstractDict} && ismutable(value)
+        return get!(saver.paths, value, path)
+    end
+    # Ranks agree on a value only if it is one node, and a plain value has no identity to go by.
+    is_plain = value isa Union{Nothing,Number,String,Symbol,Base.CodeUnits}
+    own = is_plain ? match(r"^\.ranks/\.\d+/(.+)"s, path) : nothing
+    own === nothing && return path
+    return get!(saver.of_ranks, (String(own[1]), typeof(value), value), path)
 end
 
 function add_group(saver, path, type, attributes, @nospecialize(items))

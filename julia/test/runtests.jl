@@ -121,6 +121,28 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         end
     end
 
+    @testset "what ranks saved together is one tree, and each rank's own is at a path" begin
+        directory = joinpath(VECTORS, "directories/ranks")
+        tree = load(directory)
+        @test tree == load(joinpath(VECTORS, "valid/ranks.h5"))
+        @test keys(tree.model) == (:bottom, :rows, :tied, :top)
+        @test tree.model.rows == reshape(0:11, 3, 4) && tree.model.tied === tree.model.rows
+        @test tree.optimizer.state.model.bottom.momentum_buffer == tree.array == tree.own == 0:19
+        @test load_box(directory, "model/tied", 2:3, 2:3) == [4 7; 5 8]
+        @test Portackpt.attribute(load(directory, "model/rows"; exact = true), "parameter") == 1
+        own = load(directory, ".ranks/.1")
+        @test own.own == 100:119 && own.position == 11 && keys(own.model) == (:rows, :tied, :top)
+    end
+
+    @testset "the united tree is read without the data that only other ranks had" begin
+        file = cp(joinpath(VECTORS, "valid/ranks.h5"), joinpath(mktempdir(), "ranks.h5"))
+        bytes = read(file)
+        bytes[first(findfirst(collect(reinterpret(UInt8, Float32[100, 101])), bytes))] ⊻= 1
+        write(file, bytes)
+        @test load(file).own == 0:19
+        @test startswith(failure(() -> load(file; exact = true)), "corrupt")
+    end
+
     @testset "a wrong type, a missing path and a damaged file are named" begin
         save(FILE, (w = ones(Float32, 2, 3), step = 1))
         @test failure(() -> load!(zeros(2, 3), FILE, "w")) ==

@@ -5,13 +5,14 @@ import pytest
 from native import samples
 from native.builds import ROOT, build, run
 from native.consuming import CONSUMER, assert_gives_pythons_scores, assert_serves_a_project
+from native.runs import saved_by_two_ranks
 from support import judge
 from support.bases import in_base
 from support.outside import need_program
 from support.trees import assert_same
 
 import portackpt
-from spec import spec_reader
+from spec import h5py_reader, spec_reader
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,16 @@ def test_a_copy_of_each_layout_is_the_same_tree(library, file, tmp_path):
     for place in places:
         run(library / "copy_checkpoint", place.name, file, folder=tmp_path)
         assert_same(portackpt.load(file), tree)
+
+
+def test_a_copy_of_a_collective_checkpoint_is_the_merged_file(library, file, tmp_path):
+    state = saved_by_two_ranks(directory := tmp_path / "ranks")
+    run(library / "copy_checkpoint", directory, file)
+    portackpt.convert(directory, merged := tmp_path / "merged.h5")
+    assert h5py_reader.listing(file) == h5py_reader.listing(merged)
+    copy = portackpt.load(file, select=["model", "tied"])
+    assert_same(dict(copy["model"].state_dict()), state)
+    assert copy["tied"] is copy["model"].weight
 
 
 def test_the_shared_library_exports_the_c_header_and_nothing_else(library):

@@ -3,6 +3,7 @@ import pytest
 import torch
 from native import samples
 from native.builds import ROOT, run
+from native.runs import saved_by_two_ranks
 from support import judge
 from support.outside import need_program
 from support.trees import assert_same
@@ -87,6 +88,31 @@ def test_julia_loads_each_layout_and_a_box_of_it(julia, tmp_path):
     box = tree["model"]["weight"][15:25, 5:35].contiguous()
     for place in places:
         assert_same(portackpt.load(f"{place}.copy"), {"tree": tree, "box": box})
+
+
+def test_julia_loads_a_collective_checkpoint_and_keeps_what_its_ranks_agreed_on(julia, tmp_path):
+    state = saved_by_two_ranks(directory := tmp_path / "ranks")
+    code = """
+        import Portackpt as P
+        f = ARGS[1]
+        (; model, tied, own) = P.load(f)
+        box = P.load_box(f, "tied", 6:35, 16:25)
+        P.save(f * ".copy", (; model, tied, box, own = (own, P.load(f, ".ranks/.1/own"))))
+        P.save(f * ".exact", P.load(f; exact = true))
+    """
+    julia("-e", code, directory)
+    own = tuple(torch.full((30,), rank) for rank in range(2))
+    box = state["weight"][15:25, 5:35].contiguous()
+    expected = {"model": state, "tied": state["weight"], "box": box, "own": own}
+    assert_same(portackpt.load(f"{directory}.copy"), expected)
+
+    target = {"model": torch.nn.Linear(40, 50), "own": own[1], "step": 0}
+    target["tied"] = target["model"].weight
+    with pytest.raises(portackpt.MismatchError, match=": own differed between the 2 ranks"):
+        portackpt.restore(target, f"{directory}.exact")
+    portackpt.restore(target, f"{directory}.exact", exclude="own")
+    assert target["step"] == 7
+    assert_same(dict(target["model"].state_dict()), state)
 
 
 def test_a_julia_training_loop_resumes_exactly(julia, tmp_path):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from native import samples
 from native.builds import ROOT, build, run
+from native.runs import Net, make_run, save_a_divided_run, saved_by_two_ranks
 from support import judge
-from torch import nn
+from support.ranks import on_ranks
 from torch.testing import assert_close
 
 import portackpt
@@ -22,28 +23,6 @@ def programs(installed):
 @pytest.fixture
 def result(tmp_path):
     return tmp_path / "result.h5"
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a = nn.Linear(4, 4, bias=False)
-        self.b = nn.Linear(4, 4)
-        self.norm = nn.BatchNorm1d(4)
-        self.tied = self.b.weight
-
-    def forward(self, x):
-        return self.b(self.norm(self.a(x)).tanh()) @ self.tied
-
-
-def make_run(algorithm="Adam", **options):
-    net = Net()
-    groups = [
-        {"params": [net.a.weight, net.b.weight]},
-        {"params": [net.norm.weight, net.norm.bias, net.b.bias], "lr": 0.003},
-    ]
-    optimizer = getattr(torch.optim, algorithm)(groups, **{"lr": 0.01, **options})
-    return {"model": net, "optimizer": optimizer, "x": torch.randn(16, 4)}
 
 
 def train(tree, steps):
@@ -150,6 +129,23 @@ def test_a_model_and_a_box_load_from_each_layout(programs, tmp_path, result):
         assert_close(loaded, expected, atol=0, rtol=0)
         for box in ((45, 0, 10, 1), (0, 0, 2**40, 1), (0, 0, -1, 1)):
             assert "was read as a box" in run(programs / "parts", place, result, *box, status=1)
+
+
+def test_a_model_and_a_box_load_from_what_two_ranks_saved(programs, tmp_path, result):
+    state = saved_by_two_ranks(tmp_path / "ranks")
+    run(programs / "parts", tmp_path / "ranks", result, 15, 5, 10, 30)
+    expected = {"model": state, "box": state["weight"][15:25, 5:35]}
+    assert_close(portackpt.load(result), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero", "pipeline"])
+def test_training_goes_on_from_what_two_ranks_saved(programs, file, result, tmp_path, layout):
+    portackpt.save(tree := train(make_run(), 3), file)
+    on_ranks(2, save_a_divided_run, layout, file, tmp_path / "ranks")
+    run(programs / "trainer", "Adam", tmp_path / "ranks", result, 4)
+    resumed = make_run()
+    portackpt.restore({name: resumed[name] for name in ("model", "optimizer")}, result)
+    assert_same_run(resumed, train(tree, 4))
 
 
 def test_without_strict_what_only_one_side_has_is_left_alone(programs, file, result):

@@ -5,11 +5,13 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import torch
 from native.builds import ROOT, build, build_library, run
 from native.consuming import assert_gives_pythons_scores
+from native.runs import saved_by_two_ranks
 from release import old_files
 from support.outside import need_program
 
@@ -51,6 +53,25 @@ def blocks(page, language):
 def test_its_files_open_whole(source, released, tmp_path):
     assert python(old_files.__file__, "save", tmp_path, PYTHONPATH=released).strip() == str(source)
     assert python(old_files.__file__, "check", tmp_path).strip() == str(ROOT)
+
+
+def test_it_refuses_a_collective_checkpoint_by_name_and_opens_the_merged_file(
+    source, released, tmp_path
+):
+    state = saved_by_two_ranks(tmp_path / "ranks")
+    portackpt.convert(tmp_path / "ranks", tmp_path / "merged.h5")
+    code = """
+        import sys, torch, portackpt
+        portackpt.verify(sys.argv[1])
+        target = {"model": (model := torch.nn.Linear(40, 50)), "tied": model.weight, "step": 0}
+        portackpt.restore(target | {"own": torch.ones(30).long()}, sys.argv[1])
+        print(model.weight.tolist() == portackpt.load(sys.argv[1])["tied"].tolist())
+        print(model.weight.tolist())
+    """
+    options = {"folder": tmp_path, "PYTHONPATH": released}
+    refusal = python("-c", code := textwrap.dedent(code), "ranks", status=1, **options)
+    assert re.search("UnsupportedError: .*features that this library lacks: ranks", refusal)
+    assert python("-c", code, "merged.h5", **options) == f"True\n{state['weight'].tolist()}\n"
 
 
 def test_its_shards_of_two_ranks_resume_on_three(source, released, tmp_path):

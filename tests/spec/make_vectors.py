@@ -13,6 +13,7 @@ from spec import (
     h5py_reader,
     incremental_files,
     invalid_files,
+    rank_files,
     sharded_files,
     vector_libraries,
     vector_training,
@@ -127,6 +128,7 @@ def valid_files():
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
     forged = bcomplex32, small_floats, other_writer, later_additions, pickled_call, missing_strings
     files |= {make.__name__: make for make in forged}
+    files |= {"ranks": rank_files.merged, "distinct": rank_files.distinct}
     return {name.replace("_", "-"): contents for name, contents in files.items()}
 
 
@@ -147,7 +149,8 @@ def main(folder=VECTORS):
             pin(folder, f"valid/{name}.h5", contents())
             listing = h5py_reader.listing(folder / f"valid/{name}.h5")
             pin(folder, f"valid/{name}.txt", listing.encode())
-    with_others = {"incremental": incremental_files.FILES, "directories": sharded_files.FILES}
+    directories = sharded_files.FILES | rank_files.FILES
+    with_others = {"incremental": incremental_files.FILES, "directories": directories}
     for directory, files in {"sharded": sharded(), **with_others}.items():
         for name, contents in files.items():
             if f" {directory}/{name}\n" not in pinned:

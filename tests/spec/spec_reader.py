@@ -162,8 +162,8 @@ def _check_data(nodes, metadata, headers):
     assert table.data == struct.pack(f"<{len(sums)}I", *sums), "a checksum fails"
 
 
-def read(file):
-    """Every node of these bytes, with the root last."""
+def read(file, features=()):
+    """Every node of these bytes, with the root last. The caller implements the `features`."""
     assert _checked(file[48:64]) == b"PORTCKPT\1\0\0\0"
     start, end, root = struct.unpack("<28sQQ", _checked(file[:48], lookup3))
     assert start == b"\x89HDF\r\n\x1a\n\2\x08\x08\0" + bytes(8) + b"\xff" * 8
@@ -178,7 +178,7 @@ def read(file):
         at += size + 14
     nodes = list(by_address.values())
     assert (len(nodes), nodes[-1]) == (count, by_address[root])
-    assert not nodes[-1].attrs.get("required_features")
+    assert set(nodes[-1].attrs.get("required_features", "").split()) <= set(features)
     assert all(node.links_to_it == node.counted for node in nodes[:-1])
     for node in nodes:
         _check_order(node)

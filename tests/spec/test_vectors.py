@@ -9,10 +9,14 @@ from spec.make_vectors import VECTORS
 
 import portackpt
 from portackpt._file.native import open_sealed
-from spec import h5py_reader, make_vectors
+from portackpt._formats import open_file
+from spec import h5py_reader, make_vectors, spec_shards
 
 VALID = sorted((VECTORS / "valid").glob("*.h5"))
 ROWS = [row.split("\t") for row in (VECTORS / "invalid/verdicts.txt").read_text().splitlines()]
+RANK_ROWS = [
+    row.split("\t") for row in (VECTORS / "directories/ranks-verdicts.tsv").read_text().splitlines()
+]
 ERRORS = {
     **dict.fromkeys(["other", "unsealed", "invalid"], portackpt.FormatError),
     "damaged": portackpt.CorruptError,
@@ -42,6 +46,17 @@ def lines_of(file, node, path, seen):
         yield h5py_reader.line(path, node.attrs)
         for name in sorted(node.children, key=lambda name: name if name[0] == "." else ""):
             yield from lines_of(file, node.children[name], f"{path}/{name}".lstrip("/"), seen)
+
+
+def spec_lines_of(node, path, seen):
+    if seen.setdefault(node, path) != path:
+        yield f"/{path}\t= /{seen[node]}\n"
+        return
+    attrs = {name: value for name, value in node.attrs.items() if name != "first_block"}
+    yield h5py_reader.line(path, attrs, node.dtype, node.shape, node.data or b"")
+    for name in sorted(node.links, key=lambda name: name if name[0] == "." else ""):
+        if name not in (".checksums", ".order"):
+            yield from spec_lines_of(node.links[name], f"{path}/{name}".lstrip("/"), seen)
 
 
 def test_the_valid_vectors_have_not_changed():
@@ -88,7 +103,26 @@ def test_the_vectors_use_every_type_dtype_attribute_and_reserved_name_of_the_spe
 def test_h5py_and_python_read_what_a_valid_vector_holds(path):
     assert h5py_reader.listing(path) == expected_listing(path)
     with open_sealed(path) as file:
-        assert "".join(lines_of(file, file.root, "", {})) == expected_listing(path)
+        assert "".join(lines_of(file, file.nodes[-1], "", {})) == expected_listing(path)
+
+
+def test_the_collective_vector_reads_as_the_file_that_is_merged_from_it(file):
+    directory, expected = (
+        VECTORS / "directories/ranks",
+        expected_listing(VECTORS / "valid/ranks.h5"),
+    )
+    assert "".join(spec_lines_of(spec_shards.read(directory), "", {})) == expected
+    with open_file(directory) as opened:
+        assert "".join(lines_of(opened, opened.nodes[-1], "", {})) == expected
+    portackpt.convert(directory, file)
+    assert h5py_reader.listing(file).splitlines()[1:] == expected.splitlines()[1:]
+
+
+@pytest.mark.parametrize(("name", "verdict", "words"), RANK_ROWS, ids=[row[0] for row in RANK_ROWS])
+def test_a_refused_collective_vector_gets_its_verdict(name, verdict, words):
+    for read in (portackpt.load, portackpt.verify):
+        with pytest.raises(ERRORS[verdict], match=f"{name}: .*{re.escape(words)}"):
+            read(VECTORS / "directories" / name)
 
 
 @pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])

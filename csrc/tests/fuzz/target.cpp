@@ -34,11 +34,24 @@ std::string put(const std::string& name, const std::string& bytes) {
   return folder() / name;
 }
 
+constexpr const char* kDirectories[] = {VECTORS "/sharded", VECTORS "/directories/valid",
+                                        VECTORS "/directories/ranks"};
+
+// The index that lists a shard of the valid vectors.
+std::string index_of(const std::string& shard) {
+  for (const std::string directory : kDirectories) {
+    if (std::filesystem::exists(directory + "/" + shard)) {
+      return contents_of(directory + "/index.h5");
+    }
+  }
+  std::abort();
+}
+
 // The files of the valid vectors that have several, by name. The folder gets a copy of each.
 const std::map<std::string, std::string>& companions() {
   static const auto files = [] {
     std::map<std::string, std::string> found;
-    for (const char* directory : {VECTORS "/sharded", VECTORS "/directories/valid"}) {
+    for (const char* directory : kDirectories) {
       for (const auto& each : std::filesystem::directory_iterator(directory)) {
         found[each.path().filename()] = contents_of(each.path());
       }
@@ -202,6 +215,7 @@ void read_in_each_role(const std::string& input) {
   for (const auto& [name, original] : others) {
     const bool is_index = mentions(".shards");
     if (is_index ? name != "index.h5" : name.rfind("shard-", 0) != 0 || !mentions(name)) continue;
+    if (!is_index) put("index.h5", index_of(name));
     put(name, input);
     read_everything(folder() / "", input);
     put(name, original);

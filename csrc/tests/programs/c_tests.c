@@ -151,6 +151,24 @@ static void read_a_box_of_shards(void) {
   portackpt_reader_close(reader);
 }
 
+static void read_what_ranks_saved_together(void) {
+  const int64_t start[] = {1, 0};
+  const float expected[] = {3, 4, 5, 6, 7, 8};
+  portackpt_reader* reader = NULL;
+  const void* data = NULL;
+  float box[6];
+  OK(portackpt_reader_open(VECTORS "/directories/ranks", 0, &reader));
+  OK(portackpt_read_box(reader, "model/tied", "float32", 2, start, kShape, box, sizeof box));
+  CHECK(!memcmp(box, expected, sizeof box));
+  OK(portackpt_view(reader, "optimizer/state/model/rows/momentum_buffer", "float32", &data));
+  CHECK(data && !memcmp((const float*)data + 3, expected, sizeof expected));
+  OK(portackpt_view(reader, ".ranks/.1/own", "float32", &data));
+  CHECK(data && *(const float*)data == 100);
+  portackpt_reader_close(reader);
+  FAILS(PORTACKPT_FORMAT, "has no key",
+        portackpt_reader_open(VECTORS "/directories/ranks-key-missing", 0, &reader));
+}
+
 int main(void) {
   CHECK(portackpt_abi_version() == PORTACKPT_ABI_VERSION && strlen(portackpt_version()) >= 5);
   write_file();
@@ -158,6 +176,7 @@ int main(void) {
   read_damaged_file();
   read_with_a_base();
   read_a_box_of_shards();
+  read_what_ranks_saved_together();
   printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;
 }
