@@ -35,10 +35,12 @@ class File:
         # Each rank's own tree, if they differed. `root` has the paths of all.
         self.ranks: list[Node] = []
         if self.root.children and (ranks := self.root.get(RANKS)):
-            self.ranks = list((ranks.children or {}).values())
+            roots = ranks.children or {}  # an HDF5 library lists .10 before .2
+            self.ranks = [roots[f".{rank}"] for rank in range(len(roots))]
             links = {name: each for name, each in self.root.children.items() if name != RANKS}
             self.root = Node(self.root.attrs, links)
             self.root.id = self.nodes[-1].id
+        self._united = self.root  # a restore puts one rank's view in `root`
         self._parts: dict[tuple[Node, Point, Point], Node] = {}
         self._boxes: dict[int | None, tuple[Node, Share]] = {}  # those that the reader lacks
         self.permuted, self.can_round = reader.permuted, reader.can_round
@@ -162,7 +164,10 @@ class File:
         if node is None:
             return []
         if node.children is not None and all(child.children is None for _, child in node.items()):
-            return [self.text(child, path) for _, child in node.items()]
+            items = [child for _, child in node.items()]
+            if len(set(items)) < len(items):  # a long one would be read once for each name
+                raise malformed(path, "it has one text under several names")
+            return [self.text(child, path) for child in items]
         try:
             if node.dtype == "string":
                 return atoms.unpack(node, self.raw(node))
@@ -172,11 +177,17 @@ class File:
 
     def paths_of(self, ids: Iterable[int]) -> list[str]:
         """What a message calls each of these nodes."""
-        ids, found = list(ids), dict[int | None, str]()
-        for root in (self.root, *self.ranks):  # a rank's own tree has the same paths
-            found = {node.id: path for node, path in paths.first_paths(root).items()} | found
-            if found.keys() >= set(ids):
-                break
+        ids = list(ids)
+        found = {node.id: path for node, path in paths.first_paths(self._united).items()}
+        # A rank's own tree has the same paths. What ranks share is entered once.
+        roots = {} if found.keys() >= set(ids) else dict.fromkeys(self.ranks)
+        pending, seen = [("", root) for root in roots], set(roots)
+        for path, node in pending:  # it grows on the way
+            found.setdefault(node.id, path)
+            for name, child in (node.children or {}).items():
+                if child not in seen:
+                    seen.add(child)
+                    pending.append((paths.join(path, name), child))
         return [paths.shown(paths.logical(found.get(each, ""))) for each in ids]
 
     def _refuse(self, damaged: list[int]) -> None:

@@ -39,6 +39,7 @@ def check(nodes: Sequence[Node]) -> None:
     # Nodes share their attributes, and most have nothing else that could be wrong.
     datasets: set[int] = set()
     groups: set[int] = set()
+    lists: set[Node] = set()  # of names, and sound
     for node in nodes:
         attrs, children = id(node.attrs), node.children
         if children is None:
@@ -49,29 +50,32 @@ def check(nodes: Sequence[Node]) -> None:
             continue
         elif node.type not in _RULED_TYPES:
             groups.add(attrs)
-        if problem := _problem(node):
+        if problem := _problem(node, lists):
             raise malformed(paths.of_ids(nodes[-1], [node.id])[0], problem)
     metadata = nodes[-1].get(METADATA)
     ranks = nodes[-1].get(RANKS)
-    if ranks and not (
-        ranks.children and all(r.children is not None for r in ranks.children.values())
-    ):
-        raise malformed("", f"its {RANKS} is not a group of groups")
+    if ranks and not _are_ranks(ranks.children or {}):
+        raise malformed("", f"its {RANKS} is not a group of groups named .0, .1 and so on")
     if metadata is not None and (metadata.type != "dict" or metadata.children is None):
         raise malformed("", f"its {METADATA} is not a dict")
 
 
-def _problem(node: Node) -> str | None:
+def _are_ranks(roots: dict[str, Node]) -> bool:
+    found = [roots.get(f".{rank}") for rank in range(len(roots) or 1)]
+    return all(root and root.children is not None for root in found)
+
+
+def _problem(node: Node, lists: set[Node]) -> str | None:
     for name, value in node.attrs.items():
         if type(value) is not _ATTRIBUTES.get(name, type(value)):
             return f"its attribute {name!r} is not {_NAMES[_ATTRIBUTES[name]]}"
     kind = node.attrs.get("type")
     if kind == "tensor" or kind in (_GROUPS if node.children is None else _DATASETS):
         return f"a {'dataset' if node.children is None else 'group'} cannot have the type {kind!r}"
-    return None if node.children is None else _problem_of_group(node, node.children)
+    return None if node.children is None else _problem_of_group(node, node.children, lists)
 
 
-def _problem_of_group(group: Node, children: dict[str, Node]) -> str | None:
+def _problem_of_group(group: Node, children: dict[str, Node], lists: set[Node]) -> str | None:
     if group.type in TENSOR_GROUPS:
         if not all(part.is_dense and part.dtype != "string" for _, part in group.items()):
             return "a part of it is not a dense tensor"
@@ -87,8 +91,9 @@ def _problem_of_group(group: Node, children: dict[str, Node]) -> str | None:
     if group.type == "optimizer" and group.attrs.get("keyed_by") != "own":
         groups = children["param_groups"].items() if "param_groups" in children else ()
         name_lists += filter(None, (each.get("params") for _, each in groups))
-    if not all(map(_is_list_of_texts, name_lists)):
+    if not all(map(_is_list_of_texts, set(name_lists) - lists)):
         return "something else stands where it needs a list of names"
+    lists.update(name_lists)
     return None
 
 

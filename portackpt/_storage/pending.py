@@ -59,11 +59,13 @@ class Save(concurrent.futures.Future[None]):
 
     def _run(self) -> None:
         try:
-            work = self._work.pop()
+            work = [self._work.pop()]
         except IndexError:
             return
         try:
-            work()
+            # It is freed before the save counts as over. It may hold the last reference to a
+            # process group, and freeing that on this thread while Python exits would abort.
+            work.pop()()
         except BaseException as error:
             self.failure = error
             if _is_worker():  # a pool may end it without any exit handler

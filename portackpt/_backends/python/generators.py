@@ -76,7 +76,7 @@ class Generator(HasState, Encodes, Indivisible):
         links = {name: entry.link(f".{name}") for name in ORIGIN_TYPES}
         origin = {name: planner.read(link) for name, link in links.items() if link}
         if not all(isinstance(value, ORIGIN_TYPES[name]) for name, value in origin.items()):
-            raise malformed(entry.path, "its .rank is not an integer, or its .marks not bytes")
+            raise malformed(entry.path, "its .rank, .marks or .distinct has the wrong type")
         self.origin(site.obj, site.path)  # a later resume will find the stream where it is now
         return origin, {name for name, _ in entry.links()}
 

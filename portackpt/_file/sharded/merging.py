@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
+from ..._errors import MismatchError
 from .. import atoms, dtypes, paths
 from ..node import RANKS, REQUIRED_FEATURES, Node
 from .census import Census, Structure
@@ -42,6 +43,7 @@ class Merge:
         self._census, self._tables = census, Tables()
         self._nodes: dict[Any, Node] = {}
         self._cuttings: dict[Any, _Cutting] = {}
+        self._arrays: dict[tuple[int, str], Node] = {}  # by the team and the path
         self._roots: dict[int, Node] = {}
         # For each rank, the contested arrays that it writes.
         self.chosen: list[list[str]] = [[] for _ in reports]
@@ -112,6 +114,14 @@ class Merge:
             attrs["dataset_type"] = attrs["type"]
         attrs.update(type="sharded", dtype=dtype, shape=shape, key=key_of(path))
         team = self._census.cuts[rank][cut].team
+        # A team writes its chunks once, so its first rank's attributes count.
+        if known := self._arrays.get((team, path)):
+            if (known.attrs["dtype"], known.attrs["shape"]) != (dtype, shape):
+                raise MismatchError(
+                    f"the ranks that hold {paths.logical(path)} give it different dtypes or shapes",
+                    "make it the same tensor on all of them",
+                )
+            return known
         key = team, shape, self._census.cutting(team, path)
         if (cutting := self._cuttings.get(key)) is None:
             chunks = self._census.chunks(team, path, shape)
@@ -119,7 +129,8 @@ class Merge:
             cutting = self._cuttings[key] = _Cutting(boxes, [writer for _, writer in chunks], [])
         for writer in cutting.ranks if is_contested else ():
             self.chosen[writer].append(path)
-        cutting.arrays.append((node := Node(attrs, {}), path))
+        node = self._arrays[team, path] = Node(attrs, {})
+        cutting.arrays.append((node, path))
         return node
 
     def index(self, written: Sequence[Written]) -> tuple[Node, list[str]]:

@@ -2,35 +2,73 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
+from ..._errors import LimitError
 from .. import atoms
-from ..node import KEYS, MEMBER_LISTS, OBJECT, PLAIN, POSITION, TENSORS, Node, nodes_under
+from ..node import KEYS, MEMBER_LISTS, OBJECT, PLAIN, POSITION, TENSORS, Node
 
 _MAPPINGS = ("dict", "ordered_dict", "defaultdict", "stateful", "value")
-_STATE = ("module", "optimizer", "scheduler", "scaler", "stateful", "sharded")
+_STATE = ("module", "optimizer", "scheduler", "scaler", "stateful")
 _NAME_LISTS = (*MEMBER_LISTS, ".non_persistent", PLAIN)
+_LOOKS = 8  # at each node of a file, on average
 _DIVIDED = "an optimizer that was divided among ranks, and whose parameters are not in the tree"
 
 
-def unite(roots: Sequence[Node], texts: Callable[[Node], list[str]]) -> Node:
-    """Where they differ at a path, the first counts. `texts` reads a list of names."""
-    return _Union(texts).of(roots, is_open=True)
+class Inspector:
+    """Looks at several trees side by side, for a bounded time.
 
+    An honest file's nodes are each looked at a few times, but a stranger's graphs can pair each
+    node with every other.
+    """
 
-def are_parts(nodes: Sequence[Node]) -> bool:
-    """Whether these are parts of one thing. Plain data is not: each rank has its own whole."""
-    first = nodes[0]
-    if any(each.children is None or each.type != first.type for each in nodes):
-        return False
-    if first.type in ("module", "optimizer"):
-        return True
-    if first.type not in _MAPPINGS:
-        is_sequence = first.type in ("list", "tuple")
-        if not (is_sequence and all(_links(n).keys() == _links(first).keys() for n in nodes)):
+    def __init__(self, nodes: Iterable[Node] | None = None) -> None:
+        """`nodes` are those of the file. A writer's own trees need no bound."""
+        self._left = math.inf if nodes is None else _LOOKS * sum(map(_size, nodes))
+        self._holds_state: dict[Node, bool] = {}
+
+    def look_at(self, nodes: Iterable[Node | None]) -> None:
+        self._left -= sum(map(_size, filter(None, nodes)))
+        if self._left < 0:
+            raise LimitError(
+                "the ranks' trees share their nodes in too many ways to be compared",
+                "use another checkpoint",
+            )
+
+    def are_parts(self, nodes: Sequence[Node]) -> bool:
+        """Whether these are parts of one thing. Plain data is not: each rank has its own whole."""
+        first = nodes[0]
+        if any(each.children is None or each.type != first.type for each in nodes):
             return False
-    below = (node for each in nodes for _, item in each.items() for node in nodes_under(item))
-    return any(node.is_tensor or node.type in _STATE for node in below)
+        if first.type in ("module", "optimizer"):
+            return True
+        if first.type not in _MAPPINGS:
+            is_sequence = first.type in ("list", "tuple")
+            if not (is_sequence and all(_links(n).keys() == _links(first).keys() for n in nodes)):
+                return False
+        return any(self._has_state(item) for each in nodes for _, item in each.items())
+
+    def _has_state(self, node: Node) -> bool:
+        if (found := self._holds_state.get(node)) is None:
+            is_sharded = node.type == "sharded" and "dataset_type" not in node.attrs
+            found = node.is_tensor or is_sharded or node.type in _STATE
+            for child in _links(node).values():
+                found = found or self._has_state(child)
+            self._holds_state[node] = found
+        return found
+
+
+def unite(
+    roots: Sequence[Node], texts: Callable[[Node], list[str]], inspector: Inspector | None = None
+) -> Node:
+    """Where they differ at a path, the first counts. `texts` reads a list of names."""
+    return _Union(texts, inspector or Inspector()).of(roots, is_open=True)
+
+
+def _size(node: Node) -> int:
+    is_text = node.dtype == "string" or node.attrs.get("type") == "str"
+    return 1 + len(_links(node)) + (node.nbytes // 16 if is_text else 0)
 
 
 def _links(node: Node | None) -> dict[str, Node]:
@@ -52,16 +90,22 @@ def _list_of(names: list[str]) -> Node:
 
 
 class _Union:
-    def __init__(self, texts: Callable[[Node], list[str]]) -> None:
-        self._texts = texts
+    def __init__(self, texts: Callable[[Node], list[str]], inspector: Inspector) -> None:
+        self._read, self._inspector = texts, inspector
         self._made: dict[tuple[Node, ...], Node] = {}  # so that a tie stays one node
+
+    def _texts(self, names: Node) -> list[str]:
+        self._inspector.look_at([names, *_links(names).values()])
+        return self._read(names)
 
     def of(self, found: Iterable[Node], *, is_open: bool = False) -> Node:
         """Groups that are `is_open` are united whatever they hold."""
         nodes = tuple(dict.fromkeys(found))
         if len(nodes) > 1 and nodes not in self._made:
             is_open = is_open and all(n.children is not None and n.type in _MAPPINGS for n in nodes)
-            self._made[nodes] = self._united(nodes) if is_open or are_parts(nodes) else nodes[0]
+            self._inspector.look_at(nodes)
+            is_open = is_open or self._inspector.are_parts(nodes)
+            self._made[nodes] = self._united(nodes) if is_open else nodes[0]
         return self._made.get(nodes, nodes[0])
 
     def _united(self, nodes: Sequence[Node]) -> Node:
@@ -83,6 +127,7 @@ class _Union:
 
     def _members(self, tables: list[Node]) -> Node:
         """A module's `.object`. A stage may have None in a layer's place."""
+        self._inspector.look_at(dict.fromkeys(tables))
         united, made = self.of(tables, is_open=True), {}
         for name, each in _links(united).items():
             if each.type == "none":
@@ -97,6 +142,7 @@ class _Union:
         members: dict[str, dict[str, tuple[Node, int]]] = {}
         options: dict[str, Node] = {}
         for optimizer in optimizers:
+            self._inspector.look_at(map(optimizer.at, ("param_groups", f"{OBJECT}/state", OBJECT)))
             for number, group in (optimizer.get("param_groups") or Node({}, {})).items():
                 options.setdefault(number, optimizer)
                 listed = self._texts(names) if (names := group.get("params")) else []
@@ -110,6 +156,7 @@ class _Union:
         visible, hidden = [], []
         for number, owner in options.items():
             own, way = members.get(number, {}), f"param_groups/{number}"
+            self._inspector.look_at([owner.at(way), owner.at(f"{OBJECT}/{way}")])
             lists = {"params": _list_of(list(own))}
             if owner.at(f"{way}/param_names"):
                 lists["param_names"] = _list_of(self._given_names(own, f"{way}/param_names"))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import atoms, paths
 from ..file import File
-from ..node import ATTRIBUTES, METADATA, OBJECT, PLAIN, TENSORS, Node
-from .union import are_parts, unite
+from ..node import ATTRIBUTES, KEYS, METADATA, OBJECT, PLAIN, TENSORS, Node
+from .union import Inspector, unite
 
-_DESCRIPTIVE = (OBJECT, PLAIN, TENSORS)
+_DESCRIPTIVE = (KEYS, OBJECT, PLAIN, TENSORS)
+_GENERATORS = ("rng", "numpy_random_state")  # besides the types that end in _generator
 
 
 class PerRank(NamedTuple):
@@ -41,7 +43,8 @@ def views_for(file: File, rank: int, count: int) -> Iterator[View]:
     own = Node(united.attrs, {**(file.ranks[rank].children or {}), **metadata})
     yield View(own, [])
     file.root = united
-    if (wider := unite([own, united], lambda node: file.texts(node, ""))) is not own:
+    wider = unite([own, united], lambda node: file.texts(node, ""), Inspector(file.nodes))
+    if wider is not own:
         # Each rank has more than it saved, so weights that differed would now be mixed.
         yield View(wider, [p for p in differences(file) if p.is_trained])
 
@@ -62,27 +65,30 @@ class _Comparison:
     """Goes through the places at which the ranks' trees differ."""
 
     def __init__(self, file: File, rank: int) -> None:
-        self._rank = rank
+        self._inspector = Inspector(file.nodes)
         self._made: dict[Node, Node] = {}
         self._doubtful: set[Node] = set()  # they are, or hold, what is undecided
         self._undecided: list[PerRank] = []
-        root = self._adapted(file.root, dict(enumerate(file.ranks)), _Place())
+        own = file.ranks[rank] if rank < len(file.ranks) else None
+        root = self._adapted(file.root, file.ranks, own, _Place())
         self.view = View(root, self._undecided)
 
-    def _adapted(self, node: Node, by_rank: dict[int, Node], place: _Place) -> Node:
-        nodes = list(dict.fromkeys(by_rank.values()))
+    def _adapted(self, node: Node, found: list[Node], own: Node | None, place: _Place) -> Node:
+        """`found` is what the ranks have at this place, and `own` what this rank has."""
+        nodes = list(dict.fromkeys(found))
         if len(nodes) < 2:
             return node
         if node in self._made:  # a tie, of which `select` may take this path alone
             if node in self._doubtful:
                 self._note(node, place)
             return self._made[node]
+        self._inspector.look_at([node, *nodes])
         is_alike = all(
             each.children is not None and each.type == node.type for each in (node, *nodes)
         )
-        if is_alike and (node.type == "rng" or node.type.endswith("_generator")):
-            return self._made.setdefault(node, self._streams(node, by_rank))
-        is_united = is_alike and (not place.path or are_parts(nodes))
+        if is_alike and (node.type in _GENERATORS or node.type.endswith("_generator")):
+            return self._made.setdefault(node, own or _with_distinct(node, nodes))
+        is_united = is_alike and (not place.path or self._inspector.are_parts(nodes))
         is_flat = node.type in ("list", "tuple") and all(n.is_leaf for _, n in node.items())
         if not is_united or is_flat or node.type in ("optimizer", "stateful"):
             place = place._replace(unit=place.path if place.unit is None else place.unit)
@@ -92,9 +98,10 @@ class _Comparison:
             self._doubtful.add(node)
             return self._made.setdefault(node, node)
         links, before = {}, len(self._undecided)
+        below = _by_name(nodes)
         for name, child in (node.children or {}).items():
-            below = {r: found for r, each in by_rank.items() if (found := each.get(name))}
-            links[name] = self._adapted(child, below, _below(place, node, name))
+            within = _below(place, node, name)
+            links[name] = self._adapted(child, below[name], own and own.get(name), within)
         if any(not each.is_buffer for each in self._undecided[before:]):
             self._doubtful.add(node)
         made = node if links == node.children else Node(node.attrs, links)
@@ -111,14 +118,22 @@ class _Comparison:
                 PerRank(path, unit, node, is_trained, place.in_module and not is_trained)
             )
 
-    def _streams(self, node: Node, by_rank: dict[int, Node]) -> Node:
-        """A rank that saved goes on with its own. A new one is told which streams differed."""
-        if self._rank in by_rank:
-            return by_rank[self._rank]
-        distinct = [n for n, _ in node.items() if len({e.get(n) for e in by_rank.values()}) > 1]
-        names = distinct if node.type == "rng" else [node.type] * bool(distinct)
-        note = {".distinct": atoms.text("str", " ".join(names))}
-        return Node(node.attrs, {**(node.children or {}), **note})
+
+def _by_name(groups: list[Node]) -> defaultdict[str, list[Node]]:
+    found: defaultdict[str, list[Node]] = defaultdict(list)
+    for group in groups:
+        for name, child in (group.children or {}).items():
+            found[name].append(child)
+    return found
+
+
+def _with_distinct(node: Node, saved: list[Node]) -> Node:
+    """A generator for a rank that saved none, which is told which streams differed."""
+    below = _by_name(saved)
+    distinct = [n for n, _ in node.items() if len(set(below[n])) > 1 or len(below[n]) < len(saved)]
+    names = distinct if node.type == "rng" else [node.type] * bool(distinct)
+    note = {".distinct": atoms.text("str", " ".join(names))}
+    return Node(node.attrs, {**(node.children or {}), **note})
 
 
 def _below(place: _Place, node: Node, name: str) -> _Place:

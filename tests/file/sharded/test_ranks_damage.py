@@ -6,7 +6,6 @@ The files are made with the specification's writer, which checks nothing.
 import contextlib
 import io
 import random
-import re
 import sys
 import tracemalloc
 
@@ -33,19 +32,6 @@ pytestmark = [
     pytest.mark.unjudged,
     pytest.mark.filterwarnings("ignore::portackpt.PortackptWarning"),
 ]
-
-# The tests that the library does not pass yet.
-FAULTS = (
-    r"(gap|names)-merged|sorted_by_name|file\[many_|two_graphs-as many|for_each\[(?!load)"
-    r"|test_naming|stages_keys|different_attributes|random_state"
-)
-
-
-@pytest.fixture(autouse=True)
-def _known_faults(request):
-    if re.search(FAULTS, request.node.name):
-        request.applymarker(pytest.mark.xfail(strict=True))
-
 
 MODULE, LIST = {"type": "module"}, {"type": "list"}
 
