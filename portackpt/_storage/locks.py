@@ -46,7 +46,7 @@ class FolderLock:
             self._close()
             reason = (
                 "another process is saving checkpoints to this folder; end it, or give this run "
-                "another folder, and under DDP save on rank 0 alone"
+                "another folder, and on many ranks pass collective=True"
             )
             raise BlockingIOError(errno.EAGAIN, reason, self._folder) from None
         except OSError:  # if the folder takes no file either, the save says so

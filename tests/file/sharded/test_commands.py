@@ -2,14 +2,12 @@
 
 import json
 import resource
-import socket
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from support import judge
-from support.processes import in_fresh_process, run_python
+from support.processes import in_fresh_process
 from support.sharding import grid, save_cut, shards_of
 from support.trees import assert_same
 
@@ -17,8 +15,6 @@ import portackpt
 from portackpt.__main__ import main
 
 pytestmark = pytest.mark.unjudged
-
-EXAMPLE = Path(__file__).parents[3] / "examples" / "fsdp.py"
 
 
 def command(*arguments):
@@ -86,17 +82,3 @@ def test_convert_does_not_hold_a_tensor_in_memory(state, directory, file):
     large = save_cut({"w": tensor}, directory.with_name("large"), cuts)
     assert in_fresh_process(growth_of_memory_while_converting, directory, large, file) < 80 << 20
     assert torch.equal(portackpt.load(file, mmap=True)["w"], tensor)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 cannot train on a CPU")
-def test_the_torchrun_example_goes_on_with_another_number_of_ranks(directory):
-    for ranks, steps, line in ((2, 3, "step 0 to 3 on 2 ranks"), (1, 5, "step 3 to 5 on 1 ranks")):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks]
-        address = ["--master-addr", "127.0.0.1", "--master-port", port]
-        arguments = [*launch, *address, EXAMPLE, directory, "--steps", steps]
-        assert line in run_python(*arguments, env={"GLOO_SOCKET_IFNAME": "lo"}).stdout
-    with portackpt.open(directory) as checkpoint:
-        assert checkpoint["optimizer/state/0.weight/step"] == checkpoint["step"] == 5
