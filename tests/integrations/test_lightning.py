@@ -298,16 +298,9 @@ def sharding(name, **options):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-@pytest.mark.parametrize(
-    ("name", "whole", "sharded"),
-    [
-        ("FSDPStrategy", {}, {"state_dict_type": "sharded"}),
-        ("ModelParallelStrategy", {"save_distributed_checkpoint": False}, {}),
-    ],
-)
-def test_a_strategy_that_could_not_resume_from_the_plug_in_is_refused_at_the_start(
-    name, whole, sharded, is_wrapped
-):
+def test_a_strategy_that_could_not_resume_from_the_plug_in_is_refused_at_the_start(is_wrapped):
+    name, whole, sharded = "FSDPStrategy", {}, {"state_dict_type": "sharded"}
+
     def run(plugin, options):
         plugin = pl.plugins.AsyncCheckpointIO(plugin) if is_wrapped else plugin
         trainer = trainer_of(plugin=plugin, strategy=sharding(name, **options), devices=1)

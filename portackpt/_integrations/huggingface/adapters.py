@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from ..._backends.torch import copies
+from ..._backends.torch import copies, dtensors, torch_private
 
 _QUANTIZED = "qweight"  # GPTQ and AWQ keep a layer's frozen weights in buffers beside this one
 
 
 def _fingerprint(tensor: torch.Tensor) -> int | None:
     """The sum of its words, taken on its own device. None if its values are not at hand."""
+    if torch_private.is_dtensor(type(tensor)):
+        tensor = dtensors.local_of(tensor)
     if not copies.is_ordinary(tensor) or tensor.is_meta or copies.is_freed(tensor):
         return None
     dense = tensor.detach().resolve_conj().contiguous()

@@ -15,12 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import extract_model_from_parallel
+from accelerate.utils import extract_model_from_parallel, gather_object
 
 from ..._api.background import start_save
+from ..._api.collective import ranks_for
 from ..._api.restore import restore
-from ..._api.save import Output, save
+from ..._api.save import Output, save_now
 from ..._backends.rng import RNG
+from ..._backends.torch import torch_private
+from ..._backends.torch.modules import structure
 from ..._backends.torch.optimizers.state import parameters_of
 from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UntrustedError, warn
@@ -44,6 +47,13 @@ def bare(model: Any) -> Any:
     return extract_model_from_parallel(model, keep_torch_compile=False)
 
 
+def is_sharded(model: Any) -> bool:
+    """It first has FSDP drop the whole parameters that a forward pass may have left in place."""
+    for module in filter(structure.is_fully_sharded, model.modules()):
+        module.reshard()
+    return any(map(torch_private.is_sharded, model.parameters()))
+
+
 def _path(name: str) -> str:
     return f"model/{escape(name)}"
 
@@ -65,6 +75,7 @@ class Weights:
 
     def __init__(self, model: Any, args: Any) -> None:
         self.model, self._args = bare(model), args
+        self._is_sharded = is_sharded(self.model)
         self._adapted = Adapted(self.model) if getattr(self.model, "peft_config", None) else None
 
     def to_save(self, optimizer: Any) -> tuple[dict[str, Any], list[str]]:
@@ -72,6 +83,8 @@ class Weights:
         if not (adapted := self._adapted):
             return self.model.state_dict(), []
         kept = adapted.kept(optimizer)
+        if self._is_sharded:  # a frozen parameter may have changed in one rank's part only
+            kept = set[str]().union(*gather_object([kept]))
         state = _for_optimizer(adapted.tensors(), kept, optimizer)
         excluded = [glob.escape(_path(name)) for name in state if name not in kept]
         state |= {key: m.get_extra_state() for key, m in adapted.with_extra_state().items()}
@@ -80,6 +93,7 @@ class Weights:
     def restore(self, folder: str, trusted: Trusted, **parts: Any) -> None:
         """Restore the weights, and each of `parts` that the checkpoint has."""
         file, model, select, owners = Path(folder, FILE), self.model, None, {}
+        collective = is_sharded(model)
         with Checkpoint(file) as checkpoint:
             target = {k: part for k, part in parts.items() if part is not None and k in checkpoint}
             updated = checkpoint.load("counters") if "counters" in checkpoint else []
@@ -95,7 +109,8 @@ class Weights:
                     select = [*target, *(glob.escape(_path(name)) for name in (*kept, *owners))]
                 model |= {key: module.get_extra_state() for key, module in owners.items()}
         try:
-            restore({"model": model, **target}, file, select=select, trusted=trusted)
+            tree = {"model": model, **target}
+            restore(tree, file, select=select, trusted=trusted, collective=collective)
         except UntrustedError as error:
             error.remedy += (
                 "\nA Trainer takes that list as a class attribute: write `trusted = [...]` in its "
@@ -136,26 +151,31 @@ def _text_of(dump_state: Callable[[str], None]) -> bytes:
 
 
 class Draft:
-    """Collects what the Trainer would have written to several files, and writes it to one."""
+    """Collects what the Trainer would have written to several files, and writes it to one.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+    If it `is_collective`, every rank has a draft, and they write one directory together.
+    """
+
+    def __init__(self, folder: Path, is_collective: bool) -> None:
+        self.folder, self.is_collective = folder.absolute(), is_collective
         self.tree: dict[str, Any] = {}
         self.exclude: list[str] = []
         # What the stock Trainer left at this step in an earlier run, and when it was written.
         self._stale = {file: file.stat().st_mtime_ns for file in stock_files(self.folder)}
 
     def write(self, dump_state: Callable[[str], None]) -> None:
-        save(self.tree, self.folder / FILE, exclude=self.exclude)
-        self._finish(_text_of(dump_state))
+        save_now(self.tree, None, self.exclude, self._output(dump_state, lambda: None))
 
     def start(self, dump_state: Callable[[str], None], then: Callable[[], None]) -> Future[None]:
-        """`then` runs on the save's thread, once the folder is durable."""
-        finish = functools.partial(self._finish, _text_of(dump_state), then)
-        file = self.folder / FILE
-        return start_save(self.tree, None, self.exclude, Output(file, then=finish))
+        """`then` runs on the save's thread, on one rank, once the folder is durable."""
+        return start_save(self.tree, None, self.exclude, self._output(dump_state, then))
 
-    def _finish(self, state: bytes, then: Callable[[], None] = lambda: None) -> None:
+    def _output(self, dump_state: Callable[[str], None], then: Callable[[], None]) -> Output:
+        finish = functools.partial(self._finish, _text_of(dump_state), then)
+        file, ranks = self.folder / FILE, ranks_for(self.is_collective, None)
+        return Output(file, ranks=ranks, then=finish, is_directory=file.is_dir())
+
+    def _finish(self, state: bytes, then: Callable[[], None]) -> None:
         (self.folder / ARGUMENTS).unlink(missing_ok=True)  # from here on, `is_ours` holds
         for file in stock_files(self.folder):
             if self._stale.get(file) == file.stat().st_mtime_ns:

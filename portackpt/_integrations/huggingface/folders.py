@@ -18,8 +18,11 @@ from pathlib import Path
 import safetensors
 from accelerate.utils import gather_object
 
-from ..._errors import CorruptError, Error, warn
+from ..._api.collective import place_in
+from ..._errors import CorruptError, Error, naming, warn
+from ..._formats import open_file
 from ..._printable import listed
+from ..._storage.ranks import ALONE
 from ..._tools.checkpoint import Checkpoint, verify
 from ..._tools.manager.catalog import is_damage
 from .lineage import ASIDE, TRAINER_STATE, Lineage
@@ -86,12 +89,22 @@ def _fault(folder: Path) -> str | None:
     if not is_ours(folder):
         return next(_stock_faults(folder), None)
     try:
-        verify(folder / FILE)
+        _verify(folder / FILE)
     except Error as error:
         if not is_damage(error):
             raise
         return str(error)
     return None
+
+
+def _verify(path: Path) -> None:
+    """The ranks that resume from a directory share its disk, so each checks a part of it."""
+    rank, count = place_in(ALONE)
+    if count == 1 or not path.is_dir():
+        verify(path)
+        return
+    with naming(str(path)), open_file(path) as file:
+        file.check([node for node in file.nodes if node.children is None][rank::count])
 
 
 def _stock_faults(folder: Path) -> Iterator[str]:
@@ -127,7 +140,10 @@ def _latest_sound(run: Path, last: int, faulty: set[Path]) -> Path | None:
         if len(set(proposals)) == 1:
             return folders[steps[-1]] if steps else None
         while steps and steps[-1] > min(proposals):
-            warn(f"{folders[steps.pop()]} is passed over: another process cannot resume from it")
+            folder = folders[steps.pop()]
+            if (folder / FILE).is_dir():
+                faulty.add(folder.resolve())
+            warn(f"{folder} is passed over: another process cannot resume from it")
 
 
 def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | None:
@@ -135,7 +151,8 @@ def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | Non
     run = asked.parent if asked else output
     last = _step_of(asked) if asked else max(gather_object([max(_by_step(run), default=-1)]))
     if last is None:  # a folder of another name has no earlier ones
-        if asked and is_ours(asked) and (fault := _fault(asked)):
+        faults = gather_object([_fault(asked) if asked and is_ours(asked) else None])
+        if fault := next(filter(None, faults), None):
             raise CorruptError(
                 f"{asked} cannot be resumed from: {fault}", "name another checkpoint"
             )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+_SHARDED_ON_LOADING = "is_distributed_loading_by_transformers"
 _WRAPPED = ("_save_checkpoint", "_get_output_dir", "_run_epoch", "_finalize_training")
 # For a checkpoint of ours, these do not call the next class's.
 _REPLACED = (
@@ -52,7 +53,7 @@ def _check_bases(cls: type) -> None:
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Makes a `Trainer` keep each checkpoint in one portackpt file, written in the background.
+    """Makes a `Trainer` keep each checkpoint in `state.h5`, written in the background.
 
     Write `class MyTrainer(TrainerMixin, Trainer)`. A save blocks if a callback has an `on_save`,
     which may read the folder; set `background_saves` to True or False to decide for yourself.
@@ -67,6 +68,33 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         _check_bases(cls)  # not in __init__, which a Trainer in front of the mixin would not call
         return object.__new__(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """For a model that was sharded on loading, the Trainer insists on `save_only_model`.
+
+        Its reason is that it cannot save the optimizer, which the mixin can.
+        """
+        given = [*args, *kwargs.values()]
+        settings = next((a for a in given if isinstance(a, transformers.TrainingArguments)), None)
+        is_sharded = any(getattr(each, _SHARDED_ON_LOADING, False) is True for each in given)
+        if (
+            not (is_sharded and settings)
+            or settings.save_only_model
+            or settings.save_strategy == "no"
+        ):
+            super().__init__(*args, **kwargs)
+            return
+        settings.save_only_model = True
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            settings.save_only_model = False
+        self.args.save_only_model = False  # a subclass may have copied the settings
+        if reason := why_unsupported(self):
+            raise UnsupportedError(
+                f"neither TrainerMixin nor the Trainer can save the optimizer under {reason}",
+                "pass save_only_model=True or save_strategy='no'",
+            )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """It passes over faulty checkpoints, and returns once the last one is durable."""
@@ -118,7 +146,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The Trainer's: it writes what `from_pretrained` reads."""
         draft = self.__draft(output_dir)
-        if self.__run and draft and self.args.should_save:
+        if self.__run and draft and (self.args.should_save or draft.is_collective):
             self.__run.add_weights(draft)
         if not draft or uploads_checkpoints(self.args):  # the hub gets the weights from the folder
             super().save_model(output_dir, _internal_call)

@@ -16,23 +16,28 @@ from ..._storage.folders import LocalFolder
 from ..._tools.manager.stopping import wait_on_exit
 from .. import counters
 from . import folders
-from .contents import Draft, Weights
+from .contents import Draft, Weights, is_sharded
 from .lineage import TRAINER_STATE, Lineage
 
 
 def why_unsupported(trainer: Any) -> str | None:
-    """What this Trainer runs under, if one process does not hold the whole state there."""
+    """What this Trainer runs under, if the mixin cannot save all the state there."""
     accelerator = trainer.accelerator
+    layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     if trainer.is_deepspeed_enabled:
         return "DeepSpeed"
-    if trainer.is_fsdp_enabled or trainer.args.fsdp:
+    if trainer.is_fsdp_enabled:
         return "FSDP"
     if accelerator.distributed_type not in ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU"):
         return str(accelerator.distributed_type.value)
     if accelerator.device.type not in ("cpu", "cuda", "xpu", "mps"):  # whose streams RNG knows
         return f"the device {accelerator.device.type}"
-    if any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters()):
-        return "sharded parameters"
+    if getattr(accelerator.parallelism_config, "tp_enabled", False):
+        return "tensor parallelism"
+    if (getattr(layout, "pp_size", None) or 1) > 1:
+        return "pipeline parallelism"
+    if trainer.args.save_on_each_node and is_sharded(trainer.model):
+        return "`save_on_each_node` with a sharded model"
     return None
 
 
@@ -126,40 +131,48 @@ class Run:
     def drafting(self, run_folder: str) -> Iterator[None]:
         """Wraps the Trainer's saving, which ends by writing its state and deleting old folders.
 
-        Writing the state now writes the whole draft, and deleting waits until that is durable.
+        Writing the state now writes the whole draft, and deleting waits until that is durable. The
+        ranks of a sharded model write together afterwards, since only rank 0 writes the state.
         """
         self.wait()
         args, state = self._trainer.args, self._trainer.state
         if self._is_starting:
             self._make_way(Path(run_folder))
-        draft = Draft(Path(run_folder, f"checkpoint-{state.global_step}"))
-        updated = gather_object([counters.of(self._weights().model)])
+        model = self._weights().model
+        draft = Draft(Path(run_folder, f"checkpoint-{state.global_step}"), is_sharded(model))
+        updated, in_background = gather_object([counters.of(model)]), self._saves_in_background()
+        if draft.is_collective:
+            in_background = all(gather_object([in_background]))  # callbacks may differ by rank
         marker = draft.folder / TRAINER_STATE
         limit, dump_state = args.save_total_limit, state.save_to_json
         if args.should_save:
             LocalFolder(str(draft.folder)).create()
 
-        def write(json_path: str) -> None:
-            if not self._draft or Path(json_path).absolute() != marker:
+        def save_state(json_path: str) -> None:
+            is_bypassed = draft.is_collective and not draft.tree  # a subclass has saved it all
+            if not self._draft or Path(json_path).absolute() != marker or is_bypassed:
                 dump_state(json_path)
-                return
+            elif not draft.is_collective or uploads_checkpoints(args):
+                write()
+
+        def write() -> None:
             self._draft = None
             if "model" not in draft.tree:  # a subclass has a `save_model` of its own
                 self.add_weights(draft)
             if any(updated):
                 draft.tree["counters"] = updated
             self.point_at_best()
-            if self._saves_in_background():
+            if in_background:
                 best = state.best_model_checkpoint
                 self._pending = draft.start(dump_state, lambda: self._prune(draft, limit, best))
             else:
                 draft.write(dump_state)
 
-        self._draft, args.save_total_limit, state.save_to_json = draft, None, write
+        self._draft, args.save_total_limit, state.save_to_json = draft, None, save_state
         try:
             yield
-            if args.should_save and self._draft and draft.tree:  # a subclass wrote no state
-                write(str(marker))
+            if self._draft and draft.tree and (args.should_save or draft.is_collective):
+                write()  # also if a subclass wrote no state
         finally:
             self._draft, args.save_total_limit = None, limit
             del state.save_to_json

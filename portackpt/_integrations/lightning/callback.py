@@ -60,7 +60,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         if not self._is_failing and (owed := self._plateaus.to_save(trainer, epochs)):
             checkpoint["callbacks"][self.state_key]["plateaus"] = owed
         checkpoint["optimizer_states"] = [
-            optimizers.with_names(state, optimizer, pl_module)
+            optimizers.with_names(state, optimizer, {"": pl_module})
             for state, optimizer in zip(
                 checkpoint["optimizer_states"], trainer.optimizers, strict=True
             )

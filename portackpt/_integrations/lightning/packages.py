@@ -6,11 +6,13 @@ import importlib
 import pkgutil
 from typing import Any
 
+_FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
+
 
 def _installed() -> list[Any]:
     """All of them, since the caller may not have imported the one that it uses yet."""
     found, failure = [], None
-    for name in ("lightning.pytorch", "pytorch_lightning"):
+    for name in _FABRICS:
         try:
             found.append(importlib.import_module(name))
         except ImportError as error:
@@ -26,3 +28,8 @@ _PACKAGES = _installed()
 def each(name: str) -> tuple[Any, ...]:
     """What every package has under a dotted name, such as "plugins.CheckpointIO"."""
     return tuple(pkgutil.resolve_name(f"{package.__name__}.{name}") for package in _PACKAGES)
+
+
+def each_of_fabric(name: str) -> tuple[Any, ...]:
+    """The same for the Fabric that comes with each package."""
+    return tuple(pkgutil.resolve_name(f"{_FABRICS[p.__name__]}.{name}") for p in _PACKAGES)

@@ -380,7 +380,7 @@ def test_on_save_sees_a_finished_folder_unless_that_is_waived(
     runs, tmp_path, before_writing, background
 ):
     seen, looked = [], threading.Event()
-    before_writing(lambda step: looked.wait(TIMEOUT))
+    before_writing(lambda step: background and looked.wait(TIMEOUT))
 
     class Uploader(runs.TrainerCallback):
         def on_save(self, args, state, control, **others):
