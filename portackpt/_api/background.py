@@ -69,7 +69,7 @@ def start_save(
 
         def write() -> None:
             with ranks.background.call("save_async", name):
-                output.write(root, ranks.background)
+                output._replace(ranks=ranks.background).write(root)
 
         return queue.start(write, output.f, buffer, output.earlier is not None, owner)
 

@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 from .._backends.reseeding import current_rank
 from .._engine.capabilities import HoldsData, MayBeSharded
 from .._engine.registry import kind_of
+from .._errors import UnsupportedError
 from .._file import atoms
 from .._storage.ranks import ALONE, Ranks
 
 Collective: TypeAlias = Any  # True, False, None or a process group
+
+_BY_DEFAULT = Ranks()  # one of several ranks, whose tree holds nothing that is sharded
 
 
 def ranks_for(collective: Collective, tree: Any) -> Ranks:
@@ -21,7 +24,7 @@ def ranks_for(collective: Collective, tree: Any) -> Ranks:
     if collective is False or (is_flag and current_rank() is None):
         return ALONE
     if collective is None and not _is_sharded(tree):
-        return ALONE
+        return _BY_DEFAULT
     from .._backends.torch.ranks import ranks_of
 
     return ranks_of(None if is_flag else collective)
@@ -29,13 +32,22 @@ def ranks_for(collective: Collective, tree: Any) -> Ranks:
 
 def place_in(ranks: Ranks) -> tuple[int, int]:
     """This process's rank and the number of ranks, also where each makes its call alone."""
-    if ranks is not ALONE or (rank := current_rank()) is None:
+    if ranks not in (ALONE, _BY_DEFAULT) or (rank := current_rank()) is None:
         return ranks.rank, ranks.count
     return rank, sys.modules["torch.distributed"].get_world_size()
 
 
+def check_may_follow_shards(ranks: Ranks) -> None:
+    """Before a save takes the place of one by all ranks. A stage may hold only plain tensors."""
+    if ranks is _BY_DEFAULT:
+        raise UnsupportedError(
+            "all ranks saved here, and this one would now save alone",
+            "pass collective=True on every rank, or collective=False if that is meant",
+        )
+
+
 def _is_sharded(tree: Any) -> bool:
-    """Unlike `walk` it makes no paths, and stops at once, which shows with many small tensors."""
+    """`walk` would first make a path for each item of a container, which may have thousands."""
     seen, pending = {}, [iter([(None, tree)])]
     while pending:
         for _, obj in pending[-1]:

@@ -18,7 +18,7 @@ from .._file.selection import Selection
 from .._formats import open_file
 from .._storage import streams
 from .._storage.progress import Progress, tracking
-from .agreement import warn_of_first_rank
+from .per_rank import warn_of_first_rank
 
 _FAMILIES = {"torch": "tensor", "numpy": "ndarray", "jax": "jax"}  # the name of each one's leaf
 

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from .._engine.execution import Execution
 from .._engine.findings import NOTHING, Lost
@@ -18,19 +19,22 @@ from .._errors import MismatchError
 from .._file import paths
 from .._file.collector import collector_paused
 from .._file.entry import Entry
+from .._file.file import File
 from .._file.renaming import Rename, Renaming
 from .._file.selection import Selection
-from .._file.sharded.views import PerRank, views_for
+from .._file.sharded import views
+from .._file.sharded.views import PerRank, View
 from .._formats import open_file
 from .._report import RestoreReport
 from .._storage import origins, streams
 from .._storage.progress import Progress
 from .._storage.ranks import ALONE, Ranks
-from .agreement import refuse_undecided, settle
+from .agreement import agree
 from .collective import Collective, place_in, ranks_for
 from .load import arrays_without_torch
 from .move import prepare_move
 from .no_match import nothing_matches
+from .per_rank import refuse_undecided
 
 
 def restore(
@@ -79,13 +83,22 @@ def restore(
         options = Options(trust, placement, arrays=arrays_without_torch(), memory=Memory.ORDINARY)
         renaming, excluded = Renaming(rename), paths.Patterns("exclude", exclude)
         with open_file(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
-            selection = None
-            if select is not None or excluded:
-                selection = Selection(file.root, select, excluded, renaming.new_path)
             policy = attributes is True, attributes is False
-            request = Request(file, strict, *policy, selection, renaming, trust, ranks.count > 1)
-            prepared = _prepared(target, request, options, place_in(ranks))
-            excluded.check_all_matched(visit.path for visit in walk(target))
+
+            def prepare(view: View) -> PreparedRestore:
+                file.root, selection = view.root, None
+                if select is not None or excluded:
+                    selection = Selection(
+                        view.root, select, excluded, renaming.new_path, file.ranks
+                    )
+                request = Request(
+                    file, strict, *policy, selection, renaming, trust, ranks.count > 1
+                )
+                return PreparedRestore(target, request, options, view.undecided)
+
+            prepared = _for_this_rank(prepare, file, renaming, *place_in(ranks))
+            in_target = (visit.path for visit in walk(target))
+            excluded.check_all_matched(itertools.chain(in_target, paths.of_all(file.ranks)))
             prepared.check(is_selection=select is not None, moves=device is not None, ranks=ranks)
             report = prepared.run(progress, ranks)
             if select is None:
@@ -94,23 +107,27 @@ def restore(
             return report
 
 
-def _prepared(
-    target: Any, request: Request, options: Options, place: tuple[int, int]
+def _for_this_rank(
+    prepare: Callable[[View], PreparedRestore],
+    file: File,
+    renaming: Renaming,
+    rank: int,
+    count: int,
 ) -> PreparedRestore:
-    """For the first of this rank's views of the file that has all that the target needs."""
-    outcome: Any = None
-    for view in views_for(request.file, *place):
-        request.file.root = view.root
-        try:
-            outcome = PreparedRestore(target, request, options, view.undecided)
-        except MismatchError as error:  # such as for a `rename` of what another rank saved
-            outcome = error
-        else:
-            if not outcome.lacks_paths():
-                break
-    if isinstance(outcome, MismatchError):
-        raise outcome
-    return cast(PreparedRestore, outcome)
+    """On as many ranks as saved, each takes its own tree, and from the others' what that lacks."""
+    if len(file.ranks) != count:
+        return prepare(views.united(file, rank))
+    try:
+        prepared = prepare(views.own(file, rank))
+    except MismatchError:  # `rename` may name what only another rank saved
+        prepared = prepare(views.widened(file, rank, lambda path: renaming.new_path(path) != path))
+    if not (missing := prepared.missing()):
+        return prepared
+    steps = (paths.canonical(path).split("/") for path in missing)
+    wanted = {"/".join(each[: n + 1]) for each in steps for n in range(len(each))}
+    return prepare(
+        views.widened(file, rank, lambda p: paths.canonical(renaming.new_path(p)) in wanted)
+    )
 
 
 class PreparedRestore:
@@ -126,15 +143,18 @@ class PreparedRestore:
         self.plan = make_plan(target, self._top, request, options.placement, self._ledger)
         self._execution = Execution(self.plan, request.file, options)
         self._ledger.close(self._top, self._execution.reads(), self.plan.existing.objects, target)
-        refuse_undecided(undecided, request, self.plan, self._ledger)
+        refuse_undecided(undecided, target, request, self.plan, self._ledger)
 
-    def lacks_paths(self) -> bool:
-        return bool(self._ledger.report.missing)
+    def missing(self) -> list[str]:
+        return self._ledger.report.missing
 
     def check(self, *, is_selection: bool, moves: bool, ranks: Ranks = ALONE) -> None:
         """Raises for mismatches, for devices that cannot be used, and for what is not trusted."""
         target, placed = self._target, self.plan.meta_devices
-        if settle(ranks, self._file, self._ledger):
+        is_blank = self._ledger.is_blank()
+        if ranks.count > 1:
+            is_blank = agree(ranks, self._file, self._ledger, self._execution.sharded_reads())
+        if is_blank:
             raise nothing_matches(self._top, target, self._ledger)
         if placed and not is_selection:
             _find_meta_arrays(target, placed, self._ledger)

@@ -15,7 +15,7 @@ from .._file.writer import check_suffix, write_tree
 from .._storage import pending, streams
 from .._storage.progress import Progress
 from .._storage.ranks import ALONE, Ranks
-from .collective import Collective, ranks_for
+from .collective import Collective, check_may_follow_shards, ranks_for
 
 
 def save(
@@ -62,18 +62,21 @@ class Output(NamedTuple):
     then: Callable[[], None] | None = None  # it runs on rank 0, once the checkpoint is in place
     is_directory: bool = False  # one process is replacing what several saved at a URL
 
-    def write(self, root: Node, ranks: Ranks) -> None:
-        f, fsync, progress, earlier, _, then, is_directory = self
-        if ranks.count > 1 or is_directory or holds_shards(f):
+    def write(self, root: Node) -> None:
+        f, ranks = self.f, self.ranks
+        if ranks.count > 1 or self.is_directory or holds_shards(f):
             from .._file.sharded.saving import write_shards
 
-            ranks = ranks if ranks.count > 1 else Ranks()  # which keeps no notes
-            write_shards(root, ranks, Destination(f), fsync, progress, earlier, then)
+            check_may_follow_shards(ranks)
+            ranks = ranks if ranks.count > 1 else Ranks()  # nothing is kept for the next save
+            write_shards(
+                root, ranks, Destination(f), self.fsync, self.progress, self.earlier, self.then
+            )
             return
-        with referring(root, f, earlier) as check:
-            write_tree(root, f, fsync, progress, check)
-        if then:
-            then()
+        with referring(root, f, self.earlier) as check:
+            write_tree(root, f, self.fsync, self.progress, check)
+        if self.then:
+            self.then()
 
 
 def save_now(
@@ -85,13 +88,19 @@ def save_now(
         pending.queue.wait_for(output.f)
         if output.earlier:
             pending.queue.wait_for(output.earlier.location, as_base=True)
-        output.write(encode(obj, metadata, exclude, ranks), ranks)
+        output.write(encode(obj, metadata, exclude, ranks))
 
 
 def encode(
     obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str], ranks: Ranks = ALONE
 ) -> Node:
-    root = Encoder(exclude, is_collective=ranks.count > 1).encode(obj, checked_metadata(metadata))
+    encoder = Encoder(exclude, is_collective=ranks.count > 1)
+    root = encoder.encode(obj, checked_metadata(metadata))
+    if encoder.is_collective:  # a pattern may be meant for another stage of a pipeline
+        matched = ranks.agree(
+            encoder.exclusion.matched(root), lambda found: set[str]().union(*found)
+        )
+        encoder.exclusion.check_all_matched(root, matched)
     refuse_objects_in_metadata(root)
     return root
 

@@ -18,7 +18,6 @@ from .._file.entry import Entry
 from .._file.node import Node
 from .python.generators import undoing_draws
 from .python.stateful import STATEFUL
-from .reseeding import current_rank
 from .torch import loader_parts, loaders, sampler_order
 from .torch.loader_parts import Part, unwrapped
 
@@ -55,9 +54,8 @@ class Loader(loaders.WithoutData):
                 name = type(loader_parts.samplers_of(loader)[-1]).__name__
                 extras |= loaders.note_lost_place(path, f"the order of its {name} cannot be read")
         # The ranks may all be at one position, and yet each is in its own part of the data.
-        count = getattr(loader_parts.samplers_of(loader)[-1], "num_replicas", None)
-        if encoder.is_collective and count:
-            extras["part"] = current_rank(), count
+        if encoder.is_collective and (part := _part_of(loader)):
+            extras["part"] = part
         encoder.fill(node, Parts(state, extras), path)
 
     def match(self, planner: Planner, site: Site) -> None:
@@ -69,6 +67,9 @@ class Loader(loaders.WithoutData):
             remedy = f"give it num_workers={count}, or pass strict=False to start the epoch again"
             own = f"for {site.obj.num_workers}"
             planner.report(mismatch(site, f"for {count} workers", own, remedy))
+        elif (part := entry.link(".part")) and planner.read(part) != _part_of(unwrapped(site.obj)):
+            remedy = f"divide it as before, or pass exclude={site.path!r} to start a new epoch"
+            planner.report(mismatch(site, "for one part of the data", "for another", remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
             remedy = f"build it as it was, or pass exclude={site.path!r} to start a new epoch"
             planner.report(
@@ -98,6 +99,13 @@ class Loader(loaders.WithoutData):
 def _parts(obj: Any) -> list[Part]:
     """torchdata sees to the state dicts itself."""
     return [part for part in loader_parts.parts_of(obj) if not part.has_state_dict]
+
+
+def _part_of(loader: Any) -> tuple[int | None, int] | None:
+    """Which of how many parts of the data its sampler gives."""
+    sampler = loader_parts.samplers_of(loader)[-1]
+    count = getattr(sampler, "num_replicas", None)
+    return (getattr(sampler, "rank", None), count) if count else None
 
 
 def _is_under_way(loader: Any, state: dict[str, Any]) -> bool:

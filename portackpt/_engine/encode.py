@@ -119,7 +119,8 @@ class Encoder:
         with self.allowing(Markers.ANY):
             self.agenda.run()
         self.is_hidden = False
-        self.exclusion.check_all_matched(root)
+        if not self.is_collective:
+            self.exclusion.check_all_matched(root)
         if found := list(self._withheld):
             warn(
                 f"{listed(found, 5)} is not saved, since it looks like a secret; to save such a "

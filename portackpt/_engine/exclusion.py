@@ -66,6 +66,12 @@ class Exclusion:
                     "exclude both or neither",
                 )
 
-    def check_all_matched(self, root: Node) -> None:
-        if self.active:
-            self._patterns.check_all_matched([*self._paths, *(p for p, _ in paths.walk(root))])
+    def _known(self, root: Node) -> list[str]:
+        return [*self._paths, *(path for path, _ in paths.walk(root))] if self.active else []
+
+    def matched(self, root: Node) -> set[str]:
+        return self._patterns.matched(self._known(root))
+
+    def check_all_matched(self, root: Node, elsewhere: Iterable[str] = ()) -> None:
+        """The patterns in `elsewhere` have matched on another rank."""
+        self._patterns.check_all_matched(self._known(root), elsewhere)

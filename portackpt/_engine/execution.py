@@ -76,6 +76,15 @@ class Execution:
             found.update(decoder.survey.arrays, decoder.survey.groups)
         return found
 
+    def sharded_reads(self) -> dict[tuple[int, str], Node]:
+        """What each sharded array is read from, by the team that holds it and its path."""
+        found = {(f.share.team, f.path): f.entry.stored for f in self._plan.fills if f.share}
+        for decoder in self._decoders():
+            for node, want in decoder.arrays.wants.items():
+                if want.share and (path := decoder.survey.arrays.get(node)):
+                    found[want.share.team, path] = node
+        return found
+
     def check_trust(self) -> None:
         """One error names all that is not trusted."""
         needed = {k: v for decoder in self._decoders() for k, v in decoder.survey.names.items()}

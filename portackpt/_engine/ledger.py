@@ -41,6 +41,9 @@ class Stray(NamedTuple):
 
 
 class Ledger:
+    _top: Entry  # these two are known once it is closed
+    _read: set[Node]
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self.report, self.coverage = RestoreReport(), Coverage()
@@ -140,7 +143,7 @@ class Ledger:
                 found.add(stray)
         return found
 
-    def excuse(self, strays: set[Stray]) -> None:
+    def drop_strays(self, strays: set[Stray]) -> None:
         """Other ranks restore these."""
         report, gone = self.report, {s.path for s in self.strays() if s in strays}
         report.unexpected = [path for path in report.unexpected if path not in gone]

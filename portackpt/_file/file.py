@@ -40,7 +40,7 @@ class File:
             links = {name: each for name, each in self.root.children.items() if name != RANKS}
             self.root = Node(self.root.attrs, links)
             self.root.id = self.nodes[-1].id
-        self._united = self.root  # a restore puts one rank's view in `root`
+        self.united = self.root  # a restore puts one rank's view in `root`
         self._parts: dict[tuple[Node, Point, Point], Node] = {}
         self._boxes: dict[int | None, tuple[Node, Share]] = {}  # those that the reader lacks
         self.permuted, self.can_round = reader.permuted, reader.can_round
@@ -178,7 +178,7 @@ class File:
     def paths_of(self, ids: Iterable[int]) -> list[str]:
         """What a message calls each of these nodes."""
         ids = list(ids)
-        found = {node.id: path for node, path in paths.first_paths(self._united).items()}
+        found = {node.id: path for node, path in paths.first_paths(self.united).items()}
         # A rank's own tree has the same paths. What ranks share is entered once.
         roots = {} if found.keys() >= set(ids) else dict.fromkeys(self.ranks)
         pending, seen = [("", root) for root in roots], set(roots)

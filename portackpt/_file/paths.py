@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from .._errors import MismatchError
@@ -44,7 +44,10 @@ def canonical(path: str) -> str:
 
 
 def walk(
-    node: Node, path: str = "", reserved: Sequence[str] | bool = False
+    node: Node,
+    path: str = "",
+    reserved: Sequence[str] | bool = False,
+    avoided: Container[Node] = (),
 ) -> Iterator[tuple[str, Node]]:
     """Every path from `node` down, parents first. A shared node is met once for each path.
 
@@ -62,7 +65,7 @@ def walk(
             kind = node.attrs.get("type")
             if kind != "value":
                 yield path, node
-            if kind in TENSOR_GROUPS:
+            if kind in TENSOR_GROUPS or node in avoided:
                 continue
             above = f"{path}/" if path else ""
             below = [(path if name == VALUE else above + name, n) for name, n in node.items()]
@@ -72,6 +75,15 @@ def walk(
                 for name in node.children if reserved is True else reserved:
                     if name[0] == "." and name in node.children and name not in _IN_PATHS:
                         starts.append((above + name, node.children[name]))
+
+
+def of_all(roots: Iterable[Node]) -> Iterator[str]:
+    """The paths of several trees. A node that an earlier tree has is not entered again."""
+    seen: set[Node] = set()
+    for root in roots:
+        found = list(walk(root, avoided=seen))
+        yield from (path for path, _ in found)
+        seen.update(node for _, node in found)
 
 
 def first_paths(root: Node) -> dict[Node, str]:
@@ -167,7 +179,15 @@ class Patterns:
             self._unused.pop(entry, None)
         return bool(hits)
 
-    def check_all_matched(self, known: Iterable[str]) -> None:
+    def matched(self, known: Iterable[str]) -> set[str]:
+        """The entries that have matched so far, or that match one of these paths."""
+        for path in known if self._unused else ():
+            self.matches(path)
+        return self._patterns.keys() - self._unused.keys()
+
+    def check_all_matched(self, known: Iterable[str], excused: Iterable[str] = ()) -> None:
+        for entry in excused:
+            self._unused.pop(entry, None)
         _check_all_matched(self._argument, self._unused, known, self.matches)
 
 

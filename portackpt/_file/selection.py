@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from . import names, paths
 from .node import ATTRIBUTES, INFO, KEYS, OBJECT, PLAIN, POSITION, SEQUENCES, TENSORS, Node
@@ -22,15 +22,19 @@ class Selection:
         select: str | Iterable[str] | None,
         exclude: paths.Patterns | None = None,
         renamed: Callable[[str], str] = str,
+        others: Sequence[Node] = (),
     ) -> None:
-        """`exclude` may name a path as the file has it, or as `renamed` gives it."""
+        """`exclude` may name a path as the file has it, or as `renamed` gives it.
+
+        A pattern may match only in one of the `others`, which are the other ranks' trees.
+        """
         self._patterns = None if select is None else paths.Patterns("select", select)
         self._on_the_way: set[str] = set()
         if self._patterns is not None:
             for path, _ in paths.walk(root):
                 if self._patterns.matches(path):
                     _add_parents(self._on_the_way, path)
-            self._patterns.check_all_matched(path for path, _ in paths.walk(root))
+            self._patterns.check_all_matched(paths.of_all([root, *others]))
         self.is_empty = self._patterns is not None and not self._patterns
         self._exclude = exclude
         self._excluded: set[str] = set()

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from .._errors import Error, naming
 
@@ -35,7 +35,8 @@ class Ranks:
     def __init__(self, rank: int = 0, count: int = 1, channel: Channel | None = None) -> None:
         self.rank, self.count, self._channel = rank, count, channel
         self.background = self  # the same ranks, for the threads of background saves
-        self.notes: dict[str, Any] = {}  # what one call keeps for the next
+        self.last_plan: Any = None  # what one save keeps for the next
+        self._shared: int | None = None  # the id of an error that all ranks are raising now
         self._call = ""
 
     @contextlib.contextmanager
@@ -55,17 +56,17 @@ class Ranks:
             yield
             self.vote()
         except Exception as error:
-            self.notes.clear()  # the ranks may not all have got as far
-            if not vars(error).pop("is_shared", False):
-                self._round(None, _nothing, error, is_last=not outer)
-            vars(error).update({"is_shared": True} if outer else {})
+            self.last_plan = None  # the ranks may not all have got as far
+            if id(error) != self._shared:
+                self._round(None, _nothing, error)
+            self._shared = id(error)
             raise
         except BaseException:  # such as Ctrl-C; the others then need not wait for their timeout
-            self.notes.clear()
+            self.last_plan = None
             self._channel.close()
             raise
         finally:
-            self._call = outer
+            self._call, self._shared = outer, self._shared if outer else None
 
     def exchange(self, message: T, decide: Callable[[list[T]], Sequence[A]]) -> A:
         """Rank 0 calls `decide` with each rank's message, and it returns each rank's answer."""
@@ -82,35 +83,38 @@ class Ranks:
         """Returns once every rank has got this far without an error."""
         self.exchange(None, _nothing)
 
-    def _round(
-        self, message: Any, decide: Any, own: Exception | None = None, *, is_last: bool = False
-    ) -> Any:
-        channel: Any = self._channel
-        sent = self._call, own and _portable(own), message
+    def _round(self, message: Any, decide: Any, own: Exception | None = None) -> Any:
+        """It returns instead of raising a copy of `own`, which has the better traceback."""
+        self._shared = None
         try:
-            if self.rank:
-                channel.send({0: pickle.dumps(sent)})
-                failure, answer = pickle.loads(channel.receive([0])[0])
-            else:
-                others = range(1, self.count)
-                answers = _answers([sent, *map(pickle.loads, channel.receive(others))], decide)
-                pickled = {id(each): each for each in answers[1:]}
-                pickled = {key: pickle.dumps(each) for key, each in pickled.items()}
-                channel.send({rank: pickled[id(answers[rank])] for rank in others})
-                failure, answer = answers[0]
+            failure, answer = self._transfer((self._call, own and _portable(own), message), decide)
         except RuntimeError as error:
-            channel.close()
-            problem = "a rank has died, or did not make this call within the group's timeout"
-            failure, own = Error(problem, _ALL_RANKS), own or error.with_traceback(None)
-        if failure is None:
-            return answer
-        if own is not None and (type(own), str(own)) == (type(failure), str(failure)):
-            return None  # the caller raises its own, which has the traceback
-        vars(failure).update({} if is_last else {"is_shared": True})
-        raise failure from own or failure.__cause__
+            cast(Channel, self._channel).close()
+            failure, answer = Error(_LOST, _ALL_RANKS), None
+            failure.__cause__ = error.with_traceback(None)
+        try:
+            if failure is None or (own and (type(own), str(own)) == (type(failure), str(failure))):
+                return answer
+            self._shared = id(failure)
+            raise failure from own or failure.__cause__
+        finally:
+            del failure, own  # their tracebacks hold this frame, and the caller's tensors
+
+    def _transfer(self, sent: Any, decide: Any) -> tuple[Exception | None, Any]:
+        channel: Any = self._channel
+        if self.rank:
+            channel.send({0: pickle.dumps(sent)})
+            return pickle.loads(channel.receive([0])[0])  # type: ignore[no-any-return]
+        others = range(1, self.count)
+        answers = _answers([sent, *map(pickle.loads, channel.receive(others))], decide)
+        distinct = {id(each): each for each in answers[1:]}
+        pickled = {key: pickle.dumps(each) for key, each in distinct.items()}
+        channel.send({rank: pickled[id(answers[rank])] for rank in others})
+        return answers[0]  # type: ignore[no-any-return]
 
 
-_ALL_RANKS = "have every rank make the same calls in the same order"
+_LOST = "a rank has died, or did not make this call within the group's timeout"
+_ALL_RANKS = "have every rank make the same calls, or pass collective=False to make one alone"
 
 
 def _nothing(messages: list[Any]) -> list[None]:

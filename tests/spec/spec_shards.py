@@ -102,7 +102,7 @@ def unite(nodes, is_open=True):
         return nodes[0]
     kind = type_of(nodes[0])
     if kind == "module":
-        nodes.sort(key=lambda node: not items_of(node))
+        nodes.sort(key=lambda node: node.attrs.get("class") == "torch.nn.Identity")
     united = {
         name: unite(
             [node.links[name] for node in nodes if name in node.links],

@@ -65,7 +65,7 @@ def _copy_other(tensor: torch.Tensor, device: str) -> torch.Tensor:
             inner, [device if t.device == tensor.device else str(t.device) for t in inner]
         )
 
-    if share := dtensors.share_like(tensor, tuple(tensor.shape), ""):
+    if tensor.is_meta and (share := dtensors.share_like(tensor, tuple(tensor.shape), "")):
         return dtensors.around(_copy_all([dtensors.local_of(tensor)], [device])[0], share)
     if subclasses.is_flattened(tensor):
         return subclasses.mapped(tensor, copy_inner)

@@ -115,6 +115,18 @@ def share_like(tensor: torch.Tensor, shape: Shape, path: str) -> Share | None:
     return _share(mesh, placements, shape)._replace(layout=(mesh, placements, shape))
 
 
+def share_as_saved(tensor: torch.Tensor, shape: Shape, text: str, path: str) -> Share | None:
+    """For a new tensor on the mesh of this one, with the placements that a file gives."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh = torch_private.dtensor_parts(tensor)[1]
+    known = {str(each): each for each in (Replicate(), *map(Shard, range(len(shape))))}
+    placements = tuple(known.get(word) for word in text.split())
+    if len(placements) != mesh.ndim or not all(placements):
+        return share_like(tensor, shape, path)
+    return _share(mesh, placements, shape)._replace(layout=(mesh, placements, shape))
+
+
 def around(local: torch.Tensor, share: Share) -> torch.Tensor:
     """`share` comes from `share_like`."""
     return torch_private.new_dtensor(local, *share.layout)

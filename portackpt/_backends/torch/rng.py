@@ -45,9 +45,13 @@ def global_state() -> dict[str, Any]:
 
 def set_global_state(state: dict[str, Any], reseeding: Reseeding | None) -> None:
     def for_this_rank(device: str, own: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-        # torch.manual_seed seeds every device, so the CPU's stream speaks for theirs.
-        if reseeding is None or reseeding.is_shared(
-            "torch", lambda: _seed_in(device, own) == _seed_in(device, saved)
+        def by_seeds() -> bool:
+            return _seed_in(device, own) == _seed_in(device, saved)
+
+        # The file tells only whether the CPU's stream was shared, as a device has another name on
+        # each rank.
+        if reseeding is None or (
+            reseeding.is_shared("torch", by_seeds) and (device == "cpu" or by_seeds())
         ):
             return saved
         return torch.Generator(device).manual_seed(reseeding.seed(device)).get_state()

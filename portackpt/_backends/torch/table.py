@@ -93,7 +93,7 @@ class TensorTable:
             encoder.shortcuts.update(dict.fromkeys(identity.PLAIN_CLASSES, self.quick_node))
             encoder.agenda.add(SavePhase.END, self._note_overlaps)
         # A cycle would keep the tensors alive.
-        self._encoder: Encoder = Encoder() if encoder is None else weakref.proxy(encoder)
+        self._encoder: Any = encoder and weakref.proxy(encoder)
         self._sharded: dict[tuple[Any, ...], Node] = {}
         self._shard_patterns: dict[tuple[Any, ...], Node] = {}
         self._patterns: dict[tuple[Any, ...], tuple[Node, Shape]] = {}

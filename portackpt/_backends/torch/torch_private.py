@@ -180,7 +180,7 @@ def new_dtensor(
 
 
 def store_and_timeout(group: Any) -> tuple[Any, Any]:
-    """Of a process group."""
+    """The store and the timeout of a process group."""
     backend = group._get_backend(group._device_types[0])
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
     store = torch.distributed.distributed_c10d._get_process_group_store(group)
@@ -198,7 +198,18 @@ def overlaps_with_ddp(optimizer: Any) -> bool:
 def class_before_sharding(cls: type) -> type:
     """`fully_shard` gives a module a class that derives from its own."""
     mixin = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return cls.__bases__[-1] if mixin and issubclass(cls.__bases__[0], mixin) else cls
+    return (
+        cls.__bases__[1]
+        if mixin and cls.__bases__[1:] and issubclass(cls.__bases__[0], mixin)
+        else cls
+    )
+
+
+def show_shards(module: nn.Module) -> None:
+    """After a forward pass alone, FSDP shows copies of the parameters. Its load hook ends that."""
+    for hook in list(getattr(module, LOAD_PRE_HOOKS, {}).values()):
+        if is_sharding_hook(hook):
+            hook()
 
 
 def is_sharding_hook(hook: Any) -> bool:

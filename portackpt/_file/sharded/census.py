@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..share import Point
-from .outline import WHOLE, Cut, Row
+from .outline import WHOLE, ArrayForm, Cut, Row
 from .tables import Box
 
 
@@ -21,7 +21,7 @@ class Structure:
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
         self.ranks: list[int] = []
-        self.cut_at = {path: form[2] for path, _, form in rows if type(form) is tuple}
+        self.cut_at = {path: form.cut for path, _, form in rows if type(form) is ArrayForm}
         self.contested: list[int] = []  # arrays that several teams have, and that are compared
 
     @functools.cached_property
@@ -58,7 +58,7 @@ class Census:
             structure.contested = [
                 number
                 for number, (path, _, form) in enumerate(structure.rows)
-                if path in contested and type(form) is tuple
+                if path in contested and type(form) is ArrayForm
             ]
 
     def cutting(self, team: int, path: str) -> tuple[int | None, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -12,13 +13,13 @@ from .. import atoms, dtypes, paths
 from ..node import RANKS, REQUIRED_FEATURES, Node
 from .census import Census, Structure
 from .directory import FEATURE, TABLE
-from .outline import Row, key_of
+from .outline import ArrayForm, Attributes, Row, key_of
 from .tables import Tables, table_of
-from .union import unite
+from .union import Inspector, Union
 
 
 class Report(NamedTuple):
-    """What a rank sends of one save. Both parts are by row."""
+    """What a rank sends of one save. The keys are the numbers of its rows."""
 
     # Plain values and the digests of plain arrays, unless the first rank with its structure has
     # the same.
@@ -57,7 +58,7 @@ class Merge:
         keys: list[dict[int, tuple[int, str]]] = []
         for report, structure, cuts in zip(reports, census.structure_of, census.cuts, strict=True):
             rows = structure.rows
-            keys.append({n: (cuts[rows[n][2][2]].team, rows[n][0]) for n in report.parts})
+            keys.append({n: (cuts[rows[n][2].cut].team, rows[n][0]) for n in report.parts})
             for number, key in keys[-1].items():
                 sums[key] += report.parts[number]
         return [
@@ -93,7 +94,12 @@ class Merge:
         path, attributes, form = row
         if type(form) is list:
             value = tuple([(name, nodes[number]) for name, number in form])
-        key = path, attributes, form[:2] if type(form) is tuple else form is None, value
+        key = (
+            path,
+            attributes if type(form) is list else _telling(attributes),
+            form[:2] if type(form) is ArrayForm else form is None,
+            value,
+        )
         if (node := self._nodes.get(key)) is not None:
             return node
         if type(form) is list:
@@ -146,7 +152,7 @@ class Merge:
                     shards = self._tables.shards(tuple(numbers[name] for name in names))
                 node.children = {"boxes": boxes, "shards": shards}
         roots = [root for _, root in sorted(self._roots.items())]
-        united = unite(roots, _texts)
+        united = Union(_texts, Inspector()).of(roots, is_open=True)
         links = {**(united.children or {}), TABLE: table_of({"files": files})}
         if len(set(roots)) > 1:
             links[RANKS] = Node({}, {f".{rank}": root for rank, root in enumerate(roots)})
@@ -156,13 +162,19 @@ class Merge:
 def _spread(structure: Structure, unusual: dict[int, dict[int, Any]]) -> dict[int, int]:
     """A writer for each contested array, so that the ranks get about as many bytes each."""
     forms = {number: structure.rows[number][2] for number in structure.contested}
-    sizes = {n: dtypes.item_size(form[0]) * math.prod(form[1]) for n, form in forms.items()}
+    sizes = {n: dtypes.item_size(form.dtype) * math.prod(form.shape) for n, form in forms.items()}
     ranks, total, done, writers = structure.ranks, sum(sizes.values()), 0, {}
     for number, size in sizes.items():
         rank = ranks[(done + size // 2) * len(ranks) // total]
         writers[number] = ranks[0] if number in unusual.get(rank, ()) else rank
         done += size
     return writers
+
+
+@functools.lru_cache(maxsize=256)
+def _telling(attributes: Attributes) -> Attributes:
+    """Those in which a dataset has to be like another rank's, to be stored as one with it."""
+    return tuple(pair for pair in attributes if pair[0] not in ("device", "requires_grad"))
 
 
 def _texts(node: Node) -> list[str]:

@@ -24,9 +24,15 @@ WHOLE: Box = ((), ())
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
 # A node's first path, its attributes and its form. A group's form is a list of its links, each a
-# name and a row. An array's is a tuple of its dtype, its shape and its cut. A value has None.
+# name and a row. An array has an `ArrayForm`, and a value None.
 Row: TypeAlias = tuple[str, Attributes, Any]
 Value: TypeAlias = tuple[str, Point, bytes, bool]  # a dtype, a shape, bytes, and whether inline
+
+
+class ArrayForm(NamedTuple):
+    dtype: str
+    shape: Point
+    cut: int  # its place in `cuts`
 
 
 class Cut(NamedTuple):
@@ -62,9 +68,9 @@ class Outline:
                 for name, each in node.children.items()
             ]
         elif type(data) is LocalPart and node.nbytes:
-            form = node.dtype, node.shape, self._cut(data, path)
+            form = ArrayForm(node.dtype, node.shape, self._cut(data, path))
         elif node.nbytes > LARGEST_SENT and type(data) is not bytes and is_plain_array(node):
-            form = node.dtype, node.shape, 0
+            form = ArrayForm(node.dtype, node.shape, 0)
             self.chunks[len(rows)] = (0,) * len(node.shape), node
         else:
             is_inline = type(data) is bytes

@@ -38,6 +38,8 @@ class _Agreed(NamedTuple):
     contested: list[int]
     is_first: bool  # of the ranks that have these rows
     census: Census | None
+    told: list[list[str] | None]  # the coordinator's: what each rank was last told to write
+    chosen: set[str]  # the contested arrays that this rank writes
 
 
 def write_shards(
@@ -59,16 +61,17 @@ def write_shards(
         nonlocal merge
         merge = Merge(census, reports)
         bases = reusing.bases_in(earlier, ranks.count)
-        place, last = destination.prepare(), ranks.notes.get("chosen") or [None] * ranks.count
-        ranks.notes["chosen"] = merge.chosen
-        news = (None if new == old else new for new, old in zip(merge.chosen, last, strict=True))
+        place, told = destination.prepare(), agreed.told
+        news = [None if new == old else new for new, old in zip(merge.chosen, told, strict=True)]
+        told[:] = merge.chosen
         return [(place, base, new) for base, new in zip(bases, news, strict=True)]
 
     place, base, chosen = ranks.exchange(_report(outline, agreed, ranks), assign)
     if chosen is not None:
-        ranks.notes["own"] = set(chosen)
+        agreed.chosen.clear()
+        agreed.chosen.update(chosen)
     for row in agreed.contested:
-        if outline.rows[row][0] not in ranks.notes["own"]:
+        if outline.rows[row][0] not in agreed.chosen:
             outline.chunks.pop(row, None)
     folder = destination.folder(place)
     folder.create()  # a network disk may not show the coordinator's yet
@@ -95,11 +98,10 @@ def write_shards(
 
 
 def _agree(outline: Outline, ranks: Ranks) -> _Agreed:
-    last: _Agreed | None = ranks.notes.get("agreed")
+    last: _Agreed | None = ranks.last_plan
     is_same = last is not None and (last.rows, last.cuts) == (outline.rows, outline.cuts)
     if ranks.agree(is_same, all) and last:
         return last
-    ranks.notes.clear()
     digests: list[bytes] = []
     census = None
 
@@ -116,8 +118,10 @@ def _agree(outline: Outline, ranks: Ranks) -> _Agreed:
 
     is_first = ranks.exchange(_digest(outline.rows), ask)
     contested = ranks.exchange((outline.rows if is_first else None, outline.cuts), count)
-    agreed = _Agreed(outline.rows, outline.cuts, contested, is_first, census)
-    ranks.notes["agreed"] = agreed
+    agreed = _Agreed(
+        outline.rows, outline.cuts, contested, is_first, census, [None] * ranks.count, set()
+    )
+    ranks.last_plan = agreed
     return agreed
 
 
@@ -125,7 +129,7 @@ def _report(outline: Outline, agreed: _Agreed, ranks: Ranks) -> Report:
     values: dict[int, Any] = dict(outline.values)
     parts: dict[int, int] = {}
     for row in agreed.contested:
-        (parts if outline.rows[row][2][2] else values)[row] = outline.digest(row)
+        (parts if outline.rows[row][2].cut else values)[row] = outline.digest(row)
     marks = [_mark(each) for each in values.values()]
 
     def hand_on(found: list[Any]) -> list[Any]:

@@ -11,6 +11,8 @@ from ..node import KEYS, MEMBER_LISTS, OBJECT, PLAIN, POSITION, TENSORS, Node
 
 _MAPPINGS = ("dict", "ordered_dict", "defaultdict", "stateful", "value")
 _STATE = ("module", "optimizer", "scheduler", "scaler", "stateful")
+_MODELS = ("module", "optimizer")
+_PLACEHOLDER, _SEQUENTIAL = "torch.nn.Identity", "torch.nn.Sequential"
 _NAME_LISTS = (*MEMBER_LISTS, ".non_persistent", PLAIN)
 _LOOKS = 8  # at each node of a file, on average
 _DIVIDED = "an optimizer that was divided among ranks, and whose parameters are not in the tree"
@@ -59,13 +61,6 @@ class Inspector:
         return found
 
 
-def unite(
-    roots: Sequence[Node], texts: Callable[[Node], list[str]], inspector: Inspector | None = None
-) -> Node:
-    """Where they differ at a path, the first counts. `texts` reads a list of names."""
-    return _Union(texts, inspector or Inspector()).of(roots, is_open=True)
-
-
 def _size(node: Node) -> int:
     is_text = node.dtype == "string" or node.attrs.get("type") == "str"
     return 1 + len(_links(node)) + (node.nbytes // 16 if is_text else 0)
@@ -85,12 +80,32 @@ def _in_order(lists: Iterable[Iterable[str]]) -> list[str]:
     return [next(numbers) if name.isdecimal() else name for name in names]
 
 
+def _why_not_rebuildable(modules: Sequence[Node]) -> str | None:
+    """Its state can be restored all the same."""
+    classes = {str(each.attrs.get("class")) for each in modules} - {_PLACEHOLDER}
+    if len(classes) > 1:
+        return "a module that has another class on each rank"
+    layers = [{name for name, _ in each.items()} for each in modules]
+    every = set().union(*layers)
+    if classes == {_SEQUENTIAL} and every not in layers and not all(map(str.isdecimal, every)):
+        return "a Sequential whose layers were divided among ranks, in an order that is not known"
+    return None
+
+
 def _list_of(names: list[str]) -> Node:
     return atoms.pack("list", names) or atoms.list_of(atoms.text("str", each) for each in names)
 
 
-class _Union:
-    def __init__(self, texts: Callable[[Node], list[str]], inspector: Inspector) -> None:
+class Union:
+    """Where the nodes differ at a path, the first counts. `texts` reads a list of names.
+
+    With `only_models`, what a module holds besides layers and optimizers stays the first node's.
+    """
+
+    def __init__(
+        self, texts: Callable[[Node], list[str]], inspector: Inspector, *, only_models: bool = False
+    ) -> None:
+        self._only_models = only_models
         self._read, self._inspector = texts, inspector
         self._made: dict[tuple[Node, ...], Node] = {}  # so that a tie stays one node
 
@@ -110,14 +125,16 @@ class _Union:
 
     def _united(self, nodes: Sequence[Node]) -> Node:
         if nodes[0].type == "module":  # a stage may have an Identity in a layer's place
-            nodes = sorted(nodes, key=lambda node: not any(node.items()))
+            nodes = sorted(nodes, key=lambda node: node.attrs.get("class") == _PLACEHOLDER)
         first, links = nodes[0], {}
         for name in _in_order(map(_links, nodes)):
             found = [_links(each)[name] for each in nodes if name in _links(each)]
             if name in _NAME_LISTS and len(set(found)) > 1:
                 links[name] = _list_of(_in_order(map(self._texts, dict.fromkeys(found))))
             elif name == OBJECT and first.type == "module":
-                links[name] = self._members(found)
+                links[name] = self._members(found, _why_not_rebuildable(nodes))
+            elif self._only_models and first.type == "module" and found[0].type not in _MODELS:
+                links[name] = found[0]
             else:
                 is_state = name == "state" and first.type == "optimizer"
                 links[name] = self.of(found, is_open=is_state or name in (KEYS, TENSORS))
@@ -125,7 +142,7 @@ class _Union:
             links.update(self._groups(nodes))
         return first if links == first.children else Node(first.attrs, links)
 
-    def _members(self, tables: list[Node]) -> Node:
+    def _members(self, tables: list[Node], doubt: str | None) -> Node:
         """A module's `.object`. A stage may have None in a layer's place."""
         self._inspector.look_at(dict.fromkeys(tables))
         united, made = self.of(tables, is_open=True), {}
@@ -133,6 +150,8 @@ class _Union:
             if each.type == "none":
                 others = (_links(table).get(name, each) for table in tables)
                 made[name] = next((n for n in others if n.type == "reference"), each)
+        if doubt and united.children is not None:
+            made[".united"] = atoms.text("unsupported", doubt)
         links = _links(united) | made
         return united if links == _links(united) else Node(united.attrs, links)
 

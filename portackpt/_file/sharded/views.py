@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import atoms, paths
 from ..file import File
 from ..node import ATTRIBUTES, KEYS, METADATA, OBJECT, PLAIN, TENSORS, Node
-from .union import Inspector, unite
+from .union import Inspector, Union
 
 _DESCRIPTIVE = (KEYS, OBJECT, PLAIN, TENSORS)
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # torch's own buffers
 _GENERATORS = ("rng", "numpy_random_state")  # besides the types that end in _generator
+
+
+class Use(enum.Enum):
+    """What the file tells about a value."""
+
+    BUFFER = enum.auto()  # a module's, and no parameter
+    WEIGHT_OR_BUFFER = enum.auto()  # an item of a module's state dict
+    TRAINED = enum.auto()  # a parameter, or an optimizer's
+    ATTRIBUTE = enum.auto()  # an optimizer's, which may be a setting that is never restored
+    OTHER = enum.auto()
 
 
 class PerRank(NamedTuple):
@@ -21,8 +33,7 @@ class PerRank(NamedTuple):
     path: str
     unit: str  # the outermost thing around it that is restored whole
     node: Node
-    is_trained: bool  # it is a parameter, or an optimizer's
-    is_buffer: bool  # it is a module's and no parameter, as far as the file tells
+    use: Use
 
 
 class View(NamedTuple):
@@ -30,23 +41,48 @@ class View(NamedTuple):
     undecided: list[PerRank]
 
 
-def views_for(file: File, rank: int, count: int) -> Iterator[View]:
-    """A rank takes the first that lacks none of its paths, or else the last.
+def united(file: File, rank: int) -> View:
+    """For another number of ranks than saved."""
+    return _Comparison(file, rank).view if file.ranks else View(file.united, [])
 
-    On as many ranks as saved, that is exactly its own tree, and then that with the paths of all.
-    """
-    united = file.root
-    if len(file.ranks) != count:
-        yield _Comparison(file, rank).view if file.ranks else View(united, [])
-        return
-    metadata = {METADATA: found} if (found := united.get(METADATA)) else {}
-    own = Node(united.attrs, {**(file.ranks[rank].children or {}), **metadata})
-    yield View(own, [])
-    file.root = united
-    wider = unite([own, united], lambda node: file.texts(node, ""), Inspector(file.nodes))
-    if wider is not own:
-        # Each rank has more than it saved, so weights that differed would now be mixed.
-        yield View(wider, [p for p in differences(file) if p.is_trained])
+
+def own(file: File, rank: int) -> View:
+    metadata = {METADATA: found} if (found := file.united.get(METADATA)) else {}
+    return View(Node(file.united.attrs, {**(file.ranks[rank].children or {}), **metadata}), [])
+
+
+def widened(file: File, rank: int, is_wanted: Callable[[str], bool]) -> View:
+    """Its own tree, with whole models and optimizers, and with the wanted paths of other ranks."""
+    inspector, added = Inspector(file.nodes), list[str]()
+    union = Union(lambda node: file.texts(node, ""), inspector, only_models=True)
+
+    def widen(node: Node, whole: Node, path: str) -> Node:
+        inspector.look_at([node, whole] if node is not whole else [])
+        if node is whole or node.type in ("module", "optimizer"):
+            return union.of([node, whole])
+        if path and not inspector.are_parts([node, whole]):
+            return node
+        links = dict(node.children or {})
+        for name, child in whole.items():
+            if name in links:
+                links[name] = widen(links[name], child, paths.join(path, name))
+            elif is_wanted(below := paths.logical(paths.join(path, name))):
+                links[name] = child
+                added.append(f"{below}/")
+        for name in (KEYS, TENSORS):
+            if links != node.children and (found := whole.get(name)):
+                links[name] = union.of([links.get(name, found), found], is_open=True)
+        return node if links == node.children else Node(node.attrs, links)
+
+    root = own(file, rank).root
+    if (wider := widen(root, file.united, "")) is root:
+        return View(root, [])
+    # It has more than it saved, so weights that differed would now be mixed.
+    borrowed = tuple(added)
+    doubtful = (
+        p for p in differences(file) if p.use is Use.TRAINED or f"{p.path}/".startswith(borrowed)
+    )
+    return View(wider, list(doubtful))
 
 
 def differences(file: File) -> list[PerRank]:
@@ -56,8 +92,7 @@ def differences(file: File) -> list[PerRank]:
 class _Place(NamedTuple):
     path: str = ""
     unit: str | None = None
-    in_module: bool = False
-    in_optimizer: bool = False
+    use: Use = Use.OTHER
     is_descriptive: bool = False  # it serves only to rebuild an object, or to name its parts
 
 
@@ -70,7 +105,7 @@ class _Comparison:
         self._doubtful: set[Node] = set()  # they are, or hold, what is undecided
         self._undecided: list[PerRank] = []
         own = file.ranks[rank] if rank < len(file.ranks) else None
-        root = self._adapted(file.root, file.ranks, own, _Place())
+        root = self._adapted(file.united, file.ranks, own, _Place())
         self.view = View(root, self._undecided)
 
     def _adapted(self, node: Node, found: list[Node], own: Node | None, place: _Place) -> Node:
@@ -102,20 +137,17 @@ class _Comparison:
         for name, child in (node.children or {}).items():
             within = _below(place, node, name)
             links[name] = self._adapted(child, below[name], own and own.get(name), within)
-        if any(not each.is_buffer for each in self._undecided[before:]):
+        if any(each.use is not Use.BUFFER for each in self._undecided[before:]):
             self._doubtful.add(node)
         made = node if links == node.children else Node(node.attrs, links)
         return self._made.setdefault(node, made)
 
     def _note(self, node: Node, place: _Place) -> None:
         if not place.is_descriptive:
-            is_trained = place.in_optimizer or "parameter" in node.attrs
-            path, unit = (
-                paths.logical(place.path),
-                paths.logical(place.path if place.unit is None else place.unit),
-            )
+            use = Use.TRAINED if "parameter" in node.attrs else place.use
+            unit = place.path if place.unit is None or use is Use.ATTRIBUTE else place.unit
             self._undecided.append(
-                PerRank(path, unit, node, is_trained, place.in_module and not is_trained)
+                PerRank(paths.logical(place.path), paths.logical(unit), node, use)
             )
 
 
@@ -137,12 +169,19 @@ def _with_distinct(node: Node, saved: list[Node]) -> Node:
 
 
 def _below(place: _Place, node: Node, name: str) -> _Place:
-    is_module = node.type == "module" or node.at(f"{ATTRIBUTES}/_metadata") is not None
-    is_member_list = place.in_optimizer and name in ("params", "param_names")
+    use, is_descriptive = place.use, name in _DESCRIPTIVE
+    if node.type == "optimizer":
+        use, is_descriptive = (
+            (Use.ATTRIBUTE, False) if name == OBJECT else (Use.TRAINED, is_descriptive)
+        )
+    elif use is Use.TRAINED:
+        is_descriptive |= name in ("params", "param_names")
+    elif use is Use.ATTRIBUTE:
+        is_descriptive |= name in ("state", "param_groups", "defaults") or name[0] == "."
+    elif node.type == "module":
+        use = Use.BUFFER
+    elif use is Use.OTHER and node.at(f"{ATTRIBUTES}/_metadata"):
+        use = Use.BUFFER if name.endswith(_STATISTICS) else Use.WEIGHT_OR_BUFFER
     return _Place(
-        paths.join(place.path, name),
-        place.unit,
-        place.in_module or is_module,
-        place.in_optimizer or node.type == "optimizer",
-        place.is_descriptive or is_member_list or name in _DESCRIPTIVE,
+        paths.join(place.path, name), place.unit, use, place.is_descriptive or is_descriptive
     )

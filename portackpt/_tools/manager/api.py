@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat
 
 from ..._api.background import start_save
-from ..._api.collective import Collective, ranks_for
+from ..._api.collective import Collective, check_may_follow_shards, ranks_for
 from ..._api.save import Output, save_now
 from ..._errors import warn
 from ..._report import RestoreReport
@@ -107,6 +107,8 @@ class CheckpointManager:
             if len(steps := sorted({each for each, _ in found})) > 1:
                 raise ValueError(f"the ranks save the steps {steps}; pass all of them the same")
             score = next((each for _, each in found if each is not None), None)
+            if any(map(self._catalog.is_directory, self._catalog.listing)):
+                check_may_follow_shards(ranks)
             if isinstance(self._folder, LocalFolder):
                 self._folder.create()  # it may have been removed since
                 self._lock.acquire()

@@ -186,6 +186,10 @@ def test_what_sharding_adds_to_a_module_is_known(mesh):
     module = parallelize_module(nn.Linear(2, 2), mesh, ColwiseParallel())
     sharded = fully_shard(nn.Linear(2, 2), mesh=mesh)
     sharded(torch.ones(2)).sum().backward()
+    sharded.unshard()
+    assert not private.is_sharded(sharded.weight)
+    private.show_shards(sharded)
+    assert private.is_sharded(sharded.weight)
     assert private.class_before_sharding(type(sharded)) is nn.Linear
     assert private.class_before_sharding(nn.Linear) is nn.Linear
     for each in (module, sharded):

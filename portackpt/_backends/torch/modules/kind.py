@@ -58,7 +58,9 @@ class Module(
         return unwrap(obj)
 
     def class_of(self, obj: Any) -> type:
-        return torch_private.class_before_sharding(parametrize.type_before_parametrizations(obj))
+        cls = torch_private.class_before_sharding(type(obj))
+        cls = cls.__bases__[0] if parametrize.is_parametrized(obj) else cls
+        return torch_private.class_before_sharding(cls)  # either may have come first
 
     def is_sharded(self, obj: Any) -> bool:
         """Its parameters are plain tensors from a forward pass until the backward one."""
@@ -162,7 +164,7 @@ class Module(
         return site.is_item or (site.slot is not None and site.slot.kind.stateful)
 
     def copies_itself(self, obj: Any) -> bool:
-        return hasattr(parametrize.type_before_parametrizations(obj), "__deepcopy__")
+        return is_fully_sharded(obj) or hasattr(self.class_of(obj), "__deepcopy__")
 
     def relink(self, obj: Any, made: Any, copy: Callable[[Any], Any]) -> None:
         if isinstance(obj, torch.jit.ScriptModule):  # it copies its tensors by itself
@@ -180,7 +182,7 @@ class Module(
 
 
 class _AsSaved(Module):
-    """A file has the model as it was before it was sharded. A clone stays sharded."""
+    """A file has the model as it was before it was sharded, while a clone keeps its hooks."""
 
     def attributes_of(self, state: dict[str, Any]) -> dict[str, Any]:
         return without_sharding(super().attributes_of(state))

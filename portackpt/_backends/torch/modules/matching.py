@@ -51,9 +51,8 @@ from .saved_keys import SavedKeys
 def match(planner: Planner, kind: Kind, site: Site) -> None:
     entry, path = site.entry, site.path
     mounts = {mount.prefix: mount for mount in structure.mounts(site.obj)}
-    for module in filter(structure.is_fully_sharded, (each.module for each in mounts.values())):
-        # After a forward pass alone, it shows copies of its parameters.
-        module.reshard()  # type: ignore[operator]
+    for mount in mounts.values():
+        torch_private.show_shards(mount.module)
     tensors = {
         prefix + name: tensor
         for prefix, mount in mounts.items()

@@ -45,7 +45,9 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    return torch_private.class_before_sharding(type(module)) is not type(module)
+    """Whether FSDP manages its own parameters, though it may have been applied to a parent."""
+    hooks = getattr(module, torch_private.LOAD_POST_HOOKS, None)
+    return bool(hooks and any(map(torch_private.is_sharding_hook, hooks.values())))
 
 
 def own_hooks(module: nn.Module, table: str) -> list[Any]:

@@ -27,16 +27,17 @@ from ...._engine.site import Site
 from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
-from ...._file.node import PLACEMENTS, UNOWNED, Node, holds_arrays
+from ...._file.node import UNOWNED, Node, holds_arrays
 from ...._file.overflow import Conversion
 from ...python import attributes
 from ...python.methods import allow_helpers
 from ...python.objects import OBJECT, own_attributes
 from ...state_dicts import Models
-from .. import dtensors, layout, torch_private
+from .. import layout, torch_private
 from . import devices, flat, groups, state
 from .loading import DropState, LoadOptimizer
 from .members import Pairing, Saved, misfit, saved_members
+from .sharing import shares_of_state
 
 
 def match(planner: Planner, kind: Kind, site: Site) -> None:
@@ -267,11 +268,12 @@ class _OptimizerMatch:
                 device = CPU if devices.counts_on_the_cpu(core, group, before) else None
             if name == "step" and group.get("fused"):
                 dtype = "float32"  # the only one that the fused kernels take
-            # Torch counts in plain tensors, and another optimizer's may be the rank's own.
-            was_plain = weight and PLACEMENTS in weight.attrs and PLACEMENTS not in node.attrs
-            is_spread = PLACEMENTS in node.attrs or len(node.shape) == len(spec.shape)
-            share = None
-            if is_spread and not (was_plain or name in COUNTERS):
-                share = dtensors.share_like(parameter, node.shape, path)
-            wants[node] = Want(device, None, dtype, strides, share, parameter, path, before)
+            wants[node] = wants[node]._replace(
+                device=device, dtype=dtype, strides=strides, was_beside=before
+            )
+        own = getattr(self._optimizer, "state", {}).get(parameter)
+        for node, share in shares_of_state(
+            self._planner, saved, weight, parameter, own, path
+        ).items():
+            wants[node] = wants[node]._replace(share=share)
         return wants
