@@ -7,12 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ._api.collective import ranks_for
 from ._api.restore import restore
 from ._api.save import save
 from ._engine.walk import walk
 from ._file import paths
-from ._file.native import open_sealed
+from ._formats import open_file
 from ._printable import listed
+from ._storage.ranks import Ranks
 from ._tools.diff.api import compare
 from ._tools.diff.trees import Change
 
@@ -59,12 +61,14 @@ def assert_resumes(build: Callable[[], Any], step: Callable[[Any], Any], steps: 
     __tracebackhide__ = True  # pytest then points at the caller's line
     if steps < 1:
         raise ValueError(f"`steps` must be at least 1, not {steps}")
-    with tempfile.TemporaryDirectory(prefix="portackpt-") as name:
-        folder, original = Path(name), build()
+    original = build()
+    ranks = ranks_for(None, original)  # the ranks of a sharded run share rank 0's folder
+    with tempfile.TemporaryDirectory(prefix="portackpt-") as name, ranks.call("assert_resumes"):
+        folder = Path(ranks.agree(name, lambda names: names[0]))
         for _ in range(steps):
             step(original)
         save(original, checkpoint := folder / "checkpoint.h5", fsync=False)
-        expected = [_step_and_save(step, original, folder / str(n)) for n in range(steps)]
+        expected = [_step_and_save(step, original, folder / str(n), ranks) for n in range(steps)]
         moved = {change.path for tree, _ in expected for change in _changes(checkpoint, tree)}
 
         resumed = build()
@@ -76,7 +80,7 @@ def assert_resumes(build: Callable[[], Any], step: Callable[[Any], Any], steps: 
             )
         restore(resumed, checkpoint)
         for number, files in enumerate(expected, 1):
-            actual = _step_and_save(step, resumed, folder / "resumed")
+            actual = _step_and_save(step, resumed, folder / "resumed", ranks)
             if changes := [c for pair in zip(files, actual, strict=True) for c in _changes(*pair)]:
                 raise AssertionError(_explained(changes, number))
         if not moved:
@@ -86,17 +90,19 @@ def assert_resumes(build: Callable[[], Any], step: Callable[[Any], Any], steps: 
             )
 
 
-def _step_and_save(step: Callable[[Any], Any], tree: Any, stem: Path) -> tuple[Path, Path]:
+def _step_and_save(
+    step: Callable[[Any], Any], tree: Any, stem: Path, ranks: Ranks
+) -> tuple[Path, Path]:
     """The result is saved at once, since a later step may change it in place."""
     files = stem.with_suffix(".tree.h5"), stem.with_suffix(".result.h5")
-    save({"step()": step(tree)}, files[1], fsync=False)
+    save({"step()": step(tree)}, files[1], fsync=False, collective=ranks)
     save(tree, files[0], fsync=False)
     return files
 
 
 def _changes(old: Path, new: Path) -> list[Change]:
     """By the paths that users know. A difference in layout that matters shows in the values too."""
-    with open_sealed(old) as first, open_sealed(new) as second:
+    with open_file(old) as first, open_file(new) as second:
         found = [change for change in compare(first, second) if not change.is_layout]
     known = dict.fromkeys(each._replace(path=paths.logical(each.path)) for each in found)
     return [each for each in known if not each.path.endswith(_NO_STATE)]

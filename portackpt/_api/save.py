@@ -116,7 +116,9 @@ def refuse_objects_in_metadata(root: Node) -> None:
     stored = root.get(METADATA)
     for path, node in paths.walk(stored, "metadata") if stored else ():
         named = "class" in node.attrs and node.type != "scalar_subclass"
-        if named or node.type == "callable" or type(node.data) is LocalPart:
+        if type(node.data) is LocalPart:
+            raise UnsupportedError(f"{path} is a DTensor", "pass its full_tensor() as `metadata`")
+        if named or node.type == "callable":
             raise UnsupportedError(
                 f"{path} is an object or a function, but `metadata` holds plain values only",
                 "put it in the tree instead",

@@ -54,8 +54,9 @@ class Loader(loaders.WithoutData):
                 name = type(loader_parts.samplers_of(loader)[-1]).__name__
                 extras |= loaders.note_lost_place(path, f"the order of its {name} cannot be read")
         # The ranks may all be at one position, and yet each is in its own part of the data.
-        if encoder.is_collective and (part := _part_of(loader)):
-            extras["part"] = part
+        if part := _part_of(loader):  # one rank may also save the place of all
+            is_own = encoder.is_collective or part[1] == 1
+            extras["part"] = part if is_own else (None, part[1])
         encoder.fill(node, Parts(state, extras), path)
 
     def match(self, planner: Planner, site: Site) -> None:
@@ -67,7 +68,7 @@ class Loader(loaders.WithoutData):
             remedy = f"give it num_workers={count}, or pass strict=False to start the epoch again"
             own = f"for {site.obj.num_workers}"
             planner.report(mismatch(site, f"for {count} workers", own, remedy))
-        elif (part := entry.link(".part")) and planner.read(part) != _part_of(unwrapped(site.obj)):
+        elif (part := entry.link(".part")) and not _has_part(site.obj, planner.read(part)):
             remedy = f"divide it as before, or pass exclude={site.path!r} to start a new epoch"
             planner.report(mismatch(site, "for one part of the data", "for another", remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
@@ -106,6 +107,11 @@ def _part_of(loader: Any) -> tuple[int | None, int] | None:
     sampler = loader_parts.samplers_of(loader)[-1]
     count = getattr(sampler, "num_replicas", None)
     return (getattr(sampler, "rank", None), count) if count else None
+
+
+def _has_part(obj: Any, saved: Any) -> bool:
+    rank, count = _part_of(unwrapped(obj)) or (0, 1)
+    return saved in ((rank, count), (None, count))
 
 
 def _is_under_way(loader: Any, state: dict[str, Any]) -> bool:

@@ -53,7 +53,7 @@ def is_obsolete(module: Any, key: str) -> bool:
 def advice_on(module: Any) -> str:
     if not _is_model(module):
         return ""
-    name = type(module).__name__
+    name = type(module).__name__.removeprefix("FSDP")  # fully_shard makes a class of its own
     return f"for weights from the Hugging Face hub, {name}.from_pretrained converts their names"
 
 

@@ -87,7 +87,8 @@ def _folder(location: str, in_pieces: bool) -> Reader:
             return reader
     advice = "this is a folder, with no sharded checkpoint or model in it; name a file in it"
     # A manager's names sort by step, so the last is its latest.
-    if last := max((name for name in files if name.endswith(".h5")), default=None):
+    found = (name for name in folder.files(with_folders=True) if name.endswith(".h5"))
+    if last := max(found, default=None):
         advice = f"this is a folder; name a file in it, such as {last}"
     raise IsADirectoryError(errno.EISDIR, advice, streams.name_of(location))
 

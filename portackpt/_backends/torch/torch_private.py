@@ -134,6 +134,8 @@ def why_not_rebuildable(obj: object) -> str | None:
         return "an object of torch's C++ side, such as packed quantized weights"
     if isinstance(obj, torch.jit.ScriptModule):
         return "a TorchScript module, whose code is not stored"
+    if isinstance(obj, torch.fx.Graph):
+        return "an fx graph, which is code and is not stored"
     if isinstance(obj, torch.fx.GraphModule):
         return "an fx module, whose code is not stored"
     return None

@@ -107,7 +107,7 @@ CONSTANT = Constant()
 # For classes that would otherwise be plain objects.
 BY_BASES: dict[tuple[type, ...], Kind] = {
     CONSTANTS: CONSTANT,
-    (torch.ScriptObject,): ScriptObject(),
+    (torch.ScriptObject, torch.fx.Graph): ScriptObject(),
     (torch.utils.data.Dataset,): Data(),
     tuple(ASSIGNING): AssigningHook(),
 }

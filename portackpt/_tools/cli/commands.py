@@ -14,7 +14,7 @@ from ..._file import paths
 from ..._file.collector import collector_paused
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import TENSORS
+from ..._file.node import RANKS, TENSORS
 from ..._formats import open_file
 from ..._storage import streams
 from ..listing.scope import matches, pruned, with_reserved
@@ -65,7 +65,9 @@ def _listing(file: File, options: Namespace) -> Iterable[str]:
         if not options.all:
             return document(file, entries)
         record = paths.walk(top.record, paths.join(path, TENSORS)) if top.record else ()
-        return document(file, with_reserved(itertools.chain(entries, record)))
+        found = None if options.paths else file.nodes[-1].get(RANKS)
+        ranks = [(RANKS, found)] if found else []
+        return document(file, with_reserved(itertools.chain(entries, record, ranks)))
     from ..listing.outline import Outline
 
     node = pruned(node, patterns) if is_pruned else node

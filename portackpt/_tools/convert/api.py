@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from ..._engine import registry
 from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, naming
+from ..._file import paths
 from ..._file.entry import Entry
 from ..._file.notes import Notes
+from ..._file.sharded.views import differences
 from ..._file.streaming import PieceReader
 from ..._formats import open_file
 from ..._storage import output, pending, streams
@@ -65,6 +67,11 @@ def convert(
         top, losses = found.referent().selected(as_state_dict=True), Notes()
         is_lossless = target == "checkpoint" and not (subtree or file.facts.losses)
         _protect(source, file.facts.parts, destination, is_lossless=is_lossless)
+        if file.ranks and (subtree or target != "checkpoint"):
+            below = paths.join(paths.canonical(found.path), "")
+            for each in differences(file):
+                if f"{paths.canonical(each.path)}/".startswith(below):
+                    losses.add("differed between the ranks, and is rank 0's", each.unit)
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
             root = subtrees.root_of(top, losses) if subtree else file.nodes[-1]

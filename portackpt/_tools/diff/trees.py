@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._file import paths
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import KEYS, METADATA, VALUE, Node
+from ..._file.node import KEYS, METADATA, RANKS, VALUE, Node
 from ..listing.facts import kind_of
 from ..listing.values import is_small_value
 from . import parts
@@ -56,8 +56,20 @@ class TreeComparison:
         pending = [(_Step("", Entry.top(old), Entry.top(new), False), not patterns)]
         if not values_only:
             pending.insert(0, (_Step(METADATA, _metadata(old), _metadata(new), True), not patterns))
+        if len(old.ranks) == len(new.ranks):  # last, so that only what is each rank's own is left
+            for rank, roots in enumerate(zip(old.ranks, new.ranks, strict=True)):
+                tops = Entry(old, roots[0]), Entry(new, roots[1])
+                pending.insert(0, (_Step(f"{RANKS}/.{rank}", *tops, True), not patterns))
+        elif old.ranks and new.ranks and not (values_only or patterns):
+            self._note(RANKS, f"{len(old.ranks)} -> {len(new.ranks)} ranks")
+        met: set[tuple[Node | None, ...]] = set()
         while pending:
             step, is_taken = pending.pop()
+            if old.ranks:
+                pair = tuple(each.node if each else None for each in (step.old, step.new))
+                if step.path.startswith(RANKS) and any(pair) and pair in met:
+                    continue
+                met.add(pair)
             self._is_taken = bool(patterns and step.is_matched(patterns)) or is_taken
             pending += [(each, self._is_taken) for each in reversed(self._visit(*step))]
 

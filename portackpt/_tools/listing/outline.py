@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from ..._file import paths
 from ..._file.file import File
-from ..._file.node import METADATA, TENSORS, VALUE, Node
-from ..._printable import printable
+from ..._file.node import METADATA, RANKS, TENSORS, VALUE, Node
+from ..._file.sharded.views import differences
+from ..._printable import listed, printable
 from .facts import base_problem, counted, size_text
 from .folding import fold, unfolded
 from .forms import Form, Forms
@@ -50,12 +51,20 @@ class Outline:
             self.summary += f", {size_text(size)} of it in the base {printable(base.name)}"
             if problem := base_problem(file):
                 self.summary += f" ({printable(problem)})"
+        if file.ranks:
+            self.summary += f", saved by {len(file.ranks)} ranks"
+            if own := dict.fromkeys(paths.shown(each.unit) for each in differences(file)):
+                self.summary += (
+                    f"; {printable(listed(list(own), 5))} differed, and is rank 0's here"
+                )
         if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [shown], "", "")
         else:
             self._add(path or "/", form, [shown], "", path)
         if whole and record is not None:
             self._add_apart(TENSORS, record)
+        if whole and not (path or is_pruned) and (ranks := file.nodes[-1].get(RANKS)):
+            self._add_apart(RANKS, ranks)
         if not (path or is_pruned) and (metadata := file.root.get(METADATA)) is not None:
             self._in_metadata = True
             self._add_apart(METADATA, metadata)

@@ -35,10 +35,10 @@ class Stats:
 def measure(file: File, patterns: paths.Patterns, progress: Progress = None) -> list[Stats]:
     """Those with NaNs, those with infinities, then the rest. Without patterns, all are taken."""
     arrays: dict[Node, str] = {}
-    for path, node in _places(file.root):
+    for path, node in _places(file.nodes[-1]):  # with what each rank saved for itself
         if (not patterns or patterns.matches(path)) and _is_measured(node):
             arrays.setdefault(node, path)
-    patterns.check_all_matched(path for path, _ in _places(file.root))
+    patterns.check_all_matched(path for path, _ in _places(file.nodes[-1]))
     decoders = {node: decode for node in arrays if (decode := decoder(node.dtype))}
     summaries = {node: Summary() for node in decoders}
     sizes: dict[Datasets, int] = {(node,): node.nbytes for node in decoders}

@@ -19,6 +19,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import portackpt
 from portackpt import MismatchError, PortackptWarning, UnsupportedError
+from portackpt.__main__ import main
+from portackpt.testing import assert_resumes
 
 pytestmark = pytest.mark.slow
 if torch.__version__ < "2.7":
@@ -143,11 +145,12 @@ def patterns_for_other_ranks(path):
         assert list(own.values()) == expected
 
 
-def data_divided_anew(path):
-    def loader(*part):
-        data = list(range(24))
-        return StatefulDataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data, *part))
+def loader(*part):
+    data = list(range(24))
+    return StatefulDataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data, *part))
 
+
+def data_divided_anew(path):
     next(iter(saved := loader()))
     portackpt.save({"loader": saved}, path, **TOGETHER)
     with pytest.raises(MismatchError, match="loader is for one part of the data in the file"):
@@ -161,6 +164,38 @@ def unusual_dtensors_and_modules(path):
     assert portackpt.clone(partial).full_tensor().tolist() == [2, 2]
     portackpt.save(fsdp(nn.utils.parametrizations.weight_norm(linear(1))), path)
     assert torch.equal(portackpt.load(path).weight, linear(1).weight)
+
+
+def a_traced_stage(path):
+    from torch.distributed.pipelining import SplitPoint, pipeline
+
+    def stage(value):
+        model = nn.Sequential(linear(value), linear(value + 1))
+        pipe = pipeline(model, (torch.ones(2, 8),), split_spec={"1": SplitPoint.BEGINNING})
+        return pipe.get_stage_module(dist.get_rank())
+
+    portackpt.save(stage(1), path, **TOGETHER)
+    portackpt.restore(target := stage(5), path, **TOGETHER)
+    assert next(target.parameters())[0, 0] == 1 + dist.get_rank()
+    portackpt.restore(whole := fsdp(nn.Sequential(linear(0), linear(0))), path)
+    assert [layer.bias.full_tensor()[0] for layer in whole] == [1, 2]
+
+
+def the_check_of_a_resume(path):
+    def build():
+        model = fsdp(linear(1))
+        return {"model": model, "o": torch.optim.Adam(model.parameters()), "rng": portackpt.RNG()}
+
+    def step(run):
+        run["o"].zero_grad()
+        (loss := run["model"](torch.rand(8)).sum()).backward()
+        run["o"].step()
+        return loss
+
+    assert_resumes(build, step)
+    calls = iter(range(100))
+    with pytest.raises(AssertionError, match=r"\.ranks/\.1/step\(\)"):
+        assert_resumes(build, lambda run: step(run) + next(calls) * dist.get_rank())
 
 
 def a_failure_frees_the_target(path):
@@ -188,6 +223,8 @@ def a_failure_frees_the_target(path):
         patterns_for_other_ranks,
         data_divided_anew,
         unusual_dtensors_and_modules,
+        a_traced_stage,
+        the_check_of_a_resume,
         a_failure_frees_the_target,
     ],
 )
@@ -218,6 +255,7 @@ class Counting(torch.optim.SGD):
 def save_for_one_process(folder):
     rank = dist.get_rank()
     portackpt.save(linear(rank).state_dict(), folder / "weights", **TOGETHER)
+    portackpt.save(linear(2 * rank).state_dict(), folder / "other weights", **TOGETHER)
     model = linear(1).requires_grad_(bool(rank))
     portackpt.save(
         [model, optimizer := Counting(model.parameters(), rank)], folder / "a", **TOGETHER
@@ -263,3 +301,30 @@ def test_stages_are_rebuilt_as_the_whole_model_or_not_at_all(folder):
         nn.Sequential(OrderedDict(zip("abcd", layers, strict=True))), folder / "dealt"
     )
     assert (layers[0].bias[0], layers[2].bias[0]) == (1, 2)
+
+
+def test_the_tools_do_not_pass_rank_0s_weights_off_as_everyones(folder, tmp_path, capsys):
+    def output(*arguments):
+        return main(list(map(str, arguments))), capsys.readouterr().out
+
+    assert "saved by 2 ranks; weight, bias differed" in output("inspect", folder / "weights")[1]
+    for options in (["--all"], ["--all", "--json"], ["--stats"]):
+        assert ".ranks" in output("inspect", *options, folder / "weights")[1]
+    assert output("diff", folder / "weights", folder / "weights") == (0, "no differences\n")
+    status, changes = output("diff", folder / "weights", folder / "other weights")
+    assert (status, changes.count("changed  .ranks/.1/"), changes.count("changed  ")) == (1, 2, 2)
+    notes = portackpt.convert(folder / "weights", tmp_path / "model.safetensors")
+    assert any("differed between the ranks" in note and "weight" in note for note in notes)
+    notes = portackpt.convert(folder / "b", tmp_path / "model.safetensors", subtree="0")
+    assert not any("differed" in note for note in notes)
+
+
+def go_on_with_the_data_of_one_process(file):
+    with pytest.raises(MismatchError, match="loader is for one part of the data in the file"):
+        portackpt.restore({"loader": loader()}, file, **TOGETHER)
+
+
+def test_one_process_does_not_hand_its_place_in_the_data_to_two(file):
+    next(iter(saved := loader(1, 0)))
+    portackpt.save({"loader": saved}, file)
+    on_ranks(2, go_on_with_the_data_of_one_process, file)

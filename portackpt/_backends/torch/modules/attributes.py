@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 
+from .... import _core
 from ...._engine import trust
 from ...._engine.agenda import MatchPhase
 from ...._engine.findings import Lost
@@ -22,10 +24,11 @@ from ...._report import Difference
 from ...python import attributes, policy
 from ...python.class_code import Attribute
 from ...python.validation import library_methods
-from .. import hooks, torch_private
+from .. import copies, dtypes, hooks, torch_private
 from ..tensors import TENSOR
 from . import structure
 
+_COMPARED = 1 << 16  # elements
 _AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
 # These describe the process, or follow from the module's members.
 _OF_AN_RNN = (torch_private.FLAT_WEIGHTS, torch_private.FLAT_WEIGHT_REFERENCES)
@@ -75,6 +78,32 @@ def _check_derived_buffers(planner: Planner, site: Site) -> None:
             )
 
 
+def _check_constant(
+    planner: Planner, saved: Entry, held_as: Attribute, buffer: Any, path: str
+) -> None:
+    """A table that only the constructor makes is garbage after `to_empty`, with no other sign.
+
+    It may have been computed on another device or in another dtype, so only its start is compared,
+    and only roughly.
+    """
+    node = saved.stored
+    is_plain = node.is_dense and copies.is_ordinary(buffer) and not copies.is_freed(buffer)
+    if not (is_plain and node.shape == buffer.shape and node.nbytes and TENSOR.fits(node, buffer)):
+        return
+    if _core.DTYPES[node.dtype][1]:  # torch cannot compute with all of these
+        return
+    if held_as.writers or planner.find(buffer).entries or policy.changed_setting(planner, held_as):
+        return
+    dtype = dtypes.to_torch(node.dtype)
+    raw = bytearray(saved.file.raw(node, 0, min(node.nbytes, _COMPARED * dtype.itemsize)))
+    theirs = torch.frombuffer(raw, dtype=dtype)
+    own = buffer.detach().flatten()[: len(theirs)].cpu()
+    wide = torch.complex128 if own.is_complex() else torch.float64
+    if not torch.allclose(own.to(wide), theirs.to(own.dtype).to(wide), 0.02, 0.01, equal_nan=True):
+        remedy = "if `to_empty` has wiped it, leave that call out; pass attributes=True to take it"
+        planner.report(Lost(path, "a non-persistent buffer", "one with other values", remedy))
+
+
 def _compare_hooks(planner: Planner, site: Site, saved: Entry) -> None:
     own = hooks.take_tables(structure.without_sharding(vars(site.obj)), structure.HOOK_TABLES).get(
         "hooks"
@@ -104,7 +133,7 @@ def _match_buffer(
     is_taken = planner.request.takes_attributes or (
         not planner.request.keeps_attributes and held_as.is_updated
     )
-    if not (is_meta or (is_taken and planner.request.selects(paths.join(entry.path, name)))):
+    if not (is_meta or planner.request.selects(paths.join(entry.path, name))):
         return
     parts = entry.link(OBJECT)
     stored = parts.link(name) if parts else None
@@ -112,7 +141,10 @@ def _match_buffer(
     if stored:
         stored = stored.resolved()
         stored.path = paths.join(entry.path, name)
-    if stored and buffer is not None and can_take(planner, TENSOR, stored.node, buffer, held_as):
+    if not (is_meta or is_taken):
+        if stored and buffer is not None and not planner.request.keeps_attributes:
+            planner.later(MatchPhase.LAST, _check_constant, planner, stored, held_as, buffer, path)
+    elif stored and buffer is not None and can_take(planner, TENSOR, stored.node, buffer, held_as):
         planner.add(Fill(path, stored, TENSOR, buffer))
     elif not is_meta and stored and (planner.request.takes_attributes or held_as.is_assigned):
         own[key], saved[name] = buffer, stored
