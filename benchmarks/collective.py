@@ -2,6 +2,7 @@
 
 Every save is durable: torch-checkpointing does not sync, so each rank syncs its files afterwards.
 Only portackpt has checksums. Each library has its fastest setting of those listed.
+torch-checkpointing's resharder needs CUDA, so its files here load only in the layout that saved.
 """
 
 import argparse
@@ -17,19 +18,20 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import workloads
 from sharded import OURS, compare, shapes_of, sharded_state
-from torch_checkpointing import CheckpointManager, ItemSpec
+from torch_checkpointing import CheckpointManager
 from torch_checkpointing.config import CheckpointLoaderConfig, SyncCheckpointSaverConfig
-from torch_checkpointing.default_resharder import DefaultResharder
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 import portackpt
 
-DCP, PLAIN, RESHARDING = "DCP, 1 thread", "torch-checkpointing", "the same, able to reshard"
+DCP, PLAIN = "DCP, 1 thread", "torch-checkpointing"
 
 
-def peer(*, reshards=False, mmap=True):
-    spec = ItemSpec(resharder=DefaultResharder() if reshards else None)
+def peer(*, mmap=True):
     saver, loader = SyncCheckpointSaverConfig(), CheckpointLoaderConfig(use_mmap=mmap)
-    return CheckpointManager.Config(default=spec, save=saver, load=loader).build()
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)  # ext4 refuses its unaligned writes
+    config = CheckpointManager.Config(save=saver, load=loader, storage_config=storage)
+    return config.build()
 
 
 def save_with_peer(manager, state, path):
@@ -51,13 +53,12 @@ def time_workload(shapes, folder, rounds):
     expected, is_first = [tensor.clone() for tensor in local], dist.get_rank() == 0
     title = f"{len(tensors):,} tensors, {size / 1e6:,.0f} MB, {dist.get_world_size()} ranks"
     needs = 2 * size // dist.get_world_size()
-    plain, resharding = peer(), peer(reshards=True)
+    plain = peer()
     saves = {
         OURS: portackpt.save,
         DCP: functools.partial(save_with_dcp, 1),
         "DCP, 8 threads": functools.partial(save_with_dcp, 8),
         PLAIN: functools.partial(save_with_peer, plain),
-        RESHARDING: functools.partial(save_with_peer, resharding),
     }
 
     def remove(name):
