@@ -130,6 +130,8 @@ MOMENTS = {
 
 
 def save_and_die(path, moment, in_background):
+    # A rank that dies while the others still connect is noticed only at the timeout.
+    group = dist.new_group(timeout=datetime.timedelta(seconds=20))
     portackpt.save(tree(1), path)
     victim, module, name, _ = MOMENTS[moment]
     step = getattr(module, name)
@@ -141,9 +143,15 @@ def save_and_die(path, moment, in_background):
     if dist.get_rank() == victim:
         setattr(module, name, last_step)
     state = tree(2)
-    save = (lambda *args: portackpt.save_async(*args).result()) if in_background else portackpt.save
+
+    def save():
+        if in_background:
+            portackpt.save_async(state, path, collective=group).result()
+        else:
+            portackpt.save(state, path, collective=group)
+
     with pytest.raises(portackpt.Error, match="a rank has died"):
-        save(state, path)
+        save()
     return "survived"
 
 
