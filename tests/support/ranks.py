@@ -3,6 +3,7 @@
 import concurrent.futures
 import datetime
 import os
+import signal
 import tempfile
 
 import pytest
@@ -48,3 +49,15 @@ def _as_rank(store, rank, count, home, args):
         timeout=datetime.timedelta(seconds=processes.TIMEOUT - 30),
     )
     return function(*args)
+
+
+def die_after(module, name, victim):
+    """Has the rank `victim` killed as soon as that function returns."""
+    step = getattr(module, name)
+
+    def last_step(*args):
+        step(*args)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if dist.get_rank() == victim:
+        setattr(module, name, last_step)

@@ -2,15 +2,13 @@
 
 import datetime
 import io
-import os
-import signal
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.parallel import Run, sharded
-from support.ranks import on_ranks
+from support.ranks import die_after, on_ranks
 from support.sharding import shards_of
 from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -134,14 +132,7 @@ def save_and_die(path, moment, in_background):
     group = dist.new_group(timeout=datetime.timedelta(seconds=20))
     portackpt.save(tree(1), path)
     victim, module, name, _ = MOMENTS[moment]
-    step = getattr(module, name)
-
-    def last_step(*args):
-        step(*args)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if dist.get_rank() == victim:
-        setattr(module, name, last_step)
+    die_after(module, name, victim)
     state = tree(2)
 
     def save():

@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import signal
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.ranks import on_ranks
+from support.ranks import die_after, on_ranks
 from support.sharding import shards_of
 from support.trees import assert_same
 from torch import nn
@@ -254,14 +253,7 @@ def save_and_die(directory, moment, overwrites):
     if overwrites:
         dcp.save(sharded(0), storage_writer=StorageWriter(directory))
     victim, module, name, _ = MOMENTS[moment]
-    step = getattr(module, name)
-
-    def last_step(*args):
-        step(*args)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if dist.get_rank() == victim:
-        setattr(module, name, last_step)
+    die_after(module, name, victim)
     with pytest.raises(RuntimeError):  # gloo's, for a peer that has gone
         dcp.save(sharded(100), storage_writer=StorageWriter(directory))
     return "survived"
