@@ -15,7 +15,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Shard
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import portackpt
 from portackpt import MismatchError, PortackptWarning, UnsupportedError
@@ -147,6 +146,8 @@ def patterns_for_other_ranks(path):
 
 def loader(*part):
     data = list(range(24))
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     return StatefulDataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data, *part))
 
 

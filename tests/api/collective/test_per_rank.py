@@ -12,7 +12,6 @@ from support.ranks import on_ranks
 from support.sharding import shards_of
 from support.trees import assert_same
 from torch import nn
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import portackpt
 from portackpt import MismatchError, PortackptWarning
@@ -180,6 +179,8 @@ def test_ranks_keep_their_streams_and_new_ones_get_distinct_ones(tmp_path):
 def with_loader(path, batches, exclude=()):
     torch.manual_seed(0)  # so the loaders' own states are equal
     data = list(range(24))
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
     loader = StatefulDataLoader(data, 2, sampler=torch.utils.data.DistributedSampler(data))
     state = {"loader": loader, "step": 1}
     if batches is None:
