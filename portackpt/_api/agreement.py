@@ -11,7 +11,7 @@ from .._errors import MismatchError
 from .._file import paths
 from .._file.file import File
 from .._file.node import Node, nodes_under
-from .._storage.ranks import Ranks
+from .._storage.ranks import Ranks, first_ranks
 
 Sharded = Mapping[tuple[int, str], Node]  # what sharded arrays are read from, by team and path
 
@@ -49,9 +49,9 @@ def agree(ranks: Ranks, file: File, ledger: Ledger, sharded: Sharded) -> bool:
 
 
 def _joined(found: list[_Findings]) -> _Findings:
-    readers = {each.source: rank for rank, each in reversed(list(enumerate(found))) if each.source}
+    readers = [rank for source, rank in first_ranks(e.source for e in found).items() if source]
     if len(readers) > 1:
-        one, other, *_ = sorted(readers.values())
+        one, other, *_ = readers
         raise MismatchError(
             f"rank {other} reads another checkpoint than rank {one}",
             "pass every rank the same one, and let a save to it end first",

@@ -14,7 +14,7 @@ from .._file.snapshot import take_snapshot
 from .._file.writer import check_suffix
 from .._storage import pending, streams
 from .._storage.progress import Progress
-from .collective import Collective, ranks_for
+from .collective import Collective, check_is_only_writer, ranks_for
 from .save import Output, encode
 
 
@@ -60,6 +60,7 @@ def start_save(
             if failure := queue.take_failure():
                 raise failure
             with naming(name), collector_paused():
+                check_is_only_writer(ranks, output.f)
                 root = encode(obj, metadata, exclude, ranks)
                 idle, queue.idle_buffer = (
                     [] if queue.idle_buffer is None else [queue.idle_buffer],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from .._engine.capabilities import HoldsData, MayBeSharded
 from .._engine.registry import kind_of
 from .._errors import UnsupportedError
 from .._file import atoms
+from .._storage import streams
 from .._storage.ranks import ALONE, Ranks
 
 Collective: TypeAlias = Any  # True, False, None or a process group
@@ -42,6 +44,24 @@ def check_may_follow_shards(ranks: Ranks) -> None:
     if ranks is _BY_DEFAULT:
         raise UnsupportedError(
             "all ranks saved here, and this one would now save alone",
+            "pass collective=True on every rank, or collective=False if that is meant",
+        )
+
+
+def check_is_only_writer(ranks: Ranks, f: streams.FileLike) -> None:
+    """Ranks that each save alone to one place, as a pipeline's stages might, erase each other."""
+    if ranks is not _BY_DEFAULT or not isinstance(f, (str, bytes, os.PathLike)):
+        return
+    import socket
+
+    from .._backends.torch.ranks import first_to_claim
+
+    name = streams.name_of(f)
+    if isinstance(path := streams.locate(f), bytes):  # each machine may have a disk of its own
+        name = ascii((socket.gethostname(), os.path.realpath(path)))
+    if (first := first_to_claim(name)) != current_rank():
+        raise UnsupportedError(
+            f"rank {first} saves here too, and each would replace what the other saved",
             "pass collective=True on every rank, or collective=False if that is meant",
         )
 

@@ -15,7 +15,7 @@ from .._file.writer import check_suffix, write_tree
 from .._storage import pending, streams
 from .._storage.progress import Progress
 from .._storage.ranks import ALONE, Ranks
-from .collective import Collective, check_may_follow_shards, ranks_for
+from .collective import Collective, check_is_only_writer, check_may_follow_shards, ranks_for
 
 
 def save(
@@ -85,6 +85,7 @@ def save_now(
     name, ranks = streams.name_of(output.f), output.ranks
     with ranks.call("save", name), collector_paused():
         check_suffix(name)
+        check_is_only_writer(ranks, output.f)
         pending.queue.wait_for(output.f)
         if output.earlier:
             pending.queue.wait_for(output.earlier.location, as_base=True)

@@ -31,7 +31,10 @@ class Assigns(Kind):
 
 
 class Unwraps(Kind):
-    """Its objects may come in wrappers, such as DistributedDataParallel, that paths leave out."""
+    """Its objects may come in wrappers, such as DistributedDataParallel, that paths leave out.
+
+    Its `encode` gets the object in its wrappers, and its `match` finds that in `Site.wrapped`.
+    """
 
     def unwrap(self, obj: Any) -> Any:
         """The object inside, or `obj` if that is no wrapper."""

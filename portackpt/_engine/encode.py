@@ -187,7 +187,7 @@ class Encoder:
             if node is None:
                 kind = registry.kind_of(obj)
                 if isinstance(kind, Unwraps):
-                    node = self._ready(obj := kind.unwrap(obj), path)
+                    node = self._ready(kind.unwrap(obj), path)
                 if node is None and isinstance(kind, Encodes):
                     node = kind.encode(self, obj, path)
                 elif isinstance(kind, Leaf):

@@ -27,7 +27,7 @@ TAKE_SHAPE = "pass attributes=True to take what was saved"
 class Restored(NamedTuple):
     """The report lists `path` as restored from the file's path `source`."""
 
-    path: str
+    path: str | None  # None if `source` is paired, but holds nothing that the report would list
     source: str
 
 

@@ -101,9 +101,11 @@ class Ledger:
                 if latest is not None and f"{latest}/".startswith(paths.join(above, "")):
                     self._problems[-1] = self._problems[-1]._replace(remedy=remedy)
 
-    def add_restored(self, path: str, source: str) -> None:
-        self.report.restored.append(path)
+    def add_restored(self, path: str | None, source: str) -> None:
         self._sources.add(source)
+        if path is None:
+            return
+        self.report.restored.append(path)
         if source != path and paths.canonical(source) != paths.canonical(path):
             self.report.renamed[source] = path
 

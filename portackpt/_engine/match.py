@@ -86,7 +86,7 @@ class _Matcher:
     def match(self, site: Site) -> None:
         kind = registry.kind_of(site.obj)
         if isinstance(kind, Unwraps):
-            site = site._replace(obj=kind.unwrap(site.obj))
+            site = site._replace(obj=kind.unwrap(site.obj), wrapped=site.obj)
         entry, is_whole = site.entry, site.as_attribute or isinstance(kind, Leaf) or kind.stateful
         attrs = entry.node.attrs if entry and entry.node else {}
         if entry and is_whole and attrs.get("type") == "reference":

@@ -64,6 +64,7 @@ class Site(NamedTuple):
     last_resort: Slot | None = None  # without a slot: its place in a copy of the tuple around it
     held_as: HeldAs | None = None
     is_item: bool = False  # it lies in a container there, or in a sequence in the tree
+    wrapped: Any = None  # `obj` in its wrappers, for a kind that `Unwraps`
 
     def may_change(self, kind: Kind) -> bool:
         """Whether it is changed in place, rather than replaced.

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 from .._errors import Error, naming
@@ -115,6 +115,14 @@ class Ranks:
 
 _LOST = "a rank has died, or did not make this call within the group's timeout"
 _ALL_RANKS = "have every rank make the same calls, or pass collective=False to make one alone"
+
+
+def first_ranks(messages: Iterable[T]) -> dict[T, int]:
+    """Each distinct message, and the first rank that sent it."""
+    found: dict[T, int] = {}
+    for rank, message in enumerate(messages):
+        found.setdefault(message, rank)
+    return found
 
 
 def _nothing(messages: list[Any]) -> list[None]:

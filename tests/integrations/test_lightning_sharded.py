@@ -101,7 +101,7 @@ def options_for(package, layout, plugin, *first):
     sizes = (1, count) if layout == "tp" else (count, 1)
     strategy = package.strategies.ModelParallelStrategy(*first, *sizes, layout != "fsdp, whole")
     if layout in ("ddp", "zero"):
-        strategy = package.strategies.DDPStrategy(broadcast_buffers=False)
+        strategy = package.strategies.DDPStrategy()
     return {"accelerator": "cpu", "devices": count, "plugins": plugins, "strategy": strategy}
 
 

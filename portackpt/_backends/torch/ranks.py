@@ -74,6 +74,15 @@ class _Gloo:
             work.wait(self._timeout)
 
 
+def first_to_claim(name: str) -> int:
+    """The first rank that has called this with `name`. The others need not call it."""
+    store, own = torch_private.store_and_timeout(dist.group.WORLD)[0], dist.get_rank()
+    try:
+        return int(store.compare_set(f"portackpt/claims/{name}", "", str(own)))
+    except RuntimeError:  # the process that held the store has ended
+        return own
+
+
 def on_any_rank(flag: bool, group: Any = None) -> bool:
     """A collective if there is a process group, so every rank has to call it."""
     if not (dist.is_available() and dist.is_initialized()):

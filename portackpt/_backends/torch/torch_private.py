@@ -63,6 +63,7 @@ OPTIMIZER_MACHINERY = OPTIMIZER_HOOK_TABLES | {
     "_need_device_dtype_check_for_fused",
 }
 
+SYNCS_BUFFERS = "require_forward_param_sync"  # DDP's flag for its next forward pass
 CHECKPOINT_CHILD = "_checkpoint_wrapped_module"
 # Each wrapper's module, class and child. A module that was never imported has no instances.
 _WRAPPERS = (
@@ -126,6 +127,15 @@ def wrapped_child(module: nn.Module) -> str | None:
     name = _child_name(type(module))  # type: ignore[arg-type]
     if name and list(module._modules) == [name] and not (module._parameters or module._buffers):
         return name
+    return None
+
+
+def ddp_around(module: Any) -> Any:
+    """The DistributedDataParallel among the wrappers that `module` starts with, or None."""
+    while name := wrapped_child(module):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            return module
+        module = getattr(module, name)
     return None
 
 

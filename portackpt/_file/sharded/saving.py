@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ... import _core
 from ..._storage.progress import Progress
-from ..._storage.ranks import Ranks
+from ..._storage.ranks import Ranks, first_ranks
 from ..incremental.referring import Earlier
 from ..node import METADATA, Node
 from ..writer import write_tree
@@ -107,7 +107,7 @@ def _agree(outline: Outline, ranks: Ranks) -> _Agreed:
 
     def ask(found: list[bytes]) -> list[bool]:
         digests.extend(found)
-        first = {digest: rank for rank, digest in reversed(list(enumerate(found)))}
+        first = first_ranks(found)
         return [first[digest] == rank for rank, digest in enumerate(found)]
 
     def count(found: list[tuple[Any, list[Cut]]]) -> list[Any]:

@@ -12,7 +12,7 @@ from ..._errors import naming, warn
 from ..._storage import streams
 from .. import counters
 from ..reseeding import reseed
-from . import optimizers, packages
+from . import optimizers, packages, replicas
 from .plateaus import Plateaus
 
 
@@ -35,6 +35,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         self._names: list[optimizers.Names | None] = []
         self._step_to_seed: int | None = None
         self._plateaus = Plateaus()
+        self._replica: dict[str, Any] = {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._is_failing = False
@@ -47,15 +48,15 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         self._is_failing = True
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        own = RNG().state_dict(), counters.of(pl_module)
-        ranks: list[Any] = [own]
+        own = {"rng": RNG().state_dict(), "counters": counters.of(pl_module)}
+        ranks = [own]
         # After an exception the other ranks may never get here, and the save must not wait.
         if trainer.world_size > 1 and torch.distributed.is_initialized() and not self._is_failing:
+            own["replicas"] = replicas.of(trainer.strategy.model)
             ranks *= trainer.world_size
             torch.distributed.all_gather_object(ranks, own)
-        checkpoint["callbacks"][self.state_key] = {"rng": [rng for rng, _ in ranks]}
-        if any(updated := [each for _, each in ranks]):
-            checkpoint["callbacks"][self.state_key]["counters"] = updated
+        lists = {name: [each[name] for each in ranks] for name in own}
+        checkpoint["callbacks"][self.state_key] = {n: v for n, v in lists.items() if any(v)}
         epochs = checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]
         if not self._is_failing and (owed := self._plateaus.to_save(trainer, epochs)):
             checkpoint["callbacks"][self.state_key]["plateaus"] = owed
@@ -89,6 +90,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
     def _take(self, own: dict[str, Any], trainer: Any, checkpoint: dict[str, Any]) -> None:
         if len(ranks := own["rng"]) == trainer.world_size:
             self._rng_state = ranks[trainer.global_rank]
+            self._replica = own["replicas"][trainer.global_rank] if "replicas" in own else {}
         else:
             self._step_to_seed = checkpoint["global_step"]
             warn(
@@ -107,6 +109,7 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             # A generator runs when Lightning loads the state: after every other on_fit_start, in
             # which BaseFinetuning, for one, rebuilds the groups.
             checkpoint["optimizer_states"] = self._matched(checkpoint["optimizer_states"], trainer)
+        replicas.put(trainer.strategy.model, self._replica)
         if self._step_to_seed is not None:
             reseed(self._step_to_seed, trainer.strategy.root_device)
         self._set_rng_state()

@@ -68,6 +68,64 @@ def a_stage_without_shards(path):
         assert portackpt.load(path / "step-000000001.h5") == {"rank": 5}
 
 
+def stages_that_each_save_alone(path):
+    rank = dist.get_rank()
+    path.mkdir(exist_ok=True)
+    portackpt.save(linear(rank), path / f"{rank}.h5")
+    for _ in range(2 * (rank == 0)):
+        portackpt.save(linear(0), path / "both.h5")
+    dist.barrier()
+    for save in (portackpt.save, portackpt.save_async) if rank else ():
+        with pytest.raises(UnsupportedError, match=r"both\.h5: rank 0 saves here too"):
+            save(linear(1), f"{path}/./both.h5")
+        assert portackpt.load(path / "both.h5").bias.tolist() == [0] * 8
+    dist.barrier()
+    portackpt.save(linear(rank), path / "both.h5", **TOGETHER)
+    portackpt.restore(model := linear(5), path / "both.h5", **TOGETHER)
+    assert model.bias.tolist() == [rank] * 8
+
+
+def weights_that_differed_under_ddp(path):
+    rank, wrap = dist.get_rank(), nn.parallel.DistributedDataParallel
+    portackpt.save(linear(rank), path, **TOGETHER)
+    with pytest.raises(MismatchError, match="weight differed between the ranks that saved it, but"):
+        portackpt.restore(model := wrap(linear(5)), path, **TOGETHER)
+    assert model.module.bias.tolist() == [5] * 8
+    portackpt.restore(bare := linear(5), path, **TOGETHER)
+    assert wrap(bare).module.bias.tolist() == [0] * 8
+    # Under local SGD they are meant to differ.
+    model.module.bias.data.fill_(rank)
+    portackpt.save(model, path, **TOGETHER)
+    portackpt.restore(model := wrap(linear(5)), path, **TOGETHER)
+    assert model.module.bias.tolist() == [rank] * 8
+
+
+def buffers_that_ddp_would_not_yet_broadcast(path):
+    def build():
+        return {"held": nn.ModuleList([nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))])}
+
+    data, state = torch.arange(8.0).view(4, 2) * (dist.get_rank() + 1), build()
+    with torch.no_grad():
+        state["held"][0](data)
+    portackpt.save(state, path, **TOGETHER)
+    portackpt.restore(twin := build(), path, **TOGETHER)
+    models = [each["held"][0] for each in (state, twin)]
+    for model in models:
+        model(data).sum().backward()
+    assert torch.equal(*(model.module.running_mean for model in models))
+
+
+def a_member_without_state(path):
+    def build(*names):
+        model = fsdp(linear(1))
+        return {"model": model, "sgd": torch.optim.SGD([getattr(model, n) for n in names])}
+
+    portackpt.save(build("weight", "bias"), path)
+    assert "sgd/state/model/bias" not in portackpt.restore(build("bias", "weight"), path).restored
+    with pytest.raises(MismatchError, match="model/bias is in the file but not in the target"):
+        portackpt.restore(build("weight"), path)
+
+
 def weights_that_differed(path):
     portackpt.save(linear(dist.get_rank()), path, **TOGETHER)
     with pytest.raises(MismatchError, match="differed between the ranks that saved it, so a shard"):
@@ -217,7 +275,11 @@ def a_failure_frees_the_target(path):
     [
         after_an_evaluation,
         a_stage_without_shards,
+        stages_that_each_save_alone,
         weights_that_differed,
+        weights_that_differed_under_ddp,
+        buffers_that_ddp_would_not_yet_broadcast,
+        a_member_without_state,
         two_checkpoints,
         private_state_in_a_new_layout,
         sharded_state_of_any_form,

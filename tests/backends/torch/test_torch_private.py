@@ -170,6 +170,16 @@ def test_a_group_has_a_store_and_a_timeout(mesh):
     assert (store.get("key"), timeout.total_seconds()) == (b"value", 77)
 
 
+def test_ddp_is_found_and_stops_syncing_buffers_after_a_pass_without_gradients(mesh):
+    ddp = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
+    assert private.ddp_around(nn.DataParallel(ddp)) is ddp
+    assert private.ddp_around(ddp.module) is None
+    assert getattr(ddp, private.SYNCS_BUFFERS)
+    with torch.no_grad():
+        ddp(torch.ones(2, 2))
+    assert not getattr(ddp, private.SYNCS_BUFFERS)
+
+
 def test_the_sharded_optimizer_is_recognised(mesh):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -42,7 +42,7 @@ from ...state_dicts import Models, as_dict
 from .. import dtensors, dtypes, filling, torch_private
 from ..identity import PLAIN_CLASSES
 from ..tensors import TENSOR
-from . import attributes, order, rehearsal, structure
+from . import attributes, order, rehearsal, replication, structure
 from .load_code import EXTRA_STATE, LoadCode, RunLoadCode
 from .rehearsal import Outcome, Placeholder
 from .saved_keys import SavedKeys
@@ -150,6 +150,9 @@ class _ModuleMatch:
             held_as.setdefault(prefix, Attribute(parent, name, held_as[above]))
             if not planner.pair(module, path, entry):
                 continue
+            wrapped = torch_private.submodules(parent)[name] if prefix else self._site.wrapped
+            if entry and wrapped is not module:
+                replication.match(planner, wrapped, path, entry)
             # A model in another mode is one difference, not one for each layer.
             if entry and entry.node and (mode := entry.node.at(f"{OBJECT}/training")):
                 other_mode.update(

@@ -15,14 +15,14 @@ from ...._errors import warn
 from ...._file import atoms, names, paths
 from ...._file.node import INFO, PLAIN, Node
 from .. import torch_private
-from . import structure
+from . import replication, structure
 from .load_code import LoadCode
 
 _CONTAINERS = (tuple, list, dict, deque)
 
 
-def encode(encoder: Encoder, kind: Kind, module: nn.Module, path: str) -> Node:
-    view = None
+def encode(encoder: Encoder, kind: Kind, wrapped: nn.Module, path: str) -> Node:
+    module, view = structure.unwrap(wrapped), None
     try:
         view = _View(encoder, kind, module) if encoder.needs_state(kind, module, path) else None
     except Exception:
@@ -33,7 +33,7 @@ def encode(encoder: Encoder, kind: Kind, module: nn.Module, path: str) -> Node:
             encoder.add_parts_later(node, kind, module, path)
         return node
     view.warn_of_unloadable(path)
-    return view.encode("", path)
+    return view.encode("", path, wrapped)
 
 
 def _strings(values: list[str]) -> Node:
@@ -71,7 +71,7 @@ class _View:
                 f"restored, since no load code takes it; {LoadCode.REMEDY}"
             )
 
-    def encode(self, prefix: str, path: str) -> Node:
+    def encode(self, prefix: str, path: str, wrapped: nn.Module) -> Node:
         encoder = self._encoder
         mount, entries, metadata = self._states[prefix]
         module = mount.module
@@ -84,6 +84,8 @@ class _View:
             encoder.add_parts_later(node, self._kind, module, path, as_holder=True)
             if type(metadata.get("version")) is int:
                 node.attrs["version"] = metadata.pop("version")
+            if encoder.is_collective:
+                replication.note(node, wrapped)
             with encoder.allowing(Markers.FUNCTIONS):
                 taken = entries.keys() | children.keys()
                 for key, value in entries.items():
@@ -96,7 +98,7 @@ class _View:
                 if encoder.known(structure.unwrap(child)):
                     encoder.link(node, name, child, below)
                 elif not (encoder.exclusion.active and encoder.exclusion.leaves_out(below, child)):
-                    encoder.attach(node, name, self.encode(f"{prefix}{key}.", below))
+                    encoder.attach(node, name, self.encode(f"{prefix}{key}.", below, child))
             if not encoder.is_hidden:
                 self._add_attributes(node, module, path)
         return node

@@ -174,8 +174,11 @@ class _OptimizerMatch:
         taken = {id(member) for member in self._states.values()}
         accounted = unselected | set(pairing.pairs.values()) | pairing.repeats()
         for number, member in enumerate(pairing.saved):
-            if member.state is not None and number not in accounted:
+            # One without state is left to `GroupMatch`, unless another rank may have it.
+            if number not in accounted and (member.state or planner.request.is_collective):
                 planner.report(Unexpected(member.state_path, member.state))
+            elif member.state is None:
+                planner.report(Restored(None, member.state_path))
             elif id(member) not in taken:  # it is left out, or its parameter is named
                 planner.report(Kept(member.state))
         return unselected
