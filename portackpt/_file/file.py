@@ -70,7 +70,7 @@ class File:
             part = self._parts[key] = Part({}, None, node.dtype, share.size, nbytes)
             part.id = self._reader.add_box(node.id, share.start, share.size) if nbytes else None
             if part.id is None:
-                part.id = -len(self._parts)
+                part.id = ~(len(self.nodes) + len(self._parts))  # which no `Permuted` has
                 self._boxes[part.id] = node, share
         return part
 

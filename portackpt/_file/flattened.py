@@ -1,21 +1,49 @@
-"""Undoes what torch.distributed.checkpoint does to a state dict, with the target as the guide."""
+"""Undoes what torch.distributed.checkpoint does to a state dict.
+
+The planner's data gives the tree back. For what that has lost, the target is the guide.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .file import File
 from .node import Node
 
+Steps = tuple[str | int, ...]  # the keys and positions that lead to an entry
+
+MARK = "flattened"  # an attribute of the root
 _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def steps_by_key(keys: Iterable[str], planner_data: Any) -> dict[str, Steps]:
+    """Where each entry goes, in the state dict's order. Flat if `planner_data` gives no tree."""
+    flat: dict[str, Steps] = {key: (key,) for key in keys}
+    if not isinstance(planner_data, dict):
+        return flat
+    nested = {key: steps for key, steps in planner_data.items() if key in flat}
+    nested.update({key: steps for key, steps in flat.items() if key not in nested})
+    return nested if _form_a_tree(list(nested.values())) else flat
+
+
+def _form_a_tree(every: list[Any]) -> bool:
+    kinds: dict[Steps, type] = {(): str}  # what each container is keyed by
+    for steps in every:
+        if type(steps) is not tuple or not steps:
+            return False
+        for depth, step in enumerate(steps):
+            is_valid = 0 <= step < 2**31 if type(step) is int else type(step) is str
+            if not is_valid or kinds.setdefault(steps[:depth], type(step)) is not type(step):
+                return False
+    return len(set(every)) == len(every) and kinds.keys().isdisjoint(every)
 
 
 def is_flattened(file: File) -> bool:
     """A file that was merged from shards still is."""
-    return file.root.attrs.get("flattened") == 1
+    return file.root.attrs.get(MARK) == 1
 
 
 def with_integer_keys(node: Node, current: Mapping[Any, Any]) -> Node:

@@ -24,6 +24,7 @@ from .._storage.progress import Advance
 _BUFFER = 128 << 10
 _SUMMED_AT_ONCE = 4 << 20
 _CHECKED_AT_ONCE = 32 << 20
+_BRIEF, _REQUESTS_AT_ONCE = 16 << 20, 16
 
 
 @contextlib.contextmanager
@@ -78,6 +79,8 @@ class _Buffered(io.BufferedReader):
 
 class Part:
     """One of the files that are read together."""
+
+    is_remote = False  # it is known to be at a URL that takes several requests at once
 
     def __init__(self, source: bytes | streams.Source, name: str = "", location: str = "") -> None:
         self.name, self.location = name, location  # of a shard, or a file in a folder
@@ -204,10 +207,24 @@ def fetch(requests: Iterable[Range], keep_cached: bool | None, progress: Advance
             ctypes.memmove(address, blob.home.ctypes.data + (blob.offset or 0) + start, size)
         if progress:
             progress(size)
-    for part, some in stored.items():
-        part.locate(request.blob for request in some)
-        ranges = [((blob.offset or 0) + start, size, at) for blob, start, size, at in some]
+
+    def read(part: Part, progress: Advance) -> int:
+        part.locate(request.blob for request in stored[part])
+        ranges = [((blob.offset or 0) + start, size, at) for blob, start, size, at in stored[part]]
         part.ranges.read(ranges, keep_cached, progress)
+        return sum(size for _, size, _ in ranges)
+
+    # A little of each of many remote files would take a round trip for each.
+    brief = {p for p, some in stored.items() if p.is_remote and sum(r.size for r in some) < _BRIEF}
+    if len(brief) > 1:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            for wait in [pools.begin(pool, read, part, None) for part in brief]:
+                size = wait()
+                if progress:
+                    progress(size)
+    for part in stored:
+        if len(brief) == 1 or part not in brief:
+            read(part, progress)
 
 
 def heads(blobs: Iterable[Blob], size: int) -> list[bytes]:

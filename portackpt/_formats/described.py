@@ -117,6 +117,7 @@ class Tensor:
     requires_grad: bool = False
     class_name: str | None = None
     attributes: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    has_own_strides: bool = True  # or else those of its view are only how the file has it
     # For its class's `__setstate__`. It has no bound yet, so the label of a key must leave it out.
     state: Any = dataclasses.field(default=None, compare=False)
 

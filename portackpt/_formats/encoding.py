@@ -91,7 +91,9 @@ class _Encoder(Encoder):
         if isinstance(values, Composite):
             parts = {name: self._values(part, {}) for name, part in values.parts.items()}
             return self._tensors.setdefault(values, Node({**values.attrs, **attrs}, parts))
-        attrs.update({"strides": values.strides} if values.strides else {})
+        attrs.update(
+            {"strides": values.strides} if values.strides and tensor.has_own_strides else {}
+        )
         node = Node(attrs, None, values.dtype, values.shape, values.nbytes, values)
         return self._tensors.setdefault(values, node) if node.nbytes else node
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from .._errors import FormatError, LimitError, naming
 from .._file import grammar
+from .._file.node import Node
 from .._storage import streams
 from . import encoding, indexes
 from .blobs import Part
-from .described import Contents
+from .described import Contents, View
 from .pickles.resolver import Resolver
 from .reader import FormatReader
 
@@ -26,28 +27,31 @@ class Opening:
 
     def __init__(self, parser_of: Callable[[Part], Parser | None], in_pieces: bool) -> None:
         self._parser_of, self._growth = parser_of, _IN_PIECES if in_pieces else _IN_MEMORY
-        self._resolver = Resolver()
-        self._parts: list[Part] = []
+        self.resolver = Resolver()
+        self.parts: list[Part] = []
 
     def file(self, part: Part, parser: Parser | None) -> FormatReader:
         return self._reader(self._parse(part, parser))
 
     def index(self, f: streams.FileLike, part: Part) -> FormatReader:
-        self._resolver.allow(part.size)
-        return self._reader(indexes.read(f, part, self._shard, self._resolver.notes))
+        self.resolver.allow(part.size)
+        return self._reader(indexes.read(f, part, self._shard, self.resolver.notes))
 
     def _reader(self, contents: Contents) -> FormatReader:
-        nodes, views = encoding.nodes_of(contents, self._resolver)
+        return FormatReader(*self.nodes_of(contents), self.parts, self.resolver.notes.lines())
+
+    def nodes_of(self, contents: Contents) -> tuple[list[Node], dict[int | None, View]]:
+        nodes, views = encoding.nodes_of(contents, self.resolver)
         self._check_growth(sum(node.nbytes for node in nodes if node.is_dense))
         encoding.finish(nodes)
         grammar.check(nodes)
-        return FormatReader(nodes, views, self._parts, self._resolver.notes.lines())
+        return nodes, views
 
     def _shard(self, location: str, name: str) -> Contents:
         with naming(name):
             part = Part(streams.open_source(location), name, location)
             tree, metadata = self._parse(part, self._parser_of(part))
-            return Contents(self._resolver.value(tree), metadata)
+            return Contents(self.resolver.value(tree), metadata)
 
     def _parse(self, part: Part, parser: Parser | None) -> Contents:
         if parser is None:
@@ -55,12 +59,12 @@ class Opening:
                 "expected a safetensors or torch file, but this is neither",
                 "if it is a Git LFS pointer, run `git lfs pull`, or else download it again",
             )
-        self._parts.append(part)
-        self._check_growth(sum(blob.size for p in self._parts for blob in p.members.values()))
-        return parser(part, self._resolver)
+        self.parts.append(part)
+        self._check_growth(sum(blob.size for p in self.parts for blob in p.members.values()))
+        return parser(part, self.resolver)
 
     def _check_growth(self, total: int) -> None:
-        size, (factor, free, remedy) = sum(part.size for part in self._parts), self._growth
+        size, (factor, free, remedy) = sum(part.size for part in self.parts), self._growth
         if total > factor * size + free:
             raise LimitError(
                 f"its {size:,} bytes expand to {total:,} bytes", f"if that is meant, {remedy}"

@@ -30,7 +30,7 @@ class FormatReader(Reader):
     def __init__(
         self, nodes: list[Node], views: dict[int | None, View], parts: list[Part], losses: list[str]
     ) -> None:
-        self.nodes, self._views, self._parts = nodes, views, parts
+        self.nodes, self._parts = nodes, parts
         self.facts = Facts(
             is_sequential=any(part.is_sequential for part in parts),
             parts=[part.location for part in parts if part.name],
@@ -38,19 +38,26 @@ class FormatReader(Reader):
         )
         self._users: defaultdict[Blob, list[int | None]] = defaultdict(list)
         self.permuted: dict[int | None, Permuted] = {}  # under the complement of the id
+        self._views: dict[int | None, View] = {}
+        self._gathered: set[int | None] = set()
+        self._lock = threading.Lock()
+        self._held: dict[Blob, tuple[Any, set[int | None]]] = {}  # bytes, and unread datasets
+        self._add_views(views)
+
+    def _add_views(self, views: dict[int | None, View]) -> None:
+        views = dict(views)
         for key, view in list(views.items()):
             self._users[view.blob].append(key)
             if view.strides and (found := view.in_blob_order())[0].is_verbatim:
                 self.permuted[key] = Permuted(~(key or 0), found[1])
                 views[self.permuted[key].id] = found[0]
+        self._views.update(views)
         # Going back in a compressed blob would inflate it again for each tensor.
-        self._gathered = {
+        self._gathered |= {
             key
             for key, view in views.items()
             if not view.is_verbatim or (view.blob.is_compressed and len(self._users[view.blob]) > 1)
         }
-        self._lock = threading.Lock()
-        self._held: dict[Blob, tuple[Any, set[int | None]]] = {}  # bytes, and unread datasets
 
     def culprits(self, ids: Iterable[int]) -> str:
         names = dict.fromkeys(self._views[each].blob.name for each in ids)
@@ -61,15 +68,17 @@ class FormatReader(Reader):
         members = [blob for part in self._parts for blob in part.members.values()]
         if failed := blobs.check((blob for blob in members if not blob.is_sound), False):
             raise blobs.cut_short(f"{min(blob.name for blob in failed)} fails its checksum")
-        for part in self._parts:
-            if all(blob.crc is None for blob in part.members.values()):
-                raise FormatError(
-                    f"{part.name or 'the file'} has no checksums, so damage to its tensors cannot "
-                    "be found",
-                    "compare its hash with the original's, and make a checkpoint of it with "
-                    "`portackpt convert`",
-                    code=OTHER_FORMAT,
-                )
+        for part in self._without_sums():
+            raise FormatError(
+                f"{part.name or 'the file'} has no checksums, so damage to its tensors cannot be "
+                "found",
+                "compare its hash with the original's, and make a checkpoint of it with "
+                "`portackpt convert`",
+                code=OTHER_FORMAT,
+            )
+
+    def _without_sums(self) -> list[Part]:
+        return [p for p in self._parts if all(blob.crc is None for blob in p.members.values())]
 
     def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         verify, keep_cached, progress = options

@@ -75,16 +75,25 @@ def _folder(location: str, in_pieces: bool) -> Reader:
     from .._storage.folders import folder_at
 
     folder = folder_at(location)
-    if reader := native.read_directory(folder):
-        return reader
+    try:
+        if reader := native.read_directory(folder):
+            return reader
+    except FormatError:  # the core refuses a folder of torch.distributed.checkpoint
+        if folder.has("index.h5") or not folder.has(".metadata"):
+            raise
+    from .dcp import opening as dcp
     from .indexes import weights_in
+    from .opening import Opening
 
     files = folder.files()
+    if ".metadata" in files:
+        return dcp.read(folder, files, Opening(_parser, in_pieces))
     if name := weights_in(files):
         weights = folder.join(name)
         if reader := _other_library(weights, streams.open_source(weights), in_pieces, name):
             reader.facts = reader.facts._replace(model_folder=location)
             return reader
+    dcp.refuse_without_metadata(files)
     advice = "this is a folder, with no sharded checkpoint or model in it; name a file in it"
     # A manager's names sort by step, so the last is its latest.
     found = (name for name in folder.files(with_folders=True) if name.endswith(".h5"))

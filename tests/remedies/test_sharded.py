@@ -9,6 +9,7 @@ from support.trees import assert_same
 import portackpt
 from portackpt import FormatError, UnsupportedError
 from portackpt.__main__ import main
+from portackpt.distributed import StorageReader
 
 pytestmark = [pytest.mark.unjudged, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
@@ -34,7 +35,7 @@ def test_a_checkpoint_under_the_name_of_an_index_is_passed_itself(tmp_path):
 def test_a_checkpoint_of_torchs_writer_is_loaded_and_saved_again(tmp_path):
     dcp.save(TREE, storage_writer=dcp.FileSystemWriter(old := tmp_path / "old"))
     with pytest.raises(FormatError, match=r"with FileSystemReader, and save it with .*StorageWri"):
-        portackpt.load(old)
+        StorageReader(old).read_metadata()
     dcp.load(state := {"w": torch.zeros(4)}, storage_reader=dcp.FileSystemReader(old))
     sharding.save(state, tmp_path / "new")
     assert_same(portackpt.load(tmp_path / "new"), TREE)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import warnings
 from unittest import mock
 
@@ -51,9 +52,9 @@ class _Rank(dcp.DefaultSavePlanner):
         return self.state_dict[item.index.fqn][box]
 
 
-def save_cut(state, directory, cuts, count=2):
+def save_cut(state, directory, cuts, count=2, writer=None):
     """`cuts` has the boxes of some flattened keys, which go to the ranks in turn."""
-    writer = StorageWriter(directory, fsync=False)
+    writer = writer or StorageWriter(directory, fsync=False)
     planners = [_Rank(cuts, rank, count) for rank in range(count)]
     for rank, planner in enumerate(planners):
         planner.set_up_planner(state, is_coordinator=rank == 0)
@@ -63,6 +64,13 @@ def save_cut(state, directory, cuts, count=2):
         results = [writer.write_data(*each).value() for each in zip(plans, planners, strict=True)]
     writer.finish(metadata, results)
     return directory
+
+
+def save_stock(state, directory, cuts=None, count=2, **options):
+    """The same through torch's own writer, which takes the options."""
+    os.makedirs(directory, exist_ok=True)
+    writer = dcp.FileSystemWriter(directory, sync_files=False, **options)
+    return save_cut(state, directory, cuts or {}, count, writer)
 
 
 class _OneBox(dcp.DefaultLoadPlanner):

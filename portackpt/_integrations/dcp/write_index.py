@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from collections import defaultdict
 from typing import Any
 
@@ -13,10 +12,11 @@ from ..._backends.torch import dtypes
 from ..._engine.encode import Encoder, SavePhase
 from ..._errors import MismatchError
 from ..._file import atoms, names, paths
+from ..._file.flattened import MARK, Steps, steps_by_key
 from ..._file.node import REQUIRED_FEATURES, Node
 from ..._file.sharded.directory import FEATURE, TABLE
 from ..._file.sharded.tables import Tables, table_of
-from .layout import PLANNER_DATA, Steps, name_of, steps_by_key
+from .layout import PLANNER_DATA, name_of
 from .write_shard import Chunk, PickledValue
 
 
@@ -35,7 +35,7 @@ class IndexDraft:
                 self.files.setdefault(stored.shard, len(self.files))
         self._tables = Tables()
         self._encoder, self._lists = Encoder(), list[Node]()
-        self.root = Node({REQUIRED_FEATURES: FEATURE, "flattened": 1}, {})
+        self.root = Node({REQUIRED_FEATURES: FEATURE, MARK: 1}, {})
         self._fill(metadata)
 
     def _fill(self, metadata: Metadata) -> None:
@@ -47,7 +47,7 @@ class IndexDraft:
             homes.append(path := "/".join(spelled))
             group, entry = self._group(above, way[1:]), entries[key]
             if key in self._values:
-                encoder.link(group, name, pickle.loads(self._values[key].pickled), path)
+                encoder.link(group, name, self._values[key].value(), path)
             elif isinstance(entry, TensorStorageMetadata):
                 encoder.attach(group, name, self._tensor(key, entry))
             else:

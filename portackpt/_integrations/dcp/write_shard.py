@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import pickle
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..._engine.encode import is_record
 from ..._engine.kind import Unstorable
 from ..._errors import MismatchError, UnsupportedError
 from ..._file import names
-from ..._file.node import Node
+from ..._file.node import Node, holds_arrays
 from ..._file.sharded.directory import new_shard_name
 from ..._file.share import Point
 from ..._file.writer import core_writer, write_data
@@ -41,6 +42,12 @@ class PickledValue(NamedTuple):
     """
 
     pickled: bytes
+    is_archive: bool  # `pickle` alone cannot load a tensor of float8, uint16 or their like
+
+    def value(self) -> Any:
+        if self.is_archive:
+            return torch.load(io.BytesIO(self.pickled), weights_only=False)
+        return pickle.loads(self.pickled)
 
 
 def write_shard(
@@ -96,8 +103,11 @@ def _value(item: WriteItem, planner: Any) -> PickledValue:
             "DefaultSavePlanner has",
         )
     value = planner.lookup_object(item.index)
-    encode({item.index.fqn: value}, None, ())  # what cannot be stored fails before any writing
-    return PickledValue(pickle.dumps(value))
+    root = encode({item.index.fqn: value}, None, ())  # what cannot be stored fails before writing
+    if not holds_arrays(root):
+        return PickledValue(pickle.dumps(value), False)
+    torch.save(value, archive := io.BytesIO())
+    return PickledValue(archive.getvalue(), True)
 
 
 def _chunk(item: Any, planner: SavePlanner, table: TensorTable) -> tuple[Point, Node]:

@@ -110,7 +110,7 @@ def test_a_directory_that_is_no_checkpoint_says_what_it_is(directory):
         portackpt.load(directory)
     for shard in shards_of(directory):
         shard.rename(directory / ".metadata")
-    with pytest.raises(FormatError, match="FileSystemReader"):
+    with pytest.raises(FormatError, match=r"\.metadata: this was not written by torch"):
         portackpt.load(directory)
 
 
