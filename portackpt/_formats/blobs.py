@@ -121,6 +121,8 @@ class Part:
     def locate(self, blobs: Iterable[Blob]) -> None:
         """Where a member's bytes start is known only to its own header."""
         members = {blob: blob.member for blob in blobs if blob.offset is None and blob.member}
+        if not members:
+            return
         starts = [member.header_offset for member in members.values()]
         headers = self.read_at(starts, archives.LOCAL_HEADER.size)
         for (blob, member), header in zip(members.items(), headers, strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
 from collections.abc import Callable
 
 from ... import _core
@@ -17,6 +18,11 @@ _MOST_OPEN = 64
 _COPY_AGAIN = "finish the copy or download, or use another checkpoint"
 
 
+def _version_of(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
 class DataFile(Part):
     """It is opened when it is read, and `members` has those of the archives parsed so far."""
 
@@ -24,16 +30,15 @@ class DataFile(Part):
         self, folder: Folder, name: str, listed: Listed, open_: Callable[[str], _core.Ranges]
     ) -> None:
         self.name, self.location, self.size = name, folder.join(name), listed.size
-        self._folder, self._version, self._open = folder, listed.version, open_
+        self._version = _version_of(self.location) if isinstance(folder, LocalFolder) else None
+        self._open = open_
         self.members, self.is_sequential = {}, False
         self.claimed = 0  # the bytes of the items that are said to be in it
 
     @property
     def ranges(self) -> _core.Ranges:  # type: ignore[override]
         """torch saves over a folder in place. A remote source watches for that by itself."""
-        is_local = isinstance(self._folder, LocalFolder)
-        now = self._folder.look_at(self.name) if is_local else None
-        is_same = not is_local or (now is not None and now.version == self._version)
+        is_same = self._version is None or self._version == _version_of(self.location)
         if is_same and (ranges := self._open(self.name)).size == self.size:
             return ranges
         raise CorruptError(

@@ -36,15 +36,18 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
 class _Window:
-    """A source with the bytes of an item. `edges` is all of them, if the item is small."""
+    """A source with the bytes of an item. Parsing seldom needs more than its `edges`."""
 
     def __init__(self, item: Blob, edges: bytes = b"") -> None:
         self._item, self._edges, self.size = item, edges, item.size
 
     def read_into(self, offset: int, into: memoryview) -> int:
         size = min(len(into), self.size - offset)
-        if len(self._edges) == self.size:
+        left_out = self.size - len(self._edges)
+        if self._edges and (not left_out or offset + size <= _EDGE):
             into[:size] = self._edges[offset : offset + size]
+        elif self._edges and offset >= self.size - _EDGE:
+            into[:size] = self._edges[offset - left_out :][:size]
         else:
             address = ctypes.addressof(ctypes.c_char.from_buffer(into))
             blobs.fetch([Range(self._item, offset, size, address)], True, None)

@@ -19,6 +19,7 @@ from .tiling import Box, Tiling
 
 THROUGH_DCP = "load it with torch.distributed.checkpoint, and pass that state to portackpt.save"
 _DAMAGED = "use another checkpoint"
+_MOST_FIELDS, _TEXT = 32, frozenset({str})
 
 
 class SavedTensor(NamedTuple):
@@ -73,7 +74,10 @@ class Metadata:
         return zip(saved.pairs[::2], saved.pairs[1::2], strict=True)
 
     def _fields(self, obj: Any) -> dict[str, Any]:
-        return {name: value for name, value in self._pairs(obj.state) if type(name) is str}
+        pairs = obj.state.pairs
+        if len(pairs) > 2 * _MOST_FIELDS or not _TEXT.issuperset(map(type, names := pairs[::2])):
+            raise NotKnown
+        return dict(zip(names, pairs[1::2], strict=True))
 
     def _index(self, fields: dict[str, Any]) -> tuple[str, Point | None]:
         start = fields.get("offset")

@@ -21,6 +21,8 @@ _INNER_MODULE = re.compile(
     r"(?<=^torch\.nn)\.modules\.\w+$|(?<=^torch\.optim)\.\w+$|\.grad_scaler$"
 )
 _Base: Any = pickle._Unpickler
+_Stop: Any = vars(pickle)["_Stop"]
+_FRAME_SIZE = 8
 
 
 class Name:
@@ -81,6 +83,30 @@ class Unpickler(_Base):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None) -> None:
         super().__init__(file)
         self._load_persistent = persistent_load
+
+    def load(self) -> Any:
+        """A faster loop: the commonest steps are inline, and frames, a mere hint, are passed by."""
+        read = self.read = self._file_read
+        self.readline = self._file_readline
+        self.metastack, self.stack, self.proto = [], [], 0
+        self.append = self.stack.append
+        dispatch, memo = self.dispatch, self.memo
+        try:
+            while code := read(1):
+                if code == pickle.MEMOIZE:
+                    memo[len(memo)] = self.stack[-1]
+                elif code == pickle.BINGET:
+                    self.append(memo[read(1)[0]])
+                elif code == pickle.LONG_BINGET:
+                    self.append(memo[int.from_bytes(read(4), "little")])
+                else:
+                    dispatch[code[0]](self)
+        except _Stop as stop:
+            return stop.value
+        raise EOFError
+
+    def load_frame(self) -> None:
+        self.read(_FRAME_SIZE)
 
     def persistent_load(self, saved: Any) -> Any:
         if self._load_persistent is None:
