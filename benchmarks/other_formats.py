@@ -91,7 +91,9 @@ def time_dcp(arguments):
     print("| Tensors | Saved by | Call | portackpt, ms | dcp.load, ms | Times as fast |")
     print("|---|---|---|---|---|---|")
     for size in arguments.sizes:
-        tensors = workloads.large() if size == "large" else dict([*workloads.small().items()][:5000])
+        tensors = (
+            workloads.large() if size == "large" else dict([*workloads.small().items()][:5000])
+        )
         for ranks in arguments.ranks:
             cuts = {key: rows_of(each, ranks) for key, each in tensors.items() if ranks > 1}
             with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
@@ -108,7 +110,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".")
     parser.add_argument("--only", choices=["files", "dcp"])
-    parser.add_argument("--sizes", nargs="+", choices=["large", "small"], default=["large", "small"])
+    parser.add_argument(
+        "--sizes", nargs="+", choices=["large", "small"], default=["large", "small"]
+    )
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 4], help="that saved with DCP")
     arguments = parser.parse_args()
     for name, work in {"files": time_files, "dcp": time_dcp}.items():

@@ -194,18 +194,20 @@ class Comparison:
     def _as_optimizer(
         self, entry: Entry, current: Mapping[Any, Any], path: str
     ) -> tuple[str, str] | None:
-        """What does not fit. The object hands this to torch, which goes by position."""
+        """What does not fit. torch goes by position, but for the names of `get_state_dict`."""
         self.has_optimizer = True
         stored, state = entry.link("param_groups"), entry.stored.get("state")
         if stored is None or not isinstance(current["param_groups"], list):
             return None
         groups = Entry(entry.file, stored.node, stored.path).links()
         lists = [group.link("params") for _, group in groups]
-        saved = [len(self._planner.read(each)) if each else 0 for each in lists]
-        own = [len(group.get("params", ())) for group in current["param_groups"]]
+        theirs = [self._planner.read(each) if each else () for each in lists]
+        ours = [group.get("params", ()) for group in current["param_groups"]]
+        saved, own = list(map(len, theirs)), list(map(len, ours))
         if saved != own:
             return f"for groups of {saved} parameters", f"for groups of {own}"
-        if state and state.children:
+        is_by_name = all(type(member) is str for group in theirs + ours for member in group)
+        if state and state.children and not is_by_name:
             self.by_position.append(path)
         return None
 

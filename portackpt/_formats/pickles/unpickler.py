@@ -88,7 +88,7 @@ class Unpickler(_Base):  # type: ignore[misc]
         """A faster loop: the commonest steps are inline, and frames, a mere hint, are passed by."""
         read = self.read = self._file_read
         self.readline = self._file_readline
-        self.metastack, self.stack, self.proto = [], [], 0
+        self.metastack, self.stack, self.proto = list[Any](), list[Any](), 0
         self.append = self.stack.append
         dispatch, memo = self.dispatch, self.memo
         try:

@@ -2,46 +2,59 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from ..._errors import EDITED_DATA, CorruptError
-from ..._file import pools
+from ..._file import pools, streaming
 from ..._file.file import File
-from ..._file.node import OF_THE_FILE, Node
+from ..._file.node import OF_THE_FILE, Node, datasets_under
 from ..._file.notes import Notes
-from ..._file.streaming import PieceReader
-from ..._file.writer import Bytes, Streamed, core_writer
+from ..._file.writer import Bytes, core_writer
 from ..._printable import listed
 from ..._storage.progress import Progress, tracking
-
-_SMALLEST_BATCH = 8 << 20
 
 
 def write(file: File, top: Node, destination: str, progress: Progress, label: str) -> None:
     """Another thread reads the next batch while this one writes."""
+    file.require(node for node in datasets_under(file.root) if node.data is None)
     with core_writer(destination, True) as writer, ThreadPoolExecutor(1) as pool:
-        awaited = writer.add(_copy_of(file, top), True)
-        pieces = (piece for node in awaited for piece in node.data.pieces())
+        awaited = [copy.data for copy in writer.add(_copy_of(top), True)]
+        batches = _batches(file, awaited)
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
-            coming = pools.begin(pool, _next_batch, pieces)
-            while batch := coming():
-                coming = pools.begin(pool, _next_batch, pieces)
-                writer.write([(piece.ctypes.data, piece.size) for piece in batch], advance)
+            coming = pools.begin(pool, next, batches, None)
+            while (batch := coming()) is not None:
+                coming = pools.begin(pool, next, batches, None)
+                writer.write([(batch.ctypes.data, batch.size)], advance)
 
 
-def _next_batch(pieces: Iterator[Bytes]) -> list[Bytes]:
-    batch, size = [], 0
-    while size < _SMALLEST_BATCH and (piece := next(pieces, None)) is not None:
-        batch.append(piece)
-        size += piece.size
-    return batch
+def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:
+    """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests."""
+    pieces: list[tuple[int | None, int, int, int]] = []
+    used, most = 0, streaming.PIECE_SIZE
+
+    def read() -> Bytes:
+        room = np.empty(used, np.uint8)
+        address = room.ctypes.data
+        file.read_into([(key, start, size, address + at) for key, start, size, at in pieces])
+        return room
+
+    for node in nodes:
+        for start in range(0, node.nbytes, most):
+            size = min(most, node.nbytes - start)
+            if used + size > most:
+                yield read()
+                pieces, used = [], 0
+            pieces.append((node.id, start, size, used))
+            used += size
+    if pieces:
+        yield read()
 
 
-def _copy_of(file: File, top: Node) -> Node:
-    """The same tree, of nodes that a writer can number."""
-    reader = PieceReader(file)
+def _copy_of(top: Node) -> Node:
+    """The same tree, of nodes that a writer can number. Unless inline, `data` is the original."""
     copies: dict[Node, Node] = {}
 
     def copy(node: Node) -> Node:
@@ -50,9 +63,7 @@ def _copy_of(file: File, top: Node) -> Node:
                 below = {name: copy(child) for name, child in node.children.items()}
                 copies[node] = Node(node.attrs, below)
             else:
-                data = node.data
-                if data is None:
-                    data = Streamed(functools.partial(reader.pieces, node))
+                data = node if node.data is None else node.data
                 copies[node] = Node(node.attrs, None, node.dtype, node.shape, node.nbytes, data)
         return copies[node]
 

@@ -19,7 +19,7 @@ from support.sharding import grid, save_stock
 from support.trees import assert_same
 from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import portackpt
 from portackpt.__main__ import main
@@ -212,6 +212,27 @@ def test_a_model_and_a_fresh_optimizer_train_on_exactly(flat, through):
     for tree in (old, new):
         step = tree["scheduler"].step
         training.train(tree["model"], tree["optimizer"], after_step=lambda _, step=step: step())
+    training.assert_same_training(new, old)
+
+
+class App:
+    """As in the tutorial of torch.distributed.checkpoint."""
+
+    def __init__(self, tree):
+        self.model, self.optimizer = tree.values()
+
+    def state_dict(self):
+        return dict(zip(("model", "optim"), get_state_dict(*vars(self).values()), strict=True))
+
+    def load_state_dict(self, state):
+        parts = {"model_state_dict": state["model"], "optim_state_dict": state["optim"]}
+        set_state_dict(self.model, self.optimizer, **parts)
+
+
+def test_a_stateful_object_takes_its_optimizer_by_name_without_a_warning():
+    old, new = training.trained(), training.fresh()
+    dcp.save({"app": App(old)}, checkpoint_id="run")
+    portackpt.restore({"app": App(new)}, "run")
     training.assert_same_training(new, old)
 
 
