@@ -22,9 +22,9 @@ def describe_node(node: Node | None) -> str:
     if node is None or not (node.is_tensor or node.type == "ndarray"):
         kind = node.type if node else "dict"
         return _NAMES.get(kind) or with_article(kind.replace("_", " "))
-    if node.type == "uninitialized":
+    if node.type == "uninitialized" and not node.is_meta:
         return "uninitialised"
-    prefix = "" if node.is_dense else f"{node.type} "
+    prefix = "" if node.is_dense else "meta " if node.is_meta else f"{node.type} "
     prefix += f"{node.attrs['key_impl']} keys in " if "key_impl" in node.attrs else ""
     return prefix + dtypes.describe(node.attrs.get("dtype", node.dtype), node.tensor_shape)
 

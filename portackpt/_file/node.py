@@ -27,6 +27,9 @@ MEMBER_LISTS = (".parameters", ".buffers", ".modules")
 # An attribute of the `none` that stands for a secret.
 WITHHELD = "withheld"
 
+# An attribute of a module's entry in `_metadata`: the state dict was made of a pickled module.
+WHOLE_MODULE = "whole_module"
+
 # Attributes of the root that describe the file rather than the tree.
 WRITTEN_BY_CORE = frozenset({"format", "format_version", "portackpt_version"})
 REQUIRED_FEATURES = "required_features"
@@ -81,6 +84,16 @@ class Node:
     @property
     def is_dense(self) -> bool:
         return self.children is None and "type" not in self.attrs
+
+    @property
+    def is_dense_array(self) -> bool:
+        """A dense tensor or a NumPy array. Either can fill the other."""
+        return self.children is None and self.attrs.get("type", "ndarray") == "ndarray"
+
+    @property
+    def is_meta(self) -> bool:
+        """A tensor that was on the meta device, and so has a shape but no values."""
+        return self.type == "uninitialized" and "shape" in self.attrs
 
     @property
     def is_tensor(self) -> bool:

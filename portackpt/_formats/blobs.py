@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import io
 import itertools
+import math
 import threading
 import zipfile
 from collections import defaultdict, deque
@@ -16,10 +17,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from .. import _core
-from .._errors import CorruptError, Error
+from .._errors import CorruptError, Error, LimitError, UnsupportedError
 from .._file import pools, streaming
 from .._storage import archives, streams
 from .._storage.progress import Advance
+from . import signatures
+
+# Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
+FREE_PARSED, PARSED_FOR_A_BYTE = 1 << 18, 32
 
 _BUFFER = 128 << 10
 _SUMMED_AT_ONCE = 4 << 20
@@ -47,9 +52,17 @@ def cut_short(what: str) -> CorruptError:
     )
 
 
+def several_files(second: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"it holds several files, one after another, and one starts at byte {second}",
+        "if it is a .distcp file, name its folder; or else split it there, and open each part",
+    )
+
+
 class _Stream(io.RawIOBase):
     def __init__(self, ranges: _core.Ranges) -> None:
         self._ranges, self._position = ranges, 0
+        self.allowance = math.inf  # how many more bytes may be read
 
     def readable(self) -> bool:
         return True
@@ -63,6 +76,11 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = max(0, min(len(buffer), self._ranges.size - self._position))
+        self.allowance -= size
+        if self.allowance < 0:
+            raise LimitError(
+                "it expands to far more than it holds", "if that is meant, unpack it first"
+            )
         if size:
             address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             self._ranges.read([(self._position, size, address)], True, None)
@@ -78,19 +96,60 @@ class _Buffered(io.BufferedReader):
 
 
 class Part:
-    """One of the files that are read together."""
+    """One of the files that are read together.
+
+    One that was unpacked from another has that file's size as `packed_size`, which sets its limits.
+    """
 
     is_remote = False  # it is known to be at a URL that takes several requests at once
+    _packed_size = 0
 
-    def __init__(self, source: bytes | streams.Source, name: str = "", location: str = "") -> None:
+    def __init__(
+        self,
+        source: bytes | streams.Source,
+        name: str = "",
+        location: str = "",
+        *,
+        packed_size: int = 0,
+    ) -> None:
         self.name, self.location = name, location  # of a shard, or a file in a folder
         self.ranges = _core.Ranges(source)
         self.size = self.ranges.size
         self.is_sequential = streams.is_sequential(source)
-        self.stream: IO[bytes] = _Buffered(_Stream(self.ranges), _BUFFER)
+        self._packed_size = packed_size
+        self._raw = _Stream(self.ranges)
+        buffer = io.DEFAULT_BUFFER_SIZE if packed_size else _BUFFER
+        self.stream: IO[bytes] = _Buffered(self._raw, buffer)
         self.members: dict[str, Blob] = {}  # if it is a zip archive
         self._lock = threading.Lock()
         self._inflating: tuple[Blob, IO[bytes], int] | None = None
+
+    @property
+    def was_packed(self) -> bool:
+        return bool(self._packed_size)
+
+    @property
+    def packed_size(self) -> int:
+        return self._packed_size or self.size
+
+    def close(self) -> None:
+        """Its members and a pickle's calls are in cycles, which would keep the file open."""
+        vars(self).clear()
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Limits how much of an unpacked file may be read through `stream`."""
+        if self.size > (limit := FREE_PARSED + PARSED_FOR_A_BYTE * self.packed_size):
+            self._raw.allowance = limit
+        yield
+        self._raw.allowance = math.inf
+
+    def refuse_another_at(self, end: int) -> None:
+        """A program can save several times to one open file, and its library reads only one."""
+        if end < self.size:
+            [rest] = self.read_at([end], min(self.size - end, signatures.HEAD_SIZE))
+            if signatures.of(rest):
+                raise several_files(end)
 
     def head(self, size: int) -> bytes:
         """Its first bytes. The stream is left at the start."""
@@ -107,10 +166,16 @@ class Part:
         return [row.tobytes() for row in room]
 
     def unzip(self) -> None:
+        if self.members:
+            return
         with archives.reading():
             self._archive = zipfile.ZipFile(self.stream)
             archives.check_directory(self._archive, self.size)
-        members = self._archive.infolist()
+            start, end = archives.extent(self._archive, self.stream)
+        if start:
+            raise several_files(start)
+        self.refuse_another_at(end)
+        members = [each for each in self._archive.infolist() if archives.is_content(each)]
         has_sums = any(member.CRC for member in members)  # torch can be told not to compute them
         for member in members:
             crc = member.CRC if has_sums else None

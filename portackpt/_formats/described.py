@@ -103,7 +103,7 @@ class Group:
 
 @dataclasses.dataclass(eq=False)
 class Composite:
-    """The values of a sparse, quantized or uninitialised tensor."""
+    """The values of a sparse, quantized, uninitialised or meta tensor."""
 
     attrs: dict[str, Any]
     parts: dict[str, Tensor]
@@ -118,6 +118,7 @@ class Tensor:
     class_name: str | None = None
     attributes: dict[Any, Any] = dataclasses.field(default_factory=dict)
     has_own_strides: bool = True  # or else those of its view are only how the file has it
+    family: dict[str, Any] = dataclasses.field(default_factory=dict)  # attributes, unless torch's
     # For its class's `__setstate__`. It has no bound yet, so the label of a key must leave it out.
     state: Any = dataclasses.field(default=None, compare=False)
 

@@ -85,7 +85,7 @@ class _Encoder(Encoder):
         return self.remember(tensor, node, path)
 
     def _values(self, tensor: Tensor, flags: dict[str, Any]) -> Node:
-        values, attrs = tensor.values, {"device": tensor.device, **flags}
+        values, attrs = tensor.values, {"device": tensor.device, **tensor.family, **flags}
         if values in self._tensors:
             return self._tensors[values]
         if isinstance(values, Composite):
@@ -149,7 +149,7 @@ def finish(nodes: list[Node]) -> None:
     """Holds them to the format's limits, and makes them as those of a file that is being read."""
     with contextlib.closing(_core.Writer(_Nowhere(), False, _core.BLOCK_SIZE)) as writer:
         awaited = writer.add(nodes[-1], False)
-    for node in awaited:
+    for node in (*awaited, *(node for node in nodes if node.children is None and not node.nbytes)):
         node.data = None if node.nbytes else b""
     for place, node in enumerate(nodes):
         node.id = place

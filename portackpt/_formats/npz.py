@@ -1,4 +1,4 @@
-"""NumPy's .npz. Arrays of numbers become tensors; others, such as those of text, stay arrays."""
+"""NumPy's .npz and .npy. Arrays of numbers become tensors; others, such as text, stay arrays."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ def read(part: Part, resolver: Resolver) -> Contents:
     return Contents(tree)
 
 
+def read_npy(part: Part, resolver: Resolver) -> Contents:
+    head = io.BytesIO(part.head(_LARGEST_HEADER))
+    return Contents(_array(Blob(part, 0, part.size), head, resolver))
+
+
 def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:
     # The third version is the second in UTF-8, which matters only to the names of fields.
     is_first = npy.read_magic(head) == (1, 0)
@@ -42,13 +47,20 @@ def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:
     try:
         shape, is_fortran, dtype = read_header(head)
     except MemoryError:  # how Python's parser says that a text is nested too deeply
-        raise cut_short(f"the header of {blob.name} is not valid") from None
+        raise cut_short(f"the header of {blob.name or 'the array'} is not valid") from None
     start, shape = head.tell(), sizes(shape)
     resolver.spend_parsing(blob, blob.size if dtype.hasobject else start)
     if dtype.hasobject:
-        return resolver.unpickle(io.BytesIO(blob.contents()[start:]))
-    if start + math.prod(shape) * dtype.itemsize != blob.size:
-        raise cut_short(f"the size of {blob.name} does not fit its shape")
+        (file := io.BytesIO(blob.contents())).seek(start)
+        found, end = resolver.unpickle(file), file.tell()
+    else:
+        end = start + math.prod(shape) * dtype.itemsize
+    if end != blob.size:
+        if isinstance(blob.home, Part) and not blob.member:
+            blob.home.refuse_another_at(end)
+        raise cut_short(f"the size of {blob.name or 'the array'} does not fit its shape")
+    if dtype.hasobject:
+        return found
     if dtype.name not in OWN_DTYPES:
         resolver.allow(start)
         return npy.read_array(io.BytesIO(blob.contents()), allow_pickle=False)

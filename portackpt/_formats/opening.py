@@ -8,7 +8,7 @@ from .._errors import FormatError, LimitError, naming
 from .._file import grammar
 from .._file.node import Node
 from .._storage import streams
-from . import encoding, indexes
+from . import encoding, indexes, unpacking
 from .blobs import Part
 from .described import Contents, View
 from .pickles.resolver import Resolver
@@ -29,6 +29,10 @@ class Opening:
         self._parser_of, self._growth = parser_of, _IN_PIECES if in_pieces else _IN_MEMORY
         self.resolver = Resolver()
         self.parts: list[Part] = []
+
+    def unpacked(self, part: Part) -> Part:
+        """The file that `part` is a compressed form of, or else `part` itself."""
+        return unpacking.unpacked(part, lambda total: self._check_growth(total, part.size))
 
     def file(self, part: Part, parser: Parser | None) -> FormatReader:
         return self._reader(self._parse(part, parser))
@@ -63,8 +67,9 @@ class Opening:
         self._check_growth(sum(blob.size for p in self.parts for blob in p.members.values()))
         return parser(part, self.resolver)
 
-    def _check_growth(self, total: int) -> None:
-        size, (factor, free, remedy) = sum(part.size for part in self.parts), self._growth
+    def _check_growth(self, total: int, size: int = 0) -> None:
+        size = size or sum(part.packed_size for part in self.parts)
+        factor, free, remedy = self._growth
         if total > factor * size + free:
             raise LimitError(
                 f"its {size:,} bytes expand to {total:,} bytes", f"if that is meant, {remedy}"

@@ -59,6 +59,10 @@ class FormatReader(Reader):
             if not view.is_verbatim or (view.blob.is_compressed and len(self._users[view.blob]) > 1)
         }
 
+    def __del__(self) -> None:
+        for part in self._parts:
+            part.close()
+
     def culprits(self, ids: Iterable[int]) -> str:
         names = dict.fromkeys(self._views[each].blob.name for each in ids)
         return f" in {listed(list(names), 5)}" if names else ""
@@ -78,7 +82,9 @@ class FormatReader(Reader):
             )
 
     def _without_sums(self) -> list[Part]:
-        return [p for p in self._parts if all(blob.crc is None for blob in p.members.values())]
+        """Unpacking has checked all of a file that was packed."""
+        sums = {p: [b.crc for b in p.members.values()] for p in self._parts if not p.was_packed}
+        return [part for part, found in sums.items() if not found or None in found]
 
     def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         verify, keep_cached, progress = options

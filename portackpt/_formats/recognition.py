@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
 from .._errors import UNSEALED, FormatError
@@ -20,10 +19,6 @@ from .._storage import origins, streams
 if TYPE_CHECKING:
     from .blobs import Part
     from .opening import Parser
-
-_HEAD_SIZE = 512
-# Before protocol 2 a pickle has no mark, so it is known by a first container or class.
-_PICKLE = rb"\x80|L%d|(\([dl]|c[\w.]+\n\w+\n)p\d+\n|([]}]|c[\w.]+\n\w+\n)q[\0\1]"
 
 
 def open_file(
@@ -108,14 +103,16 @@ def _other_library(
     """None if no library's format fits. A file that was found in a folder has a `name`."""
     import json
 
+    from . import signatures
     from .blobs import Part, malformed_as_damage
     from .opening import Opening
 
     part, opening = Part(source, name, f if isinstance(f, str) else ""), Opening(_parser, in_pieces)
     with malformed_as_damage(), collector_paused():
-        if parser := _parser(part):
-            return opening.file(part, parser)
-        head = part.head(_HEAD_SIZE)
+        with (part := opening.unpacked(part)).parsing():
+            if parser := _parser(part):
+                return opening.file(part, parser)
+        head = part.head(signatures.HEAD_SIZE)
         is_json = head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{")
         # By its name too, so that an index with a comment in front is refused as bad JSON.
         if is_json or streams.name_of(f).lower().endswith(".index.json"):
@@ -124,17 +121,21 @@ def _other_library(
 
 
 def _parser(part: Part) -> Parser | None:
-    """What reads a file of another library. A new format is one more case here."""
-    from . import npz, safetensors_files, torch_files
+    """What reads a file of another library. It refuses one that is known and has no reader."""
+    from . import npz, safetensors_files, signatures, torch_files
 
-    head = part.head(_HEAD_SIZE)
-    # First, since the length that it starts with can look like any of the others.
-    if head[4:9] == b"\0\0\0\0{":
-        return safetensors_files.read
-    if head.startswith(b"PK"):
+    parsers: dict[signatures.Signature | None, Parser | None] = {
+        signatures.SAFETENSORS: safetensors_files.read,
+        signatures.NPY: npz.read_npy,
+        signatures.PICKLE: torch_files.read_old,
+        signatures.TAR: torch_files.read_tar,
+        signatures.HDF5: None,  # the core has said what is wrong with it
+    }
+    signature = signatures.of(part.head(signatures.HEAD_SIZE))
+    if signature is signatures.ZIP:
         part.unzip()
         is_npz = all(name.endswith(npz.EXTENSION) for name in part.members)
         return npz.read if is_npz else torch_files.read
-    if re.match(_PICKLE % torch_files.MAGIC_NUMBER, head):
-        return torch_files.read_old
-    return torch_files.read_tar if head[257:262] == b"ustar" else None
+    if signature and signature not in parsers:
+        raise signature.refusal()
+    return parsers.get(signature)

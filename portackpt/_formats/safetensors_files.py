@@ -53,14 +53,16 @@ def read(part: Part, resolver: Resolver) -> Contents:
             raise cut_short("its tensors overlap, or leave a gap")
         start += size
     if start != part.size:
+        part.refuse_another_at(start)
         raise cut_short(f"it has {part.size:,} bytes, where its header needs {start:,}")
-    tree = {key: Tensor(view) for key, view in views.items()}
-    dropped = {key: tree[kept] for key, kept in ties(metadata).items() if kept in tree}
-    return Contents({**tree, **{k: t for k, t in dropped.items() if k not in tree}}, metadata)
+    return Contents({key: Tensor(view) for key, view in views.items()}, metadata)
 
 
 def ties(metadata: dict[str, str]) -> dict[str, str]:
-    """`save_model` drops all names of a tied tensor but one, and lists them in the metadata."""
+    """`save_model` drops all names of a tied tensor but one, and lists them in the metadata.
+
+    Any other metadata can look the same, so these never become tensors.
+    """
     return {dropped: kept for dropped, kept in metadata.items() if "." in dropped}
 
 

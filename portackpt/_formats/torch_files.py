@@ -10,16 +10,19 @@ import tarfile
 from typing import IO, Any
 
 from .._errors import FormatError, UnsupportedError
+from .._printable import listed
 from .._storage import archives
+from . import signatures
 from .blobs import Blob, Part, cut_short, heads
 from .described import Contents
 from .pickles import models, torch_values
 from .pickles.resolver import Resolver, handles
 from .pickles.unpickler import Call, Name, sizes
 
-MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
 _COUNT_SIZE = 8
+_SAMPLED = 4096  # bytes of each storage that show whether it is a hole
 # Under protocol 0, a persistent id is only the text that Python prints for it.
 _PRINTED = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '([\w:]+)', (\d+)(?:, None)?\)")
 # A pickle can name one id any number of times, so an id must be quick to go through.
@@ -48,16 +51,33 @@ def _key(key: Any) -> str:
     return key if type(key) is str and len(key) <= _LONGEST_ID else str(*sizes([key]))
 
 
+def _check_skipped_data(storages: list[Blob]) -> None:
+    """`skip_data` leaves holes with the checksum 0, which a program may have filled since."""
+    storages = [blob for blob in storages if blob.size]
+    if not storages or any(blob.crc != 0 for blob in storages):
+        return
+    if not any(any(head) for head in heads(storages, _SAMPLED)):
+        raise UnsupportedError(
+            "it was written under torch.serialization.skip_data, so its tensors have no values",
+            "save it again outside that context",
+        )
+    for blob in storages:
+        blob.crc, blob.is_sound = None, True
+
+
 def read(part: Part, resolver: Resolver) -> Contents:
     named = [(*name.partition("/")[::2], blob) for name, blob in part.members.items()]
     folders = [folder for folder, name, _ in named if name == archives.TORCH_PICKLE]
     if len(folders) != 1:
+        if known := signatures.of_archive(list(part.members)):
+            raise known.refusal()
         raise FormatError(
-            f"this zip archive, which starts with {next(iter(part.members))}, is neither a torch "
-            "file nor an .npz",
+            f"this zip archive of {listed(list(part.members), 5)} is neither a torch file nor an "
+            ".npz",
             "unpack it, and open the file in it that holds the weights",
         )
     members = {name: blob for folder, name, blob in named if folder == folders[0]}
+    _check_skipped_data([blob for name, blob in members.items() if name.startswith("data/")])
     is_swapped = "byteorder" in members and resolver.read(members["byteorder"]) == b"big"
 
     def storage(saved: Any) -> Any:
@@ -81,7 +101,11 @@ def read(part: Part, resolver: Resolver) -> Contents:
 
 
 def read_old(part: Part, resolver: Resolver) -> Contents:
-    return Contents(_read_pickles(part.stream, part.size, part, resolver))
+    tree = _read_pickles(part.stream, part.size, part, resolver)
+    part.refuse_another_at(end := part.stream.tell())
+    if end < part.size:
+        resolver.notes.add("left out, as it follows the pickle", f"byte {end} on")
+    return Contents(tree)
 
 
 @handles("torch.storage._load_from_bytes")
@@ -92,11 +116,9 @@ def _nested(resolver: Resolver, call: Call) -> Any:
 
 
 def _read_pickles(file: IO[bytes], size: int, home: Any, resolver: Resolver) -> Any:
-    """The storages follow the pickles, each after the number of its elements."""
+    """The storages follow the pickles, each after its length. `file` is left after the last."""
     first = resolver.unpickle(file)
-    if type(first) is not int or first != MAGIC_NUMBER:
-        if file.tell() < size:
-            resolver.notes.add("left out, as it follows the first pickle", f"byte {file.tell()} on")
+    if type(first) is not int or first != _MAGIC_NUMBER:
         return first
     resolver.unpickle(file)  # the layout's version
     resolver.unpickle(file)  # the writer's byte order, though the data is always little-endian
@@ -126,6 +148,7 @@ def _read_pickles(file: IO[bytes], size: int, home: Any, resolver: Resolver) -> 
     counts = [int.from_bytes(raw, "little") for raw in heads(prefixes, _COUNT_SIZE)]
     if counts != [found[key][1] for key in keys]:
         raise cut_short("a storage does not have the size that its tensors need")
+    file.seek(at)
     return tree
 
 

@@ -19,6 +19,7 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")  # a mark, and the sizes of the name an
 _EXTRA_FIELD = struct.Struct("<2sH")
 _ZIP64_FIELD_SIZE = 20
 _DIRECTORY_ENTRY = b"PK\1\2"
+_END_MARK, _END_SIZE = b"PK\5\6", 22
 
 
 @contextlib.contextmanager
@@ -65,6 +66,22 @@ def check_directory(archive: zipfile.ZipFile, size: int) -> None:
                 f"{member.filename} is encrypted, or compressed otherwise than by deflate",
                 "unpack the archive and zip it again",
             )
+
+
+def extent(archive: zipfile.ZipFile, file: IO[bytes]) -> tuple[int, int]:
+    """Where the archive starts and ends. zipfile reads the last in a file, and ignores the rest."""
+    start = min((member.header_offset for member in archive.infolist()), default=archive.start_dir)
+    if start:
+        file.seek(max(0, start - (_END_SIZE + 0xFFFF)))
+        if _END_MARK not in file.read(start - file.tell()):
+            raise zipfile.BadZipFile(f"its first {start:,} bytes belong to no member")
+    tail = file.seek(max(archive.start_dir, file.seek(0, 2) - (_END_SIZE + 0x10000)))
+    return start, tail + file.read().rfind(_END_MARK) + _END_SIZE + len(archive.comment)
+
+
+def is_content(member: zipfile.ZipInfo) -> bool:
+    """Archivers also list folders, and macOS adds a member of its own for each file."""
+    return not member.filename.endswith("/") and not member.filename.startswith("__MACOSX/")
 
 
 def data_offset(member: zipfile.ZipInfo, header: bytes) -> int:

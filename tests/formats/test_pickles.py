@@ -272,5 +272,5 @@ def test_a_plain_pickle_is_known_in_every_protocol(tree, protocol):
     pathlib.Path("in.pkl").write_bytes(pickle.dumps(tree, protocol))
     assert_same(portackpt.load("in.pkl"), tree)
     assert portackpt.convert("in.pkl", "run.h5") == []
-    pathlib.Path("in.pkl").write_bytes(pickle.dumps(tree, protocol) * 2)
-    assert "follows the first pickle" in portackpt.convert("in.pkl", "run.h5")[0]
+    pathlib.Path("in.pkl").write_bytes(pickle.dumps(tree, protocol) + bytes(9))
+    assert "follows the pickle" in portackpt.convert("in.pkl", "run.h5")[0]

@@ -2,10 +2,12 @@
 
 import functools
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
+from support import subclasses
 from support.trees import assert_same, bits
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
@@ -120,3 +122,100 @@ def test_a_quantized_model_is_not_taken_for_an_empty_one():
     portackpt.convert("in.pt", "out.safetensors")
     weights = bits(model[0].weight().int_repr())
     assert weights in map(bits, portackpt.load("out.safetensors").values())
+
+
+def observed(eps):
+    return nn.Sequential(nn.Linear(2, 2), torch.ao.quantization.MinMaxObserver(eps=eps))
+
+
+@pytest.mark.parametrize("is_imported", [True, False])
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_a_pickled_observer_keeps_its_eps(wrap, is_imported, monkeypatch):
+    torch.save({"model": wrap(model := observed(0.25))}, "in.pt")
+    with monkeypatch.context() as patch:
+        if not is_imported:
+            patch.delitem(sys.modules, type(model[1]).__module__)
+        notes = portackpt.convert("in.pt", "run.h5")
+    assert any("versions are not kept" in note for note in notes) != is_imported
+    for path in "in.pt", "run.h5":
+        portackpt.restore({"model": (fresh := observed(0.5))}, path)
+        assert_same(fresh.state_dict(), model.state_dict())
+    assert_same(portackpt.load("in.pt")["model"], wrap(model).state_dict())
+
+
+def test_a_pickled_module_that_lacks_a_newer_buffer_is_brought_up_to_date():
+    del (old := nn.BatchNorm1d(2)).num_batches_tracked
+    old.running_mean += 1
+    torch.save(old, "in.pt")
+    portackpt.restore(fresh := nn.BatchNorm1d(2), "in.pt")
+    assert fresh.running_mean.tolist() == [1, 1]
+
+
+class Gauge(nn.Linear):
+    def __init__(self, peak=0.0):
+        super().__init__(2, 2)
+        self.peak = torch.tensor(peak)
+
+
+class Saving(Gauge):
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[f"{prefix}peak"] = self.peak
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.peak = state.pop(f"{prefix}peak", self.peak)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Extra(Gauge):
+    def get_extra_state(self):
+        return self.peak
+
+    def set_extra_state(self, state):
+        self.peak = state
+
+
+def add_highest(module, state, prefix, _):
+    state[f"{prefix}highest"] = module.peak.item()
+
+
+def take_highest(module, state, prefix, *_):
+    module.peak = torch.tensor(state.pop(f"{prefix}highest", 0.0))
+
+
+def hooked(peak=0.0):
+    (module := Gauge(peak)).register_state_dict_post_hook(add_highest)
+    module.register_load_state_dict_pre_hook(take_highest)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "key"), [(Saving, "peak"), (Extra, "_extra_state"), (hooked, "highest")]
+)
+def test_a_pickled_module_that_adds_to_its_state_dict_is_refused_with_the_remedy(make, key):
+    torch.save(model := nn.Sequential(make(3.0)), "in.pt")
+    fresh = nn.Sequential(make())
+    with pytest.raises(portackpt.MismatchError, match=rf"0/{key} is missing.*torch\.load"):
+        portackpt.restore(fresh, "in.pt")
+    assert bits(fresh[0].weight) != bits(model[0].weight)
+    portackpt.restore(fresh, "in.pt", exclude=f"0/{key}")
+    assert bits(fresh[0].weight) == bits(model[0].weight)
+    portackpt.save(torch.load("in.pt", weights_only=False), "run.h5")
+    portackpt.restore(fresh, "run.h5")
+    assert fresh[0].peak == 3
+
+
+@pytest.mark.parametrize("shift", [0.0, 1.0])
+@pytest.mark.parametrize("form", [lambda model: model, nn.Module.state_dict])
+def test_a_tensor_that_is_made_of_others_is_restored_and_rebuilt(form, shift):
+    torch.save(form(model := subclasses.model(0, nested=True)), "in.pt")
+    expected = bits(subclasses.values_of(model[0].weight))
+    portackpt.convert("in.pt", "run.h5")
+    for path in "in.pt", "run.h5":
+        portackpt.restore(fresh := subclasses.model(1, nested=True, shift=shift), path)
+        assert bits(subclasses.values_of(fresh[0].weight)) == expected
+        found = portackpt.load(path, trusted=[subclasses.Scaled, subclasses.Layout])["0.weight"]
+        assert bits(subclasses.values_of(found)) == expected
+        assert not isinstance(found, nn.Parameter)
+    with pytest.raises(portackpt.UntrustedError, match="Scaled"):
+        portackpt.load("in.pt")

@@ -1,5 +1,6 @@
 """Files in other formats that a stranger could send. The tests and a benchmark share them."""
 
+import gzip
 import io
 import itertools
 import json
@@ -125,6 +126,7 @@ _MODULES = (
     )
     * 60
 )
+_GZIPPED_ZEROS = gzip.compress(bytes(1 << 20))
 _LONG_LIST = b"](" + b"K\x01" * 10_000 + b"eq\x000"
 
 # Each makes a file that has to be refused.
@@ -164,6 +166,17 @@ BOMBS = {
     "a zip bomb of numbers": lambda: inflating("w.npy", npy((2**26,)), 2**28),
     "a zip bomb of opcodes": lambda: torch_file(
         b"(" + b"}" * 20_000_000 + b"l", b"", zipfile.ZIP_DEFLATED
+    ),
+    "a gzip bomb of numbers": lambda: gzip.compress(npy((2**26,))) + _GZIPPED_ZEROS * 256,
+    "a gzip bomb of opcodes": lambda: gzip.compress(b"\x80\4(" + b"}" * 2_000_000 + b"l."),
+    "a zip of a bomb of opcodes": lambda: zipped(
+        {"a.pt": torch_file(b"(" + b"}" * 20_000_000 + b"l")}, zipfile.ZIP_DEFLATED
+    ),
+    "a gzip bomb of JSON": lambda: gzip.compress(
+        safetensors_file(b'{"a":[' + b"[]," * 4_000_000 + b"0]}")
+    ),
+    "a bomb within a gzip file": lambda: gzip.compress(
+        torch_file(tensor(0, (2**27,), (0,)), bytes(2**23)), 1
     ),
     "overlapping members": overlapping,
     "many small bombs of opcodes": lambda: many_inflating(

@@ -51,12 +51,26 @@ def _differences(entry: Entry, own: Node, path: str) -> Iterator[tuple[str, Any,
         return
     entry = entry.referent()
     saved = entry.stored
+    if arguments := _arguments_for(entry, own):
+        for argument, (name, child) in zip(arguments, own.items(), strict=True):
+            yield from _differences(argument, child, paths.join(path, name))
+        return
     if _form(saved) != _form(own) or (own.children is None and entry.file.raw(saved) != _raw(own)):
         yield path, _shown(saved), _shown(own)
         return
     for name, child in (own.children or {}).items():
         below: Any = entry.link(name)
         yield from _differences(below, child, paths.join(path, name))
+
+
+def _arguments_for(entry: Entry, own: Node) -> list[Entry]:
+    """A pickle has an enum's member or a named tuple as a call of its class, with its items."""
+    function, arguments = entry.link("function"), entry.link("args")
+    if entry.type != "call" or own.type not in ("enum", "tuple") or not (function and arguments):
+        return []
+    found = [each for _, each in arguments.referent().links()]
+    is_its_class = _shown(function.stored) == own.attrs.get("class")
+    return found if is_its_class and len(found) == len(list(own.items())) else []
 
 
 def _form(node: Node) -> tuple[Any, ...]:

@@ -88,6 +88,11 @@ def _split_quantized(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
 
 def join(attrs: dict[str, Any], components: Components, device: str | torch.device) -> torch.Tensor:
     """Raises what torch raises if the components do not make a valid tensor."""
+    if attrs["type"] == "uninitialized" and "shape" in attrs:
+        steps, dtype = attrs.get("strides") or c_strides(attrs["shape"]), attrs["dtype"]
+        return torch.empty_strided(
+            attrs["shape"], steps, dtype=dtypes.to_torch(dtype), device="meta"
+        )
     if attrs["type"] == "uninitialized":
         cls: Any = nn.UninitializedParameter if attrs.get("parameter") else nn.UninitializedBuffer
         grad = bool(attrs.get("requires_grad"))

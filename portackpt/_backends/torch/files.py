@@ -38,7 +38,9 @@ class MetaTree:
         survey.add(top)
         decoder.check()
         # torch needs the values of a sparse or quantized tensor to make it, and so of a generator.
-        composites = [node for node in survey.groups if node.type in TENSOR_GROUPS]
+        composites = [
+            node for node in survey.groups if node.type in TENSOR_GROUPS and not node.is_meta
+        ]
         needed = {part for node in composites for _, part in node.items()}
         tensors = [node for node in survey.arrays if node.is_dense]
         needed.update(node for node, role in survey.roles.items() if role is Role.HOST)
@@ -96,6 +98,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_quantized:
+            if obj.is_meta and torch_private.storage_identity(obj) not in self._tree.tensors_on:
+                return NotImplemented  # it was a meta tensor when it was saved
             storage = self._storage(obj.untyped_storage(), obj.dtype, is_quantized=False)
             return torch_private.reduce_tensor(obj, storage, is_typed=storage.dtype == obj.dtype)
         if isinstance(obj, RNG):  # or the file could be read only where portackpt is installed

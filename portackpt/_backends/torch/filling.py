@@ -23,7 +23,6 @@ from ..._file.entry import Entry
 from ..._file.node import CONTEXT, Node
 from ..._file.strides import c_strides, overlapping_runs, span
 from ..._report import Difference
-from ..python import context
 from ..state_dicts import Models
 from . import copies, dtensors, dtypes, identity, layout, subclasses, torch_private
 from .identity import PLAIN_CLASSES
@@ -67,17 +66,20 @@ def fits(node: Node, tensor: torch.Tensor, *, any_shape: bool = False) -> bool:
     if type(tensor) not in PLAIN_CLASSES and torch_private.is_sharded(tensor):
         if not torch_private.is_dtensor(tensor.__class__):
             return True  # `check_target` refuses it
-        if not node.is_dense or node.shape != tensor.shape:
+        if not node.is_dense_array or node.shape != tensor.shape:
             return False
     elif node.type in ("tensor_subclass", "registered"):
         return node.children is not None and subclasses.fits(node, tensor, fits)
-    if not node.is_tensor or node.dtype == "string" or tensor.is_nested:
+    has_values = (node.is_tensor or node.is_dense_array) and not node.is_meta
+    if not has_values or node.dtype == "string" or tensor.is_nested:
         return False
     saved, current = node.attrs.get("dtype", node.dtype), dtypes.name_of(tensor.dtype)
     if saved != current and not keeps_kind(saved, current):
         return False
     if nn.parameter.is_lazy(tensor) or node.type == "uninitialized":
-        return nn.parameter.is_lazy(tensor) and node.type in ("tensor", "uninitialized")
+        return nn.parameter.is_lazy(tensor) and (
+            node.is_dense_array or node.type == "uninitialized"
+        )
     if _is_resized(node, tensor) and not (any_shape and node.type != "quantized"):
         return False
     if subclasses.is_flattened(tensor) and not subclasses.takes_dense_values(tensor):
@@ -121,9 +123,10 @@ def plan(planner: Planner, fill: Fill) -> Fill:
     if tensor.is_leaf and saved != tensor.requires_grad and has_a_say:
         where = paths.join(fill.path, "requires_grad")
         planner.report(Difference(where, saved, tensor.requires_grad))
-    if not node.is_tensor:
+    if not (node.is_tensor or node.is_dense_array):
         return _plan_subclass(planner, fill)
-    if node.is_dense and (nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor) or fill.share):
+    is_direct = nn.parameter.is_lazy(tensor) or copies.is_ordinary(tensor) or fill.share
+    if node.is_dense_array and is_direct:
         dtypes.to_torch(node.dtype)  # raises if this torch lacks it
         return fill
     # Load code can copy a sparse tensor only into one with as many entries.
@@ -143,9 +146,7 @@ def _plan_subclass(planner: Planner, fill: Fill) -> Fill:
         for _, inner in subclasses.inner_pairs(entry.stored, tensor):
             check_target(inner, path)
         return fill
-    if entry.type != "registered" and not context.is_saved(
-        entry.link(CONTEXT), subclasses.flatten(tensor)[1]
-    ):
+    if entry.type != "registered" and not subclasses.has_saved_context(entry, tensor):
         is_member = id(tensor) in planner.shared(Models).subclass_members
         if not (is_member or isinstance(tensor, nn.Parameter)):
             problem = (
@@ -161,7 +162,8 @@ def _plan_subclass(planner: Planner, fill: Fill) -> Fill:
 def _assign_later(planner: Planner, fill: Fill) -> None:
     entry, node = fill.entry, fill.entry.stored
     values = {0: Entry(entry.file, node, entry.path)}
-    action, wants = _Copy(fill.array, node.is_tensor), on_the_cpu(node, fill.leaf)
+    action = _Copy(fill.array, node.is_tensor or node.is_dense_array)
+    wants = {node: Want(CPU, fill.leaf)} if node.is_dense_array else on_the_cpu(node, fill.leaf)
     planner.add(Load(fill.path, LoadPhase.MODULES, action, values, wants))
 
 
@@ -192,7 +194,7 @@ def _assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def resize(node: Node, tensor: Any) -> None:
-    if not node.is_dense:
+    if not node.is_dense_array:
         return
     if nn.parameter.is_lazy(tensor):
         tensor.materialize(node.shape)
@@ -229,7 +231,7 @@ def without_conflicts(planner: Planner, fills: list[Fill]) -> list[Fill]:
     indices = list(places)
     for run in overlapping_runs(list(places.values())):
         distinct = firsts(sorted(indices[position] for position in run), layout.view_key)
-        dense = (index for index in distinct if fills[index].entry.stored.is_dense)
+        dense = (index for index in distinct if fills[index].entry.stored.is_dense_array)
         distinct = sorted(dense, key=places.__getitem__)
         overlapping = [(fills[index], places[index][1]) for index in distinct]
         if overlapping[1:] and not _overlap_as_saved(overlapping):
@@ -245,7 +247,7 @@ def _place(planner: Planner, fill: Fill) -> tuple[int, int, int] | None:
         return 0, address, address + node.nbytes
     if not (_has_memory(tensor) and tensor.numel()) or _is_resized(node, tensor):
         return None
-    if node.is_dense:
+    if node.is_dense_array:
         _check_expanded(planner, fill)
     return layout.place_of(tensor)
 

@@ -15,7 +15,8 @@ from ..._engine.encode import Encoder
 from ..._engine.kind import Kind, Parts, Role, Value
 from ..._engine.plan import Fill
 from ..._file import names, paths
-from ..._file.node import CONTEXT, Node
+from ..._file.entry import Entry
+from ..._file.node import ATTRIBUTES, CONTEXT, Node
 from ..._file.strides import c_strides
 from ..python import context, objects
 from . import dtypes, identity, layout, torch_private
@@ -89,18 +90,34 @@ class Subclass(Value, HasPlainForm):
                 raise TypeError("it can only be made of torch's tensors")
             shape = attrs["shape"]
             strides = attrs.get("strides") or c_strides(shape)
-            rest = parts.extras["context"]
-            made = cls.__tensor_unflatten__(parts.items, rest, torch.Size(shape), strides)
+            if "attributes" in parts.extras:
+                made = _unpickled(cls, attrs, strides, parts)
+            else:
+                rest = parts.extras["context"]
+                made = cls.__tensor_unflatten__(parts.items, rest, torch.Size(shape), strides)
         if attrs.get("parameter") and not isinstance(made, nn.Parameter):
             return nn.Parameter(made, bool(attrs.get("requires_grad")))
         return made.requires_grad_() if attrs.get("requires_grad") else made
+
+
+def _unpickled(cls: Any, attrs: dict[str, Any], strides: Any, parts: Parts) -> Any:
+    """A pickle has its attributes in place of its context."""
+    if not torch_private.intercepts_operations(cls):
+        raise TypeError("its class has values of its own")
+    device = next((each.device for each in parts.items.values()), "cpu")
+    dtype = dtypes.to_torch(attrs["dtype"])
+    made = torch_private.without_memory(cls, attrs["shape"], dtype, strides, device)
+    identity.set_state(made, Parts({**parts.items, **parts.extras["attributes"]}, {}))
+    if is_flattened(made) and not all(map(torch.is_tensor, flatten(made)[0].values())):
+        raise TypeError("it lacks a tensor that its class is made of")
+    return made
 
 
 class _AsData(Kind):
     name = "data"
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        return {**parts.items, CONTEXT: parts.extras.get("context")}
+        return {**parts.items, CONTEXT: parts.extras.get("context", parts.extras.get("attributes"))}
 
 
 SUBCLASS, _AS_DATA = Subclass({}), _AsData()
@@ -166,8 +183,16 @@ def is_filled_directly(fill: Fill) -> bool:
     entry, tensor = fill.entry, fill.array
     if entry.type != SUBCLASS.name:
         return entry.stored.is_dense and not torch_private.intercepts_operations(type(tensor))
-    is_alike = context.is_saved(entry.link(CONTEXT), flatten(tensor)[1])
-    return is_alike and all(map(is_filled_directly, inner_fills(fill)))
+    return has_saved_context(entry, tensor) and all(map(is_filled_directly, inner_fills(fill)))
+
+
+def has_saved_context(entry: Entry, tensor: torch.Tensor) -> bool:
+    inner, rest = flatten(tensor)
+    if (pickled := entry.link(ATTRIBUTES)) is None:
+        return context.is_saved(entry.link(CONTEXT), rest)
+    own = objects.own_attributes(tensor)
+    others = own.keys() - inner.keys() - {torch_private.PARAMETER_MARK}
+    return context.is_saved(pickled, {name: own[name] for name in others})
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._engine import registry
+from ..._engine import refusals, registry
 from ..._engine.capabilities import HasSideAttributes, MayBeSharded, ReadsOtherTypes
 from ..._engine.decode import Decoder, Decodes
 from ..._engine.destinations import Moves
@@ -126,6 +126,8 @@ class Tensors(
         return node
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
+        if node.is_meta and survey.options.existing is not None:
+            raise refusals.cannot_load(path, "it was a meta tensor, so it has no values to restore")
         return Role.EXACT if node.type == "quantized" else Role.FREE
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
@@ -145,7 +147,7 @@ class Tensors(
                 raise malformed(entry.path, f"{attrs['class']} is not a tensor class")
             if torch_private.intercepts_operations(cls):
                 raise malformed(entry.path, f"a {attrs['class']} has no values of its own")
-        if node.type != "uninitialized":
+        if node.type != "uninitialized" or node.is_meta:
             data = identity.as_class(data, cls, bool(attrs.get("requires_grad")))
         decoder.made[record or node] = data
         if record is not None and record.children:

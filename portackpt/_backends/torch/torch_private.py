@@ -29,6 +29,7 @@ IncompatibleKeys: Any = _IncompatibleKeys
 # The public function spends as long again on finding out that it was given a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = torch._C._from_dlpack
 
+PARAMETER_MARK = "_is_param"  # it makes a subclass's instance count as a Parameter
 # For a tensor subclass that only intercepts operations.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
@@ -260,9 +261,17 @@ def as_class(cls: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) -
     return torch.Tensor._make_subclass(cls, data, requires_grad)
 
 
-def without_memory(cls: type[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A CPU tensor of class `cls` without memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+def without_memory(
+    cls: type[torch.Tensor],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    strides: tuple[int, ...] | None = None,
+    device: str | torch.device = "cpu",
+) -> Any:
+    """A tensor of class `cls` without memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, shape, strides, dtype=dtype, device=torch.device(device)
+    )
 
 
 def map_tensors(function: Callable[[Any], Any], cls: type, tree: Any) -> Any:

@@ -3,44 +3,71 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._errors import UnsupportedError
+from ..._file.node import WHOLE_MODULE
 from ..blobs import Blob
 from ..described import Group, Tensor
 from .python_values import modern
 from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
+from .torch_values import is_tensor
 from .unpickler import Call
 
 # A module's own tensors and its submodules, by name.
 Members = tuple[dict[str, Any], dict[str, Any]]
 
 _PACKED = "torch.ScriptObject"  # quantized weights, whose keys only their module's code knows
+_FLAGS = ("parameter", "requires_grad")  # which a state dict's tensors lack
 _CLASS = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]\n)?", re.M
 )
 
 
 def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Members]) -> Any:
-    state: dict[str, Tensor] = OrderedDict()
+    """Only the classes' code knows what else `state_dict()` has, so each module is marked."""
+    state: dict[str, Any] = OrderedDict()
+    metadata: dict[str, Group] = OrderedDict()
+    vars(state)["_metadata"] = metadata
 
     def add(module: Any, prefix: str) -> None:
         tensors, modules = members_of(module)
+        resolver.spend(1)
+        version = _version_of(modern(resolver, module).name)
+        metadata[prefix[:-1]] = Group({WHOLE_MODULE: 1}, {"version": version} if version else {})
         for name, member in (*tensors.items(), *modules.items()):
             resolver.spend(1 + (len(prefix) + len(name)) // 16)
             if member is not None and name in modules:
                 add(member, f"{prefix}{name}.")
             elif isinstance(tensor := resolver.value(member), Tensor):
                 state[prefix + name] = Tensor(tensor.values, tensor.device)
+            elif is_tensor(tensor):
+                attrs = {k: v for k, v in tensor.attrs.items() if k not in _FLAGS}
+                state[prefix + name] = Group(attrs, tensor.items, tensor.extras)
             elif member is not None:
                 state[prefix + name] = member
 
     add(top, "")
     resolver.notes.add("a model became its state dict")
+    if not all(each.items for each in metadata.values()):
+        resolver.notes.add("module versions are not kept, as only the modules' classes have them")
     return state
+
+
+def _version_of(class_name: str) -> int | None:
+    """A module's version is not pickled with it. Its class has that, if it is imported already.
+
+    No attribute is looked up in the usual way, since that may run code or import more.
+    """
+    module, _, name = class_name.rpartition(".")
+    cls = inspect.getattr_static(sys.modules.get(module), name, None)
+    version = inspect.getattr_static(cls, "_version", None)
+    return version if type(version) is int else None
 
 
 def _attributes(resolver: Resolver, obj: Any) -> dict[str, Any]:

@@ -70,7 +70,9 @@ def _reconstruct(resolver: Resolver, call: Call) -> Any:
     if getattr(call.args[0], "text", "") != "numpy.ndarray":
         raise NotKnown
     shape, dtype, is_fortran, data = resolver.of(call.state, tuple)[-4:]
-    return _array(resolver, dtype, shape, bool(is_fortran), data)
+    array = _array(resolver, dtype, shape, bool(is_fortran), data)
+    # As in NumPy, the values take this machine's byte order, unless they are records.
+    return array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
 
 
 @handles(*_in_core("numeric._frombuffer"))

@@ -40,7 +40,10 @@ _PATHS = {
 }
 _MAPPINGS = {"builtins.dict": dict, "collections.Counter": collections.Counter}
 _NAMESPACES = {"argparse.Namespace": "namespace", "types.SimpleNamespace": "simple_namespace"}
-_LIGHTNING_DICTS = (
+_LIBRARY_DICTS = (
+    "flax.core.frozen_dict.FrozenDict",
+    "haiku._src.data_structures.FlatMap",
+    "haiku._src.data_structures.FlatMapping",
     "lightning.fabric.utilities.data.AttributeDict",
     "lightning_fabric.utilities.data.AttributeDict",
     "lightning.pytorch.utilities.parsing.AttributeDict",
@@ -160,10 +163,13 @@ def _namespace(resolver: Resolver, call: Call) -> Any:
     return Group({"type": _NAMESPACES[call.name]}, resolver.attributes(call.state))
 
 
-@handles(*_LIGHTNING_DICTS)
-def _lightning_dict(resolver: Resolver, call: Call) -> Any:
+@handles(*_LIBRARY_DICTS)
+def _library_dict(resolver: Resolver, call: Call) -> Any:
+    if not (call.args or call.pairs) and call.state is not None:  # an older form, not its items
+        raise NotKnown
+    entries = _entries(resolver, call)
     resolver.notes.add("instances became plain dicts", call.name)
-    return resolver.entries(call)
+    return entries
 
 
 @handles("copyreg._reconstructor", "copyreg.__newobj__")

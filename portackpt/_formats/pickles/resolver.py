@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar
 from ..._errors import LimitError
 from ..._file.limits import KeyLimits
 from ..._file.notes import Notes
-from ..blobs import Blob
+from ..blobs import FREE_PARSED, PARSED_FOR_A_BYTE, Blob, Part
 from ..described import Group, Text
 from .unpickler import Call, Name, Unpickler
 
@@ -17,8 +17,6 @@ H = TypeVar("H", bound=Handler)
 
 _HANDLERS: dict[str, Handler] = {}
 _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
-# Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
-_FREE_PARSED, _PARSED_FOR_A_BYTE = 1 << 18, 32
 
 # In turn, each may claim a call that has no handler.
 OBJECT_RULES: list[Handler] = []
@@ -43,7 +41,7 @@ class Resolver:
     def __init__(self) -> None:
         self.notes = Notes()
         self._left = _FREE_STEPS
-        self._left_to_parse = _FREE_PARSED
+        self._left_to_parse = FREE_PARSED
         self._depth = 0
         self._key_limits = KeyLimits()
 
@@ -61,11 +59,13 @@ class Resolver:
     def spend_parsing(self, blob: Blob, nbytes: int) -> None:
         """Once for each member of an archive. What is free is shared by all of them."""
         stored = blob.member.compress_size if blob.member else blob.size
-        self._left_to_parse += _PARSED_FOR_A_BYTE * stored - nbytes
+        if isinstance(blob.home, Part):
+            stored = stored * blob.home.packed_size // blob.home.size
+        self._left_to_parse += PARSED_FOR_A_BYTE * stored - nbytes
         if self._left_to_parse < 0:
             raise LimitError(
-                f"the {stored:,} bytes of {blob.name} expand to {blob.size:,}",
-                "if that is meant, unpack the archive and zip it again without compression",
+                f"the {stored:,} bytes of {blob.name or 'its array'} expand to {blob.size:,}",
+                "if that is meant, unpack it, and zip an archive again without compression",
             )
 
     def read(self, blob: Blob) -> bytes:

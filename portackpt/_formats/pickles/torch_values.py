@@ -40,9 +40,12 @@ _SPARSE_PARTS = {
 }
 _CONSTANTS = {*DTYPES, *_HOLDERS, "per_channel_affine_float_qparams"}
 _CONSTANTS |= {f"per_{a}_{b}" for a in ("tensor", "channel") for b in ("affine", "symmetric")}
+_CONSTANTS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)}
+_CONSTANTS |= {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"}
 CONSTANTS.update({f"torch.{name}": Text("torch_constant", name) for name in _CONSTANTS})
 _PARAMETER = "torch.nn.parameter.Parameter"
 _LONGEST_DEVICE = 64
+SUBCLASS = "tensor_subclass"
 
 
 @dataclasses.dataclass(eq=False)
@@ -147,16 +150,50 @@ def _variable(resolver: Resolver, call: Call) -> Tensor:
 
 
 @handles(*(f"torch._tensor._rebuild_from_type{version}" for version in ("", "_v2")))
-def _with_class(resolver: Resolver, call: Call) -> Tensor:
+def _with_class(resolver: Resolver, call: Call) -> Tensor | Group:
     function, cls, args, state = call.args
     name = _constant(resolver, cls)
+    if _constant(resolver, function) == "torch._utils._rebuild_wrapper_subclass":
+        return _wrapper(resolver, name, args, resolver.attributes(state))
     made = _like(resolver, Call(function, args))
     made.is_parameter = name == _PARAMETER
     made.class_name = None if name in ("torch.Tensor", _PARAMETER) else name
     return _give_state(resolver, made, state)
 
 
-def _in_memory(values: Any, dtype: str) -> Tensor:
+def _outer(resolver: Resolver, dtype: Any, shape: Any, steps: Any) -> dict[str, Any]:
+    """The attributes of a tensor that has no storage."""
+    shape, steps = _shape(resolver, shape), _shape(resolver, steps)
+    attrs: dict[str, Any] = {"dtype": _constant(resolver, dtype), "shape": shape}
+    if attrs["dtype"] not in _CONSTANTS or len(steps) != len(shape):
+        raise NotKnown
+    return attrs if steps == strides.c_strides(shape) else {**attrs, "strides": steps}
+
+
+def _wrapper(resolver: Resolver, name: str, args: Any, own: dict[str, Any]) -> Group:
+    """A subclass such as torchao's, whose values are in the tensors among its attributes."""
+    _, dtype, shape, steps, _, _, device, requires_grad = resolver.of(args, tuple)
+    attrs = {"type": SUBCLASS, "class": name, **_outer(resolver, dtype, shape, steps)}
+    attrs["device"] = _device(device if type(device) is str else _constant(resolver, device))
+    flags = {"parameter": own.pop("_is_param", False), "requires_grad": requires_grad}
+    attrs.update({flag: 1 for flag, is_set in flags.items() if is_set})
+    inner = {key: each for key, each in own.items() if is_tensor(resolver.value(each))}
+    return Group(attrs, inner, {"attributes": {k: v for k, v in own.items() if k not in inner}})
+
+
+def is_tensor(value: Any) -> bool:
+    is_subclass = isinstance(value, Group) and value.attrs.get("type") == SUBCLASS
+    return is_subclass or isinstance(value, Tensor)
+
+
+@handles("torch._utils._rebuild_meta_tensor_no_storage")
+def _meta(resolver: Resolver, call: Call) -> Tensor:
+    *form, requires_grad = call.args
+    values = Composite({"type": "uninitialized", **_outer(resolver, *form)}, {})
+    return Tensor(values, "meta", requires_grad=bool(requires_grad))
+
+
+def in_memory(values: Any, dtype: str) -> Tensor:
     array = np.array(values, dtypes.to_numpy(dtype), order="C")
     return Tensor(View(Blob.of(array), array.dtype.name, array.shape))
 
@@ -172,7 +209,7 @@ def _from_device(resolver: Resolver, call: Call) -> Tensor:
     data = resolver.of(data, Tensor, np.ndarray)
     if isinstance(data, np.ndarray):
         resolver.spend(data.nbytes // 16)
-        data = _in_memory(data, _constant(resolver, dtype))
+        data = in_memory(data, _constant(resolver, dtype))
     return _like(resolver, data, device=_device(device), requires_grad=bool(requires_grad))
 
 
@@ -205,7 +242,7 @@ def _quantized(resolver: Resolver, call: Call) -> Tensor:
         found = resolver.of(obj, Tensor, list, int, float)
         if isinstance(found, list) and not all(type(each) in (int, float) for each in found):
             raise NotKnown
-        return found if isinstance(found, Tensor) else _in_memory(found, dtype)
+        return found if isinstance(found, Tensor) else in_memory(found, dtype)
 
     parts = {
         "values": base if "x" in base.element else dense(resolver, call.args),

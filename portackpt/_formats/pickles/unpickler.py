@@ -14,6 +14,7 @@ from typing import IO, Any, ClassVar
 
 from ..._core import MAX_RANK
 from ..._engine.trust import DEFAULT
+from ..signatures import JOBLIB
 
 _LONGEST_NAME = 1024
 # Where torch defines the classes that `save` and `trusted` know by their public names.
@@ -116,6 +117,10 @@ class Unpickler(_Base):  # type: ignore[misc]
     def find_class(self, module: str, name: str) -> Name:
         if len(module) + len(name) > _LONGEST_NAME:
             raise ValueError("a class's name is too long")
+        if module.endswith("joblib.numpy_pickle"):
+            raise JOBLIB.refusal()
+        if name.startswith("torch."):  # a memory format, found through any module that has torch
+            return Name(name)
         if (public := f"{_INNER_MODULE.sub('', module)}.{name}") in DEFAULT.homes:
             return Name(public)
         renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name  # since Python 2

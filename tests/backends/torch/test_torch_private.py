@@ -55,6 +55,7 @@ def test_no_other_module_touches_a_private_name_of_torch():
     for file in set(Path(portackpt.__file__).parent.rglob("*.py")) - {Path(private.__file__)}:
         # In a pickled module these are a file's fields, which no later torch can change.
         tables = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
+        tables.add("_version")  # it cannot import torch; the test of a pickled observer checks this
         fields = tables if file.match("_formats/pickles/models.py") else set()
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
@@ -229,6 +230,13 @@ def test_a_backend_written_in_python_is_recognised(accelerator):
     tensor = torch.ones(1, device=accelerator)
     assert private.is_device_backend(tensor) == (accelerator == "sim:0")
     assert private.can_assign(torch.ones(1), tensor.device) == (accelerator != "sim:0")
+
+
+def test_a_mark_makes_a_subclass_count_as_a_parameter():
+    tensor = private.without_memory(StandIn, (2, 3), torch.float32, (1, 2), "meta")
+    assert (tensor.stride(), tensor.is_meta) == ((1, 2), True)
+    setattr(tensor, private.PARAMETER_MARK, True)
+    assert isinstance(tensor, nn.Parameter)
 
 
 def test_a_stand_in_has_a_shape_and_intercepts_operations():

@@ -5,6 +5,7 @@ import functools
 import gc
 import linecache
 import sys
+import tempfile
 import traceback
 import types
 
@@ -50,6 +51,8 @@ class Watch:
         frame = sys._getframe(1)
         if event == "compile" and frame.f_back.f_code.co_name == "literal_eval":
             return  # NumPy parses an array's header, and runs none of it
+        if any(each.f_globals is vars(tempfile) for each, _ in traceback.walk_stack(frame)):
+            return  # a gzip file is inflated to a file without a name
         while frame and "importlib._bootstrap" not in frame.f_code.co_filename:
             frame = frame.f_back
         if frame is None:  # otherwise this is part of an import that was let through

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import datetime
+import gzip
 import io
 import json
 import pathlib
@@ -10,6 +11,7 @@ import pickle
 import pickletools
 import random
 import struct
+import sys
 import zipfile
 
 import numpy as np
@@ -18,7 +20,7 @@ import torch
 from torch import nn
 
 import portackpt
-from support import hostile
+from support import hostile, subclasses
 
 from . import checks
 from .campaign import Campaign
@@ -48,8 +50,21 @@ _NAMES = """
     torch.device torch.bfloat16 torch.QUInt4x2Storage torch.ComplexDoubleStorage
     torch.nn.parameter.Parameter torch.storage._load_from_bytes torch.nn.Linear
     torch._utils._rebuild_tensor_v3 torch._utils._rebuild_device_tensor_from_numpy
+    torch._utils._rebuild_wrapper_subclass torch._utils._rebuild_meta_tensor_no_storage
+    jax._src.array._reconstruct_array flax.core.frozen_dict.FrozenDict joblib.numpy_pickle.Wrapper
 """.split()  # noqa: SIM905
 _OPCODES = [bytes([code]) for code in b"()]}N2R0tbaselQ\x81\x85\x86\x8f\x90\x91"]
+
+
+class _AsJax:
+    """It pickles as JAX's arrays do. JAX itself does not survive the fuzzer's forks."""
+
+    def __reduce__(self):
+        return _reconstruct_array, (*np.ones(2, "f4").__reduce__(), {"weak_type": True})
+
+
+def _reconstruct_array():
+    """It is renamed in the pickle."""
 
 
 def model():
@@ -58,7 +73,8 @@ def model():
 
 def target():
     net = model()
-    return {"model": net, "optimizer": torch.optim.Adam(net.parameters())}
+    optimizer, wrapped = torch.optim.Adam(net.parameters()), subclasses.model(0, nested=True)
+    return {"model": net, "optimizer": optimizer, "wrapped": wrapped}
 
 
 def _trees():
@@ -79,6 +95,9 @@ def _trees():
         "tensor": torch.quantize_per_tensor(base, 0.1, 2, torch.qint8),
         "channel": torch.quantize_per_channel(base, base[0].abs(), base[0].long(), 1, torch.qint8),
     }
+    yield {"model": {key: each.numpy() for key, each in model().state_dict().items()}}
+    yield {"model": model().to("meta").state_dict(), "optimizer": base.t().to("meta")}
+    yield {"wrapped": subclasses.model(1, nested=True)}
     yield {
         "arrays": (np.ones((2, 2), order="F"), np.zeros(1, "i2,U2"), np.array([{}, 1], object)),
         np.int64(3): collections.defaultdict(list, a={1, 2}, b=collections.deque([b"x"])),
@@ -97,8 +116,16 @@ def samples():
         found += [_written(torch.save, tree, pickle_protocol=protocol) for protocol in (2, 5)]
         found.append(_written(torch.save, tree, _use_new_zipfile_serialization=False))
     arrays = {"a": np.ones((2, 3), ">f4", order="F"), "b": np.array(["x"]), "c": np.array([{}])}
+    with torch.serialization.skip_data():
+        found.append(_written(torch.save, model().state_dict()))
+    own_name = f"{__name__}\n".encode()
+    found.append(pickle.dumps([_AsJax()], 2).replace(own_name, b"jax._src.array\n"))
+    found += [_written(lambda file, array=array: np.save(file, array)) for array in arrays.values()]
     return [
         *found,
+        found[0] + found[2],
+        *(gzip.compress(each, mtime=0) for each in (found[0], found[2], found[-1])),
+        hostile.zipped({"model.pt": found[5]}, zipfile.ZIP_DEFLATED),
         hostile.first_torch_file().rstrip(b"\0") + bytes(512),
         pickle.dumps({"w": torch.ones(2), "n": np.arange(3)}, 5),
         _written(torch.jit.save, torch.jit.trace(model(), torch.ones(2, 2))),
@@ -161,6 +188,8 @@ def _edit_header(raw, draw):
 def _edit_member(raw, draw):
     """With a sound checksum, so that the edit reaches what parses it."""
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        if any(member.file_size and not member.CRC for member in archive.infolist()):
+            return _edit_bytes(raw, draw)  # it was written under skip_data
         members = {name: archive.read(name) for name in archive.namelist()}
     weights = [30 if name.endswith("data.pkl") else 1 for name in members]
     [name] = draw.choices(list(members), weights)
@@ -168,15 +197,26 @@ def _edit_member(raw, draw):
     return hostile.zipped(members, draw.choice([zipfile.ZIP_STORED] * 3 + [zipfile.ZIP_DEFLATED]))
 
 
+def _edit_gzipped(raw, draw):
+    return gzip.compress(edited(gzip.decompress(raw), draw), mtime=0)
+
+
+_EDITS = {
+    b"PK": _edit_member,
+    b"\x1f\x8b": _edit_gzipped,
+    **dict.fromkeys((b"\x80\2", b"\x80\5"), _edit_pickle),
+}
+
+
 def edited(raw, draw):
     if draw.random() < 0.15:
         return _edit_bytes(raw, draw)
-    edit = {b"PK": _edit_member, b"\x80\2": _edit_pickle, b"\x80\5": _edit_pickle}.get(raw[:2])
-    return (edit or (_edit_header if raw[8:9] == b"{" else _edit_bytes))(raw, draw)
+    return _EDITS.get(raw[:2], _edit_header if raw[8:9] == b"{" else _edit_bytes)(raw, draw)
 
 
 class FormatCampaign(Campaign):
     def prepare(self, packages):
+        sys.modules["jax"] = None  # so its arrays are read as if it were not installed
         self._corpus = samples()
         for raw in self._corpus:
             self._exercise(raw, random.Random(0))

@@ -100,11 +100,12 @@ def test_what_safetensors_cannot_hold_is_reported(monkeypatch):
     assert sorted(os.listdir()) == ["in.pt", "out.safetensors"]
 
 
-def test_the_ties_that_save_model_lists_are_kept_both_ways():
+def test_what_save_model_writes_goes_both_ways():
     safetensors.torch.save_model(model := tied(), "in.safetensors")
     convert("in.safetensors", "run.h5")
-    found = portackpt.load("run.h5")
-    assert found["0.weight"] is found["1.weight"]
+    assert portackpt.load("run.h5").keys() == safetensors.torch.load_file("in.safetensors").keys()
+    portackpt.restore(fresh := tied(), "run.h5")
+    assert_same(fresh.state_dict(), model.state_dict())
     assert convert("run.h5", "out.safetensors") == []
     safetensors.torch.load_model(fresh := tied(), "out.safetensors")
     assert_same(fresh.state_dict(), model.state_dict())

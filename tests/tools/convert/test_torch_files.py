@@ -145,6 +145,8 @@ def test_the_plain_values_of_real_checkpoints_convert(is_old):
         np.int64(3): 2**70,
     }
     torch_save(tree, "in.pt", is_old)
+    # NumPy unpickles it in this machine's byte order.
+    tree["big endian"] = torch.load("in.pt", weights_only=False)["big endian"]
     allowed = torch.serialization.get_safe_globals()
     assert convert("in.pt", "run.h5") == []
     assert set(torch.serialization.get_safe_globals()) == set(allowed)

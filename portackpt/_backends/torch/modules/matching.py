@@ -33,7 +33,7 @@ from ...._errors import UnsupportedError
 from ...._file import names, paths
 from ...._file.descriptions import describe_node
 from ...._file.entry import Entry
-from ...._file.node import INFO, OBJECT
+from ...._file.node import INFO, OBJECT, WHOLE_MODULE
 from ... import accelerate, transformers
 from ...python import policy
 from ...python.class_code import Attribute
@@ -46,6 +46,11 @@ from . import attributes, order, rehearsal, replication, structure
 from .load_code import EXTRA_STATE, LoadCode, RunLoadCode
 from .rehearsal import Outcome, Placeholder
 from .saved_keys import SavedKeys
+
+_THROUGH_TORCH = (
+    "a pickled module lacks what its state_dict() adds, so if you trust the file, pass "
+    "torch.load(f, weights_only=False) to portackpt.save"
+)
 
 
 def match(planner: Planner, kind: Kind, site: Site) -> None:
@@ -114,10 +119,19 @@ class _ModuleMatch:
         if is_state_dict and (outcome.missing or outcome.unexpected):
             self._planner.report(Advice(transformers.advice_on(self._site.obj)))
         metadata = self._metadata() if self._code.exists else {}
-        if self._code.exists and (outcome.missing or outcome.unexpected or outcome.misfits):
+        is_unfit = outcome.missing or outcome.unexpected or outcome.misfits
+        # In a rehearsal, a meta tensor would pass for one with values.
+        if (
+            self._code.exists
+            and is_unfit
+            and not any(e.stored.is_meta for e in self._saved.values())
+        ):
             state = {key: self._placeholder(key, entry) for key, entry in self._saved.items()}
             versions = {prefix[:-1]: dict(each) for prefix, each in metadata.items()}
             outcome = rehearsal.rehearse(self._site.obj, state, versions) or outcome
+        if lost := self._not_pickled():  # load code may do without them, and say nothing
+            outcome.missing = list(dict.fromkeys([*outcome.missing, *lost]))
+            self._planner.report(Advice(_THROUGH_TORCH))
         self._note_other_names()
         handed = self._adopt(outcome)
         if self._code.exists:
@@ -179,6 +193,23 @@ class _ModuleMatch:
                     Mismatch(self._path_of(key), saved, own, LoadCode.REMEDY, entry)
                 )
 
+    def _was_pickled_whole(self, prefix: str) -> bool:
+        entry = self._keys.groups.get(prefix)
+        return bool(entry and entry.metadata and WHOLE_MODULE in entry.metadata.attrs)
+
+    def _not_pickled(self) -> list[str]:
+        """The keys that `state_dict()` adds to a module of which the file has only the tensors."""
+        keys = [
+            key
+            for key in self._expected
+            if not (key in self._tensors or key in self._saved)
+            and self._was_pickled_whole(structure.split_key(key, self._mounts)[0])
+        ]
+        originals = Originals(list(self._tensors.values()) if keys else None)
+        tensors = (key for key in keys if isinstance(self._expected[key], torch.Tensor))
+        aliases = {key for key in tensors if originals.of(self._expected[key]) is not None}
+        return [key for key in keys if key not in aliases]
+
     def _note_other_names(self) -> None:
         """`state_dict()` may show a tensor under a key of its own; optimizer state follows that."""
         keys = [key for key in self._expected if key not in self._tensors and key in self._saved]
@@ -229,13 +260,25 @@ class _ModuleMatch:
                     as_dict(self._planner.read(Entry(entry.file, more, entry.path)), entry.path)
                 )
             metadata[prefix] = found
+        if whole := [prefix for prefix in self._mounts if self._was_pickled_whole(prefix)]:
+            # A pickle has no versions. Load code may bring a module that lacks a tensor up to date.
+            lacking = (key for key in self._tensors if key not in self._saved)
+            older = {structure.split_key(key, self._mounts)[0] for key in lacking}
+            own = structure.state_by_mount(self._site.obj)
+            metadata.update({prefix: {} if prefix in older else own[prefix][2] for prefix in whole})
         return metadata
+
+    def _wants_tensor(self, key: str) -> bool:
+        """Whether load code should get a tensor under this key, though the file has NumPy's."""
+        is_other = key in self._expected and not isinstance(self._expected[key], torch.Tensor)
+        return not (is_other or key.endswith(EXTRA_STATE))
 
     def _placeholder(self, key: str, entry: Entry) -> Any:
         node = entry.stored
-        saved, family = Entry(entry.file, node, entry.path), TENSOR if node.is_dense else None
+        is_dense = node.is_dense_array if self._wants_tensor(key) else node.is_dense
+        saved, family = Entry(entry.file, node, entry.path), TENSOR if is_dense else None
         read = functools.partial(self._planner.read, saved, family)
-        if node.is_dense and node.dtype != "string":
+        if is_dense and node.dtype != "string":
             return Placeholder.make(
                 key, node.shape, dtypes.to_torch(node.dtype), lambda: read().detach()
             )
@@ -349,7 +392,9 @@ class _ModuleMatch:
             if not key.endswith(EXTRA_STATE):
                 wants.update(filling.on_the_cpu(node, TENSOR))
                 own = self._expected.get(outcome_keys.get(key, key))
-                if node.is_dense and isinstance(own, torch.Tensor):
+                if node.is_dense_array and self._wants_tensor(key):
+                    wants[node] = Want(CPU, TENSOR)
+                if node.is_dense_array and isinstance(own, torch.Tensor):
                     share = TENSOR.share_like(own, node.shape, self._path_of(key))
                     like = Want(None, TENSOR, share=share, beside=own, path=self._path_of(key))
                     wants[node] = like if share else wants[node]._replace(beside=own)

@@ -1,0 +1,102 @@
+"""A file that is not read is named for what it is, and its way on works."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import hostile
+from support.processes import in_fresh_process
+from support.trees import assert_same
+
+import portackpt
+from portackpt.__main__ import main
+
+WEIGHT = np.arange(64, dtype="f4").reshape(2, 32)
+PICKLED = pickle.dumps({"w": WEIGHT})
+
+# The first bytes are those that each format's specification gives.
+UNREAD = {
+    "GGUF": b"GGUF\3\0\0\0" + bytes(16),
+    "MessagePack": b"\x81\xa6params\x80",
+    "ONNX": b"\x08\x08\x12\x07pytorch",
+    "TensorFlow Lite": b"\x1c\0\0\0TFL3",
+    "Parquet": b"PAR1\x15\4",
+    "Zstandard": b"\x28\xb5\x2f\xfd\4\x58",
+    "zlib stream": zlib.compress(PICKLED, 3),
+    "bunzip2": bz2.compress(PICKLED),
+    "xz -d": lzma.compress(PICKLED),
+    "GGUF model inside a gzip file": gzip.compress(b"GGUF\3\0\0\0"),
+    "gzip file inside a gzip file": gzip.compress(gzip.compress(PICKLED)),
+    "HDF5 file inside a zip archive": hostile.zipped({"a.h5": b"\x89HDF\r\n\x1a\n"}),
+    "unknown kind inside a gzip file": gzip.compress(b"step,loss"),
+    "Keras": hostile.zipped({"config.json": "{}", "model.weights.h5": ""}),
+    "archive of data, policy.pth": hostile.zipped({"data": "{}", "policy.pth": PICKLED}),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_a_file_is_named_wherever_it_is_met(name, capsys):
+    Path("hub").mkdir()
+    Path("hub/model.bin").write_bytes(UNREAD[name])
+    Path("hub/index.json").write_text('{"weight_map": {"w": "model.bin"}}')
+    for path in "hub/model.bin", "hub":
+        for read in portackpt.load, portackpt.verify, lambda f: portackpt.convert(f, "run.h5"):
+            with pytest.raises(portackpt.FormatError, match=rf"^{path}: .*{name}"):
+                read(path)
+    assert main(["inspect", "hub/index.json"]) == 2
+    assert re.search(r"model\.bin: this (is|zip)", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("text", ["x^2 + 1", "GET /model", "BZh is no archive"])
+def test_text_is_not_taken_for_a_format(text):
+    with pytest.raises(portackpt.FormatError, match="found text"):
+        portackpt.load(io.BytesIO(text.encode()))
+
+
+def follow_remedies(folder):
+    """For each file: its error, and what `load` gives after the call that the error spells out."""
+    import flax.serialization
+    import gguf
+    import joblib
+    import onnx
+
+    folder, found = Path(folder), {}
+    writer = gguf.GGUFWriter(folder / "GGUF", "llama")
+    writer.add_tensor("w", WEIGHT)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    graph = onnx.helper.make_graph([], "g", [], [], [onnx.numpy_helper.from_array(WEIGHT, "w")])
+    (folder / "ONNX").write_bytes(onnx.helper.make_model(graph).SerializeToString())
+    (folder / "Flax").write_bytes(flax.serialization.to_bytes({"w": WEIGHT}))
+    for compress in 0, 3, ("gzip", 3):
+        joblib.dump({"text": "x" * 999, "w": WEIGHT}, folder / f"joblib {compress}", compress)
+    (layer := torch.nn.Module()).register_buffer("w", torch.from_numpy(WEIGHT))
+    layer.forward = lambda x: x
+    with open(folder / "torch.export .pt2", "wb") as file:
+        torch.export.save(torch.export.export(layer, (torch.ones(1),)), file)
+    libraries = {"flax": flax, "gguf": gguf, "joblib": joblib, "onnx": onnx, "torch": torch}
+    for path in folder.iterdir():
+        with pytest.raises(portackpt.FormatError) as refusal:
+            portackpt.load(path)
+        call = re.search(r"pass (.*) to portackpt\.save", refusal.value.remedy)[1]
+        portackpt.save(eval(call, {**libraries, "numpy": np, "f": str(path)}), file := io.BytesIO())
+        file.seek(0)
+        found[path.name] = refusal.value.problem, portackpt.load(file, arrays="numpy")["w"]
+    return found
+
+
+@pytest.mark.slow
+def test_the_way_on_from_each_librarys_own_file_works(tmp_path):
+    found = in_fresh_process(follow_remedies, tmp_path)
+    assert len(found) == 7
+    for name, (problem, weight) in found.items():
+        assert name.split()[0] in problem
+        assert_same(weight, WEIGHT)
