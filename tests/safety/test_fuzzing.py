@@ -2,7 +2,7 @@ import sys
 
 import pytest
 from support import forging
-from support.fuzzing import campaign, formats, libraries, mutations, samples
+from support.fuzzing import campaign, dcp_folders, formats, libraries, mutations, samples
 from support.kinds import TYPES
 from support.processes import in_fresh_process
 
@@ -59,6 +59,18 @@ def test_edited_files_of_other_formats_are_loaded_or_refused(tmp_path):
     findings, totals = in_fresh_process(fuzz_formats, tmp_path)
     assert findings == []
     assert totals["successful calls"] > totals["files"] == 500
+
+
+def fuzz_dcp_folders(folder):
+    running = dcp_folders.FolderCampaign(folder)
+    return list(running.findings(range(100))), running.totals
+
+
+@pytest.mark.slow
+def test_edited_folders_of_dcp_are_loaded_or_refused(tmp_path):
+    findings, totals = in_fresh_process(fuzz_dcp_folders, tmp_path)
+    assert findings == []
+    assert totals["successful calls"] > totals["files"] == 100
 
 
 def fuzz_a_load_that_runs_code(folder):

@@ -8,6 +8,7 @@ import tempfile
 
 from . import libraries
 from .campaign import Campaign
+from .dcp_folders import FolderCampaign
 from .formats import FormatCampaign
 
 parser = argparse.ArgumentParser(description="Fuzz load, open and restore.")
@@ -17,8 +18,8 @@ parser.add_argument("--cases", type=int, default=10**9, help="1 replays the firs
 parser.add_argument(
     "--samples",
     nargs="+",
-    choices=["own", "formats", *libraries.installed()],
-    default=["own", "formats", *libraries.installed()],
+    choices=["own", "formats", "dcp", *libraries.installed()],
+    default=["own", "formats", "dcp", *libraries.installed()],
     help="whose samples to edit; they share the time, and each numbers its cases from the first",
 )
 options = parser.parse_args()
@@ -26,7 +27,7 @@ options = parser.parse_args()
 
 def fuzz(name):
     with tempfile.TemporaryDirectory() as folder:
-        make = FormatCampaign if name == "formats" else Campaign
+        make = {"formats": FormatCampaign, "dcp": FolderCampaign}.get(name, Campaign)
         campaign = make(folder, [name] if name in libraries.installed() else ())
         kinds = collections.Counter()
         numbers = range(options.first, options.first + options.cases)

@@ -34,6 +34,8 @@ class TooSlow(Finding):
 class Watch:
     """Stops imports, programs and files. An audit hook stays for the life of the process."""
 
+    folder = None  # the one that may be listed
+
     def __init__(self, packages=()):
         self.is_on, self._packages = False, (*_OWN_PACKAGES, *packages)
         sys.addaudithook(self._hook)
@@ -45,6 +47,8 @@ class Watch:
         if not self.is_on or not (event == "import" or event.startswith(_EFFECTS)):
             return
         if event == "import" and args[0].partition(".")[0] in self._packages:
+            return
+        if event == "os.listdir" and args[0] == str(self.folder):
             return
         if event == "open" and "zoneinfo" in str(args[0]):
             return

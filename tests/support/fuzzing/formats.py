@@ -221,8 +221,11 @@ class FormatCampaign(Campaign):
         for raw in self._corpus:
             self._exercise(raw, random.Random(0))
 
-    def _exercise(self, raw, draw):
+    def _write(self, raw):
         self._file.write_bytes(raw)
+
+    def _exercise(self, raw, draw):
+        self._write(raw)
         found = checks.exercise(self._file, target, draw, self._watch, self._check)
         try:
             portackpt.convert(self._file, "memory://case.h5")
