@@ -3,7 +3,7 @@
 import math
 import struct
 
-from spec.sharded_files import ROWS, chunk, sharded
+from spec.sharded_files import ROWS, chunk, files_of, sharded
 from spec.spec_writer import Dataset, Group, floats, integer, text, write
 
 # Rank 0's shard of an earlier save, its new one, and rank 1's.
@@ -131,7 +131,6 @@ def _with_ranks(ranks):
 
 
 _NOT_RANKS = "is not a group of groups"
-# Each has its verdict and words of portackpt's message.
 REFUSED = {
     "ranks-alone": ("invalid", "ranks without shards", refused({}, features="ranks")),
     "ranks-dataset-type": (
@@ -172,14 +171,4 @@ REFUSED = {
         refused({}, features="base ranks shards"),
     ),
 }
-FILES = {
-    **{f"ranks/{name}": contents for name, contents in valid().items()},
-    **{
-        f"{folder}/{name}": contents
-        for folder, (*_, files) in REFUSED.items()
-        for name, contents in files.items()
-    },
-    "ranks-verdicts.tsv": "".join(
-        f"{name}\t{row[0]}\t{row[1]}\n" for name, row in REFUSED.items()
-    ).encode(),
-}
+FILES = files_of("ranks", valid(), REFUSED, "ranks-verdicts.tsv")

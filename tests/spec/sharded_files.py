@@ -129,14 +129,14 @@ REFUSED = {
     "too-large": ("limit", "larger than", with_index((2**60, 3))),
     "with-base": ("unsupported", "base and shards together", with_index(features="base shards")),
 }
-FILES = {
-    **{f"valid/{name}": contents for name, contents in valid().items()},
-    **{
-        f"{directory}/{name}": contents
-        for directory, (*_, files) in REFUSED.items()
-        for name, contents in files.items()
-    },
-    "verdicts.tsv": "".join(
-        f"{name}\t{row[0]}\t{row[1]}\n" for name, row in REFUSED.items()
-    ).encode(),
-}
+
+
+def files_of(folder, sound, refused, verdicts):
+    """Each refused directory has its verdict, words of portackpt's message, and its files."""
+    table = "".join(f"{name}\t{row[0]}\t{row[1]}\n" for name, row in refused.items())
+    folders = {folder: sound} | {name: row[-1] for name, row in refused.items()}
+    found = {f"{at}/{name}": each for at, files in folders.items() for name, each in files.items()}
+    return found | {verdicts: table.encode()}
+
+
+FILES = files_of("valid", valid(), REFUSED, "verdicts.tsv")
