@@ -41,8 +41,9 @@ $(VENV)/.libraries: $(VENV)/.dependencies tests/backends/libraries/requirements.
 	$(INSTALL) --no-deps timm
 	touch $@
 
+# Sorted by their number of tests, the longest files would all come last, and on one worker.
 test-slow: build $(VENV)/.libraries
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/resume.py

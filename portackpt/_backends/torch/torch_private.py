@@ -221,7 +221,7 @@ def class_before_sharding(cls: type) -> type:
 def show_shards(module: nn.Module) -> None:
     """After a forward pass alone, FSDP shows copies of the parameters. Its load hook ends that."""
     for hook in list(getattr(module, LOAD_PRE_HOOKS, {}).values()):
-        if is_sharding_hook(hook):
+        if is_sharding_hook(hook) and not is_fsdp1(module):
             hook()
 
 

@@ -23,7 +23,6 @@ from ..._api.restore import restore
 from ..._api.save import Output, save_now
 from ..._backends.rng import RNG
 from ..._backends.torch import torch_private
-from ..._backends.torch.modules import structure
 from ..._backends.torch.optimizers.state import parameters_of
 from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UntrustedError, warn
@@ -49,8 +48,8 @@ def bare(model: Any) -> Any:
 
 def is_sharded(model: Any) -> bool:
     """It first has FSDP drop the whole parameters that a forward pass may have left in place."""
-    for module in filter(structure.is_fully_sharded, model.modules()):
-        module.reshard()
+    for module in model.modules():
+        torch_private.show_shards(module)
     return any(map(torch_private.is_sharded, model.parameters()))
 
 

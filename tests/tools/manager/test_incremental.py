@@ -302,7 +302,9 @@ for step in itertools.count(first):
 def test_after_any_kill_every_listed_step_can_be_restored(tmp_path):
     context, seed = multiprocessing.get_context("forkserver"), random.SystemRandom().getrandbits(32)
     chance, phases, latest = random.Random(seed), Counter(), 0
-    for number in range(KILLS):
+    for number in range(3 * KILLS):
+        if number >= KILLS and phases["deleting"]:
+            break
         (reading, ready), phase = context.Pipe(duplex=False), context.RawArray("c", 20)
         names = {"tests": __file__, "directory": tmp_path, "ready": ready, "phase": phase}
         child = context.Process(target=exec, args=(VICTIM, {**names, "background": number % 2}))
@@ -311,7 +313,7 @@ def test_after_any_kill_every_listed_step_can_be_restored(tmp_path):
         try:
             assert reading.poll(TIMEOUT)
             assert reading.recv() == latest + 1
-            time.sleep(chance.uniform(0, 0.15))
+            time.sleep(chance.uniform(0, 0.15 if number < KILLS else 1))  # the machine is slow
         finally:
             child.kill()
             child.join()

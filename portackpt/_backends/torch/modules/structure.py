@@ -45,9 +45,10 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    """Whether FSDP manages its own parameters, though it may have been applied to a parent."""
+    """Whether FSDP2 manages its own parameters, though it may have been applied to a parent."""
     hooks = getattr(module, torch_private.LOAD_POST_HOOKS, None)
-    return bool(hooks and any(map(torch_private.is_sharding_hook, hooks.values())))
+    is_managed = bool(hooks and any(map(torch_private.is_sharding_hook, hooks.values())))
+    return is_managed and not torch_private.is_fsdp1(module)
 
 
 def own_hooks(module: nn.Module, table: str) -> list[Any]:
