@@ -5,6 +5,7 @@ again from the messages that it got, and is timed. Its time includes writing the
 """
 
 import argparse
+import gc
 import queue
 import tempfile
 import threading
@@ -100,6 +101,7 @@ def simulate(count, tensors, stages, folder):
         ranks = Ranks(0, count, Replay(wires[0].received))
         for step in range(2):
             root = tree_of(0, count, tensors, stages, step)
+            gc.collect()  # or it might be timed freeing what the other ranks left
             if is_traced:
                 tracemalloc.start()
             start = time.process_time()
