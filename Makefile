@@ -69,6 +69,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/trainer.py --folder build
 	$(BIN)/python benchmarks/other_formats.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
+	$(BIN)/python benchmarks/publishing.py --folder build
 	$(BIN)/python benchmarks/uploading.py --folder build
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/stats.py --folder build

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 import re
 import sys
 from typing import Any
@@ -11,8 +12,13 @@ from typing import Any
 from .._engine import registry
 from .._engine.kind import Kind
 from .._errors import warn
+from .._file.file import File
 from .python.objects import OBJECT, Object
 
+# Beside a state dict at "model", this key has what it takes to publish it.
+DESCRIPTION = "model_description"
+
+_WEIGHTS = re.compile(r"(pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
 _CONFIG_BASES = frozenset({"PreTrainedConfig", "PretrainedConfig", "GenerationConfig"})
 _OBSOLETE = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")
 
@@ -37,6 +43,27 @@ def _is_model(obj: Any) -> bool:
     return isinstance(obj, _model_base())
 
 
+def has_conversions() -> bool:
+    """Whether this Transformers has a table of weight conversions, as it has since version 5."""
+    return importlib.util.find_spec("transformers.conversion_mapping") is not None
+
+
+def outermost_models(modules: dict[str, Any]) -> dict[str, Any]:
+    """`modules` has parents first, each under a prefix that ends in a dot."""
+    found: dict[str, Any] = {}
+    for prefix, module in modules.items() if _model_base() else ():
+        if _is_model(module) and not prefix.startswith(tuple(found)):
+            found[prefix] = module
+    return found if found and has_conversions() else {}
+
+
+def is_published(file: File) -> bool:
+    """Whether it is a model's folder, or the weights in one."""
+    folder, name = os.path.split(file.name)
+    is_named = _WEIGHTS.fullmatch(name) and os.path.isfile(os.path.join(folder, "config.json"))
+    return bool(file.facts.model_folder or is_named)
+
+
 def base_prefix(module: Any) -> str:
     """The hub has a model's weights with this step, for the model with a head, or without it."""
     return str(module.base_model_prefix) if _is_model(module) else ""
@@ -48,13 +75,6 @@ def is_obsolete(module: Any, key: str) -> bool:
         return False
     patterns = [*(module._keys_to_ignore_on_load_unexpected or ()), *_OBSOLETE]
     return any(re.search(pattern, key) for pattern in patterns)
-
-
-def advice_on(module: Any) -> str:
-    if not _is_model(module):
-        return ""
-    name = type(module).__name__.removeprefix("FSDP")  # fully_shard makes a class of its own
-    return f"for weights from the Hugging Face hub, {name}.from_pretrained converts their names"
 
 
 def _is_config(cls: type) -> bool:

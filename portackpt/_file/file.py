@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import DAMAGED_DATA, EDITED_DATA, CorruptError
 from .._printable import listed
@@ -14,6 +14,9 @@ from . import atoms, dtypes, paths
 from .node import RANKS, Node, malformed
 from .reader import Reader, ReadOptions, Request
 from .share import Part, Point, Share, runs
+
+if TYPE_CHECKING:
+    from .derived.arrays import Array
 
 _COMPARED_AT_ONCE = 8 << 20
 
@@ -60,6 +63,16 @@ class File:
     def require(self, nodes: Iterable[Node] | None = None) -> None:
         """Call this before making room for the nodes, since only a base can vouch for its sizes."""
         self._reader.require(nodes)
+
+    def derive(self, array: Array) -> Node:
+        """A dataset that has no path, and is put together from stored ones as it is read."""
+        from .derived.reader import DerivingReader  # NumPy is slow to import
+
+        if not isinstance(self._reader, DerivingReader):
+            self._reader, self.can_round = DerivingReader(self._reader), False
+        first = next(array.sources(), None)
+        attrs = {"device": first.device} if first and "device" in first.attrs else {}
+        return self._reader.add(array, attrs)
 
     def part(self, node: Node, share: Share | None) -> Node:
         """A dataset that is one box of another. Only `read_into` and its like can read it."""

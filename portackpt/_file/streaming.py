@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from .._errors import CorruptError
+from .derived.arrays import Array
 from .file import File
 from .node import Node, datasets_under
 from .writer import Bytes
@@ -39,6 +40,12 @@ class PieceReader:
             piece = np.empty(min(PIECE_SIZE, node.nbytes - start), np.uint8)
             self._file.read_into([(node.id, start, piece.size, piece.ctypes.data)])
             yield piece
+
+    def derive(self, array: Array) -> Node:
+        """Like `File.derive`, for a dataset that is going to be read in place of its sources."""
+        for source in array.sources():
+            self._unread.pop(source, None)
+        return self._file.derive(array)
 
     def check_unread(self) -> None:
         """A damaged source is an error, even where the target has no room for the damaged part."""

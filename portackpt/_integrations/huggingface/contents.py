@@ -16,14 +16,17 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import extract_model_from_parallel, gather_object
+from transformers import PreTrainedModel
 
 from ..._api.background import start_save
 from ..._api.collective import ranks_for
 from ..._api.restore import restore
 from ..._api.save import Output, save_now
+from ..._backends.hub import publishing
 from ..._backends.rng import RNG
 from ..._backends.torch import torch_private
 from ..._backends.torch.optimizers.state import parameters_of
+from ..._backends.transformers import DESCRIPTION
 from ..._engine.trust import Trusted
 from ..._errors import MismatchError, UntrustedError, warn
 from ..._file.names import escape
@@ -88,6 +91,15 @@ class Weights:
         excluded = [glob.escape(_path(name)) for name in state if name not in kept]
         state |= {key: m.get_extra_state() for key, m in adapted.with_extra_state().items()}
         return state, excluded
+
+    def description(self) -> dict[str, str]:
+        """What `convert` needs to make a hub folder of the state, if that is a whole model's."""
+        if self._adapted or not isinstance(self.model, PreTrainedModel):
+            return {}
+        try:
+            return {DESCRIPTION: publishing.describe(self.model).to_json()}
+        except (TypeError, ValueError):  # a config that JSON cannot hold must not end the run
+            return {}
 
     def restore(self, folder: str, trusted: Trusted, **parts: Any) -> None:
         """Restore the weights, and each of `parts` that the checkpoint has."""

@@ -65,7 +65,9 @@ class Run:
         wait_on_exit(self.wait, error)
 
     def add_weights(self, draft: Draft) -> None:
-        draft.tree["model"], draft.exclude = self._weights().to_save(self._trainer.optimizer)
+        weights = self._weights()
+        draft.tree["model"], draft.exclude = weights.to_save(self._trainer.optimizer)
+        draft.tree |= weights.description()
 
     def to_resume(self, asked: Any) -> str | None:
         self._is_starting = True

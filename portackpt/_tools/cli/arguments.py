@@ -113,6 +113,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         help="the largest shard, such as 500MB or 2GiB, if DST ends in .index.json or /",
     )
     convert.add_argument(
+        "--config",
+        metavar="FILE",
+        help="the model's config.json or its folder, if SRC has a bare state dict",
+    )
+    convert.add_argument(
         "--trusted",
         action="append",
         default=[],

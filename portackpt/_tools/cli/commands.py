@@ -138,6 +138,7 @@ def _convert(options: Namespace) -> int:
         options.destination,
         subtree=options.subtree,
         shard_size=options.shard_size,
+        config=options.config,
         old_format=options.old_format,
         trusted=options.trusted,
         accept_edits=options.accept_edits,

@@ -3,6 +3,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from ..._engine import registry
 from ..._engine.trust import Trusted
@@ -15,7 +16,7 @@ from ..._file.streaming import PieceReader
 from ..._formats import open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, flat, hub, npz, safetensors_files, subtrees
+from . import checkpoints, flat, hub, hub_folders, npz, safetensors_files, subtrees
 from .safetensors_files import INDEX_EXTENSION, SHARD_SIZE
 
 _TARGETS = {
@@ -41,19 +42,25 @@ def convert(
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
     accept_edits: bool = False,
+    config: Any = None,
 ) -> list[str]:
     """Convert whatever `load` opens to the format that `dst`'s extension names.
 
-    A `dst` that ends in "/" becomes a folder for Transformers' `from_pretrained`; only a config
-    class from outside Transformers has to be `trusted`. With `subtree`, what is at that path takes
-    the place of the whole. A checkpoint that an HDF5 program has written to needs `accept_edits`,
-    since its edits cannot be told from damage. Returns a line for each thing that the result does
-    not hold as the source did.
+    With `subtree`, what is at that path takes the place of the whole. A checkpoint that an HDF5
+    program has written to needs `accept_edits`, since its edits cannot be told from damage. Returns
+    a line for each thing that the result does not hold as the source did.
+
+    A `dst` that ends in "/" becomes the folder that Transformers' `save_pretrained` would write,
+    and any model in it is replaced. A bare state dict needs `config`, which is a config, its file
+    or its folder. Only a saved config's class from outside Transformers has to be `trusted`.
     """
     source, destination = (streams.with_options(os.fspath(f), storage_options) for f in (src, dst))
     base, subtree = streams.with_options(base, storage_options), (subtree or "").strip("/")
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
+        if config is not None and target != "folder":
+            raise UnsupportedError("only a folder has a config", "end the name in /")
+    source = hub_folders.checkpoint_in(source)
     pending.queue.wait_for(source)
     pending.queue.wait_for(destination)
     _check_place(destination, is_folder=target == "folder")
@@ -62,6 +69,7 @@ def convert(
         open_file(source, foreign=True, base=base, accept_edits=True, in_pieces=True) as file,
     ):
         of_source = [*checkpoints.check_edits(file, accept_edits), *file.facts.losses]
+        of_source += hub_folders.left_behind(file.facts)
         found = Entry.top(file).require(subtree, "`portackpt inspect` lists what there is")
         # The keys under a step of dotted keys become one dict.
         top, losses = found.referent().selected(as_state_dict=True), Notes()
@@ -81,7 +89,8 @@ def convert(
         path = _local(destination) or destination
         with tracking(progress, label, reader.nbytes) as file.advance:
             if target == "folder":
-                hub.write(top, reader, path, size, losses, trusted)
+                files = [_local(each) or each for each in (source, *file.facts.parts)]
+                hub.write(top, reader, path, hub.Options(size, trusted, config, files), losses)
             elif target == "shards":
                 safetensors_files.write_index(top, reader, path, size, losses)
             else:

@@ -3,111 +3,145 @@
 from __future__ import annotations
 
 import contextlib
-import errno
+import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._api.load import load_entry
+from ..._backends.transformers import DESCRIPTION, has_conversions, is_published
 from ..._engine import registry
-from ..._engine.trust import Trusted, as_list
+from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError
 from ..._file import paths
+from ..._file.derived.arrays import Array, Stored
 from ..._file.entry import Entry
-from ..._file.node import OBJECT
+from ..._file.node import OBJECT, TENSOR_GROUPS
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
 from ..._formats.indexes import weights_in
 from ..._storage import copies, output
 from ..._storage.folders import folder_at
 from . import flat, safetensors_files
+from .hub_folders import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, replacing_model
 from .safetensors_files import INDEX_EXTENSION, StoredTensor
 
-_CONFIG, _GENERATION = "config", "generation_config"
-_ADAPTER_CONFIG = "adapter_config.json"
 _METADATA = {"format": "pt"}
 
 
-def write(
-    top: Entry, reader: PieceReader, folder: str, shard_size: int, notes: Notes, trusted: Trusted
-) -> None:
-    """The configs come last, so that they mark a whole folder."""
+class Options(NamedTuple):
+    shard_size: int
+    trusted: Trusted
+    config: Any
+    source_files: list[str]  # which must not be replaced
+
+
+class _Contents(NamedTuple):
+    stem: str  # the name that its library looks for the weights under
+    tensors: dict[str, StoredTensor]
+    configs: dict[str, bytes]
+
+
+def write(top: Entry, reader: PieceReader, folder: str, options: Options, notes: Notes) -> None:
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
-    tensors = safetensors_files.tensors_of(top, _ties(top), notes)
-    stem, configs = _copied(top, notes) or ("model", _configs(top, tensors, trusted))
-    there = os.listdir(folder) if os.path.isdir(folder) else []
-    if taken := weights_in(there) or next((name for name in configs if name in there), ""):
-        raise FileExistsError(
-            errno.EEXIST,
-            "a model's files cannot be replaced all at once; remove them, or use another folder",
-            os.path.join(folder, taken),
-        )
-    os.makedirs(folder, exist_ok=True)
-    stem = os.path.join(folder, stem)
-    if len(shards := safetensors_files.split(tensors, shard_size)) > 1:
-        safetensors_files.write_shards(reader, shards, _METADATA, {}, stem + INDEX_EXTENSION)
-    else:
-        with output.replacing(f"{stem}.safetensors") as out:
-            safetensors_files.write_tensors(reader, tensors, _METADATA, out)
-            reader.check_unread()
-    for name, text in configs.items():
-        with output.replacing(os.path.join(folder, name)) as out:
-            out.write(text)
+    copied = _copied(top, notes) if options.config is None else None
+    stem, tensors, configs = copied or _published(top, reader, options, notes)
+    with replacing_model(folder, stem, options.source_files) as staging:
+        stem = os.path.join(staging, stem)
+        if len(shards := safetensors_files.split(tensors, options.shard_size)) > 1:
+            safetensors_files.write_shards(reader, shards, _METADATA, {}, stem + INDEX_EXTENSION)
+        else:
+            with output.replacing(f"{stem}.safetensors") as out:
+                safetensors_files.write_tensors(reader, tensors, _METADATA, out)
+                reader.check_unread()
+        for name, text in configs.items():
+            with output.replacing(os.path.join(staging, name)) as out:
+                out.write(text)
 
 
-def _copied(top: Entry, notes: Notes) -> tuple[str, dict[str, bytes]] | None:
-    """If `top` is all of a model's folder: its library's name for the weights, and its configs."""
+def _copied(top: Entry, notes: Notes) -> _Contents | None:
+    """All of a model's folder keeps its names and its configs, whichever library wrote it."""
     if top.path or not top.file.facts.model_folder:
         return None
     folder, found = folder_at(top.file.facts.model_folder), dict[str, bytes]()
-    for name in f"{_GENERATION}.json", _ADAPTER_CONFIG, f"{_CONFIG}.json":
+    for name in GENERATION_CONFIG, ADAPTER_CONFIG, CONFIG:
         with contextlib.suppress(FileNotFoundError):
             found[name] = copies.contents(folder.join(name))
-    if not found.keys() - {f"{_GENERATION}.json"}:
+    if not found.keys() - {GENERATION_CONFIG}:
         return None
     stem = weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_")
-    if not stem.startswith("adapter") and _ADAPTER_CONFIG in found:
-        del found[_ADAPTER_CONFIG]
+    tensors = safetensors_files.tensors_of(top, {}, notes)
+    if not stem.startswith("adapter") and ADAPTER_CONFIG in found:
+        del found[ADAPTER_CONFIG]
         notes.add("the adapter that lies beside the model is left out")
-    return stem, found
+    return _Contents(stem, tensors, found)
 
 
-def _attribute(model: Entry, name: str) -> Entry | None:
-    return model.find(f"{OBJECT}/{name}", exact=True) if model.type == "module" else None
+def _published(top: Entry, reader: PieceReader, options: Options, notes: Notes) -> _Contents:
+    file, whole = top.file, Entry.top(top.file)
+    described = whole.link(DESCRIPTION) if top.path in ("", "model") else None
+    if described and not top.path:
+        top = whole.require("model", "choose the model with `subtree`").referent()
+    _check(top, is_described=described is not None or options.config is not None)
+    from ..._backends.hub import publishing
+    from . import models
+
+    stored = publishing.without_wrappers(safetensors_files.arrays_of(top, notes))
+    state: dict[str, Array] = {key: Stored(node) for key, node in stored.items()}
+    if options.config is not None:
+        model = models.from_config(options.config, state, is_published(file), notes)
+    elif described:
+        model = models.from_description(described)
+    else:
+        model = models.from_object(top, options.trusted)
+
+    def are_equal(one: str, other: str) -> bool:
+        return file.have_same_values(stored[one], stored[other])
+
+    architecture, config, generation = model.description
+    if not model.is_published:
+        state = publishing.published(architecture, model.config, state, are_equal)
+    nodes = {k: a.node if isinstance(a, Stored) else reader.derive(a) for k, a in state.items()}
+    tensors = safetensors_files.as_tensors(nodes, notes)
+    floats = [node for node in stored.values() if "float" in node.dtype]
+    first = next((node for node in floats if node.attrs.get("parameter")), None)
+    first = first or next((node for node in floats if len(node.shape) > 1), None)
+    # `transformers_weights` would send from_pretrained to another file.
+    replaced = ("architectures", "dtype", "torch_dtype", "transformers_weights")
+    config = {name: value for name, value in config.items() if name not in replaced}
+    config |= {"architectures": model.names} if model.names else {}
+    config |= {"dtype": first.dtype} if first else {}
+    made = {CONFIG: config, GENERATION_CONFIG: generation}
+    texts = {
+        name: json.dumps(each, indent=2, sort_keys=True) for name, each in made.items() if each
+    }
+    return _Contents("model", tensors, {name: f"{text}\n".encode() for name, text in texts.items()})
 
 
-def _configs(top: Entry, tensors: dict[str, StoredTensor], trusted: Trusted) -> dict[str, bytes]:
-    def load(name: str) -> Any:
-        entry = _attribute(top, name)
-        return entry and load_entry(entry, "cpu", ["transformers", *as_list(trusted)], rebuild=True)
-
-    if any(node.at(f"{OBJECT}/peft_config") for _, node in paths.walk(top.stored)):
+def _check(top: Entry, *, is_described: bool) -> None:
+    found = list(paths.walk(top.stored, top.path))
+    if any(node.at(f"{OBJECT}/peft_config") for _, node in found):
         raise UnsupportedError(
             "the model has peft's adapters, whose keys from_pretrained would pass over",
             "save what its merge_and_unload() returns, or restore it and call its "
             "save_pretrained()",
         )
-    if _attribute(top, _CONFIG) and registry.lacking("transformers"):
-        raise registry.not_installed("writing a model's config", "transformers")
-    config = load(_CONFIG)
-    if not hasattr(config, "to_json_string"):
-        found = (
-            p for p, node in paths.walk(top.stored, top.path) if node.at(f"{OBJECT}/{_CONFIG}")
-        )
-        inner = next((path for path in found if path != top.path), None)
-        remedy = "give portackpt.save the model, not its state dict, or name a whole hub folder"
-        remedy = f"pass --subtree {inner} (subtree={inner!r} in Python)" if inner else remedy
+    with_config = [p for p, node in found if node.type == "module" and node.at(f"{OBJECT}/config")]
+    if not is_described and top.path not in with_config:
+        remedy = "pass its config, with --config FILE (config= in Python)"
+        if inner := next(iter(with_config), None):
+            remedy = f"pass --subtree {inner} (subtree={inner!r} in Python)"
         raise UnsupportedError(
             f"{paths.shown(top.path)} is not a Transformers model, so it has no config",
             f"{remedy}, or convert to a file whose name ends in .safetensors",
         )
-    config.architectures = [str(top.class_name).rpartition(".")[2]]
-    floats = (each.node for each in tensors.values() if "float" in each.node.dtype)
-    config.dtype = next((node.dtype for node in floats if node.attrs.get("parameter")), None)
-    made = {_GENERATION: load(_GENERATION), _CONFIG: config}
-    return {f"{name}.json": each.to_json_string().encode() for name, each in made.items() if each}
-
-
-def _ties(model: Entry) -> dict[str, str]:
-    """Those that `from_pretrained` makes by itself."""
-    listed = _attribute(model, "all_tied_weights_keys")
-    return dict(load_entry(listed)) if listed else {}
+    if packed := next((p for p, n in found if n.is_subclass or n.type in TENSOR_GROUPS), None):
+        raise UnsupportedError(
+            f"{packed} is no dense tensor, and only its library knows how the hub stores it",
+            "restore the model, and call its save_pretrained()",
+        )
+    for package in "transformers", "torch":
+        if registry.lacking(package):
+            raise registry.not_installed("naming a model's weights for the hub", package)
+    if not has_conversions():
+        raise UnsupportedError(
+            "the hub's names for the weights come from Transformers 5", "upgrade transformers"
+        )

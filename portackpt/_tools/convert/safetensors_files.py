@@ -44,26 +44,35 @@ class StoredTensor(NamedTuple):
 
 
 def tensors_of(top: Entry, metadata: dict[str, str], notes: Notes) -> dict[str, StoredTensor]:
+    nodes = arrays_of(top, notes)
+    for dropped, kept in ties(metadata).items():
+        if dropped != kept and kept in nodes and nodes.get(dropped) is nodes[kept]:
+            del nodes[dropped]
+    return as_tensors(nodes, notes)
+
+
+def arrays_of(top: Entry, notes: Notes) -> dict[str, Node]:
     nodes = flat.flatten(top, notes)
     if METADATA in nodes:
         raise UnsupportedError(
             f"safetensors reserves the name {METADATA}", "rename that entry, or convert to .pt"
         )
-    for dropped, kept in ties(metadata).items():
-        if dropped != kept and kept in nodes and nodes.get(dropped) is nodes[kept]:
-            del nodes[dropped]
+    for key in [key for key, node in nodes.items() if not flat.is_array(node)]:
+        notes.add("left out, as it is not a tensor", key)
+        del nodes[key]
+    return nodes
+
+
+def as_tensors(nodes: dict[str, Node], notes: Notes) -> dict[str, StoredTensor]:
     tensors = {}
     for key, node in nodes.items():
-        if not flat.is_array(node):
-            notes.add("left out, as it is not a tensor", key)
-            continue
         if node.type != "tensor":
             notes.add("NumPy values became tensors", key)
         dtype, shape = flat.same_bits(key, node, CODES, notes)
         if dtype == PAIRS:
             shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
         tensors[key] = StoredTensor(node, CODES[dtype], shape)
-    flat.note_ties({key: tensor.node for key, tensor in tensors.items()}, notes)
+    flat.note_ties(nodes, notes)
     return tensors
 
 

@@ -51,13 +51,16 @@ def test_training_continues(file, name, flat, device):
     assert_same_training(stepped(target), stepped(saved))
 
 
-def test_buffers_that_a_state_dict_leaves_on_the_meta_device_are_refused(file):
-    portackpt.save(MODELS["bert"]().state_dict(), file)
+def test_buffers_that_a_state_dict_leaves_on_the_meta_device_are_computed_or_refused(file):
+    portackpt.save((saved := MODELS["bert"]()).state_dict(), file)
     model = built("bert", "meta")["model"]
-    with pytest.raises(portackpt.MismatchError, match=r"position_ids is nothing .* a meta tensor"):
+    model.bert.register_buffer("own_ids", torch.empty(2, device="meta"), persistent=False)
+    with pytest.raises(portackpt.MismatchError, match=r"own_ids is nothing .* a meta tensor"):
         portackpt.restore(model, file)
-    portackpt.restore(model, file, exclude="bert/embeddings/*_ids")
+    assert model.bert.embeddings.position_ids.is_meta
+    portackpt.restore(model, file, exclude="bert/own_ids")
     assert not any(parameter.is_meta for parameter in model.parameters())
+    assert torch.equal(model.bert.embeddings.position_ids, saved.bert.embeddings.position_ids)
 
 
 @pytest.mark.parametrize("name", MODELS)

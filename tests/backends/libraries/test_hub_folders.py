@@ -32,7 +32,7 @@ def build(name="GPT2LMHeadModel"):
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "2KB"])
-@pytest.mark.parametrize("name", list(MODELS)[:3])
+@pytest.mark.parametrize("name", MODELS)
 def test_a_folder_is_restored_with_its_ties(name, shard_size):
     (model := build(name)).save_pretrained("hub", max_shard_size=shard_size)
     portackpt.restore(fresh := build(name), "hub")
@@ -49,13 +49,6 @@ def test_the_base_models_prefix_is_matched_both_ways():
     model.save_pretrained("with head")
     portackpt.restore(fresh := build("GPT2Model"), "with head")
     assert_same(fresh.state_dict(), base.state_dict())
-
-
-@pytest.mark.parametrize("name", ["MixtralForCausalLM", "BertForMaskedLM"])
-def test_other_names_get_the_advice_to_use_from_pretrained(name):
-    build("GPT2Model" if name.startswith("Bert") else name).save_pretrained("hub")
-    with pytest.raises(portackpt.MismatchError, match=rf"{name}\.from_pretrained"):
-        portackpt.restore(build(name), "hub")
 
 
 @pytest.mark.parametrize("shard_size", [None, 2000])
@@ -75,8 +68,6 @@ def test_a_saved_model_becomes_a_folder_for_from_pretrained(name, shard_size):
     assert not any(info.values())
     assert_same(found.state_dict(), model.state_dict())
     assert not model.can_generate() or found.generation_config.max_length == 77
-    with pytest.raises(FileExistsError, match="use another folder"):
-        portackpt.convert("run.h5", "hub/", subtree="model")
 
 
 def test_tied_weights_are_written_once_and_no_loss_is_reported():
@@ -94,7 +85,7 @@ def test_what_is_no_model_gets_the_subtree_that_is():
     portackpt.save({"run": {"model": build()}, "flat": build().state_dict()}, "run.h5")
     with pytest.raises(portackpt.UnsupportedError, match="pass --subtree run/model"):
         portackpt.convert("run.h5", "hub/")
-    with pytest.raises(portackpt.UnsupportedError, match="save the model, not its state dict"):
+    with pytest.raises(portackpt.UnsupportedError, match="pass its config"):
         portackpt.convert("run.h5", "hub/", subtree="flat")
     assert os.listdir() == ["run.h5"]
 

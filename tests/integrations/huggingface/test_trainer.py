@@ -423,7 +423,10 @@ def test_save_model_writes_what_from_pretrained_reads(runs, tmp_path):
 
 def test_save_only_model_saves_only_the_model(runs, tmp_path):
     stop_and_resume(runs, tmp_path, 11, runs.gpt2, save_only_model=True)
-    assert list(portackpt.load(tmp_path / "checkpoint-12/state.h5")) == ["model"]
+    assert list(portackpt.load(tmp_path / "checkpoint-12/state.h5")) == [
+        "model",
+        "model_description",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -668,7 +671,10 @@ def test_a_subclass_that_saves_only_the_model_still_gets_a_checkpoint(runs, tmp_
             self.save_model(str(tmp_path / f"checkpoint-{self.state.global_step}"))
 
     runs.trained(type("Mixed", (runs.TrainerMixin, Sparing), {}), tmp_path, max_steps=2)
-    assert list(portackpt.load(tmp_path / "checkpoint-2/state.h5")) == ["model"]
+    assert list(portackpt.load(tmp_path / "checkpoint-2/state.h5")) == [
+        "model",
+        "model_description",
+    ]
 
 
 def test_a_checkpoint_outside_train_is_durable_on_return(runs, tmp_path):

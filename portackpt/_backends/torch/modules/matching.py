@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ...._engine.findings import (
-    Advice,
     Kept,
     Matched,
     Mismatch,
@@ -102,22 +101,35 @@ class _ModuleMatch:
                 for name, value in entries.items()
             }
         self._keys = SavedKeys(entry, site.obj, self._expected)
+        self._is_state_dict = self._keys.groups[""].type != "module"
+        if self._is_state_dict:
+            self._follow_transformers()
         self._saved = self._keys.leaves
         self._aliases: dict[str, torch.Tensor] = {}  # filled already when the load code runs
 
     def _path_of(self, key: str) -> str:
         return structure.path_of_key(self._site.path, key)
 
+    def _follow_transformers(self) -> None:
+        """Its models get from a state dict what `from_pretrained` would give them."""
+        keys, modules = self._keys, {prefix: each.module for prefix, each in self._mounts.items()}
+        models = transformers.outermost_models(modules)
+        for prefix, model in models.items():
+            from ...hub import restoring
+
+            path, saved = self._path_of(prefix[:-1]), keys.leaves
+            keys.leaves, self._expected = restoring.adapt(
+                self._planner, model, path, prefix, saved, self._expected
+            )
+        keys.match_base_model(self._site.obj)
+
     def run(self) -> None:
         self._planner.report(*map(Matched, self._keys.references))
         self._match_attributes()
         self._refuse_unloadable()
-        is_state_dict = self._keys.groups[""].type != "module"
-        if is_state_dict:
+        if self._is_state_dict:
             self._pass_by_obsolete_keys()
         outcome = self._compare()
-        if is_state_dict and (outcome.missing or outcome.unexpected):
-            self._planner.report(Advice(transformers.advice_on(self._site.obj)))
         metadata = self._metadata() if self._code.exists else {}
         is_unfit = outcome.missing or outcome.unexpected or outcome.misfits
         # In a rehearsal, a meta tensor would pass for one with values.

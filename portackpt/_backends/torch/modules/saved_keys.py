@@ -24,12 +24,12 @@ class SavedKeys:
         self.groups: dict[str, Entry] = {}  # by prefix
         self.references: list[Entry] = []  # those that were followed
         self._add(entry, root, "")
-        if entry.type != "module" and (base := transformers.base_prefix(root)):
-            self._match_base_model(f"{base}.", has_head=base in torch_private.submodules(root))
 
-    def _match_base_model(self, step: str, *, has_head: bool) -> None:
+    def match_base_model(self, root: nn.Module) -> None:
         """Transformers saves a base model without the step that a model with a head has for it."""
-        if any(key.startswith(step) for key in self.leaves) == has_head:
+        base = transformers.base_prefix(root)
+        step, has_head = f"{base}.", base in torch_private.submodules(root)
+        if not base or any(key.startswith(step) for key in self.leaves) == has_head:
             return
 
         def moved(key: str) -> str:
