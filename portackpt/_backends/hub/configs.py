@@ -26,7 +26,7 @@ _UNSAFE = re.compile(
     r"|checkpoint_path|pretrained|pretrained_cfg.*|use_pretrained_backbone"
 )
 # A config makes lists of these lengths.
-_COUNTS, _LARGEST_COUNT = re.compile(r"layers|labels|depth|blocks"), 1 << 20
+_COUNTS, _LARGEST_COUNT = re.compile(r"layers|labels|depth|blocks|parts"), 1 << 20
 
 _lock = threading.RLock()
 
@@ -42,24 +42,29 @@ class _OfflineInThread:
 
 
 @contextlib.contextmanager
-def _building(what: str) -> Iterator[None]:
+def _offline(failure: str) -> Iterator[None]:
     """Some constructors look up a backbone or a kernel on the hub."""
-    with _lock, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-        warnings.simplefilter("ignore")
+    with _lock:
         before = constants.HF_HUB_OFFLINE
-        constants.HF_HUB_OFFLINE = _OfflineInThread(before)
         try:
+            constants.HF_HUB_OFFLINE = _OfflineInThread(before)
             yield
         except LimitError:
             raise
         except Exception as error:  # any setting may have any value
             raise UnsupportedError(
-                f"{what} cannot be built without the network from this config "
-                f"({type(error).__name__}: {str(error)[:300]})",
-                "correct the config, or give portackpt.save the model itself",
+                f"{failure} without the network ({type(error).__name__}: {str(error)[:300]})",
+                "correct the config, or restore the model and call its save_pretrained()",
             ) from error
         finally:
             constants.HF_HUB_OFFLINE = before
+
+
+@contextlib.contextmanager
+def _building(what: str) -> Iterator[None]:
+    with _offline(f"{what} cannot be built"), warnings.catch_warnings(), torch.random.fork_rng([]):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _harmless(value: Any, name: str = "") -> Any:
@@ -129,4 +134,7 @@ def settings_of(config: Any) -> dict[str, Any]:
     """What `save_pretrained` writes of a config or a generation config."""
     is_generation = isinstance(config, transformers.GenerationConfig)
     options = {"keys_to_pop": ["compile_config"]} if is_generation else {}
-    return dict(json.loads(config.to_json_string(**options)))
+    with _offline("the config cannot be written"):  # it builds a default config to compare with
+        settings = dict(json.loads(config.to_json_string(**options)))
+    _harmless(settings)  # which raises for counts that are too large
+    return settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..._errors import UnsupportedError
+from ..._errors import LimitError, UnsupportedError
 from ..._file.derived.arrays import Array
 from ..._file.strides import Shape
 from ..._printable import listed
@@ -18,6 +19,7 @@ from .architecture import Architecture, signatures, stand_in
 from .tracing import Traced
 
 _BY_THE_LIBRARY = "restore the model, and call its save_pretrained()"
+_PADDING = 1 << 26  # elements
 # Raised by a conversion for tensors that it was not written for.
 _UNFIT = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -91,6 +93,11 @@ class Conversions:
                 f"({error})",
                 _BY_THE_LIBRARY,
             ) from error
+        before, after = (sum(math.prod(a.shape) for a in d.values()) for d in (state, published))
+        if after > 2 * before + _PADDING:
+            raise LimitError(
+                f"the config would pad {before:,} numbers to {after:,}", "correct the config"
+            )
         back = self.shapes_from_hub(published)
         if lost := [key for key, array in state.items() if back.get(key) != array.shape]:
             raise UnsupportedError(

@@ -28,7 +28,7 @@ from ..._backends.torch import torch_private
 from ..._backends.torch.optimizers.state import parameters_of
 from ..._backends.transformers import DESCRIPTION
 from ..._engine.trust import Trusted
-from ..._errors import MismatchError, UntrustedError, warn
+from ..._errors import Error, MismatchError, UntrustedError, warn
 from ..._file.names import escape
 from ..._storage import output
 from ..._tools.checkpoint import Checkpoint
@@ -98,7 +98,7 @@ class Weights:
             return {}
         try:
             return {DESCRIPTION: publishing.describe(self.model).to_json()}
-        except (TypeError, ValueError):  # a config that JSON cannot hold must not end the run
+        except Error:  # a config that JSON cannot hold must not end the run
             return {}
 
     def restore(self, folder: str, trusted: Trusted, **parts: Any) -> None:

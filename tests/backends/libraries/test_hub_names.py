@@ -257,6 +257,14 @@ def test_a_config_that_does_not_fit_is_refused_and_none_runs_code_or_connects(
     assert (attempts, os.path.exists("ran"), os.path.exists("ours")) == ([], False, not words)
 
 
+def test_a_saved_config_cannot_pad_the_weights_without_bound():
+    (model := build("Inkling2LoopForCausalLM")).config.unpadded_vocab_size = 64
+    model.config.vocab_size = 10**12
+    portackpt.save(model, "run.h5")
+    with pytest.raises(portackpt.LimitError, match="would pad"):
+        portackpt.convert("run.h5", "ours/")
+
+
 def test_only_the_converting_thread_is_offline(model, monkeypatch):
     from huggingface_hub import constants
 
@@ -271,5 +279,10 @@ def test_only_the_converting_thread_is_offline(model, monkeypatch):
     monkeypatch.setattr(transformers.MixtralModel, "post_init", look)
     portackpt.save(model.state_dict(), "flat.h5")
     portackpt.convert("flat.h5", "ours/", config="theirs")
+    assert seen == {("other", False), ("own", True)}
+    seen.clear()
+    portackpt.save(model, "run.h5")
+    monkeypatch.setattr(transformers.MixtralConfig, "to_diff_dict", lambda self: look() or {})
+    portackpt.convert("run.h5", "ours/")
     assert seen == {("other", False), ("own", True)}
     assert constants.HF_HUB_OFFLINE is False
