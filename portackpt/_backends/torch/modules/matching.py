@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...._engine.findings import (
+    Advice,
     Kept,
     Matched,
     Mismatch,
