@@ -18,9 +18,11 @@ def read_jax(path):
     import flax
     import jax
     import jax.numpy as jnp
+    import optax
 
     layer = {"kernel": jnp.arange(6.0).reshape(2, 3), "bias": jnp.ones(3, jnp.bfloat16)}
     tree = {"params": flax.core.freeze({"dense": layer}), "rest": [jnp.asarray(2.0), jnp.zeros(0)]}
+    tree["optimizer"] = jax.tree.map(lambda leaf: leaf + 1, optax.adam(0.1).init(layer))
     path.write_bytes(pickle.dumps(tree))
     plain = {**tree, "params": tree["params"].unfreeze()}
     target = jax.tree.map(jnp.zeros_like, tree)
@@ -32,14 +34,14 @@ def read_jax(path):
             for keys, leaf in jax.tree.leaves_with_path(found)
         ]
 
-    assert facts(portackpt.load(path)) == facts(plain)
+    assert facts(portackpt.load(path, trusted=["optax"])) == facts(plain)
     assert facts(target) == facts(tree)
-    return jax.tree.map(np.asarray, plain)
+    return jax.tree.map(np.asarray, {**plain, "optimizer": None})
 
 
 def test_pickled_jax_arrays_come_back_in_their_tree(tmp_path):
     expected = in_fresh_process(read_jax, tmp_path / "in.pkl")
-    found = portackpt.load("in.pkl", arrays="numpy")
+    found = portackpt.load("in.pkl", arrays="numpy", select=["params", "rest"])
     assert_same(found["params"]["dense"]["bias"], expected["params"]["dense"]["bias"])
     assert_same(found["rest"], expected["rest"])
 

@@ -221,6 +221,17 @@ def test_a_trusted_class_is_rebuilt_as_from_a_checkpoint():
     assert_same(portackpt.load("in.pt", trusted=[Settings, Table, Ordered, Marked]), tree)
 
 
+Moments = collections.namedtuple("Moments", "count mean")
+
+
+@PROTOCOLS
+def test_a_named_tuple_keeps_its_items(protocol):
+    path = saved(tree := {"adam": Moments(3, torch.randn(2))}, protocol=protocol)
+    assert_same(portackpt.load(path, trusted=[Moments]), tree)
+    portackpt.restore(target := {"adam": Moments(0, torch.zeros(2))}, path)
+    assert_same(target, tree)
+
+
 class Pair:
     def __init__(self, second):
         self.state = {"w": torch.zeros(2)}, second

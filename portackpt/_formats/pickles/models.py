@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import re
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +12,7 @@ from ..._errors import UnsupportedError
 from ..._file.node import WHOLE_MODULE
 from ..blobs import Blob
 from ..described import Group, Tensor
-from .python_values import modern
+from .python_values import class_constant, modern
 from .resolver import OBJECT_RULES, NotKnown, Resolver, handles
 from .torch_values import is_tensor
 from .unpickler import Call
@@ -38,7 +36,7 @@ def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Member
     def add(module: Any, prefix: str) -> None:
         tensors, modules = members_of(module)
         resolver.spend(1)
-        version = _version_of(modern(resolver, module).name)
+        version = class_constant(modern(resolver, module).name, "_version", int)
         metadata[prefix[:-1]] = Group({WHOLE_MODULE: 1}, {"version": version} if version else {})
         for name, member in (*tensors.items(), *modules.items()):
             resolver.spend(1 + (len(prefix) + len(name)) // 16)
@@ -57,17 +55,6 @@ def _state_dict(resolver: Resolver, top: Any, members_of: Callable[[Any], Member
     if not all(each.items for each in metadata.values()):
         resolver.notes.add("module versions are not kept, as only the modules' classes have them")
     return state
-
-
-def _version_of(class_name: str) -> int | None:
-    """A module's version is not pickled with it. Its class has that, if it is imported already.
-
-    No attribute is looked up in the usual way, since that may run code or import more.
-    """
-    module, _, name = class_name.rpartition(".")
-    cls = inspect.getattr_static(sys.modules.get(module), name, None)
-    version = inspect.getattr_static(cls, "_version", None)
-    return version if type(version) is int else None
 
 
 def _attributes(resolver: Resolver, obj: Any) -> dict[str, Any]:

@@ -61,7 +61,11 @@ def _array(resolver: Resolver, dtype: Any, shape: Any, is_fortran: bool, data: A
         raise NotKnown
     if dtype.hasobject:  # its items are listed in C order, whatever its own is
         return structs.join(dtype, shape, False, resolver.of(data, list))
-    array = structs.join(dtype, shape[::-1] if is_fortran else shape, False, resolver.raw(data))
+    raw, shape = resolver.raw(data), shape[::-1] if is_fortran else shape
+    if dtype.kind in "biufc":  # no copy is needed, since the array is only read from
+        array = np.frombuffer(raw, dtype).reshape(shape)
+    else:
+        array = structs.join(dtype, shape, False, raw)
     return array.T if is_fortran else array
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import datetime as dt
+import inspect
 import pathlib
 import re
+import sys
 import uuid
 from typing import Any
 
@@ -189,7 +191,8 @@ def modern(resolver: Resolver, call: Call) -> Call:
         elif type(base) is Name and base.text == "builtins.list":
             made.items = list(resolver.of(contents, list))
         elif contents is not None:
-            made.args = (contents,)
+            is_named = class_constant(made.name, "_fields", tuple) is not None
+            made.args = resolver.of(contents, tuple) if is_named else (contents,)
     else:
         return call
     resolver.spend(len(call.args) + len(call.pairs) + len(call.items))
@@ -206,6 +209,27 @@ def _time_zone(resolver: Resolver, call: Call) -> Any:
     if not (type(owner) is Name and owner.text.startswith("zoneinfo.ZoneInfo") and call.args):
         raise NotKnown
     return Group({"type": "zoneinfo"}, {"key": call.args[0]})
+
+
+def class_constant(class_name: str, name: str, kind: type) -> Any:
+    """What a pickle leaves to an object's class, if that class is imported already, or else None.
+
+    No attribute is looked up in the usual way, since that may run code or import more.
+    """
+    module, _, short = class_name.rpartition(".")
+    cls = inspect.getattr_static(sys.modules.get(module), short, None)
+    found = inspect.getattr_static(cls, name, None)
+    return found if type(found) is kind else None
+
+
+def _named_tuple(resolver: Resolver, call: Call) -> Any:
+    """Only its class shows that the arguments are items, as they are for optax's states."""
+    is_bare = call.is_new and not (call.state or call.keywords or call.items or call.pairs)
+    fields = class_constant(call.name, "_fields", tuple) if is_bare else None
+    if fields is None or len(fields) != len(call.args):
+        raise NotKnown
+    attrs = {"type": "tuple", "class": call.name}
+    return Group(attrs, dict(enumerate(call.args)), {"fields": list(fields)})
 
 
 def _instance(resolver: Resolver, call: Call) -> Any:
@@ -228,4 +252,4 @@ def _instance(resolver: Resolver, call: Call) -> Any:
         return Group(attrs, {}, {"state": call.state})
 
 
-OBJECT_RULES.extend((_time_zone, _instance))
+OBJECT_RULES.extend((_time_zone, _named_tuple, _instance))

@@ -194,7 +194,7 @@ def _meta(resolver: Resolver, call: Call) -> Tensor:
 
 
 def in_memory(values: Any, dtype: str) -> Tensor:
-    array = np.array(values, dtypes.to_numpy(dtype), order="C")
+    array = np.asarray(values, dtypes.to_numpy(dtype), order="C")
     return Tensor(View(Blob.of(array), array.dtype.name, array.shape))
 
 

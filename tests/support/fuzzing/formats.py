@@ -24,6 +24,7 @@ from support import hostile, subclasses
 
 from . import checks
 from .campaign import Campaign
+from .samples import Point
 
 _NUMBERS = [0, 1, 2, 3, -1, 255, 2**16, 2**31, 2**40, 2**63, -(2**63), 2**70]
 _VALUES = [
@@ -97,7 +98,7 @@ def _trees():
     }
     yield {"model": {key: each.numpy() for key, each in model().state_dict().items()}}
     yield {"model": model().to("meta").state_dict(), "optimizer": base.t().to("meta")}
-    yield {"wrapped": subclasses.model(1, nested=True)}
+    yield {"wrapped": subclasses.model(1, nested=True), "point": Point(1, base)}
     yield {
         "arrays": (np.ones((2, 2), order="F"), np.zeros(1, "i2,U2"), np.array([{}, 1], object)),
         np.int64(3): collections.defaultdict(list, a={1, 2}, b=collections.deque([b"x"])),
