@@ -1,5 +1,6 @@
 """One rank saves, and all restore. The expected draws are those of a run that never stopped."""
 
+import contextlib
 import random
 from unittest import mock
 
@@ -13,6 +14,7 @@ from support.resuming import one_warning
 import portackpt
 from portackpt._backends import reseeding
 from portackpt._backends.torch import rng as torch_rng
+from portackpt._backends.torch import torch_private
 from portackpt.testing import assert_resumes
 
 RANKS = 3
@@ -161,10 +163,14 @@ def test_a_shared_stream_is_known_however_long_the_run_was(file, made):
     assert on_ranks(2, long_run, file, made, True) == expected
 
 
+@contextlib.contextmanager
 def on_rank(rank):
-    return mock.patch.multiple(
-        dist, is_initialized=lambda: True, get_world_size=lambda: 2, get_rank=lambda: rank
-    )
+    place = {"is_initialized": lambda: True, "get_world_size": lambda: 2, "get_rank": lambda: rank}
+    with (
+        mock.patch.multiple(dist, **place),
+        mock.patch.object(torch_private, "store_and_timeout", return_value=(dist.HashStore(), 0)),
+    ):
+        yield
 
 
 def test_what_is_saved_for_other_ranks_is_no_difference_to_assert_resumes():
