@@ -70,6 +70,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/other_formats.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5
 	$(BIN)/python benchmarks/publishing.py --folder build
+	$(BIN)/python benchmarks/editing.py --folder build
 	$(BIN)/python benchmarks/uploading.py --folder build
 	$(BIN)/python benchmarks/command.py --folder build
 	$(BIN)/python benchmarks/stats.py --folder build

@@ -19,6 +19,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api.background import save_async as save_async
     from ._api.clone import clone as clone
+    from ._api.edits.kinds import Concat as Concat
+    from ._api.edits.kinds import Resize as Resize
+    from ._api.edits.kinds import Split as Split
+    from ._api.edits.kinds import Transpose as Transpose
     from ._api.load import load as load
     from ._api.move import move as move
     from ._api.register import register as register
@@ -41,11 +45,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "Checkpoint": "_tools.checkpoint",
     "CheckpointManager": "_tools.manager.api",
+    "Concat": "_api.edits.kinds",
     "Difference": "_report",
     "Info": "_tools.checkpoint",
     "RNG": "_backends.rng",
+    "Resize": "_api.edits.kinds",
     "RestoreReport": "_report",
+    "Split": "_api.edits.kinds",
     "Stats": "_tools.stats.api",
+    "Transpose": "_api.edits.kinds",
     "Writer": "_api.writer",
     "clone": "_api.clone",
     "convert": "_tools.convert.api",

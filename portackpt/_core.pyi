@@ -30,6 +30,14 @@ def release_freed_memory() -> None:
 def copy(copies: Sequence[tuple[int, int, int]], /) -> None:
     """Copy each (to, from, size), on several threads."""
 
+def round_to_bfloat16(to: int, source: int, size: int, /) -> bool:
+    """Round `size` bytes of float32. Returns whether a finite value became infinite."""
+
+def transpose(
+    to: int, to_step: int, source: int, source_step: int, rows: int, columns: int, item: int, /
+) -> None:
+    """Copy a matrix of the source's shape, on several threads. A step is that between two rows."""
+
 def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
     """Of each (address, size), on several threads."""
 

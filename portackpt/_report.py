@@ -34,6 +34,7 @@ class RestoreReport:
     skipped: list[str] = field(default_factory=list)  # top-level entries that the target left out
     renamed: dict[str, str] = field(default_factory=dict)  # from the file's path to the target's
     differences: list[Difference] = field(default_factory=list)
+    edited: dict[str, tuple[object, ...]] = field(default_factory=dict)  # with its edits, in order
 
     def _unusual(self) -> dict[str, Sequence[object]]:
         sections: dict[str, Sequence[object]] = {
@@ -42,6 +43,7 @@ class RestoreReport:
             "mismatched": self.mismatched,
             "skipped": self.skipped,
             "renamed": [f"{old} -> {new}" for old, new in self.renamed.items()],
+            "edited": [f"{p}: {', '.join(map(repr, edits))}" for p, edits in self.edited.items()],
             "differences": self.differences,
         }
         return {title: entries for title, entries in sections.items() if entries}

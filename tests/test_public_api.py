@@ -55,7 +55,7 @@ def describe_class(name, cls):
             member[0] != "_" and isinstance(value, (property, type(None), tuple))
         ):
             yield f"{name}.{member}"
-        elif member[0] != "_" and is_own:
+        elif member[0] != "_" and is_own and callable(getattr(cls, member)):
             yield f"{name}.{member}{re.sub(r'self(, )?', '', signature(value))}"
 
 

@@ -60,6 +60,9 @@ class AtomicFile : public Sink {
   void reserve(std::uint64_t size) override {
     on_behalf_of(path_, [&] { file_->reserve(size); });
   }
+  void start_sync(std::uint64_t offset, std::size_t size) override {
+    file_->start_sync(offset, size);
+  }
   void sync() override {
     on_behalf_of(path_, [&] { file_->sync(); });
     durable_ = true;

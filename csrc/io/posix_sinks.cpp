@@ -76,6 +76,15 @@ class PosixFile : public Sink {
 #endif
   }
 
+#ifdef __linux__
+  // It does not wait, so it leaves any error of the disk for `sync` to report.
+  void start_sync(std::uint64_t offset, std::size_t size) override {
+    if (medium_ == Descriptor::Medium::fuse) return;
+    static_cast<void>(sync_file_range(file_->fd(), static_cast<off_t>(offset),
+                                      static_cast<off_t>(size), SYNC_FILE_RANGE_WRITE));
+  }
+#endif
+
   void sync() override {
     if (medium_ == Descriptor::Medium::fuse) {
       owes_sync_ = true;

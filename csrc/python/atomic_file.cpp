@@ -8,6 +8,8 @@ namespace py = pybind11;
 namespace portackpt::python {
 namespace {
 
+constexpr std::size_t kWorthStartingSync = 256 << 10;
+
 // Each call shares the sink while it runs, so close() cannot free it under another thread.
 class AtomicFile {
  public:
@@ -22,6 +24,7 @@ class AtomicFile {
     const std::shared_ptr<io::Sink> sink = take();
     const WithoutGil released;
     io::write_all(*sink, offset, {static_cast<const char*>(bytes.ptr), size});
+    if (size >= kWorthStartingSync) sink->start_sync(offset, size);
     return size;
   }
 

@@ -13,6 +13,7 @@
 #include "hdf5/datatype.hpp"
 #include "python/atomic_file.hpp"
 #include "python/dlpack.hpp"
+#include "python/elements.hpp"
 #include "python/gil.hpp"
 #include "python/nodes.hpp"
 #include "python/ranges.hpp"
@@ -167,6 +168,7 @@ PYBIND11_MODULE(_core, module) {
   bind_reader(module);
   bind_rules(module);
   bind_ranges(module);
+  bind_elements(module);
   bind_writer(module);
   bind_atomic_file(module);
 }

@@ -20,7 +20,7 @@ class _Findings(NamedTuple):
     source: str  # what it reads, if all must read the same
     is_blank: bool
     strays: list[Stray]
-    private: dict[tuple[int, str], int | None]  # nodes that it reads, and the united tree lacks
+    private: Mapping[tuple[int, str], object]  # nodes that it reads, and the united tree lacks
 
 
 def agree(ranks: Ranks, file: File, ledger: Ledger, sharded: Sharded) -> bool:
@@ -29,12 +29,12 @@ def agree(ranks: Ranks, file: File, ledger: Ledger, sharded: Sharded) -> bool:
     Returns whether nothing matches on any rank.
     """
     united = set(nodes_under(file.united)) if file.ranks and sharded else None
-    private = {key: node.id for key, node in sharded.items() if united and node not in united}
+    private = {k: file.origin(node) for k, node in sharded.items() if united and node not in united}
     # Each machine may have a copy of the checkpoint, and each rank a plain file of its own.
     source = file.facts.save_id or (os.path.basename(file.name) if sharded else "")
     joint = ranks.agree(_Findings(source, ledger.is_blank(), ledger.strays(), private), _joined)
     for key, node in joint.private.items():
-        if key in sharded and sharded[key].id != node:
+        if key in sharded and file.origin(sharded[key]) != node:
             raise MismatchError(
                 f"{paths.shown(key[1])} differed between the ranks that saved it, so a sharded "
                 "tensor would get a part of each",

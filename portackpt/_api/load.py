@@ -65,7 +65,7 @@ def load(
     with naming(streams.name_of(f)):
         placement = Placement(device, map_location)
         options = Options(
-            Trust(trusted), placement, rebuild, _family(arrays), _float_name(dtype), memory
+            Trust(trusted), placement, rebuild, _family(arrays), float_name(dtype), memory
         )
         with open_file(f, verify=verify, foreign=foreign, cache=cache, base=base) as file:
             selection = None if select is None else Selection(file.root, select)
@@ -118,7 +118,7 @@ def _family(arrays: str | None) -> Leaf | None:
     return None if arrays is None else registry.leaf(_FAMILIES[arrays], f"arrays={arrays!r}")
 
 
-def _float_name(dtype: Any) -> str | None:
+def float_name(dtype: Any) -> str | None:
     if dtype is None:
         return None
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")

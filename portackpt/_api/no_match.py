@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +14,30 @@ from .._errors import MismatchError
 from .._file import names, paths
 from .._file.entry import Entry
 from .._printable import listed
+from .._report import RestoreReport
 
 _TRIED = 20  # so many paths are enough to find a prefix
+
+
+WRAPPED_BY_NUMPY = (
+    "NumPy saves a dict as an array of one object, so `load` that array, and `save` its item()"
+)
+
+
+def advice_on_names(top: Entry, report: RestoreReport) -> Iterator[str]:
+    """For a restore that fails though something matches. `strict=False` would lose these."""
+    if not report.restored and any(e.type == "numpy_other" for e in (top, *top.children.values())):
+        yield WRAPPED_BY_NUMPY
+    others, lacking = (
+        report.skipped + report.unexpected,
+        [p for p in report.missing if "/" not in p],
+    )
+    if report.missing and (prefix := _prefix(report.missing, others)):
+        below = {f"{prefix}/{paths.canonical(path)}" for path in others}
+        if below.issuperset(map(paths.canonical, report.missing)) and top.type != "module":
+            yield f"if the whole file belongs under {prefix}, pass rename={{'': {prefix!r}}}"
+    elif len(lacking) == 1 and (near := difflib.get_close_matches(lacking[0], report.skipped, 1)):
+        yield f"if {near[0]} is meant, pass rename={{{near[0]!r}: {lacking[0]!r}}}"
 
 
 def nothing_matches(top: Entry, target: Any, ledger: Ledger) -> MismatchError:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from .._engine.execution import Execution
-from .._engine.findings import NOTHING, Lost
+from .._engine.findings import NOTHING, Advice, Lost
 from .._engine.leaf import META, Leaf, Memory
 from .._engine.ledger import Ledger
 from .._engine.match import make_plan
@@ -31,9 +31,11 @@ from .._storage.progress import Progress
 from .._storage.ranks import ALONE, Ranks
 from .agreement import agree
 from .collective import Collective, place_in, ranks_for
+from .edits.kinds import Edit
+from .edits.restoring import Edits
 from .load import arrays_without_torch
 from .move import prepare_move
-from .no_match import nothing_matches
+from .no_match import advice_on_names, nothing_matches
 from .per_rank import refuse_undecided
 
 
@@ -53,6 +55,7 @@ def restore(
     exclude: str | Iterable[str] = (),
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
+    edits: Edit | Iterable[Edit] = (),
     collective: Collective = None,
 ) -> RestoreReport:
     """Fill objects that you built, in place, matching everything by path.
@@ -66,6 +69,9 @@ def restore(
     `strict=False`, what is missing, unexpected or of another shape is skipped and reported.
     `device` moves the target, gives its meta tensors memory, and places whatever has to be created;
     only that needs `trusted`, and not for classes that the target holds or that its methods make.
+
+    `edits` carry a run across a change to its model. Each is a `Resize`, a `Concat`, a `Split` or a
+    `Transpose` of the file's tensors, with their optimizer state. Other arguments see the result.
 
     A number or flag that a module or an optimizer holds is taken if the object's methods update it,
     as they do a counter, and stays if it comes from the constructor's arguments, as a dropout rate
@@ -84,17 +90,19 @@ def restore(
         renaming, excluded = Renaming(rename), paths.Patterns("exclude", exclude)
         with open_file(f, verify=verify, foreign=foreign, cache=None, base=base) as file:
             policy = attributes is True, attributes is False
+            editing = Edits(edits, target, renaming, ranks)
 
             def prepare(view: View) -> PreparedRestore:
                 file.root, selection = view.root, None
+                editing.apply(file)
                 if select is not None or excluded:
                     selection = Selection(
-                        view.root, select, excluded, renaming.new_path, file.ranks
+                        file.root, select, excluded, renaming.new_path, file.ranks
                     )
                 request = Request(
                     file, strict, *policy, selection, renaming, trust, ranks.count > 1
                 )
-                return PreparedRestore(target, request, options, view.undecided)
+                return PreparedRestore(target, request, options, view.undecided, editing)
 
             prepared = _for_this_rank(prepare, file, renaming, *place_in(ranks))
             in_target = (visit.path for visit in walk(target))
@@ -134,8 +142,14 @@ class PreparedRestore:
     """Make one, `check` it and `run` it. Only the last of these changes the target."""
 
     def __init__(
-        self, target: Any, request: Request, options: Options, undecided: Sequence[PerRank] = ()
+        self,
+        target: Any,
+        request: Request,
+        options: Options,
+        undecided: Sequence[PerRank] = (),
+        edits: Edits | None = None,
     ) -> None:
+        self._request, self._edits = request, edits
         self._target, self._file, self._placement = target, request.file, options.placement
         self._top = request.renaming.rearranged(Entry.top(request.file, request.selection), is_unit)
         self._ledger = Ledger(request)
@@ -151,9 +165,15 @@ class PreparedRestore:
     def check(self, *, is_selection: bool, moves: bool, ranks: Ranks = ALONE) -> None:
         """Raises for mismatches, for devices that cannot be used, and for what is not trusted."""
         target, placed = self._target, self.plan.meta_devices
+        if self._edits:
+            self._edits.account(self._request, self._ledger)
         is_blank = self._ledger.is_blank()
         if ranks.count > 1:
             is_blank = agree(ranks, self._file, self._ledger, self._execution.sharded_reads())
+        if self._edits:
+            self._edits.suggest(self._top, self._request, self._ledger)
+        for text in advice_on_names(self._top, self._ledger.report):
+            self._ledger.add(Advice(text))
         if is_blank:
             raise nothing_matches(self._top, target, self._ledger)
         if placed and not is_selection:

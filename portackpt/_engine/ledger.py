@@ -37,7 +37,7 @@ class Stray(NamedTuple):
     """What the file has and this rank's target has no place for."""
 
     path: str
-    node: int | None  # its id, since the ranks may each have their own at one path
+    origin: object  # of its node, since the ranks may each have their own at one path
 
 
 class Ledger:
@@ -127,7 +127,7 @@ class Ledger:
         file = self._top.file
         found = Entry(file, file.root).find(path)
         node = found.node if found else None
-        return Stray(path, node.id if node else None), node
+        return Stray(path, file.origin(node)), node
 
     def strays(self) -> list[Stray]:
         absent = {d.path for d in self.report.differences if d.current is findings.NOTHING}

@@ -74,6 +74,10 @@ class File:
         attrs = {"device": first.device} if first and "device" in first.attrs else {}
         return self._reader.add(array, attrs)
 
+    def origin(self, node: Node | None) -> tuple[int | None, ...]:
+        """The same on all ranks for the same bytes, which a derived dataset's own id is not."""
+        return tuple(self._reader.sources([node.id])) if node else ()
+
     def part(self, node: Node, share: Share | None) -> Node:
         """A dataset that is one box of another. Only `read_into` and its like can read it."""
         if share is None or share.size == node.shape:

@@ -30,14 +30,29 @@ def refuse_overflow(
     for node, dtype, path in {each[:2]: each for each in conversions}.values():
         node = (node.get("values") or node) if node.type == "sparse" else node
         if node.children is None and can_overflow(node.dtype, dtype):
+            import numpy as np
+
             read.add(node)
-            if (value := _beyond(file, node, dtype)) is not None:
-                raise MismatchError(
-                    f"{paths.shown(path)} is {node.dtype} in the file and holds {value}, which "
-                    f"{dtype} cannot hold",
-                    remedy,
-                )
+            room = np.empty(PIECE_SIZE, np.uint8)
+            for start in range(0, node.nbytes, PIECE_SIZE):
+                piece = room[: node.nbytes - start]
+                file.read_into([(node.id, start, piece.size, piece.ctypes.data)], keep_cached=True)
+                refuse_values(piece, node.dtype, dtype, path, remedy)
     return read
+
+
+def refuse_values(
+    values: Any, saved: str, dtype: str, path: str, remedy: str = "convert it without `dtype`"
+) -> None:
+    """`values` is a flat NumPy array with the bits of some elements."""
+    bits = values.view(dtypes.to_numpy(_part(saved)))
+    for value in _extremes(bits) if can_overflow(saved, dtype) else ():
+        if not holds(dtype, value):
+            raise MismatchError(
+                f"{paths.shown(path)} is {saved} in the file and holds {value}, which {dtype} "
+                "cannot hold",
+                remedy,
+            )
 
 
 def _part(dtype: str) -> str:
@@ -62,20 +77,6 @@ def can_overflow(saved: str, own: str) -> bool:
         return False
     theirs, ours = _limits(_part(saved)), _limits(_part(own))
     return bool(theirs and ours and (theirs[0] < ours[0] or theirs[1] > ours[1]))
-
-
-def _beyond(file: File, node: Node, dtype: str) -> float | None:
-    """A finite value of the dataset that is out of the dtype's range, if there is one."""
-    import numpy as np
-
-    saved, room = dtypes.to_numpy(_part(node.dtype)), np.empty(PIECE_SIZE, np.uint8)
-    for start in range(0, node.nbytes, PIECE_SIZE):
-        piece = room[: node.nbytes - start]
-        file.read_into([(node.id, start, piece.size, piece.ctypes.data)], keep_cached=True)
-        for value in _extremes(piece.view(saved)):
-            if not holds(dtype, value):
-                return value  # type: ignore[no-any-return]
-    return None
 
 
 def holds(dtype: str, value: float) -> bool:

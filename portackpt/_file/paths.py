@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ _IN_PATHS = (POSITION, VALUE)  # the reserved names that every walk goes through
 _INVISIBLE = re.compile(r"/\.(?:object|value|tensors)(?=/|$)")
 _RESERVED = re.compile(r"(?:^|/)\.(?!position(?:/|$))")
 _GLOB_TOKEN = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]|.", re.DOTALL)
+_ESCAPED = {"[[]": "[", "[*]": "*", "[?]": "?"}  # as `glob.escape` spells them
 
 
 def join(path: str, name: str) -> str:
@@ -157,6 +159,40 @@ def _compile(entry: str) -> re.Pattern[str]:
         return re.compile(rf"(?:{literal}|{glob})(?=[/.]|\Z)", re.DOTALL)
     except re.error:
         return re.compile(rf"{literal}(?=[/.]|\Z)")
+
+
+Parts = tuple[tuple[str, ...], str]  # what each star of a pattern stands for, and the rest
+
+
+def _is_star(token: str) -> bool:
+    return token[0] in "*?" or (len(token) > 2 and token not in _ESCAPED)
+
+
+@functools.lru_cache(maxsize=256)
+def _capturing(entry: str) -> re.Pattern[str]:
+    tokens = _GLOB_TOKEN.findall(entry.strip("/"))
+    glob = "".join(
+        f"({_translate(each)})" if _is_star(each) else _translate(each) for each in tokens
+    )
+    return re.compile(rf"{glob}(?=[/.]|\Z)" if glob else "", re.DOTALL)
+
+
+def parts_of(pattern: str, path: str) -> Parts | None:
+    """None unless the path is, or lies under, what the pattern names."""
+    found = _capturing(pattern).match(path)
+    if found is None:
+        return None
+    stars = tuple(each.replace(".", "/") for each in found.groups())
+    return stars, canonical(path[found.end() :]).lstrip("/")
+
+
+def from_parts(pattern: str, parts: Parts) -> str:
+    """The canonical path that `parts_of` would take apart so."""
+    tokens, stars = _GLOB_TOKEN.findall(pattern.strip("/")), list(parts[0])
+    if sum(map(_is_star, tokens)) != len(stars):
+        raise ValueError("its paths do not all have the same number of stars")
+    steps = (stars.pop(0) if _is_star(each) else _ESCAPED.get(each, each) for each in tokens)
+    return canonical(f"{''.join(steps)}/{parts[1]}")
 
 
 class Patterns:

@@ -79,6 +79,10 @@ class Reader(Protocol):
         """Raise an error unless the whole is sound, given that each dataset is."""
         return
 
+    def sources(self, ids: Iterable[int | None]) -> list[Any]:
+        """The ids of the stored datasets whose bytes these have."""
+        return list(ids)
+
     # The members from here on only save time or memory.
 
     permuted: Mapping[int | None, Permuted] = MappingProxyType({})  # by the dataset's id

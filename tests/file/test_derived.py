@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -48,7 +49,7 @@ def raw(tensor):
 def test_any_chain_of_operations_gives_what_torch_gives(file, monkeypatch, dtype, scratch, run):
     monkeypatch.setattr(boxes, "_SCRATCH", scratch)
     monkeypatch.setattr(boxes, "_SHORTEST_RUN", run)
-    monkeypatch.setattr(boxes, "_TILE", 3)
+    monkeypatch.setattr(boxes, "_SMALL_MATRIX", 3)
     portackpt.save({"w": (whole := torch.arange(1, 241).view(SHAPE).to(dtype))}, file)
     rng = random.Random(0)
     with open_file(file) as opened:
@@ -96,3 +97,14 @@ def test_what_does_not_fit_or_computes_is_refused(tmp_path):
         Reshaped(a, (4,))
     with pytest.raises(NotImplementedError, match="computes new values with mul"):
         Traced.of(a) * 2
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64", "complex128"])
+@pytest.mark.parametrize("shape", [(63, 65), (64, 64), (200, 131), (3, 72, 2, 80), (1024, 1040)])
+def test_the_core_transposes_as_numpy_does(file, dtype, shape):
+    values = np.random.default_rng(0).integers(0, 250, shape).astype(dtype)
+    portackpt.save({"w": values}, file)
+    axes = (0, 3, 2, 1) if len(shape) == 4 else (1, 0)
+    with open_file(file) as opened:
+        node = opened.derive(Permuted(Stored(opened.root.get("w")), axes))
+        assert opened.raw(node) == values.transpose(axes).tobytes()

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import _core
 from ..node import Node
 from ..reader import Request
 from ..strides import Shape, c_strides, span
 
 _SCRATCH = 4 << 20  # bytes
 _SHORTEST_RUN = 64 << 10  # shorter ones are read together with the gaps between them
-_TILE = 256  # elements; a transposed copy stays in the cache if it goes by so many rows
+_SMALL_MATRIX = 4096  # elements; NumPy transposes fewer in less time than a call takes
 
 
 class Box(NamedTuple):
@@ -100,11 +101,15 @@ class Reads:
 
 
 def _copy(out: Any, source: Any) -> None:
-    dims = [dim for dim, n in enumerate(out.shape) if n > 1]
-    inner = min(dims, key=out.strides.__getitem__, default=None)
-    if inner is None or inner == dims[-1]:
+    """`source` is in C order, though perhaps with gaps."""
+    item, dims = out.itemsize, [dim for dim, n in enumerate(out.shape) if n > 1]
+    inner = next((dim for dim in dims[:-1] if out.strides[dim] == item), None)
+    is_turned = inner is not None and source.strides[dims[-1]] == item
+    if inner is None or not is_turned or out.shape[inner] * out.shape[dims[-1]] < _SMALL_MATRIX:
         out[...] = source
         return
-    for first in range(0, out.shape[inner], _TILE):
-        tile = (slice(None),) * inner + (slice(first, first + _TILE),)
-        out[tile] = source[tile]
+    out, source = (np.moveaxis(each, (inner, dims[-1]), (-2, -1)) for each in (out, source))
+    for index in np.ndindex(out.shape[:-2]):
+        to, saved = out[index], source[index]
+        places = to.ctypes.data, to.strides[1], saved.ctypes.data, saved.strides[0]
+        _core.transpose(*places, len(saved), saved.shape[1], item)

@@ -48,7 +48,7 @@ class DerivingReader(WrappingReader):
         damaged = super().read_into([r for r in requests if r[0] not in self._arrays], options)
         derived = [request for request in requests if request[0] in self._arrays]
         quiet = options._replace(progress=None)  # its reads may include gaps
-        reads, ends = Reads(lambda some: self.inner.read_into(some, quiet)), []
+        reads, ends = Reads(lambda some: self.read_into(some, quiet)), []
         for number, start, size, address in derived:
             array = self._arrays[number]
             item = dtypes.item_size(array.dtype)
@@ -73,15 +73,15 @@ class DerivingReader(WrappingReader):
             options.progress(sum(size for _, _, size, _ in derived))
         return [*damaged, *reads.damaged]
 
-    def _sources(self, ids: Iterable[int | None]) -> list[Any]:
+    def sources(self, ids: Iterable[int | None]) -> list[Any]:
         found: list[int | None] = []
         for each in ids:
             array = self._arrays.get(each)
-            found += [node.id for node in array.sources()] if array else [each]
+            found += self.sources(node.id for node in array.sources()) if array else [each]
         return found
 
     def require(self, nodes: Iterable[Node] | None = None) -> None:
-        ids = None if nodes is None else self._sources(node.id for node in nodes)
+        ids = None if nodes is None else self.sources(node.id for node in nodes)
         if ids is None or not all(each in self.stored for each in ids):
             self.inner.require()
         else:

@@ -35,6 +35,8 @@ def first_checksums(nodes: Sequence[Node], block_size: int) -> Iterator[tuple[No
 
 
 def contents(node: Node) -> bytes:
+    if type(node.data) is bytes:
+        return node.data
     if type(node.data) is InMemory:
         return ctypes.string_at(node.data.address, node.nbytes)
     return b"".join(map(bytes, _pieces(node, PIECE_SIZE))) if node.nbytes else b""

@@ -73,8 +73,7 @@ class Outline:
             form = ArrayForm(node.dtype, node.shape, 0)
             self.chunks[len(rows)] = (0,) * len(node.shape), node
         else:
-            is_inline = type(data) is bytes
-            raw = data if is_inline else comparing.contents(node)
+            raw, is_inline = comparing.contents(node), type(data) is bytes
             self.values[len(rows)] = node.dtype, node.shape, raw, is_inline
         if (attributes := self._attributes.get(id(node.attrs))) is None:
             attributes = self._attributes[id(node.attrs)] = tuple(node.attrs.items())

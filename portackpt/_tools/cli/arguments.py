@@ -22,6 +22,23 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(terminal.FAILED)
 
 
+def _renaming(text: str) -> tuple[str, str]:
+    old, sign, new = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, such as model/fc=model/head: {text!r}")
+    return old, new
+
+
+def _dtype(name: str) -> object:
+    from ..._core import DTYPES
+    from ..._file.dtypes import to_numpy
+
+    known = [each for each in DTYPES if each.startswith(("float", "bfloat")) and to_numpy(each)]
+    if name not in known:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(known)}: {name!r}")
+    return to_numpy(name)
+
+
 def _size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.lower())
     if match:
@@ -105,6 +122,22 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         default="",
         metavar="PATH",
         help="export only what is at this path, such as model, without the path in its names",
+    )
+    for flag, does in (("--select", "keep only"), ("--exclude", "leave out")):
+        convert.add_argument(
+            flag, action="append", metavar="PATH", help=f"{does} this path or glob; may be repeated"
+        )
+    convert.add_argument(
+        "--rename",
+        action="append",
+        type=_renaming,
+        metavar="OLD=NEW",
+        help="move what is under the path OLD to NEW; may be repeated",
+    )
+    convert.add_argument(
+        "--dtype",
+        type=_dtype,
+        help="convert floating-point tensors, but not optimizer state, such as to bfloat16",
     )
     convert.add_argument(
         "--shard-size",

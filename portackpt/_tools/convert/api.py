@@ -2,21 +2,22 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..._api.edits.kinds import Edit
 from ..._engine import registry
 from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, naming
-from ..._file import paths
 from ..._file.entry import Entry
 from ..._file.notes import Notes
+from ..._file.renaming import Rename
 from ..._file.sharded.views import differences
 from ..._file.streaming import PieceReader
 from ..._formats import open_file
 from ..._storage import output, pending, streams
 from ..._storage.progress import Progress, tracking
-from . import checkpoints, flat, hub, hub_folders, npz, safetensors_files, subtrees
+from . import checkpoints, flat, hub, hub_folders, narrowing, npz, safetensors_files, subtrees
 from .safetensors_files import INDEX_EXTENSION, SHARD_SIZE
 
 _TARGETS = {
@@ -43,6 +44,11 @@ def convert(
     base: streams.FileLike | None = None,
     accept_edits: bool = False,
     config: Any = None,
+    select: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] = (),
+    rename: Rename = None,
+    edits: Edit | Iterable[Edit] = (),
+    dtype: Any = None,
 ) -> list[str]:
     """Convert whatever `load` opens to the format that `dst`'s extension names.
 
@@ -50,16 +56,25 @@ def convert(
     program has written to needs `accept_edits`, since its edits cannot be told from damage. Returns
     a line for each thing that the result does not hold as the source did.
 
+    `edits`, `select`, `exclude` and `rename` are as in `restore`, and `dtype` is as in `load`.
+    `subtree` is a path of their result. Only what is kept is read, a piece at a time.
+
     A `dst` that ends in "/" becomes the folder that Transformers' `save_pretrained` would write,
     and any model in it is replaced. A bare state dict needs `config`, which is a config, its file
     or its folder. Only a saved config's class from outside Transformers has to be `trusted`.
     """
     source, destination = (streams.with_options(os.fspath(f), storage_options) for f in (src, dst))
     base, subtree = streams.with_options(base, storage_options), (subtree or "").strip("/")
+    changes = narrowing.Changes(select, exclude, rename, edits, dtype)
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
         if config is not None and target != "folder":
             raise UnsupportedError("only a folder has a config", "end the name in /")
+        if config is None and target == "folder" and not changes.keeps_paths:
+            raise UnsupportedError(
+                "the source's config may not describe a model with other paths",
+                "pass the config of the result, or choose a whole model with `subtree`",
+            )
     source = hub_folders.checkpoint_in(source)
     pending.queue.wait_for(source)
     pending.queue.wait_for(destination)
@@ -70,26 +85,32 @@ def convert(
     ):
         of_source = [*checkpoints.check_edits(file, accept_edits), *file.facts.losses]
         of_source += hub_folders.left_behind(file.facts)
+        is_lossless = target == "checkpoint" and changes.keeps_all and not subtree
+        _protect(
+            source, file.facts.parts, destination, is_lossless=is_lossless and not file.facts.losses
+        )
+        losses = Notes()
+        undecided = differences(file) if file.ranks and not is_lossless else []
+        is_taken = narrowing.apply(file, changes, subtree, losses)
         found = Entry.top(file).require(subtree, "`portackpt inspect` lists what there is")
-        # The keys under a step of dotted keys become one dict.
-        top, losses = found.referent().selected(as_state_dict=True), Notes()
-        is_lossless = target == "checkpoint" and not (subtree or file.facts.losses)
-        _protect(source, file.facts.parts, destination, is_lossless=is_lossless)
-        if file.ranks and (subtree or target != "checkpoint"):
-            below = paths.join(paths.canonical(found.path), "")
-            for each in differences(file):
-                if f"{paths.canonical(each.path)}/".startswith(below):
-                    losses.add("differed between the ranks, and is rank 0's", each.unit)
+        top = found.referent().selected(as_state_dict=True)  # the dotted keys under it as one dict
+        for each in undecided:
+            if is_taken(each.path, found.path):
+                losses.add("differed between the ranks, and is rank 0's", each.unit)
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
-            root = subtrees.root_of(top, losses) if subtree else file.nodes[-1]
-            checkpoints.write(file, root, destination, progress, label)
+            root = subtrees.root_of(top, losses) if subtree else file.root
+            checkpoints.write(
+                file, file.nodes[-1] if is_lossless else root, destination, progress, label
+            )
             return of_source + losses.lines()
         reader, size = PieceReader(file), shard_size or SHARD_SIZE
         path = _local(destination) or destination
         with tracking(progress, label, reader.nbytes) as file.advance:
             if target == "folder":
                 files = [_local(each) or each for each in (source, *file.facts.parts)]
+                if dtype is not None and config is None:
+                    config = file.facts.model_folder or None
                 hub.write(top, reader, path, hub.Options(size, trusted, config, files), losses)
             elif target == "shards":
                 safetensors_files.write_index(top, reader, path, size, losses)

@@ -43,7 +43,7 @@ class _Contents(NamedTuple):
 def write(top: Entry, reader: PieceReader, folder: str, options: Options, notes: Notes) -> None:
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
     copied = _copied(top, notes) if options.config is None else None
-    stem, tensors, configs = copied or _published(top, reader, options, notes)
+    stem, tensors, configs = copied or _published(top, reader, options, folder, notes)
     with replacing_model(folder, stem, options.source_files) as staging:
         stem = os.path.join(staging, stem)
         if len(shards := safetensors_files.split(tensors, options.shard_size)) > 1:
@@ -72,10 +72,14 @@ def _copied(top: Entry, notes: Notes) -> _Contents | None:
     if not stem.startswith("adapter") and ADAPTER_CONFIG in found:
         del found[ADAPTER_CONFIG]
         notes.add("the adapter that lies beside the model is left out")
+    if others := sorted(name for name in folder.files() if "token" in name or "processor" in name):
+        notes.add("only the model is copied, so copy these yourself", *others)
     return _Contents(stem, tensors, found)
 
 
-def _published(top: Entry, reader: PieceReader, options: Options, notes: Notes) -> _Contents:
+def _published(
+    top: Entry, reader: PieceReader, options: Options, folder: str, notes: Notes
+) -> _Contents:
     file, whole = top.file, Entry.top(top.file)
     described = whole.link(DESCRIPTION) if top.path in ("", "model") else None
     if described and not top.path:
@@ -87,7 +91,7 @@ def _published(top: Entry, reader: PieceReader, options: Options, notes: Notes) 
     stored = publishing.without_wrappers(safetensors_files.arrays_of(top, notes))
     state: dict[str, Array] = {key: Stored(node) for key, node in stored.items()}
     if options.config is not None:
-        model = models.from_config(options.config, state, is_published(file), notes)
+        model = models.from_config(options.config, state, is_published(file), folder, notes)
     elif described:
         model = models.from_description(described)
     else:

@@ -41,7 +41,9 @@ def left_behind(facts: Facts) -> list[str]:
     read = {os.path.basename(part) for part in facts.parts}
     there = sorted(folder_at(facts.model_folder).files(with_folders=True))
     found = [name for name in there if _STATE.fullmatch(name) and name not in read]
-    what = "left out, as only the weights of a folder are read; convert each by its own name"
+    what = (
+        "left out, as only the weights of a folder are read; convert a torch file by its own name"
+    )
     return [f"{what}: {listed(found, 8)}"] if found else []
 
 

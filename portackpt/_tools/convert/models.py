@@ -4,6 +4,7 @@ lies beside its state dict, or the caller passes its config.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import types
@@ -95,7 +96,9 @@ def _used(top: Entry) -> list[str] | None:
     return signatures(found)
 
 
-def from_config(config: Any, state: dict[str, Array], is_folder: bool, notes: Notes) -> Model:
+def from_config(
+    config: Any, state: dict[str, Array], is_folder: bool, destination: str, notes: Notes
+) -> Model:
     generation = None
     if is_given := isinstance(config, transformers.PreTrainedConfig):
         settings = configs.settings_of(config)
@@ -108,6 +111,7 @@ def from_config(config: Any, state: dict[str, Array], is_folder: bool, notes: No
         config = configs.config_from(settings)
     else:
         raise TypeError(f"`config` takes a config, its file or its folder, not {config!r:.80}")
+    generation = generation or _earlier_generation(destination, config)
     fitting = publishing.candidates(config, settings, state, is_given=is_given, is_folder=is_folder)
     described = [publishing.describe(each.model) for each in fitting]
     found, chosen = [each.architecture.name for each in described], described[0]
@@ -126,6 +130,16 @@ def from_config(config: Any, state: dict[str, Array], is_folder: bool, notes: No
     description = Description(chosen.architecture, settings, made and (generation or made))
     model = fitting[0]
     return Model(description, model.model.config, None if found[1:] else found, model.is_published)
+
+
+def _earlier_generation(folder: str, config: Any) -> Settings | None:
+    """A config has no settings for generating, so new weights of the same model keep the old."""
+    with contextlib.suppress(FileNotFoundError, FormatError):
+        earlier = _settings_in(os.path.join(folder, "config.json"))
+        own = configs.settings_of(config)
+        if all(earlier.get(name) == own.get(name) for name in ("model_type", "eos_token_id")):
+            return _settings_in(os.path.join(folder, "generation_config.json"))
+    return None
 
 
 def _settings_in(path: str) -> Settings:

@@ -11,6 +11,7 @@ import json
 import os
 from typing import IO, Any, NamedTuple
 
+from ..._api.no_match import WRAPPED_BY_NUMPY
 from ..._errors import LimitError, UnsupportedError
 from ..._file import dtypes
 from ..._file.entry import Entry
@@ -27,6 +28,7 @@ from ..._formats.safetensors_files import (
     PAIRS,
     ties,
 )
+from ..._printable import listed
 from ..._storage import output
 from ..checkpoint import metadata_of
 from . import flat
@@ -57,7 +59,14 @@ def arrays_of(top: Entry, notes: Notes) -> dict[str, Node]:
         raise UnsupportedError(
             f"safetensors reserves the name {METADATA}", "rename that entry, or convert to .pt"
         )
-    for key in [key for key, node in nodes.items() if not flat.is_array(node)]:
+    others = [key for key, node in nodes.items() if not flat.is_array(node)]
+    if others and len(others) == len(nodes):
+        is_wrapped = any(node.type == "numpy_other" for node in nodes.values())
+        raise UnsupportedError(
+            f"it has no tensor for safetensors to hold, but only {listed(others, 3)}",
+            WRAPPED_BY_NUMPY if is_wrapped else "convert to .h5 or .pt",
+        )
+    for key in others:
         notes.add("left out, as it is not a tensor", key)
         del nodes[key]
     return nodes

@@ -12,11 +12,14 @@ from ..._file.node import METADATA, TENSORS, VALUE, Node
 from ..._file.notes import Notes
 
 _OF_THE_ROOT = ("torch_version", "flattened")
-_OUTSIDE = "outside the subtree that was converted"
+_OUTSIDE = "outside the part that was converted"
 
 
-def root_of(top: Entry, notes: Notes) -> Node:
-    """Changes the nodes of the open file, which is of no further use but for their data."""
+def root_of(top: Entry, notes: Notes, *, takes_referents: bool = True) -> Node:
+    """Changes the nodes of the open file, which is of no further use but for their data.
+
+    With `takes_referents`, it keeps a tensor from outside that it refers to, such as a parameter.
+    """
     file, node = top.file, top.stored
     root = node
     if node.is_leaf:
@@ -39,7 +42,8 @@ def root_of(top: Entry, notes: Notes) -> Node:
     for group, home in homes.items():
         for name, child in (group.children or {}).items():
             if group.children and (found := referents.get(child)):
-                group.children[name] = _link_to(found, homes, paths.join(home, name), notes)
+                path = paths.join(home, name)
+                group.children[name] = _link_to(found, homes, path, notes, takes_referents)
     return root
 
 
@@ -62,10 +66,12 @@ def _homes(root: Node) -> dict[Node, str]:
     return homes
 
 
-def _link_to(found: Entry, homes: dict[Node, str], path: str, notes: Notes) -> Node:
+def _link_to(
+    found: Entry, homes: dict[Node, str], path: str, notes: Notes, takes_leaf: bool
+) -> Node:
     if (home := homes.get(found.record or found.stored)) is not None:
         return atoms.text("reference", home)
-    if found.stored.is_leaf:
+    if found.stored.is_leaf and takes_leaf:
         return found.stored
     notes.add(f"left out, as it refers to something {_OUTSIDE}", paths.logical(path))
     return atoms.text("unsupported", _OUTSIDE)

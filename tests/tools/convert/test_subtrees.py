@@ -41,5 +41,5 @@ def test_a_way_back_to_the_rest_is_reported():
     tree["part"]["up"] = tree
     portackpt.save(tree, "all.h5")
     [note] = portackpt.convert("all.h5", "part.h5", subtree="part")
-    assert note.endswith("outside the subtree that was converted: up")
+    assert note.endswith("outside the part that was converted: up")
     assert_same(portackpt.load("part.h5", select="w"), {"w": torch.ones(2)})

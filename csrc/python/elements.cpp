@@ -1,0 +1,114 @@
+#include "python/elements.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "checkpoint/bfloat16.hpp"
+#include "io/machine.hpp"
+#include "io/parallel.hpp"
+#include "python/gil.hpp"
+#include "python/streams.hpp"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace portackpt::python {
+namespace {
+
+constexpr std::size_t kTile = 64;  // elements each way, so that both sides stay in the cache
+constexpr std::size_t kWorthAThread = 512 << 10;
+
+struct Matrix {
+  char* start;
+  std::size_t row_step;  // in bytes
+  Matrix at(std::size_t row, std::size_t offset) const {
+    return {start + row * row_step + offset, row_step};
+  }
+};
+
+template <std::size_t kItem>
+void transpose_each(Matrix to, Matrix from, std::size_t rows, std::size_t columns) {
+  for (std::size_t column = 0; column < columns; ++column) {
+    for (std::size_t row = 0; row < rows; ++row) {
+      std::memcpy(to.at(column, row * kItem).start, from.at(row, column * kItem).start, kItem);
+    }
+  }
+}
+
+// A square whose rows have 16 bytes. Interleaving its halves log2(rows) times transposes it.
+template <std::size_t kItem>
+void transpose_square(Matrix to, Matrix from) {
+  constexpr std::size_t kRows = 16 / kItem;
+#ifdef __SSE2__
+  if constexpr (kItem == 2 || kItem == 4) {
+    __m128i rows[kRows];
+    __m128i next[kRows];
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kRows; ++i) std::memcpy(&rows[i], from.at(i, 0).start, 16);
+#pragma GCC unroll 3
+    for (std::size_t done = 1; done < kRows; done *= 2) {
+#pragma GCC unroll 4
+      for (std::size_t i = 0; i < kRows / 2; ++i) {
+        const __m128i a = rows[i];
+        const __m128i b = rows[i + kRows / 2];
+        next[2 * i] = kItem == 2 ? _mm_unpacklo_epi16(a, b) : _mm_unpacklo_epi32(a, b);
+        next[2 * i + 1] = kItem == 2 ? _mm_unpackhi_epi16(a, b) : _mm_unpackhi_epi32(a, b);
+      }
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < kRows; ++i) rows[i] = next[i];
+    }
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kRows; ++i) std::memcpy(to.at(i, 0).start, &rows[i], 16);
+    return;
+  }
+#endif
+  transpose_each<kItem>(to, from, kRows, kRows);
+}
+
+template <std::size_t kItem>
+void transpose_tile(Matrix to, Matrix from, std::size_t rows, std::size_t columns) {
+  constexpr std::size_t kSide = 16 / kItem;
+  if (rows % kSide != 0 || columns % kSide != 0)
+    return transpose_each<kItem>(to, from, rows, columns);
+  for (std::size_t column = 0; column < columns; column += kSide) {
+    for (std::size_t row = 0; row < rows; row += kSide) {
+      transpose_square<kItem>(to.at(column, row * kItem), from.at(row, column * kItem));
+    }
+  }
+}
+
+void transpose(std::uintptr_t to, std::size_t to_step, std::uintptr_t from, std::size_t from_step,
+               std::size_t rows, std::size_t columns, std::size_t item) {
+  const auto tile = item == 1   ? transpose_tile<1>
+                    : item == 2 ? transpose_tile<2>
+                    : item == 4 ? transpose_tile<4>
+                    : item == 8 ? transpose_tile<8>
+                                : transpose_tile<16>;
+  const Matrix target{pointer_to(to), to_step};
+  const Matrix source{pointer_to(from), from_step};
+  const auto strip = [&](std::size_t index, std::size_t /*worker*/) {
+    const std::size_t column = index * kTile;
+    for (std::size_t row = 0; row < rows; row += kTile) {
+      tile(target.at(column, row * item), source.at(row, column * item),
+           std::min(kTile, rows - row), std::min(kTile, columns - column));
+    }
+    return std::uint64_t{0};
+  };
+  const std::size_t workers =
+      std::min(io::usable_cores(), 1 + rows * columns * item / kWorthAThread);
+  const WithoutGil released;
+  io::run_parallel((columns + kTile - 1) / kTile, workers, strip, {});
+}
+
+}  // namespace
+
+void bind_elements(pybind11::module_& module) {
+  module.def("transpose", transpose);
+  module.def("round_to_bfloat16", [](std::uintptr_t to, std::uintptr_t from, std::size_t size) {
+    const WithoutGil released;
+    return checkpoint::round_to_bfloat16({pointer_to(from), size}, pointer_to(to));
+  });
+}
+
+}  // namespace portackpt::python

@@ -1,0 +1,156 @@
+"""Applies edits, one after the other, to the tree that a file shows."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..._errors import Error, MismatchError
+from ..._file import atoms, paths
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.node import Node, nodes_under
+from ..._storage.ranks import Ranks
+from .change import Change
+from .following import Following, Stuck
+from .kinds import Edit
+from .optimizers import tensors_and_optimizers
+from .target import Target
+from .tree import EDITED, Tree, substituted
+
+
+def checked(edits: Edit | Iterable[Edit]) -> list[Edit]:
+    found: list[Any] = list(edits) if isinstance(edits, Iterable) else [edits]
+    if not all(isinstance(each, Edit) for each in found):
+        raise TypeError(f"`edits` takes Resize, Concat, Split and Transpose, not {edits!r}")
+    return found
+
+
+class Editor:
+    """Making one puts the edited tree in `file.root`. It reads no tensor but small ones."""
+
+    def __init__(self, file: File, edits: list[Edit], target: Target | None = None) -> None:
+        self._file, self._target = file, target
+        self.made: dict[str, tuple[Edit, ...]] = {}  # by the canonical path
+        self.stuck: list[Stuck] = []
+        self._unmatched: list[tuple[str, str]] = []  # each with a hint
+        for edit in edits:
+            if edit._needs_target and target is None:
+                raise MismatchError(
+                    f"{edit!r} takes its sizes from a target, and only `restore` has one",
+                    "give a Split its `sizes`, or restore the run and save it again",
+                )
+            self._apply(edit)
+
+    def check_all_matched(self, ranks: Ranks) -> None:
+        """A pattern may be meant for another stage of a pipeline."""
+        everywhere = ranks.agree({p for p, _ in self._unmatched}, lambda s: set.intersection(*s))
+        for problem, hint in self._unmatched:
+            if problem in everywhere:
+                remedy = "correct or remove it (its paths are the file's, after the earlier edits)"
+                raise MismatchError(problem + hint, remedy)
+
+    def _apply(self, edit: Edit) -> None:
+        file = self._file
+        tensors, optimizers = tensors_and_optimizers(file)
+        is_in_place = edit._patterns()[1] is None
+        changes, root = (self._in_place if is_in_place else self._moving)(edit, tensors)
+        new = {each.sources[0]: each.made[0] for each in changes if is_in_place}
+        for optimizer in optimizers if changes else ():
+            following = Following(optimizer, changes, self._target, root)
+            new |= following.new
+            self.stuck += following.stuck
+            for path, sources in following.made.items():
+                self._note(path, sources, edit)
+        file.root = substituted(root, new)
+        if not is_in_place:
+            file.root = substituted(file.root, self._dangling())
+
+    def _note(self, path: str, sources: list[str], edit: Edit) -> None:
+        earlier = (each for p in sources for each in self.made.get(paths.canonical(p), ()))
+        self.made[paths.canonical(path)] = (*{id(each): each for each in earlier}.values(), edit)
+
+    def _matches(self, edit: Edit, pattern: str, known: Iterable[str]) -> dict[Any, str]:
+        """The paths, by what the pattern's stars and the rest stand for."""
+        known = list(known)
+        found = {parts: path for path in known if (parts := paths.parts_of(pattern, path))}
+        if not found:
+            where = "tensor of both the file and the target" if edit._needs_target else "tensor"
+            where += " with two dimensions" * (edit._least_dims == 2)
+            problem = f"no {where} matches {pattern!r} in {edit!r}"
+            self._unmatched.append((problem, paths.near(pattern, known)))
+        return found
+
+    def _in_place(self, edit: Edit, tensors: dict[str, Node]) -> tuple[list[Change], Node]:
+        """A tied tensor is changed under all its paths."""
+        ties: defaultdict[Node, list[str]] = defaultdict(list)
+        target = self._target if edit._needs_target else None
+        for path, node in tensors.items():
+            ties[node] += [path] if len(node.tensor_shape) >= edit._least_dims else []
+        forms = {n: [f for p in ties[n] if target and (f := target.form(p))] for n in ties}
+        known = [path for node in ties for path in ties[node] if forms[node] or not target]
+        named = (
+            p for each in edit._patterns()[0] for p in self._matches(edit, each, known).values()
+        )
+        changes = []
+        for node in dict.fromkeys(tensors[path] for path in named):
+            if not target or forms[node][0][1] != node.tensor_shape:
+                changes.append(self._made(edit, [node], ties[node], ties[node]))
+                for path in ties[node]:
+                    self._note(path, [path], edit)
+        return changes, self._file.root
+
+    def _moving(self, edit: Edit, tensors: dict[str, Node]) -> tuple[list[Change], Node]:
+        sources, targets = edit._patterns()
+        matches = [self._matches(edit, pattern, tensors) for pattern in sources]
+        tree, changes = Tree(self._file.root), dict[tuple[Node, ...], Change]()
+        planned: defaultdict[Any, list[Any]] = defaultdict(list)  # by what the stars stand for
+        for parts in dict.fromkeys(key for each in matches for key in each) if all(matches) else ():
+            found = [each.get(parts, "") for each in matches]
+            with _explaining(edit, next(filter(None, found))):
+                if not all(found):
+                    lacking = paths.from_parts(sources[found.index("")], parts)
+                    raise ValueError(f"the file has no {lacking} to join it with")
+                wanted = [paths.from_parts(pattern, parts) for pattern in targets or ()]
+                for path in dict.fromkeys(found):
+                    tree.remove(path)
+            if (nodes := tuple(tensors[path] for path in found)) not in changes:
+                changes[nodes] = self._made(edit, list(nodes), found[:1], wanted)
+            planned[parts[0]].append((found, wanted, changes[nodes]))
+        # In the order of a state dict, in which each new layer has its tensors together.
+        for layer, number in itertools.product(planned.values(), range(len(targets or ()))):
+            for found, wanted, change in layer:
+                with _explaining(edit, found[0]):
+                    home = tree.add(wanted[number], change.made[number], layer[0][0][0])
+                # An optimizer knows a tied parameter by the least of its paths.
+                change.homes[number] = min(change.homes.get(number, home), home)
+                self._note(home, found, edit)
+        return list(changes.values()), tree.finished() if changes else self._file.root
+
+    def _made(self, edit: Edit, nodes: list[Node], found: list[str], wanted: list[str]) -> Change:
+        change = Change(self._file, edit, nodes)
+        change.paths = found
+        with _explaining(edit, found[0]):
+            change.make(wanted, self._target)
+        return change
+
+    def _dangling(self) -> dict[Node, Node]:
+        """A marker for each reference to what has been removed."""
+        file, top = self._file, Entry(self._file, self._file.root)
+        references = (node for node in nodes_under(file.root) if node.type == "reference")
+        lost = (node for node in references if not top.find(file.text(node, ""), exact=True))
+        return {node: atoms.text("unsupported", EDITED) for node in lost}
+
+
+@contextlib.contextmanager
+def _explaining(edit: Edit, path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, Error):
+            raise
+        problem = f"{paths.shown(path)} does not fit {edit!r}: {error}"
+        raise MismatchError(problem, "correct the edit, or name fewer paths in it") from None

@@ -1,0 +1,148 @@
+"""Does to an optimizer's state what an edit does to its parameters, or says why it cannot."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._engine.placement import COUNTERS
+from ..._file import paths
+from ..._file.derived.values import Given
+from ..._file.node import Node, datasets_under
+from ..._file.strides import Shape
+from .change import Change
+from .optimizers import Member, SavedOptimizer
+from .target import Target
+
+# The state that starts at zero, in torch's optimizers and in those that follow their names.
+_FROM_ZERO = (
+    *("exp_avg", "max_exp_avg", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"),
+    *("acc_delta", "ax", "prev"),
+)
+_FROM_OPTION = {"sum": "initial_accumulator_value", "step_size": "lr"}  # Adagrad's and Rprop's
+
+
+class Stuck(NamedTuple):
+    """State that cannot follow. It stays in the view as it was, and must not be used."""
+
+    path: str  # what to leave out
+    problem: str
+
+
+class Following:
+    """`new` has the nodes that take others' places. `made` has each new state's source paths."""
+
+    def __init__(
+        self,
+        optimizer: SavedOptimizer,
+        changes: Sequence[Change],
+        target: Target | None,
+        root: Node,
+    ) -> None:
+        """`root` has the new parameters in their places."""
+        self._optimizer, members = optimizer, optimizer.members
+        self.new: dict[Node, Node] = {}
+        self.made: dict[str, list[str]] = {}
+        self.stuck: list[Stuck] = []
+        at = {each.parameter: number for number, each in enumerate(members) if each.parameter}
+        is_known = bool(members) and members[0].root is not None
+        positions = [[at.get(node) for node in change.sources] for change in changes]
+        if not is_known and target and members and changes[0].is_in_place:
+            path = optimizer.entry.path
+            found = [target.positions(path, len(members), change.paths) for change in changes]
+            positions, is_known = [[*(each or ())] for each in found], None not in found
+        replaced: dict[int, list[Member]] = {}
+        followed = []
+        for change, numbers in zip(changes, positions, strict=True):
+            if present := [number for number in numbers if number is not None]:
+                replaced |= {number: [] for number in present}
+                replaced[present[0]] = self._follow(change, present, len(numbers))
+                followed.append(change)
+        self._check_rest(followed if is_known else changes, is_known=is_known)
+        if replaced and not changes[0].is_in_place:
+            kept = [m for n, each in enumerate(members) for m in replaced.get(n, [each])]
+            # Another format may keep only their positions, so the new ones take the model's order.
+            order: Any = {node: at for at, (_, node) in reversed(list(enumerate(paths.walk(root))))}
+            made = {id(each): each for some in replaced.values() for each in some}
+            ordered = iter(sorted(made.values(), key=lambda m: (m.group, order[m.parameter])))
+            kept = [next(ordered) if id(each) in made else each for each in kept]
+            self.new[optimizer.node] = optimizer.with_members(kept)
+
+    def _follow(self, change: Change, numbers: list[int], count: int) -> list[Member]:
+        optimizer = self._optimizer
+        first, *_ = old = [optimizer.members[number] for number in numbers]
+        made = [first]
+        if not change.is_in_place:
+            used = [each.key for each in optimizer.members if type(each.key) is int]
+            free = max(used, default=0) + 1 + numbers[0] * len(change.made)
+            made = [
+                optimizer.member_at(p, first, free + n)._replace(parameter=change.made[n])
+                for n, p in change.homes.items()
+            ]
+        try:
+            if len(old) < count or len({each.group for each in old}) > 1:
+                raise ValueError("its parameters are not all in one group of the optimizer")
+            states = self._states(change, old)
+        except ValueError as why:
+            what = optimizer.state_path(first)
+            problem = f"{what} cannot follow {change.edit!r}: {why}"
+            self.stuck += [Stuck(optimizer.state_path(each), problem) for each in made]
+            return made
+        for each, state in zip(made, states, strict=True):
+            if state:
+                self.made[optimizer.state_path(each)] = list(map(optimizer.state_path, old))
+        if change.is_in_place and first.state and states[0]:
+            self.new[first.state] = states[0]
+            links: Any = states[0].children  # the optimizer's `.object` has them too
+            self.new |= {n: links[name] for name, n in first.state.items() if n.is_dense_array}
+        return [each._replace(state=state) for each, state in zip(made, states, strict=True)]
+
+    def _states(self, change: Change, old: list[Member]) -> list[Node | None]:
+        saved = [(each.state and each.state.children) or {} for each in old]
+        if len({frozenset(each) for each in saved}) > 1:
+            raise ValueError("some of its parameters have state that others lack")
+        if old[0].state is None:
+            return [None] * len(change.made)
+        made: list[dict[str, Node]] = [{} for _ in change.made]
+        for name in saved[0]:
+            nodes = [each[name] for each in saved]
+            pairs = zip(nodes, change.sources, strict=True)
+            if name not in COUNTERS and all(
+                n.is_dense_array and n.shape == p.shape for n, p in pairs
+            ):
+                fresh = functools.partial(self._fresh, old[0], name, nodes[0].dtype)
+                new = change.applied_to(nodes, fresh)
+            else:
+                new = change.carried(nodes, name)
+            for state, node in zip(made, new, strict=True):
+                state[name] = node
+        return [Node(old[0].state.attrs, state) for state in made]
+
+    def _fresh(self, member: Member, name: str, dtype: str, start: Shape, size: Shape) -> Given:
+        value = 0 if name.startswith(_FROM_ZERO) else None
+        if name in _FROM_OPTION:
+            group = self._optimizer.groups[member.group]
+            value = self._optimizer.option(group, "initial_lr") if name == "step_size" else None
+            value = self._optimizer.option(group, _FROM_OPTION[name]) if value is None else value
+        if value is None:
+            raise ValueError(f"it is not known which value {name} has in a fresh optimizer")
+        return Given(dtype, size, float(value))
+
+    def _check_rest(self, changes: Sequence[Change], *, is_known: bool) -> None:
+        """Tensors that belong to no known member, such as a wrapper's copies of the weights."""
+        node, members = self._optimizer.node, self._optimizer.members if is_known else []
+        owned = {n for each in members if each.state for n in datasets_under(each.state)}
+        rest = (n for n in datasets_under(node) if n.is_dense_array and n not in owned)
+        shapes = {n.shape for n in rest if "parameter" not in n.attrs and math.prod(n.shape) > 1}
+        is_one_vector = any(each.state and each.state.get("old_dirs") for each in members)  # LBFGS
+        for change in changes:
+            if is_one_vector or not shapes.isdisjoint(each.shape for each in change.sources):
+                path = self._optimizer.entry.path
+                problem = (
+                    f"{paths.shown(path)} cannot follow {change.edit!r}: the file does not say "
+                    f"which of its tensors belong to {change.paths[0]}"
+                )
+                self.stuck.append(Stuck(path, problem))
+                return

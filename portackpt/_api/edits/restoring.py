@@ -1,0 +1,57 @@
+"""The edits of one restore."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._engine.findings import Advice, Refusal, globs
+from ..._engine.ledger import Ledger
+from ..._engine.planner import Request
+from ..._file import paths
+from ..._file.entry import Entry
+from ..._file.file import File
+from ..._file.renaming import Renaming
+from ..._storage.ranks import ALONE, Ranks
+from . import suggestions
+from .editor import Editor, checked
+from .target import Target
+
+
+class Edits:
+    def __init__(self, edits: Any, target: Any, renaming: Renaming, ranks: Ranks) -> None:
+        self._edits, self._target, self._ranks = checked(edits), Target(target, renaming), ranks
+        if ranks.count > 1 and any(each._needs_target for each in self._edits):
+            self._target.share_forms(ranks)
+
+    def apply(self, file: File) -> None:
+        self._editor = Editor(file, self._edits, self._target)
+        if self._ranks.count == 1:  # before the errors that would follow from a typo
+            self._editor.check_all_matched(ALONE)
+
+    def account(self, request: Request, ledger: Ledger) -> None:
+        """Refuses the state that could not follow, and puts the edits in the report."""
+        if not self._edits:
+            return
+        self._editor.check_all_matched(self._ranks)
+        report, made = ledger.report, self._editor.made
+        skipped = tuple(f"{path}/" for path in report.skipped)
+        stuck = {
+            path: problem
+            for path, problem in self._editor.stuck
+            if request.selects(path) and not f"{path}/".startswith(skipped)
+        }
+        for number, problem in enumerate(dict.fromkeys(stuck.values())):
+            remedy = f"start that state afresh with exclude={globs(list(stuck))!r}"
+            ledger.add(Refusal(problem, "" if number else remedy))
+        sources = {new: old for old, new in report.renamed.items()}
+        for path in report.restored:
+            if edits := made.get(paths.canonical(sources.get(path, path))):
+                report.edited[path] = edits
+
+    def suggest(self, top: Entry, request: Request, ledger: Ledger) -> None:
+        report = ledger.report
+        will_fail = request.strict or not report.restored
+        if not (will_fail and (report.mismatched or (report.missing and report.unexpected))):
+            return
+        if text := suggestions.advice(top, self._target, report, self._edits):
+            ledger.add(Advice(text))

@@ -1,0 +1,78 @@
+"""What edits take from the target of a restore: shapes, the values of new elements, positions."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from typing import Any
+
+import numpy as np
+
+from ..._engine.encode import Encoder
+from ..._engine.leaf import META, Leaf, Trainable
+from ..._engine.walk import Visit, walk
+from ..._file import dtypes, paths
+from ..._file.derived.arrays import Array, Zeros
+from ..._file.derived.values import Given
+from ..._file.incremental.comparing import contents
+from ..._file.renaming import Renaming
+from ..._file.strides import Shape
+from ..._storage.ranks import Ranks
+
+
+class Target:
+    """It is asked with the file's paths."""
+
+    def __init__(self, tree: Any, renaming: Renaming) -> None:
+        self._tree, self.renamed = tree, renaming.new_path
+        self._of_others: dict[str, tuple[str, Shape]] = {}
+
+    @functools.cached_property
+    def visits(self) -> dict[str, Visit]:
+        """By the target's own paths, in their canonical form."""
+        return {paths.canonical(each.path): each for each in walk(self._tree) if each.is_owned}
+
+    @functools.cached_property
+    def forms(self) -> dict[str, tuple[str, Shape]]:
+        """The dtype and the shape of each array there."""
+        arrays = ((p, v.kind, v.obj) for p, v in self.visits.items() if isinstance(v.kind, Leaf))
+        return {path: leaf.spec(array)[:2] for path, leaf, array in arrays}
+
+    def share_forms(self, ranks: Ranks) -> None:
+        """So that each stage of a pipeline also edits the others' tensors, and expects those."""
+        self._of_others = ranks.agree(self.forms, lambda found: dict(ChainMap(*found)))
+
+    def form(self, path: str) -> tuple[str, Shape] | None:
+        return self.forms.get(path := self.renamed(path)) or self._of_others.get(path)
+
+    def values(self, found: list[str], dtype: str, start: Shape, size: Shape) -> Array:
+        """A copy of what this rank has of a box, in the first of these arrays that it holds."""
+        path = next((p for p in map(self.renamed, found) if p in self.forms), None)
+        if path is None:
+            return Zeros(dtype, size)
+        leaf: Any = self.visits[path].kind
+        array = self.visits[path].obj
+        if leaf.device(array) == META:
+            raise ValueError("the target is on the meta device, and has no values for new elements")
+        array = leaf.detach(array) if isinstance(leaf, Trainable) else array
+        share = leaf.share_of(array, path)
+        array, origin = (array.to_local(), share.start) if share else (array, (0,) * len(size))
+        if share and 0 in share.size:
+            return Zeros(dtype, size)
+        ranges = list(zip(start, size, origin, strict=True))
+        box = array[tuple(slice(max(at - o, 0), max(at + n - o, 0)) for at, n, o in ranges)]
+        node: Any = Encoder().encode({"box": box}, None).get("box")
+        if not node.is_dense_array:
+            raise ValueError("the target's is no dense tensor")
+        values = np.frombuffer(contents(node), dtypes.to_numpy(node.dtype)).reshape(node.shape)
+        return Given(dtype, size, values, tuple(max(o - at, 0) for at, _, o in ranges))
+
+    def positions(self, optimizer: str, count: int, found: list[str]) -> list[int] | None:
+        """Where the target's optimizer has these arrays. None unless it has `count` in all."""
+        visit = self.visits.get(self.renamed(optimizer))
+        groups = getattr(visit and visit.obj, "param_groups", ())
+        members = [id(each) for group in groups for each in group["params"]]
+        own = {id(self.visits[p].obj) for p in map(self.renamed, found) if p in self.visits}
+        return (
+            [n for n, each in enumerate(members) if each in own] if len(members) == count else None
+        )
