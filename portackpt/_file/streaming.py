@@ -16,6 +16,11 @@ from .writer import Bytes
 PIECE_SIZE = 16 << 20
 
 
+def piece_size(file: File, node: Node) -> int:
+    """Each piece of a transposed dataset takes a pass over all of the stored one."""
+    return PIECE_SIZE if file.origin(node) == (node.id,) else 4 * PIECE_SIZE
+
+
 def read_pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
     while size:
         piece = file.read(min(size, PIECE_SIZE))
@@ -36,8 +41,9 @@ class PieceReader:
 
     def pieces(self, node: Node) -> Iterator[Bytes]:
         self._unread.pop(node, None)
-        for start in range(0, node.nbytes, PIECE_SIZE):
-            piece = np.empty(min(PIECE_SIZE, node.nbytes - start), np.uint8)
+        most = piece_size(self._file, node)
+        for start in range(0, node.nbytes, most):
+            piece = np.empty(min(most, node.nbytes - start), np.uint8)
             self._file.read_into([(node.id, start, piece.size, piece.ctypes.data)])
             yield piece
 

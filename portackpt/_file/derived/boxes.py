@@ -16,7 +16,7 @@ from ..node import Node
 from ..reader import Request
 from ..strides import Shape, c_strides, span
 
-_SCRATCH = 4 << 20  # bytes
+_SCRATCH = 8 << 20  # bytes
 _SHORTEST_RUN = 64 << 10  # shorter ones are read together with the gaps between them
 _SMALL_MATRIX = 4096  # elements; NumPy transposes fewer in less time than a call takes
 

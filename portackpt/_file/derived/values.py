@@ -13,7 +13,7 @@ from ..strides import Shape
 from .arrays import Array, Zeros
 from .boxes import Reads, boxes_of, is_wanted
 
-_AT_ONCE = 1 << 20  # elements
+_AT_ONCE = 4 << 20  # elements; a cold disk is slower with smaller reads
 
 
 class Given(Zeros):

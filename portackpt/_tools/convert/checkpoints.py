@@ -33,7 +33,7 @@ def write(file: File, top: Node, destination: str, progress: Progress, label: st
 def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:
     """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests."""
     pieces: list[tuple[int | None, int, int, int]] = []
-    used, most = 0, streaming.PIECE_SIZE
+    used = 0
 
     def read() -> Bytes:
         room = np.empty(used, np.uint8)
@@ -42,6 +42,7 @@ def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:
         return room
 
     for node in nodes:
+        most = streaming.piece_size(file, node)
         for start in range(0, node.nbytes, most):
             size = min(most, node.nbytes - start)
             if used + size > most:

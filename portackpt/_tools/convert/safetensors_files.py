@@ -9,11 +9,13 @@ import errno
 import itertools
 import json
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from ..._api.no_match import WRAPPED_BY_NUMPY
 from ..._errors import LimitError, UnsupportedError
-from ..._file import dtypes
+from ..._file import dtypes, pools
 from ..._file.entry import Entry
 from ..._file.node import Node
 from ..._file.notes import Notes
@@ -127,9 +129,12 @@ def write_tensors(
             "write shards, or convert to .pt",
         )
     out.write(LENGTH.pack(len(text)) + text)
-    for key in order:
-        for piece in reader.pieces(tensors[key].node):
-            out.write(piece.data)
+    with ThreadPoolExecutor(1) as pool:  # it writes one piece while the next is read
+        written: Callable[[], int] = int
+        for piece in (each for key in order for each in reader.pieces(tensors[key].node)):
+            written()
+            written = pools.begin(pool, out.write, piece.data)
+        written()
 
 
 def _starts(tensors: dict[str, StoredTensor], order: list[str]) -> dict[str, int]:
