@@ -6,14 +6,15 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from ..._errors import Error, MismatchError
 from ..._file import atoms, paths
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import Node, nodes_under
+from ..._file.node import OBJECT, Node, nodes_under
 from ..._storage.ranks import Ranks
+from ..load import load_entry
 from .change import Change
 from .following import Following, Stuck
 from .kinds import Edit
@@ -65,6 +66,8 @@ class Editor:
             self.stuck += following.stuck
             for path, sources in following.made.items():
                 self._note(path, sources, edit)
+        if is_in_place and edit._needs_target and changes:
+            new |= self._sizes(changes)
         file.root = substituted(root, new)
         if not is_in_place:
             file.root = substituted(file.root, self._dangling())
@@ -137,6 +140,19 @@ class Editor:
             change.make(wanted, self._target)
         return change
 
+    def _sizes(self, changes: list[Change]) -> dict[Node, Node]:
+        """A module's number, such as `vocab_size`, that has changed just as a dimension has."""
+        shapes = (zip(c.sources[0].shape, c.made[0].shape, strict=True) for c in changes)
+        resized, file = {pair for each in shapes for pair in each if len(set(pair)) > 1}, self._file
+        new, target = dict[Node, Node](), cast(Target, self._target)
+        for path, module in paths.walk(file.root):
+            parts = module.get(OBJECT) if module.type == "module" else None
+            for name, node in parts.items() if parts else ():
+                own = target.number(path, name) if node.type == "int" else None
+                if own is not None and (load_entry(Entry(file, node, path)), own) in resized:
+                    new[node] = atoms.ENCODERS[int](own)
+        return new
+
     def _dangling(self) -> dict[Node, Node]:
         """A marker for each reference to what has been removed."""
         file, top = self._file, Entry(self._file, self._file.root)
@@ -152,5 +168,5 @@ def _explaining(edit: Edit, path: str) -> Iterator[None]:
     except ValueError as error:
         if isinstance(error, Error):
             raise
-        problem = f"{paths.shown(path)} does not fit {edit!r}: {error}"
-        raise MismatchError(problem, "correct the edit, or name fewer paths in it") from None
+        why, remedy, *_ = *error.args, "correct the edit, or name fewer paths in it"
+        raise MismatchError(f"{paths.shown(path)} does not fit {edit!r}: {why}", remedy) from None

@@ -42,6 +42,9 @@ class Edits:
         }
         for number, problem in enumerate(dict.fromkeys(stuck.values())):
             remedy = f"start that state afresh with exclude={globs(list(stuck))!r}"
+            if any("/state/" not in path for path in stuck):
+                remedy += ", and the scheduler's too. For a plain state dict, restore the unedited "
+                remedy += "run and save it with portackpt first"
             ledger.add(Refusal(problem, "" if number else remedy))
         sources = {new: old for old, new in report.renamed.items()}
         for path in report.restored:
@@ -50,6 +53,8 @@ class Edits:
 
     def suggest(self, top: Entry, request: Request, ledger: Ledger) -> None:
         report = ledger.report
+        for refusal in suggestions.untransposed(top, self._target, report):
+            ledger.add(refusal)
         will_fail = request.strict or not report.restored
         if not (will_fail and (report.mismatched or (report.missing and report.unexpected))):
             return

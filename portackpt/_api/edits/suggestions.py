@@ -9,12 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from ..._engine.findings import Refusal, globs
 from ..._file import paths
 from ..._file.entry import Entry
+from ..._file.node import OBJECT
 from ..._file.strides import Shape
+from ..._printable import listed
 from ..._report import RestoreReport
 from .kinds import Concat, Edit, Resize, Split, Transpose
 from .target import Target
+from .tree import EDITED_MARK
 
 _MOST = 12
 _NUMBER = re.compile(r"(?<![^/.'])\d+(?=[/.])")
@@ -30,18 +34,43 @@ def advice(top: Entry, target: Target, report: RestoreReport, given: list[Edit])
     text = f"if the model was changed on purpose, pass edits=[{code}]"
     if any(isinstance(each, (Concat, Split)) for each in edits):
         text += ", with the parts in the order in which the model fuses them"
-    return text + ", and add each square weight that is transposed too" * found.has_doubtful_squares
+    if squares := listed(globs(found.squares), 5):
+        text += f", and add each square weight that is transposed too, among {squares}"
+    return text
+
+
+def untransposed(top: Entry, target: Target, report: RestoreReport) -> Iterator[Refusal]:
+    """GPT-2's `Conv1D` is a `Linear` with its weight transposed, and a square one fits either."""
+    found, restored = _Suggestions(top, target), report.restored
+    for path in (
+        each.path for each in report.differences if "Conv1D" in f"{each.saved}{each.current}"
+    ):
+        weight = found.saved(own := paths.join(path, "weight"))
+        saved_class, own_class = found.classes(own)
+        is_swapped = {str(saved_class).rpartition(".")[2], own_class} == {"Conv1D", "Linear"}
+        layer: Any = found.entry(path)
+        if (
+            own in restored
+            and weight
+            and is_swapped
+            and not layer.stored.at(f"{OBJECT}/{EDITED_MARK}")
+        ):
+            yield Refusal(
+                f"{own} is a {own_class}'s in the target, so the file has it transposed",
+                f"add portackpt.{Transpose(glob.escape(weight.path))!r} to `edits`",
+            )
 
 
 class _Suggestions:
     def __init__(self, top: Entry, target: Target) -> None:
-        self._top, self._target, self.has_doubtful_squares = top, target, False
+        self._top, self._target = top, target
+        self.squares: list[str] = []  # weights of which nothing tells whether they are transposed
 
-    def _entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> Entry | None:
         return self._top.child(paths.canonical(path).replace("/", ".")) if path else self._top
 
-    def _saved(self, path: str) -> Any:
-        entry = self._entry(path)
+    def saved(self, path: str) -> Any:
+        entry = self.entry(path)
         return entry if entry and entry.node and entry.node.is_dense_array else None
 
     def _shape(self, path: str) -> Shape:
@@ -50,30 +79,28 @@ class _Suggestions:
     def for_shapes(self, report: RestoreReport) -> Iterator[Edit]:
         transposed, seen = set(), set()
         for path in report.mismatched:
-            entry, own = self._saved(path), self._shape(path)
+            entry, own = self.saved(path), self._shape(path)
             saved = entry.node.shape if entry and entry.node not in seen else ()
             if len(saved) == len(own) and saved != own:
                 seen.add(entry.node)
                 is_transposed = saved == (*own[:-2], *own[:-3:-1])
-                transposed |= {self._classes(path)} if is_transposed else set()
+                transposed |= {self.classes(path)} if is_transposed else set()
                 yield (Transpose if is_transposed else Resize)(glob.escape(entry.path))
         # A square weight fits either way. The classes of its layer may tell.
         fitting = [p for p in report.restored if len(self._shape(p)) > 1] if transposed else []
-        alike = [
-            path for path in fitting if self._classes(path) in transposed and self._saved(path)
-        ]
+        alike = [path for path in fitting if self.classes(path) in transposed and self.saved(path)]
         for path in alike:
-            saved_class, own_class = self._classes(path)
+            saved_class, own_class = self.classes(path)
             if len(set(self._shape(path)[-2:])) > 1:
                 continue
             if saved_class and saved_class.rpartition(".")[2] != own_class:
-                yield Transpose(glob.escape(self._saved(path).path))
+                yield Transpose(glob.escape(self.saved(path).path))
             else:
-                self.has_doubtful_squares = True
+                self.squares.append(self.saved(path).path.replace(".", "/"))
 
-    def _classes(self, path: str) -> tuple[str | None, str]:
+    def classes(self, path: str) -> tuple[str | None, str]:
         above = paths.canonical(path).rpartition("/")[0]
-        entry, visit = self._entry(above), self._target.visits.get(above)
+        entry, visit = self.entry(above), self._target.visits.get(above)
         return entry.class_name if entry else None, type(visit and visit.obj).__name__
 
     def for_names(self, report: RestoreReport) -> Iterator[Edit]:

@@ -45,6 +45,12 @@ class Target:
     def form(self, path: str) -> tuple[str, Shape] | None:
         return self.forms.get(path := self.renamed(path)) or self._of_others.get(path)
 
+    def number(self, path: str, name: str) -> int | None:
+        """The attribute of the object at a path, if that is an integer."""
+        visit = self.visits.get(self.renamed(path))
+        value = getattr(visit and visit.obj, "__dict__", {}).get(name)
+        return value if type(value) is int else None
+
     def values(self, found: list[str], dtype: str, start: Shape, size: Shape) -> Array:
         """A copy of what this rank has of a box, in the first of these arrays that it holds."""
         path = next((p for p in map(self.renamed, found) if p in self.forms), None)
@@ -53,7 +59,10 @@ class Target:
         leaf: Any = self.visits[path].kind
         array = self.visits[path].obj
         if leaf.device(array) == META:
-            raise ValueError("the target is on the meta device, and has no values for new elements")
+            raise ValueError(
+                "the target is on the meta device, and has no values for new elements",
+                "give it memory with to_empty, and initialize it first",
+            )
         array = leaf.detach(array) if isinstance(leaf, Trainable) else array
         share = leaf.share_of(array, path)
         array, origin = (array.to_local(), share.start) if share else (array, (0,) * len(size))

@@ -10,13 +10,14 @@ from ..._file import atoms, paths
 from ..._file.node import OBJECT, TENSORS, VALUE, Node
 
 _MAPPINGS = ("dict", "ordered_dict", "defaultdict", "module", "stateful", "value")
+EDITED_MARK = ".edited"
 EDITED = "an object whose tensors were edited or renamed"
 
 
 def changed(group: Node, links: dict[str, Node]) -> Node:
     """The group with other links. Its class may no longer fit those, so it cannot be rebuilt."""
     if (parts := links.get(OBJECT)) and parts.children is not None:
-        marker = {".edited": atoms.text("unsupported", EDITED)}
+        marker = {EDITED_MARK: atoms.text("unsupported", EDITED)}
         links = links | {OBJECT: Node(parts.attrs, parts.children | marker)}
     return Node(group.attrs, links)
 

@@ -90,8 +90,9 @@ def convert(
             source, file.facts.parts, destination, is_lossless=is_lossless and not file.facts.losses
         )
         losses = Notes()
+        of_objects = losses if target == "checkpoint" else Notes()  # other formats hold none
         undecided = differences(file) if file.ranks and not is_lossless else []
-        is_taken = narrowing.apply(file, changes, subtree, losses)
+        is_taken = narrowing.apply(file, changes, subtree, of_objects)
         found = Entry.top(file).require(subtree, "`portackpt inspect` lists what there is")
         top = found.referent().selected(as_state_dict=True)  # the dotted keys under it as one dict
         for each in undecided:

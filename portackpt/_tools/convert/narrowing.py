@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -72,6 +73,18 @@ def apply(file: File, changes: Changes, subtree: str, notes: Notes) -> Callable[
             raise MismatchError(problem, f"leave the optimizer out, with exclude={optimizer!r}")
     if changes.keeps_paths:
         return is_taken
+    inside = paths.Patterns("subtree", glob.escape(subtree))
+    for path, node in paths.walk(file.root) if subtree and changes.rename else ():
+        if (
+            node.is_leaf
+            and inside.matches(path)
+            and selection.selects(path)
+            and not is_taken(path, subtree)
+        ):
+            raise MismatchError(
+                f"`rename` moves {path} out of the subtree {subtree}",
+                f"start its new path with {subtree}/, or leave it out with `select` or `exclude`",
+            )
     _note_parts(Entry.top(file, selection), notes)
     optimizers = tensors_and_optimizers(file)[1] if changes.rename else []
     file.root = substituted(file.root, {o.node: o.renamed(renaming.new_path) for o in optimizers})

@@ -131,3 +131,30 @@ def test_a_grown_tie_is_suggested_once(file):
     assert edits == [Resize("0/weight")]
     portackpt.restore(new := build(7), file, edits=edits)
     assert torch.equal(new[1].weight[:5], old[0].weight)
+
+
+def test_a_square_conv1d_is_refused_by_a_linear_until_it_is_transposed(file):
+    conv = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    portackpt.save(old := nn.Sequential(conv(4, 4)), file)
+    new = nn.Sequential(nn.Linear(4, 4))
+    with pytest.raises(MismatchError, match=r"add portackpt.Transpose\(paths='0/weight'\)"):
+        portackpt.restore(new, file, strict=False)
+    portackpt.restore(new, file, edits=[Transpose("0/weight")])
+    torch.testing.assert_close(new(torch.eye(4)), old(torch.eye(4)))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_models_own_note_of_its_vocabulary_follows_a_resize(file, is_tied):
+    transformers = pytest.importorskip("transformers")
+
+    def build():
+        sizes = {"vocab_size": 9, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1}
+        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=is_tied)
+        return transformers.LlamaForCausalLM(config)
+
+    portackpt.save(old := build(), file)
+    (new := build()).resize_token_embeddings(12, mean_resizing=False)
+    portackpt.restore(new, file, edits=suggested(new, file)[0])
+    assert new.vocab_size == new.config.vocab_size == 12
+    tokens = torch.arange(9)[None]
+    torch.testing.assert_close(new(tokens, labels=tokens).logits[..., :9], old(tokens).logits)

@@ -125,6 +125,7 @@ def test_state_that_cannot_follow_has_to_be_left_out(tmp_path, file):
         ({"exclude": "modle"}, "nothing matches 'modle'"),
         ({"rename": {"modle": "x"}}, "nothing matches 'modle'"),
         ({"rename": {"ids": "x"}}, "sends both"),
+        ({"rename": {"model/0": "first"}, "subtree": "model"}, "start its new path with model/"),
         ({"edits": [Resize("model")]}, "only `restore` has one"),
     ],
 )
