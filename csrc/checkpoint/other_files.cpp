@@ -51,7 +51,9 @@ void explain_other_file(io::Source& source, std::string_view head) {
   }
   // Before the next two, since the length that it starts with can look like either.
   if (head.size() > 8 && head[7] == '\0' && head[8] == '{') refuse_format("a safetensors file");
-  if (starts("PK")) refuse_format("a zip archive, such as a .pt or .npz file");
+  if (starts("PK\3\4") || starts("PK\5\6")) {
+    refuse_format("a zip archive, such as a .pt or .npz file");
+  }
   if (starts("\x80")) refuse_format("a pickle, such as an old .pt file");
   if (has_user_block(source)) {
     throw_unsealed("this HDF5 file starts with a user block, so another program wrote it");

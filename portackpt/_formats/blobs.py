@@ -25,10 +25,12 @@ from . import signatures
 
 # Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
 FREE_PARSED, PARSED_FOR_A_BYTE = 1 << 18, 32
+UNPACK_IT = "if that is meant, unpack it, and zip an archive again without compression"
 
 _BUFFER = 128 << 10
 _SUMMED_AT_ONCE = 4 << 20
 _CHECKED_AT_ONCE = 32 << 20
+_SEARCHED = 32 << 20  # a download that was cut short must not be read whole to say so
 _BRIEF, _REQUESTS_AT_ONCE = 16 << 20, 16
 
 
@@ -50,6 +52,10 @@ def cut_short(what: str) -> CorruptError:
         f"the file is damaged or cut short ({what})",
         "finish the copy or download, or use another copy",
     )
+
+
+def expands_too_far() -> LimitError:
+    return LimitError("it expands to far more than it holds", UNPACK_IT)
 
 
 def several_files(second: int) -> UnsupportedError:
@@ -78,9 +84,7 @@ class _Stream(io.RawIOBase):
         size = max(0, min(len(buffer), self._ranges.size - self._position))
         self.allowance -= size
         if self.allowance < 0:
-            raise LimitError(
-                "it expands to far more than it holds", "if that is meant, unpack it first"
-            )
+            raise expands_too_far()
         if size:
             address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
             self._ranges.read([(self._position, size, address)], True, None)
@@ -169,7 +173,12 @@ class Part:
         if self.members:
             return
         with archives.reading():
-            self._archive = zipfile.ZipFile(self.stream)
+            try:
+                self._archive = zipfile.ZipFile(self.stream)
+            except zipfile.BadZipFile:
+                if end := self._end_of_first_archive():
+                    raise several_files(end) from None
+                raise
             archives.check_directory(self._archive, self.size)
             start, end = archives.extent(self._archive, self.stream)
         if start:
@@ -182,6 +191,12 @@ class Part:
             self.members[member.filename] = Blob(self, None, member.file_size, crc, member)
             del member.CRC  # or zipfile would check it, whatever `verify` says
             self.is_sequential |= self.members[member.filename].is_compressed
+
+    def _end_of_first_archive(self) -> int:
+        """0 if none is found. zipfile looks for the end only in a file's last 64 KiB."""
+        start = max(0, self.size - _SEARCHED)
+        end = archives.end_within(self.read_at([start], self.size - start)[0], start)
+        return end if end < self.size else 0
 
     def locate(self, blobs: Iterable[Blob]) -> None:
         """Where a member's bytes start is known only to its own header."""

@@ -64,6 +64,7 @@ class Opening:
                 "if it is a Git LFS pointer, run `git lfs pull`, or else download it again",
             )
         self.parts.append(part)
+        self.resolver.add_file(part.packed_size)
         self._check_growth(sum(blob.size for p in self.parts for blob in p.members.values()))
         return parser(part, self.resolver)
 

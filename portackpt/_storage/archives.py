@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import re
 import struct
 import zipfile
 import zlib
@@ -20,6 +21,9 @@ _EXTRA_FIELD = struct.Struct("<2sH")
 _ZIP64_FIELD_SIZE = 20
 _DIRECTORY_ENTRY = b"PK\1\2"
 _END_MARK, _END_SIZE = b"PK\5\6", 22
+# The end record of a zip64 archive comes after a locator, which has the offset of a longer record.
+_END = re.compile(_END_MARK + rb".{8}(.{4})(.{4})(..)", re.S)
+_LOCATOR, _ZIP64_END_SIZE = struct.Struct("<4s4xQ4x"), 56
 
 
 @contextlib.contextmanager
@@ -77,6 +81,17 @@ def extent(archive: zipfile.ZipFile, file: IO[bytes]) -> tuple[int, int]:
             raise zipfile.BadZipFile(f"its first {start:,} bytes belong to no member")
     tail = file.seek(max(archive.start_dir, file.seek(0, 2) - (_END_SIZE + 0x10000)))
     return start, tail + file.read().rfind(_END_MARK) + _END_SIZE + len(archive.comment)
+
+
+def end_within(data: bytes, start: int) -> int:
+    """Where the archive that starts a file ends, or 0. `data` is the file from `start` on."""
+    for found in _END.finditer(data, _LOCATOR.size):
+        size, offset, comment = (int.from_bytes(each, "little") for each in found.groups())
+        mark, longer = _LOCATOR.unpack_from(data, found.start() - _LOCATOR.size)
+        due = longer + _ZIP64_END_SIZE + _LOCATOR.size if mark == b"PK\6\7" else offset + size
+        if due == start + found.start():
+            return start + found.end() + comment
+    return 0
 
 
 def is_content(member: zipfile.ZipInfo) -> bool:

@@ -4,6 +4,7 @@ import gc
 import gzip
 import io
 import os
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def test_a_packed_torch_file_is_read_and_checked(pack, is_zip):
     raw[len(raw) // 2] ^= 1
     with pytest.raises(portackpt.CorruptError):
         portackpt.load(io.BytesIO(raw))
+
+
+def test_a_packed_state_dict_of_many_tiny_tensors_is_within_the_limits():
+    tree = {f"layers.{number}.bias": torch.zeros(1) for number in range(3000)}
+    assert_same(portackpt.load(io.BytesIO(gzip.compress(torch_bytes(tree), 6))), tree)
+
+
+def test_a_pickle_that_packs_too_well_is_read_once_it_is_unpacked():
+    raw = pickle.dumps(labels := [0, 1] * 25_000)
+    with pytest.raises(portackpt.LimitError, match="unpack it"):
+        portackpt.load(io.BytesIO(gzip.compress(raw)))
+    assert portackpt.load(io.BytesIO(raw)) == labels
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts open files")

@@ -6,6 +6,8 @@ import io
 import lzma
 import pickle
 import re
+import shutil
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -55,10 +57,49 @@ def test_a_file_is_named_wherever_it_is_met(name, capsys):
     assert re.search(r"model\.bin: this (is|zip)", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("text", ["x^2 + 1", "GET /model", "BZh is no archive"])
+TEXTS = ["x^2 + 1", "GET /model", "BZh is no archive", "GGUF files", "PAR1,2"]
+TEXTS += ["PACKET12", "ARROW1 = 2", "x" * 256 + "mustard"]
+
+
+@pytest.mark.parametrize("text", TEXTS, ids=lambda text: text[:9])
 def test_text_is_not_taken_for_a_format(text):
     with pytest.raises(portackpt.FormatError, match="found text"):
         portackpt.load(io.BytesIO(text.encode()))
+
+
+@pytest.mark.parametrize("text", [b"PKG-INFO", b"PK\n1", "PKé".encode()])
+def test_text_that_starts_as_a_zip_archive_does_is_not_called_damaged(text):
+    with pytest.raises(portackpt.FormatError, match="expected a portackpt checkpoint but found"):
+        portackpt.load(io.BytesIO(text))
+
+
+PACKERS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "lzma": "lzma", "zst": "zstd", "lz4": "lz4"}
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_the_command_that_an_error_names_unpacks_the_file(ending):
+    if not shutil.which(packer := PACKERS[ending]):
+        pytest.skip(f"it needs {packer}")
+    packed = subprocess.check_output([packer, "-c"], input=gzip.compress(PICKLED))
+    Path(f"in.{ending}").write_bytes(packed)
+    with pytest.raises(portackpt.FormatError) as refusal:
+        portackpt.load(f"in.{ending}")
+    command = re.search("`(.*)`", refusal.value.remedy)[1].split()
+    subprocess.run([*command, f"in.{ending}"], check=True)
+    assert_same(portackpt.load("in"), {"w": WEIGHT})
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_what_a_package_of_torch_holds_is_saved():
+    from torch import package
+
+    with package.PackageExporter("in.pt") as exporter:
+        exporter.extern("**")
+        exporter.save_pickle("run", "state.pkl", state := {"w": torch.from_numpy(WEIGHT)})
+    with pytest.raises(portackpt.FormatError, match=r"torch\.package\.PackageImporter\(f\) loads"):
+        portackpt.load("in.pt")
+    portackpt.save(package.PackageImporter("in.pt").load_pickle("run", "state.pkl"), "run.h5")
+    assert_same(portackpt.load("run.h5"), state)
 
 
 def follow_remedies(folder):
@@ -67,6 +108,8 @@ def follow_remedies(folder):
     import gguf
     import joblib
     import onnx
+    import pandas
+    import scipy.io
 
     folder, found = Path(folder), {}
     writer = gguf.GGUFWriter(folder / "GGUF", "llama")
@@ -82,21 +125,26 @@ def follow_remedies(folder):
     layer.forward = lambda x: x
     with open(folder / "torch.export .pt2", "wb") as file:
         torch.export.save(torch.export.export(layer, (torch.ones(1),)), file)
-    libraries = {"flax": flax, "gguf": gguf, "joblib": joblib, "onnx": onnx, "torch": torch}
+    scipy.io.savemat(folder / "MATLAB .mat", {"w": WEIGHT, "options": {"name": "run", "step": 3}})
+    (table := pandas.DataFrame({"w": WEIGHT.ravel()})).to_parquet(folder / "Parquet")
+    table.to_feather(folder / "Arrow")
+    libraries = {each.__name__: each for each in (flax, gguf, joblib, onnx, pandas, scipy, torch)}
     for path in folder.iterdir():
         with pytest.raises(portackpt.FormatError) as refusal:
             portackpt.load(path)
         call = re.search(r"pass (.*) to portackpt\.save", refusal.value.remedy)[1]
         portackpt.save(eval(call, {**libraries, "numpy": np, "f": str(path)}), file := io.BytesIO())
         file.seek(0)
-        found[path.name] = refusal.value.problem, portackpt.load(file, arrays="numpy")["w"]
+        weight = portackpt.load(file, arrays="numpy")["w"]
+        weight = weight.to_numpy().reshape(2, 32) if isinstance(weight, pandas.Series) else weight
+        found[path.name] = refusal.value.problem, np.array(weight, order="C")
     return found
 
 
 @pytest.mark.slow
 def test_the_way_on_from_each_librarys_own_file_works(tmp_path):
     found = in_fresh_process(follow_remedies, tmp_path)
-    assert len(found) == 7
+    assert len(found) == 10
     for name, (problem, weight) in found.items():
         assert name.split()[0] in problem
         assert_same(weight, WEIGHT)

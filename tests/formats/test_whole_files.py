@@ -39,6 +39,24 @@ def test_two_saves_to_one_open_file_are_refused_and_can_be_split(first, second):
         assert_same(found["w"] if isinstance(found, dict) else found, tensor)
 
 
+@pytest.mark.parametrize("second", ["old", "npy", "safetensors"])
+@pytest.mark.parametrize("first", [torch.save, lambda tree, file: np.savez(file, **tree)])
+def test_an_archive_that_much_else_follows_is_not_called_damaged(first, second):
+    first(tree := {"w": torch.randn(3)}, file := io.BytesIO())
+    end = file.tell()
+    APPENDERS[second](torch.randn(50_000), file)
+    with pytest.raises(portackpt.UnsupportedError, match=f"starts at byte {end};"):
+        portackpt.load(io.BytesIO(file.getvalue()))
+    assert_same(portackpt.load(io.BytesIO(file.getvalue()[:end])), tree)
+
+
+def test_an_archive_within_one_that_is_cut_short_is_not_taken_for_its_end():
+    torch.save(torch.ones(2), inner := io.BytesIO())
+    np.savez(file := io.BytesIO(), a=np.frombuffer(inner.getvalue(), "u1"), b=np.ones(50_000))
+    with pytest.raises(portackpt.CorruptError, match="cut short"):
+        portackpt.load(io.BytesIO(file.getvalue()[:-1000]))
+
+
 def test_a_lone_file_of_dcp_is_refused_with_the_remedy():
     from torch.distributed import checkpoint as dcp
 

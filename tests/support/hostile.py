@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import pickle
+import random
 import struct
 import tarfile
 import zipfile
@@ -129,6 +130,9 @@ _MODULES = (
 _GZIPPED_ZEROS = gzip.compress(bytes(1 << 20))
 _LONG_LIST = b"](" + b"K\x01" * 10_000 + b"eq\x000"
 
+# Bytes that do not compress, and so raise the limits of the file that they are in.
+_NOISE = opcodes(random.Random(0).randbytes(90_000).hex()) + b"0"
+
 # Each makes a file that has to be refused.
 BOMBS = {
     "deep lists": lambda: torch_file(b"]" * 100_000 + b"a" * 99_999),
@@ -171,6 +175,17 @@ BOMBS = {
     "a gzip bomb of opcodes": lambda: gzip.compress(b"\x80\4(" + b"}" * 2_000_000 + b"l."),
     "a zip of a bomb of opcodes": lambda: zipped(
         {"a.pt": torch_file(b"(" + b"}" * 20_000_000 + b"l")}, zipfile.ZIP_DEFLATED
+    ),
+    "opcodes after noise in a zip": lambda: torch_file(
+        _NOISE + b"(" + b"}" * 2_800_000 + b"l", b"", zipfile.ZIP_DEFLATED
+    ),
+    "opcodes after noise in a gzip file": lambda: gzip.compress(
+        b"\x80\4" + _NOISE + b"(" + b"}" * 2_800_000 + b"l."
+    ),
+    "copies after noise and filler in a gzip file": lambda: gzip.compress(
+        b"".join([b"\x80\4", _NOISE, opcodes("0" * 2_800_000), _LONG_LIST, b"("])
+        + call("builtins.list", b"h\x00") * 1000
+        + b"l."
     ),
     "a gzip bomb of JSON": lambda: gzip.compress(
         safetensors_file(b'{"a":[' + b"[]," * 4_000_000 + b"0]}")

@@ -89,6 +89,7 @@ TEST(other_files_are_named_for_what_they_are) {
   CHECK_FAILS("format", "web page", load("<!DOCTYPE html>"));
   CHECK_FAILS("format", "no portackpt seal", load("\x89HDF\r\n\x1A\n" + noise(200)));
   CHECK_FAILS("format", "web page", load("\xEF\xBB\xBF\r\n <html>"));
+  CHECK_FAILS("format", "found text", load("PKG-INFO"));
   CHECK_FAILS("format", "found text", load("404: Not Found\n"));
   CHECK_FAILS("format", "a file that is not HDF5", load(noise(2000)));
   CHECK_FAILS("format", "user block", load("<" + noise(1023) + "\x89HDF\r\n\x1A\n"));

@@ -22,7 +22,7 @@ from .reader import FolderReader, check_chunk
 
 def read(folder: Folder, listing: dict[str, Listed], opening: Opening) -> FolderReader:
     """A tensor of several chunks is known from `.metadata` alone until it is read."""
-    resolver = opening.resolver
+    (resolver := opening.resolver).add_file(sum(each.size for each in listing.values()))
     with malformed_as_damage(), collector_paused():
         files, items = DataFiles(folder, listing), Items(resolver)
         with naming(METADATA), malformed_as_damage():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import IO, Any, TypeVar
 
 from ..._errors import LimitError
 from ..._file.limits import KeyLimits
 from ..._file.notes import Notes
-from ..blobs import FREE_PARSED, PARSED_FOR_A_BYTE, Blob, Part
+from ..blobs import FREE_PARSED, PARSED_FOR_A_BYTE, UNPACK_IT, Blob, Part
 from ..described import Group, Text
 from .unpickler import Call, Name, Unpickler
 
@@ -17,6 +19,7 @@ H = TypeVar("H", bound=Handler)
 
 _HANDLERS: dict[str, Handler] = {}
 _FREE_STEPS, _STEPS_FOR_A_BYTE, _BYTES_IN_A_STEP = 50_000, 4, 16
+_FREE_PICKLED = 1 << 15
 
 # In turn, each may claim a call that has no handler.
 OBJECT_RULES: list[Handler] = []
@@ -42,8 +45,14 @@ class Resolver:
         self.notes = Notes()
         self._left = _FREE_STEPS
         self._left_to_parse = FREE_PARSED
+        self._turns, self._pickled_left = itertools.repeat(None, _FREE_PICKLED), _FREE_PICKLED
         self._depth = 0
         self._key_limits = KeyLimits()
+
+    def add_file(self, size: int) -> None:
+        """However it is compressed, its pickles may cost only what a plain one of its size can."""
+        self._turns = itertools.repeat(None, operator.length_hint(self._turns) + size)
+        self._pickled_left += size
 
     def allow(self, nbytes: int) -> None:
         self._left += _STEPS_FOR_A_BYTE * nbytes
@@ -65,7 +74,7 @@ class Resolver:
         if self._left_to_parse < 0:
             raise LimitError(
                 f"the {stored:,} bytes of {blob.name or 'its array'} expand to {blob.size:,}",
-                "if that is meant, unpack it, and zip an archive again without compression",
+                UNPACK_IT,
             )
 
     def read(self, blob: Blob) -> bytes:
@@ -75,11 +84,12 @@ class Resolver:
 
     def unpickle(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
         start = file.tell()
-        found = Unpickler(file, persistent_load).load()
+        found = Unpickler(file, persistent_load, self._turns).load()
         if self._depth:  # a pickle within a pickle, whose bytes have been allowed for already
             self.spend((file.tell() - start) // 2)
         else:
-            self.allow(file.tell() - start)
+            self.allow(size := min(file.tell() - start, self._pickled_left))
+            self._pickled_left -= size
         return found
 
     def value(self, obj: Any) -> Any:

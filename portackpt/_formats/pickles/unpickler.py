@@ -9,11 +9,12 @@ from __future__ import annotations
 import _compat_pickle
 import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, ClassVar
 
 from ..._core import MAX_RANK
 from ..._engine.trust import DEFAULT
+from ..blobs import expands_too_far
 from ..signatures import JOBLIB
 
 _LONGEST_NAME = 1024
@@ -81,8 +82,12 @@ _DICT, _SET, _FROZENSET = map(Name, ("builtins.dict", "builtins.set", "builtins.
 class Unpickler(_Base):  # type: ignore[misc]
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_Base.dispatch)
 
-    def __init__(self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, file: IO[bytes], persistent_load: Callable[[Any], Any] | None, turns: Iterator[None]
+    ) -> None:
+        """Each opcode takes one of `turns`."""
         super().__init__(file)
+        self._turns = turns
         self._load_persistent = persistent_load
 
     def load(self) -> Any:
@@ -93,7 +98,9 @@ class Unpickler(_Base):  # type: ignore[misc]
         self.append = self.stack.append
         dispatch, memo = self.dispatch, self.memo
         try:
-            while code := read(1):
+            for _ in self._turns:
+                if not (code := read(1)):
+                    raise EOFError
                 if code == pickle.MEMOIZE:
                     memo[len(memo)] = self.stack[-1]
                 elif code == pickle.BINGET:
@@ -104,7 +111,7 @@ class Unpickler(_Base):  # type: ignore[misc]
                     dispatch[code[0]](self)
         except _Stop as stop:
             return stop.value
-        raise EOFError
+        raise expands_too_far()
 
     def load_frame(self) -> None:
         self.read(_FRAME_SIZE)
