@@ -91,7 +91,8 @@ def _published(
     stored = publishing.without_wrappers(safetensors_files.arrays_of(top, notes))
     state: dict[str, Array] = {key: Stored(node) for key, node in stored.items()}
     if options.config is not None:
-        model = models.from_config(options.config, state, is_published(file), folder, notes)
+        saved = models.saved_generation(top, described, options.trusted, notes)
+        model = models.from_config(options.config, saved, state, is_published(file), folder, notes)
     elif described:
         model = models.from_description(described)
     else:

@@ -24,14 +24,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 # Inside the folder, so that a rename never leaves its disk.
 _NEW, _OLD = ".portackpt.new", ".portackpt.old"
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\.")
-_TRAINER_FILE = "state.h5"
+_TRAINER_FILE, _SHARDED = "state.h5", {"index.h5", ".metadata"}
+_ADAPTER, _WHOLE = "adapter_model", "(diffusion_pytorch_|pytorch_)?model"
 _STATE = re.compile(r".*\.(pt|pth|bin|ckpt|h5|safetensors)|trainer_state\.json|global_step[0-9]+")
 
 
 def checkpoint_in(source: str) -> str:
     """A `checkpoint-N` folder of `TrainerMixin` stands for the checkpoint in it."""
     inner = os.path.join(source, _TRAINER_FILE)
-    return inner if os.path.exists(inner) and not weights_in(os.listdir(source)) else source
+    there = set(os.listdir(source)) if os.path.exists(inner) else set()
+    return inner if there and not (weights_in(there) or there & _SHARDED) else source
 
 
 def left_behind(facts: Facts) -> list[str]:
@@ -61,6 +63,11 @@ def replacing_model(folder: str, stem: str, protected: Sequence[str]) -> Iterato
         (lock := FolderLock(folder)).acquire()
         stack.callback(lock.release)
         earlier = _files_of_model(folder, stem)
+        if stem != _ADAPTER and os.path.exists(os.path.join(folder, ADAPTER_CONFIG)):
+            raise UnsupportedError(
+                f"{folder} holds an adapter, which from_pretrained would apply to the new model",
+                f"choose another folder, or move {ADAPTER_CONFIG} and its weights out of this one",
+            )
         kept = {os.path.realpath(each) for each in protected}
         if own := next((n for n in earlier if os.path.realpath(f"{folder}/{n}") in kept), None):
             raise UnsupportedError(
@@ -80,8 +87,9 @@ def _remove_if_empty(folder: str) -> None:
 
 
 def _files_of_model(folder: str, stem: str) -> list[str]:
-    """Its weights in each form that its library reads, and its configs."""
-    weights = rf"(pytorch_)?{re.escape(stem)}(-[0-9]{{5}}-of-[0-9]{{5}})?\.(safetensors|bin)"
+    """Its configs, and its weights in each form. Transformers and Diffusers share `CONFIG`."""
+    stems = _ADAPTER if stem == _ADAPTER else _WHOLE
+    weights = rf"{stems}(-[0-9]{{5}}-of-[0-9]{{5}})?\.(safetensors|bin)"
     there = sorted(os.listdir(folder))
     found = {name for name in there if re.fullmatch(rf"{weights}(\.index\.json)?", name)}
     for index in [name for name in found if name.endswith(".json")]:
@@ -91,7 +99,7 @@ def _files_of_model(folder: str, stem: str) -> list[str]:
         ):
             shards = json.load(file)["weight_map"].values()
             found.update(name for name in shards if name.endswith((".safetensors", ".bin")))
-    found.update([ADAPTER_CONFIG] if stem.startswith("adapter") else [CONFIG, GENERATION_CONFIG])
+    found.update([ADAPTER_CONFIG] if stem == _ADAPTER else [CONFIG, GENERATION_CONFIG])
     return [n for n in there if n in found and not os.path.isdir(os.path.join(folder, n))]
 
 

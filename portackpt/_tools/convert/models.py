@@ -5,6 +5,7 @@ lies beside its state dict, or the caller passes its config.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import types
@@ -17,7 +18,7 @@ from ..._backends.hub import configs, publishing
 from ..._backends.hub.architecture import SIGNED, Architecture, signatures
 from ..._backends.hub.publishing import Description, Settings
 from ..._engine.trust import Trusted, as_list
-from ..._errors import FormatError, UnsupportedError
+from ..._errors import Error, FormatError, UnsupportedError
 from ..._file import names, paths
 from ..._file.derived.arrays import Array
 from ..._file.entry import Entry
@@ -40,11 +41,7 @@ def from_description(entry: Entry) -> Model:
 
 def from_object(top: Entry, trusted: Trusted) -> Model:
     """No model is built, so its class need not be trusted or installed."""
-
-    def load(name: str) -> Any:
-        entry = top.find(f"{OBJECT}/{name}", exact=True)
-        return entry and load_entry(entry, "cpu", ["transformers", *as_list(trusted)], rebuild=True)
-
+    load = functools.partial(_attribute, top, trusted)
     config, generation = load("config"), load("generation_config")
     if not isinstance(config, transformers.PreTrainedConfig):
         raise UnsupportedError(
@@ -69,6 +66,26 @@ def from_object(top: Entry, trusted: Trusted) -> Model:
     )
     settings = configs.settings_of(config), generation and configs.settings_of(generation)
     return Model(Description(architecture, *settings), config, [architecture.name])
+
+
+def _attribute(top: Entry, trusted: Trusted, name: str) -> Any:
+    entry = top.find(f"{OBJECT}/{name}", exact=True)
+    return entry and load_entry(entry, "cpu", ["transformers", *as_list(trusted)], rebuild=True)
+
+
+def saved_generation(
+    top: Entry, described: Entry | None, trusted: Trusted, notes: Notes
+) -> Settings | None:
+    """The source's generation config, which a config of the caller's does not replace."""
+    try:
+        if described:
+            text = described.file.text(described.stored, described.path)
+            return Description.from_json(text).generation_config
+        found = _attribute(top, trusted, "generation_config")
+    except Error:  # the caller may pass a config for that very reason
+        notes.add("the saved generation config is left out, as it cannot be read")
+        return None
+    return configs.settings_of(found) if isinstance(found, transformers.GenerationConfig) else None
 
 
 def _is_theirs(class_name: str) -> bool:
@@ -97,9 +114,14 @@ def _used(top: Entry) -> list[str] | None:
 
 
 def from_config(
-    config: Any, state: dict[str, Array], is_folder: bool, destination: str, notes: Notes
+    config: Any,
+    generation: Settings | None,
+    state: dict[str, Array],
+    is_folder: bool,
+    destination: str,
+    notes: Notes,
 ) -> Model:
-    generation = None
+    """A generation config beside the config's file goes before `generation`."""
     if is_given := isinstance(config, transformers.PreTrainedConfig):
         settings = configs.settings_of(config)
     elif isinstance(config, (str, os.PathLike)):
@@ -113,6 +135,11 @@ def from_config(
         raise TypeError(f"`config` takes a config, its file or its folder, not {config!r:.80}")
     generation = generation or _earlier_generation(destination, config)
     fitting = publishing.candidates(config, settings, state, is_given=is_given, is_folder=is_folder)
+    if settings.get("quantization_config"):
+        raise UnsupportedError(
+            "the config has a quantization_config, but the weights fit a model without one",
+            "remove that from the config, or restore the model and call its save_pretrained()",
+        )
     described = [publishing.describe(each.model) for each in fitting]
     found, chosen = [each.architecture.name for each in described], described[0]
     if found[1:]:

@@ -197,6 +197,20 @@ def test_a_state_dict_takes_a_config_in_any_form(model):
         portackpt.convert("theirs/model.safetensors", "theirs/", config="theirs")
 
 
+def test_a_saved_generation_config_stays_unless_another_lies_beside_the_config(model):
+    from portackpt._backends.hub.publishing import describe
+
+    model.generation_config.max_length = 77
+    portackpt.save(model, "object.h5")
+    described = {"model": model.state_dict(), "model_description": describe(model).to_json()}
+    portackpt.save(described, "state.h5")
+    for source in "object.h5", "state.h5":
+        for config, length in (model.config, 77), ("theirs", None):
+            portackpt.convert(source, "ours/", config=config)
+            written = json.loads(Path("ours/generation_config.json").read_text())
+            assert written.get("max_length") == length
+
+
 def test_the_weights_choose_the_class():
     build("BertModel").save_pretrained("base")
     (model := build("BertForMaskedLM")).save_pretrained("theirs")
@@ -227,6 +241,7 @@ def test_a_subclass_is_published_without_being_trusted():
         ({"num_local_experts": 3}, r"fit no model .* is \[4, 32\] and not \[3, 32\]"),
         ({"num_hidden_layers": 10**5}, "far larger model"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1,000,000,000,000"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "remove that from the config"),
         ({"hidden_size": "wide"}, "cannot be built"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "is never run"),
         ({"model_type": "detr", "backbone": "someone/backbone"}, "without the network"),

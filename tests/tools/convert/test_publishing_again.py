@@ -54,6 +54,39 @@ def test_the_model_is_replaced_and_other_files_stay(before, after):
     assert_same(portackpt.load("hub"), state(1))
 
 
+def test_a_model_of_another_library_is_replaced_too():
+    first_version(16)
+    os.rename("two/model.safetensors", "two/diffusion_pytorch_model.safetensors")
+    for value, source in (1, "two"), (0, "one"):
+        portackpt.convert(source, "hub/")
+        assert contents("hub").keys() == contents(source).keys() | OTHERS.keys()
+        assert_same(portackpt.load("hub"), state(value))
+
+
+def test_a_model_does_not_go_beside_an_adapter_that_would_be_applied_to_it():
+    os.rename("two/model.safetensors", "two/adapter_model.safetensors")
+    os.rename("two/config.json", "two/adapter_config.json")
+    portackpt.convert("two", "hub/")
+    before = contents("hub")
+    with pytest.raises(portackpt.UnsupportedError, match=r"holds an adapter.*move adapter_config"):
+        portackpt.convert("one", "hub/")
+    assert contents("hub") == before
+    for name in before:
+        os.rename(f"hub/{name}", name)
+    portackpt.convert("one", "hub/")
+    assert_same(portackpt.load("hub"), state(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_a_file_with_the_trainers_name_does_not_stand_for_a_sharded_checkpoint():
+    from torch.distributed import checkpoint as dcp
+
+    dcp.save(state(1), checkpoint_id="run")
+    portackpt.save(state(0), "run/state.h5")
+    portackpt.convert("run", "run.h5")
+    assert_same(portackpt.load("run.h5"), state(1))
+
+
 def test_shards_with_names_of_their_own_go_with_their_index():
     os.mkdir("hub")
     safetensors.torch.save_file(state(0), "hub/part_a.safetensors")
