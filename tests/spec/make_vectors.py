@@ -3,8 +3,10 @@
 import hashlib
 import io
 import struct
+import tempfile
 from pathlib import Path
 
+import torch
 from spec.spec_writer import Dataset, Group, floats, integer, text, write
 
 import portackpt
@@ -81,6 +83,13 @@ def pickled_call():
     return write({"x": Group({"args": arguments, "function": text("os.system")}, {"type": "call"})})
 
 
+def converted_pickle():
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(vector_training.pickled(), source := Path(folder, "in.pt"))
+        portackpt.convert(source, result := Path(folder, "out.h5"))
+        return result.read_bytes()
+
+
 def missing_strings():
     """A StringDType array of "a" and None."""
     none = Dataset("uint8", (0,), b"", {"type": "none"})
@@ -125,6 +134,7 @@ def valid_files():
     trees += [training.optimizers, training.stateful, training.generators, training.helpers]
     files = {make.__name__: saved(make) for make in (*trees, *vector_libraries.TREES)}
     files["configs_as_objects"] = vector_libraries.configs_as_objects
+    files["converted_pickle"] = converted_pickle
     files["training"] = saved(lambda: training.train(training.untrained(), 3), metadata={"run": 1})
     forged = bcomplex32, small_floats, other_writer, later_additions, pickled_call, missing_strings
     files |= {make.__name__: make for make in forged}

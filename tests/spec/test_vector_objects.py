@@ -8,6 +8,7 @@ import pytest
 import torch
 from spec.make_vectors import VECTORS
 from spec.vector_training import INPUT, train, untrained
+from support import subclasses
 from support.processes import in_fresh_process
 from support.trees import assert_same
 
@@ -148,6 +149,19 @@ def test_forms_that_another_writer_may_choose_are_read():
         "unpacked": list(range(16)),
     }
     assert_same(tree, expected)
+
+
+def test_what_was_converted_from_a_pickle_is_loaded_and_restored():
+    path, saved = path_of("converted_pickle"), vector_training.pickled()
+    tree = portackpt.load(path, trusted=[subclasses.Scaled, subclasses.Layout])
+    assert [(t.is_meta, t.dtype, t.shape, t.stride()) for t in (tree["meta"], tree["turned"])] == [
+        (True, torch.float32, (2, 3), (3, 1)),
+        (True, torch.int8, (3, 2), (1, 3)),
+    ]
+    portackpt.restore(target := vector_training.pickled(0.5), path, select=["model", "scaled"])
+    assert target["model"][0].eps == 0.25
+    for found in tree, target:
+        assert_same(subclasses.values_of(found["scaled"]), subclasses.values_of(saved["scaled"]))
 
 
 def test_later_additions_are_ignored_or_named():

@@ -104,3 +104,16 @@ def helpers(steps=1):
     length = torch.full((1,), float(steps)).as_subclass(own.Measured)
     length.unit = "m" * steps
     return {"model": model, "optimizer": optimizer, "length": length}
+
+
+def pickled(eps=0.25):
+    """What only a pickle leads to: a whole module, meta tensors and a subclass's attributes."""
+    from support.subclasses import Layout, Scaled
+
+    codes, scale = torch.arange(4, dtype=torch.int8).view(2, 2), torch.full((2, 1), eps)
+    return {
+        "model": torch.nn.Sequential(torch.ao.quantization.MinMaxObserver(eps=eps)),
+        "meta": torch.empty(2, 3, device="meta"),
+        "turned": torch.empty(2, 3, dtype=torch.int8, device="meta").t(),
+        "scaled": Scaled(codes, scale, Layout(1)),
+    }
