@@ -58,13 +58,6 @@ def expands_too_far() -> LimitError:
     return LimitError("it expands to far more than it holds", UNPACK_IT)
 
 
-def several_files(second: int) -> UnsupportedError:
-    return UnsupportedError(
-        f"it holds several files, one after another, and one starts at byte {second}",
-        "if it is a .distcp file, name its folder; or else split it there, and open each part",
-    )
-
-
 class _Stream(io.RawIOBase):
     def __init__(self, ranges: _core.Ranges) -> None:
         self._ranges, self._position = ranges, 0
@@ -153,7 +146,18 @@ class Part:
         if end < self.size:
             [rest] = self.read_at([end], min(self.size - end, signatures.HEAD_SIZE))
             if signatures.of(rest):
-                raise several_files(end)
+                raise self._several_files(end)
+
+    def _several_files(self, second: int) -> UnsupportedError:
+        first = (
+            "unpack it, "
+            if self.was_packed
+            else "if it is a .distcp file, name its folder; or else "
+        )
+        return UnsupportedError(
+            f"it holds several files, one after another, and one starts at byte {second}",
+            f"{first}split it there, and open each part",
+        )
 
     def head(self, size: int) -> bytes:
         """Its first bytes. The stream is left at the start."""
@@ -177,12 +181,12 @@ class Part:
                 self._archive = zipfile.ZipFile(self.stream)
             except zipfile.BadZipFile:
                 if end := self._end_of_first_archive():
-                    raise several_files(end) from None
+                    raise self._several_files(end) from None
                 raise
             archives.check_directory(self._archive, self.size)
             start, end = archives.extent(self._archive, self.stream)
         if start:
-            raise several_files(start)
+            raise self._several_files(start)
         self.refuse_another_at(end)
         members = [each for each in self._archive.infolist() if archives.is_content(each)]
         has_sums = any(member.CRC for member in members)  # torch can be told not to compute them

@@ -1,5 +1,6 @@
 """A file gives all that its own library would give, and nothing else, or it is refused."""
 
+import gzip
 import io
 import pickle
 import re
@@ -55,6 +56,12 @@ def test_an_archive_within_one_that_is_cut_short_is_not_taken_for_its_end():
     np.savez(file := io.BytesIO(), a=np.frombuffer(inner.getvalue(), "u1"), b=np.ones(50_000))
     with pytest.raises(portackpt.CorruptError, match="cut short"):
         portackpt.load(io.BytesIO(file.getvalue()[:-1000]))
+
+
+def test_two_saves_to_one_gzip_file_are_split_after_it_is_unpacked():
+    raw = gzip.compress(first := pickle.dumps([1])) + gzip.compress(pickle.dumps([2]))
+    with pytest.raises(portackpt.UnsupportedError, match=f"byte {len(first)}; unpack it, split"):
+        portackpt.load(io.BytesIO(raw))
 
 
 def test_a_lone_file_of_dcp_is_refused_with_the_remedy():
