@@ -104,7 +104,7 @@ def restore(
                 )
                 return PreparedRestore(target, request, options, view.undecided, editing)
 
-            prepared = _for_this_rank(prepare, file, renaming, *place_in(ranks))
+            prepared = _for_this_rank(prepare, file, renaming, editing, *place_in(ranks))
             in_target = (visit.path for visit in walk(target))
             excluded.check_all_matched(itertools.chain(in_target, paths.of_all(file.ranks)))
             prepared.check(is_selection=select is not None, moves=device is not None, ranks=ranks)
@@ -119,6 +119,7 @@ def _for_this_rank(
     prepare: Callable[[View], PreparedRestore],
     file: File,
     renaming: Renaming,
+    edits: Edits,
     rank: int,
     count: int,
 ) -> PreparedRestore:
@@ -126,7 +127,8 @@ def _for_this_rank(
     if len(file.ranks) != count:
         return prepare(views.united(file, rank))
     try:
-        prepared = prepare(views.own(file, rank))
+        view = views.widened(file, rank, lambda _: False) if edits.joins_tensors else None
+        prepared = prepare(view or views.own(file, rank))
     except MismatchError:  # `rename` may name what only another rank saved
         prepared = prepare(views.widened(file, rank, lambda path: renaming.new_path(path) != path))
     if not (missing := prepared.missing()):

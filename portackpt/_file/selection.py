@@ -36,7 +36,7 @@ class Selection:
                     _add_parents(self._on_the_way, path)
             self._patterns.check_all_matched(paths.of_all([root, *others]))
         self.is_empty = self._patterns is not None and not self._patterns
-        self._exclude = exclude
+        self._exclude, self._whole = exclude, set[str]()
         self._excluded: set[str] = set()
         self._in_the_target: set[str] = set()
         self._above_excluded: set[str] = set()
@@ -62,7 +62,11 @@ class Selection:
 
     def takes(self, path: str) -> bool:
         """Whether it takes all that is at and under a stored path."""
-        return self.selects(path) and path not in self._above_excluded
+        return path in self._whole or (self.selects(path) and path not in self._above_excluded)
+
+    def take_whole(self, path: str) -> None:
+        """For a group from which the caller has removed what is not selected."""
+        self._whole.add(path)
 
     def reaches(self, path: str) -> bool:
         """Whether it takes anything at or under a stored path."""

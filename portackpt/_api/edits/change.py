@@ -33,7 +33,8 @@ class Change:
     def make(self, wanted: list[str], target: Target | None) -> None:
         """`wanted` has the path of each tensor to be made, or all the paths of a tied one."""
         forms = [target and target.form(path) for path in wanted]
-        forms = [next(filter(None, forms), None)] if self.is_in_place else forms
+        if self.is_in_place:
+            forms = [next((f for f in forms if f and f[1] != self.sources[0].shape), None)]
         self._shapes = [form[1] if form else None for form in forms]
         first, own = self.sources[0], forms[0] if self.edit._needs_target else None
         if not (self.is_in_place or first.shape):

@@ -18,7 +18,7 @@ from ..load import load_entry
 from .change import Change
 from .following import Following, Stuck
 from .kinds import Edit
-from .optimizers import tensors_and_optimizers
+from .optimizers import MayTrain, tensors_and_optimizers
 from .target import Target
 from .tree import EDITED, Tree, substituted
 
@@ -33,8 +33,10 @@ def checked(edits: Edit | Iterable[Edit]) -> list[Edit]:
 class Editor:
     """Making one puts the edited tree in `file.root`. It reads no tensor but small ones."""
 
-    def __init__(self, file: File, edits: list[Edit], target: Target | None = None) -> None:
-        self._file, self._target = file, target
+    def __init__(
+        self, file: File, edits: list[Edit], target: Target | None, may_train: MayTrain
+    ) -> None:
+        self._file, self._target, self._may_train = file, target, may_train
         self.made: dict[str, tuple[Edit, ...]] = {}  # by the canonical path
         self.stuck: list[Stuck] = []
         self._unmatched: list[tuple[str, str]] = []  # each with a hint
@@ -52,20 +54,28 @@ class Editor:
         for problem, hint in self._unmatched:
             if problem in everywhere:
                 remedy = "correct or remove it (its paths are the file's, after the earlier edits)"
+                remedy += ", or give `rename` the target's name for it" * ("both" in problem)
                 raise MismatchError(problem + hint, remedy)
 
     def _apply(self, edit: Edit) -> None:
         file = self._file
-        tensors, optimizers = tensors_and_optimizers(file)
+        tensors, optimizers = tensors_and_optimizers(file, self._may_train)
         is_in_place = edit._patterns()[1] is None
         changes, root = (self._in_place if is_in_place else self._moving)(edit, tensors)
         new = {each.sources[0]: each.made[0] for each in changes if is_in_place}
         for optimizer in optimizers if changes else ():
             following = Following(optimizer, changes, self._target, root)
             new |= following.new
-            self.stuck += following.stuck
+            moved = defaultdict[str, list[str]](list)
             for path, sources in following.made.items():
                 self._note(path, sources, edit)
+                for source in sources:
+                    moved[source].append(path)
+            self.stuck = following.stuck + [
+                each._replace(path=path)
+                for each in self.stuck
+                for path in moved.get(each.path, [each.path])
+            ]
         if is_in_place and edit._needs_target and changes:
             new |= self._sizes(changes)
         file.root = substituted(root, new)
@@ -100,7 +110,7 @@ class Editor:
         )
         changes = []
         for node in dict.fromkeys(tensors[path] for path in named):
-            if not target or forms[node][0][1] != node.tensor_shape:
+            if not target or any(shape != node.tensor_shape for _, shape in forms[node]):
                 changes.append(self._made(edit, [node], ties[node], ties[node]))
                 for path in ties[node]:
                     self._note(path, [path], edit)

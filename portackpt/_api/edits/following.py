@@ -16,10 +16,16 @@ from .change import Change
 from .optimizers import Member, SavedOptimizer
 from .target import Target
 
-# The state that starts at zero, in torch's optimizers and in those that follow their names.
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # they start at zero in other libraries too
 _FROM_ZERO = (
-    *("exp_avg", "max_exp_avg", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"),
-    *("acc_delta", "ax", "prev"),
+    *_MOMENTS,
+    "exp_inf",
+    "momentum_buffer",
+    "square_avg",
+    "grad_avg",
+    "acc_delta",
+    "ax",
+    "prev",
 )
 _FROM_OPTION = {"sum": "initial_accumulator_value", "step_size": "lr"}  # Adagrad's and Rprop's
 
@@ -27,12 +33,13 @@ _FROM_OPTION = {"sum": "initial_accumulator_value", "step_size": "lr"}  # Adagra
 class Stuck(NamedTuple):
     """State that cannot follow. It stays in the view as it was, and must not be used."""
 
+    optimizer: str
     path: str  # what to leave out
     problem: str
 
 
 class Following:
-    """`new` has the nodes that take others' places. `made` has each new state's source paths."""
+    """`new` has the nodes that take others' places. `made` has the source paths of each state."""
 
     def __init__(
         self,
@@ -43,13 +50,15 @@ class Following:
     ) -> None:
         """`root` has the new parameters in their places."""
         self._optimizer, members = optimizer, optimizer.members
+        modules = (node for _, node in paths.walk(root) if node.type == "module")
+        self._in_modules = {each for module in modules for _, each in module.items()}
         self.new: dict[Node, Node] = {}
         self.made: dict[str, list[str]] = {}
         self.stuck: list[Stuck] = []
         at = {each.parameter: number for number, each in enumerate(members) if each.parameter}
-        is_known = bool(members) and members[0].root is not None
+        is_known = len(optimizer.roots) == 1 and bool(members)
         positions = [[at.get(node) for node in change.sources] for change in changes]
-        if not is_known and target and members and changes[0].is_in_place:
+        if target and members and not optimizer.has_names and changes[0].is_in_place:
             path = optimizer.entry.path
             found = [target.positions(path, len(members), change.paths) for change in changes]
             positions, is_known = [[*(each or ())] for each in found], None not in found
@@ -81,18 +90,20 @@ class Following:
                 optimizer.member_at(p, first, free + n)._replace(parameter=change.made[n])
                 for n, p in change.homes.items()
             ]
+        self.made |= {optimizer.state_path(m): list(map(optimizer.state_path, old)) for m in made}
         try:
+            if not change.is_in_place and not self._in_modules.isdisjoint(change.sources):
+                raise ValueError("a parameter is tied to one that the edit does not name")
             if len(old) < count or len({each.group for each in old}) > 1:
                 raise ValueError("its parameters are not all in one group of the optimizer")
             states = self._states(change, old)
         except ValueError as why:
             what = optimizer.state_path(first)
             problem = f"{what} cannot follow {change.edit!r}: {why}"
-            self.stuck += [Stuck(optimizer.state_path(each), problem) for each in made]
+            self.stuck += [
+                Stuck(optimizer.entry.path, optimizer.state_path(each), problem) for each in made
+            ]
             return made
-        for each, state in zip(made, states, strict=True):
-            if state:
-                self.made[optimizer.state_path(each)] = list(map(optimizer.state_path, old))
         if change.is_in_place and first.state and states[0]:
             self.new[first.state] = states[0]
             links: Any = states[0].children  # the optimizer's `.object` has them too
@@ -109,9 +120,8 @@ class Following:
         for name in saved[0]:
             nodes = [each[name] for each in saved]
             pairs = zip(nodes, change.sources, strict=True)
-            if name not in COUNTERS and all(
-                n.is_dense_array and n.shape == p.shape for n, p in pairs
-            ):
+            is_alike = all(n.is_dense_array and n.shape == p.shape for n, p in pairs)
+            if is_alike and name not in COUNTERS and (old[0].group, name) not in self._unlike:
                 fresh = functools.partial(self._fresh, old[0], name, nodes[0].dtype)
                 new = change.applied_to(nodes, fresh)
             else:
@@ -120,10 +130,23 @@ class Following:
                 state[name] = node
         return [Node(old[0].state.attrs, state) for state in made]
 
+    @functools.cached_property
+    def _unlike(self) -> set[tuple[int, str]]:
+        """State that has a square parameter's shape only by chance, as a preconditioner does."""
+        return {
+            (each.group, name)
+            for each in self._optimizer.members
+            for name, node in (each.state.items() if each.state else ())
+            if each.parameter and node.is_dense_array and node.shape != each.parameter.shape
+        }
+
     def _fresh(self, member: Member, name: str, dtype: str, start: Shape, size: Shape) -> Given:
-        value = 0 if name.startswith(_FROM_ZERO) else None
-        if name in _FROM_OPTION:
-            group = self._optimizer.groups[member.group]
+        optimizer = self._optimizer
+        group = optimizer.groups[member.group]
+        is_torchs = (optimizer.entry.class_name or "torch.optim.").startswith("torch.optim.")
+        is_usual = is_torchs or (name in _MOMENTS and not group.get("initial_accumulator"))
+        value = 0 if is_usual and name in _FROM_ZERO else None
+        if is_usual and name in _FROM_OPTION:
             value = self._optimizer.option(group, "initial_lr") if name == "step_size" else None
             value = self._optimizer.option(group, _FROM_OPTION[name]) if value is None else value
         if value is None:
@@ -138,11 +161,12 @@ class Following:
         shapes = {n.shape for n in rest if "parameter" not in n.attrs and math.prod(n.shape) > 1}
         is_one_vector = any(each.state and each.state.get("old_dirs") for each in members)  # LBFGS
         for change in changes:
-            if is_one_vector or not shapes.isdisjoint(each.shape for each in change.sources):
+            has_alike = not shapes.isdisjoint(each.shape for each in change.sources)
+            if is_one_vector or has_alike or (shapes and not is_known):
                 path = self._optimizer.entry.path
                 problem = (
                     f"{paths.shown(path)} cannot follow {change.edit!r}: the file does not say "
                     f"which of its tensors belong to {change.paths[0]}"
                 )
-                self.stuck.append(Stuck(path, problem))
+                self.stuck.append(Stuck(path, path, problem))
                 return

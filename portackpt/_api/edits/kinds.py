@@ -36,6 +36,9 @@ class Edit:
         for patterns in filter(lambda each: each is not None, self._patterns()):
             if not patterns or not all(isinstance(each, str) for each in patterns):
                 raise TypeError(f"{self!r} needs one path or more in each place")
+        dim, sizes = getattr(self, "dim", 0), getattr(self, "sizes", None) or ()
+        if not (isinstance(sizes, Sequence) and all(type(n) is int for n in (dim, *sizes))):
+            raise TypeError(f"{self!r} needs an integer as `dim`, and a list of such as `sizes`")
 
 
 def _listed(paths: Paths) -> list[str]:

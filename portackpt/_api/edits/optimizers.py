@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._backends import state_dicts
+from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.entry import Entry
 from ..._file.file import File
@@ -15,15 +16,20 @@ from ..._file.node import OBJECT, Node, nodes_under
 from ..load import load_entry
 from .tree import EDITED, changed
 
+# Given an optimizer's path and a model's: whether the one may be meant for the other.
+MayTrain = Callable[[str, str], bool]
 
-def tensors_and_optimizers(file: File) -> tuple[dict[str, Node], list[SavedOptimizer]]:
+
+def tensors_and_optimizers(
+    file: File, may_train: MayTrain
+) -> tuple[dict[str, Node], list[SavedOptimizer]]:
     """The arrays that are no optimizer's, by their paths, and the optimizers."""
     whole = {node for node in nodes_under(file.root) if node.is_array or _is_optimizer(node)}
     found = [(path, node) for path, node in paths.walk(file.root, avoided=whole) if node in whole]
     tensors = {path: node for path, node in found if node.is_array}
     by_path = {paths.canonical(path): node for path, node in tensors.items()}
     entries = {node: Entry(file, node, path) for path, node in found[::-1] if not node.is_array}
-    return tensors, [SavedOptimizer(each, by_path) for each in entries.values()]
+    return tensors, [SavedOptimizer(each, by_path, may_train) for each in entries.values()]
 
 
 def _is_optimizer(node: Node) -> bool:
@@ -38,13 +44,12 @@ class Member(NamedTuple):
     group: int
     state: Node | None
     parameter: Node | None = None  # if the file tells
-    root: str | None = None  # the path of the model, if it is known by a name within that
 
 
 class SavedOptimizer:
     """One of a design of its own, or in the flat form, has no `members`."""
 
-    def __init__(self, entry: Entry, tensors: dict[str, Node]) -> None:
+    def __init__(self, entry: Entry, tensors: dict[str, Node], may_train: MayTrain) -> None:
         """`tensors` has the file's by their canonical paths."""
         self.entry, self.node, self._is_object = entry, entry.stored, entry.type == "optimizer"
         listed = self.node.get("param_groups")
@@ -58,12 +63,18 @@ class SavedOptimizer:
             )
         ]
         self.is_by_path = self._is_object and "keyed_by" not in self.node.attrs
-        root = "" if self.is_by_path else self._root(tensors)
-        if root is not None:
+        # Its names fit each copy of its model, such as an average of the weights.
+        roots = [""] if self.is_by_path else self._roots(tensors)
+        self.roots = [r for r in roots if may_train(entry.path, r)] if roots[1:] else roots
+        self.has_names = any(self._label(each) for each in self.members)
+        if len(self.roots) == 1:
             self.members = [
-                each._replace(parameter=tensors.get(root + self._label(each)), root=root)
-                for each in self.members
+                each._replace(parameter=tensors.get(self.path_of(each))) for each in self.members
             ]
+
+    def path_of(self, member: Member) -> str:
+        """The canonical path of its parameter, if there is one of the `roots`."""
+        return self.roots[0] + self._label(member)
 
     def option(self, group: Node, name: str) -> Any:
         node = group.get(name)
@@ -81,41 +92,52 @@ class SavedOptimizer:
 
     def _label(self, member: Member) -> str:
         label = member.key if isinstance(member.key, str) else member.name
-        return paths.canonical(label) if isinstance(label, str) else "?"
+        return paths.canonical(label) if isinstance(label, str) else ""
 
-    def _root(self, tensors: dict[str, Node]) -> str | None:
-        """The one path under which the file has each of the names."""
+    def _roots(self, tensors: dict[str, Node]) -> list[str]:
+        """The paths under which the file has each of the names."""
         labels = list(map(self._label, self.members))
         found: defaultdict[str, int] = defaultdict(int)
         wanted = set(labels)
         for path in tensors:
             for end in [0, *(at + 1 for at, c in enumerate(path) if c == "/")]:
                 found[path[:end]] += path[end:] in wanted
-        roots = [root for root, count in found.items() if count == len(labels)]
-        return roots[0] if len(roots) == 1 else None
+        return [root for root, count in found.items() if count == len(labels) > 0]
 
     def member_at(self, path: str, like: Member, number: int) -> Member:
         """For a new parameter. `number` is a position that no other member has."""
-        own = paths.canonical(path).removeprefix(like.root or "")
-        dotted = names.unescape(own.replace("/", "."))
-        key: Any = path if self.is_by_path else own if self._is_object else dotted
-        name = like.name
-        if isinstance(name, str):  # it has as many steps less than the path as the other's has
-            lost = self._label(like).count("/") - name.count(".")
-            name = dotted.split(".", lost)[-1] if lost >= 0 else dotted
-        return like._replace(key=key if isinstance(like.key, str) else number, name=name)
+        made = self._moved(like, self.path_of(like), paths.canonical(path), str)
+        key = path if self.is_by_path else made.key if isinstance(like.key, str) else number
+        return made._replace(key=key)
 
-    def renamed(self, new_path: Callable[[str], str]) -> Node:
-        """For one that knows its parameters by their names."""
-        members = []
-        for each in self.members:
-            if each.root is not None and not self.is_by_path:
-                root = paths.join(new_path(each.root.rstrip("/")), "")
-                path = new_path(each.root + self._label(each))
-                if path != root + self._label(each):
-                    each = self.member_at(path, each._replace(root=root), each.key)
-            members.append(each)
-        return self.node if members == self.members else self.with_members(members)
+    def renamed(self, member: Member, new_path: Callable[[str], str]) -> Member:
+        """A key that is a path stays, for the caller to find the parameter by."""
+        olds = [root + self._label(member) for root in self.roots]
+        found = {self._moved(member, old, new_path(old), new_path) for old in olds}
+        if len(found) > 1:
+            raise MismatchError(
+                f"the names in {self.entry.path} fit {' and '.join(self.roots)} alike, which "
+                "`rename` treats differently",
+                "rename both alike, or `exclude` the one that it does not train",
+            )
+        return found.pop() if found else member
+
+    def _moved(self, member: Member, old: str, new: str, new_path: Callable[[str], str]) -> Member:
+        """A name is the end of the path within some model, perhaps after a wrapper's prefix."""
+
+        def moved(name: Any, separator: str) -> Any:
+            own, steps = str(name).split(separator), old.split("/")
+            if not isinstance(name, str) or names.escape(own[-1]) != steps[-1]:
+                return name
+            while own and steps and names.escape(own[-1]) == steps[-1]:
+                del own[-1], steps[-1]
+            rest = new.removeprefix(paths.join(new_path("/".join(steps)), "")).split("/")
+            return separator.join(
+                own + (rest if separator == "/" else [*map(names.unescape, rest)])
+            )
+
+        key = member.key if self.is_by_path else moved(member.key, "/" if self._is_object else ".")
+        return member._replace(key=key, name=moved(member.name, "."))
 
     def with_members(self, members: list[Member]) -> Node:
         state: Any = Node({}, {})

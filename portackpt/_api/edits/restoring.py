@@ -14,6 +14,7 @@ from ..._file.renaming import Renaming
 from ..._storage.ranks import ALONE, Ranks
 from . import suggestions
 from .editor import Editor, checked
+from .kinds import Concat
 from .target import Target
 
 
@@ -23,8 +24,13 @@ class Edits:
         if ranks.count > 1 and any(each._needs_target for each in self._edits):
             self._target.share_forms(ranks)
 
+    @property
+    def joins_tensors(self) -> bool:
+        """Then one rank's own tree may have the optimizer state of only some of the parts."""
+        return any(isinstance(each, Concat) for each in self._edits)
+
     def apply(self, file: File) -> None:
-        self._editor = Editor(file, self._edits, self._target)
+        self._editor = Editor(file, self._edits, self._target, self._target.may_train)
         if self._ranks.count == 1:  # before the errors that would follow from a typo
             self._editor.check_all_matched(ALONE)
 
@@ -37,12 +43,13 @@ class Edits:
         skipped = tuple(f"{path}/" for path in report.skipped)
         stuck = {
             path: problem
-            for path, problem in self._editor.stuck
-            if request.selects(path) and not f"{path}/".startswith(skipped)
+            for _, path, problem in self._editor.stuck
+            if (not request.selection or request.selection.reaches(path))
+            and not f"{path}/".startswith(skipped)
         }
         for number, problem in enumerate(dict.fromkeys(stuck.values())):
             remedy = f"start that state afresh with exclude={globs(list(stuck))!r}"
-            if any("/state/" not in path for path in stuck):
+            if any(each.optimizer in stuck for each in self._editor.stuck):
                 remedy += ", and the scheduler's too. For a plain state dict, restore the unedited "
                 remedy += "run and save it with portackpt first"
             ledger.add(Refusal(problem, "" if number else remedy))

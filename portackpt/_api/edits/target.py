@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,22 @@ class Target:
         self._of_others = ranks.agree(self.forms, lambda found: dict(ChainMap(*found)))
 
     def form(self, path: str) -> tuple[str, Shape] | None:
-        return self.forms.get(path := self.renamed(path)) or self._of_others.get(path)
+        return self.forms.get(path := self._own(path)) or self._of_others.get(path)
+
+    def _own(self, path: str) -> str:
+        """A state dict may have one step more or less, for a wrapper or for a base model."""
+        if (path := self.renamed(path)) in self.forms or path in self._of_others:
+            return path
+        found = self._by_shortened.get(path, set()) | (self.forms.keys() & _shortened(path))
+        return found.pop() if len(found) == 1 else path
+
+    @functools.cached_property
+    def _by_shortened(self) -> dict[str, set[str]]:
+        found = defaultdict[str, set[str]](set)
+        for path in self.forms:
+            for each in _shortened(path):
+                found[each].add(path)
+        return found
 
     def number(self, path: str, name: str) -> int | None:
         """The attribute of the object at a path, if that is an integer."""
@@ -52,10 +67,19 @@ class Target:
         return value if type(value) is int else None
 
     def values(self, found: list[str], dtype: str, start: Shape, size: Shape) -> Array:
-        """A copy of what this rank has of a box, in the first of these arrays that it holds."""
-        path = next((p for p in map(self.renamed, found) if p in self.forms), None)
-        if path is None:
-            return Zeros(dtype, size)
+        """A copy of what this rank has of a box, in the arrays at the paths of one tensor."""
+        own = {id(self.visits[p].obj): p for p in map(self._own, found) if p in self.forms}
+        boxes = [self._box(path, dtype, start, size) for path in own.values()]
+        if len({self.forms[p] for p in own.values()}) > 1 or not all(
+            each.is_like(boxes[0]) for each in boxes[1:]
+        ):
+            raise ValueError(
+                f"{' and '.join(own.values())} are tied in the file, but differ in the target",
+                "restore the run at its old size and save it, and then resize that",
+            )
+        return boxes[0] if boxes else Zeros(dtype, size)
+
+    def _box(self, path: str, dtype: str, start: Shape, size: Shape) -> Given:
         leaf: Any = self.visits[path].kind
         array = self.visits[path].obj
         if leaf.device(array) == META:
@@ -67,7 +91,7 @@ class Target:
         share = leaf.share_of(array, path)
         array, origin = (array.to_local(), share.start) if share else (array, (0,) * len(size))
         if share and 0 in share.size:
-            return Zeros(dtype, size)
+            return Given(dtype, size, 0)
         ranges = list(zip(start, size, origin, strict=True))
         box = array[tuple(slice(max(at - o, 0), max(at + n - o, 0)) for at, n, o in ranges)]
         node: Any = Encoder().encode({"box": box}, None).get("box")
@@ -76,12 +100,31 @@ class Target:
         values = np.frombuffer(contents(node), dtypes.to_numpy(node.dtype)).reshape(node.shape)
         return Given(dtype, size, values, tuple(max(o - at, 0) for at, _, o in ranges))
 
-    def positions(self, optimizer: str, count: int, found: list[str]) -> list[int] | None:
-        """Where the target's optimizer has these arrays. None unless it has `count` in all."""
+    def _members(self, optimizer: str) -> list[int]:
         visit = self.visits.get(self.renamed(optimizer))
         groups = getattr(visit and visit.obj, "param_groups", ())
-        members = [id(each) for group in groups for each in group["params"]]
-        own = {id(self.visits[p].obj) for p in map(self.renamed, found) if p in self.visits}
-        return (
-            [n for n, each in enumerate(members) if each in own] if len(members) == count else None
+        return [id(each) for group in groups for each in group["params"]]
+
+    def may_train(self, optimizer: str, model: str) -> bool:
+        members, root = (
+            set(self._members(optimizer)),
+            paths.join(self.renamed(model.rstrip("/")), ""),
         )
+        return any(p.startswith(root) and id(v.obj) in members for p, v in self.visits.items())
+
+    def positions(self, optimizer: str, count: int, found: list[str]) -> list[int] | None:
+        """Where the target's optimizer has these arrays, if it has `count`, all with paths."""
+        members = self._members(optimizer)
+        if len(members) != count or not self._with_paths.issuperset(members):
+            return None
+        own = {id(self.visits[p].obj) for p in map(self._own, found) if p in self.visits}
+        return [number for number, each in enumerate(members) if each in own]
+
+    @functools.cached_property
+    def _with_paths(self) -> set[int]:
+        return {id(each.obj) for each in self.visits.values()}
+
+
+def _shortened(path: str) -> set[str]:
+    steps = path.split("/")
+    return {"/".join(steps[:at] + steps[at + 1 :]) for at in range(len(steps) - 2)}

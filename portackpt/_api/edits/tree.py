@@ -75,6 +75,8 @@ class Tree:
 
     def add(self, path: str, node: Node, like: str) -> str:
         """It comes where the path `like` was, and is a dotted key if that was. Returns its path."""
+        if not path:
+            raise ValueError("what it makes needs a path")
         group, steps, stored = self._contents(self._root), paths.canonical(path).split("/"), ""
         while name := next(filter(group.get, accumulate(steps, "{}.{}".format)), None):
             steps, stored = steps[name.count(".") + 1 :], paths.join(stored, name)

@@ -25,6 +25,9 @@ class Given(Zeros):
         self._values = np.broadcast_to(values, shape) if origin is None else values
         self._origin = origin or (0,) * len(shape)
 
+    def is_like(self, other: Given) -> bool:
+        return self._origin == other._origin and self._values.tobytes() == other._values.tobytes()
+
     def fill(self, start: Shape, out: Any, reads: Reads) -> None:
         if not is_wanted(out):
             return

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..._api.edits.kinds import Edit
+from ..._api.load import float_name
 from ..._engine import registry
 from ..._engine.trust import Trusted
 from ..._errors import UnsupportedError, naming
@@ -110,9 +111,8 @@ def convert(
         with tracking(progress, label, reader.nbytes) as file.advance:
             if target == "folder":
                 files = [_local(each) or each for each in (source, *file.facts.parts)]
-                if dtype is not None and config is None:
-                    config = file.facts.model_folder or None
-                hub.write(top, reader, path, hub.Options(size, trusted, config, files), losses)
+                options = hub.Options(size, trusted, config, files, float_name(dtype))
+                hub.write(top, reader, path, options, losses)
             elif target == "shards":
                 safetensors_files.write_index(top, reader, path, size, losses)
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from typing import Any, NamedTuple
 
 from ..._backends.transformers import DESCRIPTION, has_conversions, is_published
@@ -25,6 +26,7 @@ from .hub_folders import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, replacing_mo
 from .safetensors_files import INDEX_EXTENSION, StoredTensor
 
 _METADATA = {"format": "pt"}
+_DTYPE = re.compile(rb'("(?:torch_)?dtype":\s*)"b?float\w+"')  # also those of inner configs
 
 
 class Options(NamedTuple):
@@ -32,6 +34,7 @@ class Options(NamedTuple):
     trusted: Trusted
     config: Any
     source_files: list[str]  # which must not be replaced
+    dtype: str | None  # to which the weights have been converted
 
 
 class _Contents(NamedTuple):
@@ -42,7 +45,7 @@ class _Contents(NamedTuple):
 
 def write(top: Entry, reader: PieceReader, folder: str, options: Options, notes: Notes) -> None:
     notes.unsaid = flat.OF_OBJECTS  # the config brings those back
-    copied = _copied(top, notes) if options.config is None else None
+    copied = _copied(top, options.dtype, notes) if options.config is None else None
     stem, tensors, configs = copied or _published(top, reader, options, folder, notes)
     with replacing_model(folder, stem, options.source_files) as staging:
         stem = os.path.join(staging, stem)
@@ -57,7 +60,7 @@ def write(top: Entry, reader: PieceReader, folder: str, options: Options, notes:
                 out.write(text)
 
 
-def _copied(top: Entry, notes: Notes) -> _Contents | None:
+def _copied(top: Entry, dtype: str | None, notes: Notes) -> _Contents | None:
     """All of a model's folder keeps its names and its configs, whichever library wrote it."""
     if top.path or not top.file.facts.model_folder:
         return None
@@ -67,6 +70,8 @@ def _copied(top: Entry, notes: Notes) -> _Contents | None:
             found[name] = copies.contents(folder.join(name))
     if not found.keys() - {GENERATION_CONFIG}:
         return None
+    if dtype and CONFIG in found:
+        found[CONFIG] = _DTYPE.sub(rb'\1"%s"' % dtype.encode(), found[CONFIG])
     stem = weights_in(folder.files()).partition(".")[0].removeprefix("pytorch_")
     tensors = safetensors_files.tensors_of(top, {}, notes)
     if not stem.startswith("adapter") and ADAPTER_CONFIG in found:

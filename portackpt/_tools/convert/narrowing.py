@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..._api.edits.change import derived
 from ..._api.edits.editor import Editor, checked
-from ..._api.edits.optimizers import tensors_and_optimizers
+from ..._api.edits.optimizers import SavedOptimizer, tensors_and_optimizers
 from ..._api.edits.tree import changed, substituted
 from ..._api.load import float_name
 from ..._engine.options import Options
@@ -55,9 +55,13 @@ def apply(file: File, changes: Changes, subtree: str, notes: Notes) -> Callable[
     """
     if dtype := float_name(changes.dtype):
         file.root = substituted(file.root, _converted(file, dtype), keeps_classes=True)
-    editor, renaming = Editor(file, checked(changes.edits)), Renaming(changes.rename)
+    renaming, excluded = Renaming(changes.rename), paths.Patterns("exclude", changes.exclude)
+
+    def may_train(optimizer: str, model: str) -> bool:
+        return not excluded.matches(model.rstrip("/"))
+
+    editor = Editor(file, checked(changes.edits), None, may_train)
     editor.check_all_matched(ALONE)
-    excluded = paths.Patterns("exclude", changes.exclude)
     selection = Selection(file.root, changes.select, excluded, renaming.new_path)
     excluded.check_all_matched(paths.of_all([file.root]))
     if selection.is_empty:
@@ -67,9 +71,9 @@ def apply(file: File, changes: Changes, subtree: str, notes: Notes) -> Callable[
         is_inside = f"{renaming.new_path(path)}/".startswith(paths.join(paths.canonical(below), ""))
         return is_inside and selection.selects(path)
 
-    for path, problem in editor.stuck:
-        if is_taken(path, subtree):
-            optimizer = path.partition("/state/")[0]
+    for optimizer, path, problem in editor.stuck:
+        ends = paths.join(renaming.new_path(path), ""), paths.join(paths.canonical(subtree), "")
+        if selection.reaches(path) and max(ends, key=len).startswith(min(ends, key=len)):
             raise MismatchError(problem, f"leave the optimizer out, with exclude={optimizer!r}")
     if changes.keeps_paths:
         return is_taken
@@ -85,13 +89,35 @@ def apply(file: File, changes: Changes, subtree: str, notes: Notes) -> Callable[
                 f"`rename` moves {path} out of the subtree {subtree}",
                 f"start its new path with {subtree}/, or leave it out with `select` or `exclude`",
             )
+    optimizers = tensors_and_optimizers(file, may_train)[1]
+    file.root = substituted(file.root, {o.node: _kept(o, selection, renaming) for o in optimizers})
     _note_parts(Entry.top(file, selection), notes)
-    optimizers = tensors_and_optimizers(file)[1] if changes.rename else []
-    file.root = substituted(file.root, {o.node: o.renamed(renaming.new_path) for o in optimizers})
     top = Entry.top(file, selection).selected(as_state_dict=True)
+    if not (top.stored.is_leaf or any(top.stored.items())):
+        raise MismatchError("`exclude` leaves nothing to convert", "exclude less")
     top = Entry(file, _rearranged(renaming.rearranged(top, is_unit), top), "", top.record)
     file.root = subtrees.root_of(top, notes, takes_referents=False)
     return is_taken
+
+
+def _kept(optimizer: SavedOptimizer, selection: Selection, renaming: Renaming) -> Node:
+    """The optimizer of the parameters that are kept, with their new names and selected state."""
+    path, members = optimizer.entry.path, optimizer.members
+    if not (members and selection.takes(paths.join(path, "param_groups"))):
+        return optimizer.node
+    if len(optimizer.roots) == 1:
+        found = paths.walk(optimizer.entry.file.root)
+        is_kept = {node for at, node in found if selection.selects(at)}.__contains__
+        if any(is_kept(each.parameter) for each in members):  # or else it is wanted by itself
+            members = [m for m in members if m.parameter is None or is_kept(m.parameter)]
+    kept = []
+    for each in members:
+        if selection.reaches(own := optimizer.state_path(each)) and not selection.takes(own):
+            raise MismatchError(f"{own} can only be kept whole", "select or exclude all of it")
+        each = each if selection.takes(own) else each._replace(state=None)
+        kept.append(optimizer.renamed(each, renaming.new_path))
+    selection.take_whole(path)
+    return optimizer.node if kept == optimizer.members else optimizer.with_members(kept)
 
 
 def _converted(file: File, dtype: str) -> dict[Node, Node]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..._backends.state_dicts import members_of
 from ..._file import atoms, paths
 from ..._file.entry import Entry
-from ..._file.node import METADATA, TENSORS, VALUE, Node
+from ..._file.node import METADATA, OBJECT, TENSORS, VALUE, Node
 from ..._file.notes import Notes
 
 _OF_THE_ROOT = ("torch_version", "flattened")
@@ -73,7 +73,8 @@ def _link_to(
         return atoms.text("reference", home)
     if found.stored.is_leaf and takes_leaf:
         return found.stored
-    notes.add(f"left out, as it refers to something {_OUTSIDE}", paths.logical(path))
+    if takes_leaf or f"/{OBJECT}/" not in f"/{path}":  # an object that has lost a part is noted
+        notes.add(f"left out, as it refers to something {_OUTSIDE}", paths.logical(path))
     return atoms.text("unsupported", _OUTSIDE)
 
 

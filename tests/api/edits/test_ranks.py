@@ -69,8 +69,19 @@ def stages(folder):
             portackpt.restore(new, source, edits=[*edits, Transpose("model/2")], collective=True)
 
 
+def divided_state(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def zero(members):
+        return ZeroRedundancyOptimizer(members, torch.optim.Adam, lr=0.01)
+
+    portackpt.save(old := train(run_of("apart", 0, zero), range(3)), folder)
+    portackpt.restore(new := run_of("fused", 1, zero), folder, edits=CHANGES["fuse"][2])
+    torch.testing.assert_close(*(outputs_of(train(r, [3, 4])["model"]) for r in (new, old)))
+
+
 def all_cases(folder):
-    for case in (each_change, growing, stages):
+    for case in (each_change, growing, stages, divided_state):
         (folder / case.__name__).mkdir(exist_ok=True)
         case(folder / case.__name__)
 
