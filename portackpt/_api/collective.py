@@ -17,6 +17,9 @@ from .._storage.ranks import ALONE, Ranks
 Collective: TypeAlias = Any  # True, False, None or a process group
 
 _BY_DEFAULT = Ranks()  # one of several ranks, whose tree holds nothing that is sharded
+_HAS_FORKED: list[int | None] = []  # from a rank, whose number this process has inherited
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _HAS_FORKED.extend({current_rank()} - {None}))
 
 
 def ranks_for(collective: Collective, tree: Any) -> Ranks:
@@ -52,7 +55,11 @@ def check_is_only_writer(ranks: Ranks, f: streams.FileLike) -> None:
     """Ranks that each save alone to one place, as a pipeline's stages might, erase each other."""
     if ranks is not _BY_DEFAULT or not isinstance(f, (str, bytes, os.PathLike)):
         return
+    import multiprocessing
     import socket
+
+    if _HAS_FORKED or multiprocessing.current_process().daemon:
+        return  # a rank's worker shares its connection to the group's store, and would garble that
 
     from .._backends.torch.ranks import first_to_claim
 

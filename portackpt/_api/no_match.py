@@ -24,9 +24,14 @@ WRAPPED_BY_NUMPY = (
 )
 
 
+def _is_wrapped(entry: Entry) -> bool:
+    items = entry.node.at("data/0") if entry.node and entry.type == "numpy_other" else None
+    return items is not None and items.children is not None
+
+
 def advice_on_names(top: Entry, report: RestoreReport) -> Iterator[str]:
     """For a restore that fails though something matches. `strict=False` would lose these."""
-    if not report.restored and any(e.type == "numpy_other" for e in (top, *top.children.values())):
+    if not report.restored and any(map(_is_wrapped, (top, *top.children.values()))):
         yield WRAPPED_BY_NUMPY
     others, lacking = (
         report.skipped + report.unexpected,

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
+from .._file.dtype_ranges import can_overflow
 from .._file.node import Node, malformed
-from .._file.overflow import Conversion, can_overflow, refuse_overflow
+from .._file.overflow import Conversion, refuse_overflow
 from . import refusals, registry
 from .kind import Role
 from .leaf import CPU, META, Leaf, Spec

@@ -47,14 +47,14 @@ class Change:
             array = Stored(first) if dtype == first.dtype else Converted(Stored(first), dtype, "")
             new = functools.partial(target.values, wanted, dtype)
             self.made = [
-                derived(self._file, self.edit._apply([array], self._shapes, new)[0], first)
+                derived(self._file, self.edit._arrays([array], self._shapes, new)[0], first)
             ]
         else:
             self.made = self.applied_to(self.sources, lambda _, size: Zeros(first.dtype, size))
 
     def applied_to(self, nodes: list[Node], new: NewElements) -> list[Node]:
         """The same edit of other tensors that have the shapes of the sources."""
-        arrays = self.edit._apply([Stored(each) for each in nodes], self._shapes, new)
+        arrays = self.edit._arrays([Stored(each) for each in nodes], self._shapes, new)
         return [derived(self._file, each, nodes[0]) for each in arrays]
 
     def carried(self, nodes: list[Node], name: str) -> list[Node]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..._engine.placement import COUNTERS
 from ..._file import paths
 from ..._file.derived.values import Given
-from ..._file.node import Node, datasets_under
+from ..._file.node import POSITION, Node, datasets_under
 from ..._file.strides import Shape
 from .change import Change
 from .optimizers import Member, SavedOptimizer
@@ -69,7 +69,10 @@ class Following:
                 replaced |= {number: [] for number in present}
                 replaced[present[0]] = self._follow(change, present, len(numbers))
                 followed.append(change)
-        self._check_rest(followed if is_known else changes, is_known=is_known)
+        # A parameter without a path may be a copy of one that is edited, such as a master weight.
+        pathless = [m for m in members if optimizer.is_by_path and m.key.startswith(POSITION)]
+        known = [each for each in members if each not in pathless] if is_known else None
+        self._check_rest(followed if is_known and not pathless else changes, known)
         if replaced and not changes[0].is_in_place:
             kept = [m for n, each in enumerate(members) for m in replaced.get(n, [each])]
             # Another format may keep only their positions, so the new ones take the model's order.
@@ -153,16 +156,16 @@ class Following:
             raise ValueError(f"it is not known which value {name} has in a fresh optimizer")
         return Given(dtype, size, float(value))
 
-    def _check_rest(self, changes: Sequence[Change], *, is_known: bool) -> None:
+    def _check_rest(self, changes: Sequence[Change], known: list[Member] | None) -> None:
         """Tensors that belong to no known member, such as a wrapper's copies of the weights."""
-        node, members = self._optimizer.node, self._optimizer.members if is_known else []
+        node, members = self._optimizer.node, known or []
         owned = {n for each in members if each.state for n in datasets_under(each.state)}
         rest = (n for n in datasets_under(node) if n.is_dense_array and n not in owned)
         shapes = {n.shape for n in rest if "parameter" not in n.attrs and math.prod(n.shape) > 1}
         is_one_vector = any(each.state and each.state.get("old_dirs") for each in members)  # LBFGS
         for change in changes:
             has_alike = not shapes.isdisjoint(each.shape for each in change.sources)
-            if is_one_vector or has_alike or (shapes and not is_known):
+            if is_one_vector or has_alike or (shapes and known is None):
                 path = self._optimizer.entry.path
                 problem = (
                     f"{paths.shown(path)} cannot follow {change.edit!r}: the file does not say "

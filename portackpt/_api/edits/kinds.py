@@ -28,7 +28,7 @@ class Edit:
         """Those of its sources and of its targets. Without targets, each tensor keeps its path."""
         raise NotImplementedError
 
-    def _apply(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
+    def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         """It raises a ValueError for arrays that do not fit."""
         raise NotImplementedError
 
@@ -67,7 +67,7 @@ class Resize(Edit):
     def _patterns(self) -> tuple[list[str], None]:
         return _listed(self.paths), None
 
-    def _apply(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
+    def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         [array], shape = arrays, shapes[0] or ()
         if len(shape) != len(array.shape):
             raise ValueError(f"{list(array.shape)} and {list(shape)} differ in their dimensions")
@@ -96,7 +96,7 @@ class Transpose(Edit):
     def _patterns(self) -> tuple[list[str], None]:
         return _listed(self.paths), None
 
-    def _apply(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
+    def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         *first, rows, columns = range(len(arrays[0].shape))
         return [Permuted(arrays[0], (*first, columns, rows))]
 
@@ -118,7 +118,7 @@ class Concat(Edit):
     def _patterns(self) -> tuple[list[str], list[str]]:
         return _listed(self.sources), [self.target]
 
-    def _apply(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
+    def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         return [Joined(arrays, _dimension(self.dim, arrays[0]))]
 
 
@@ -143,7 +143,7 @@ class Split(Edit):
     def _patterns(self) -> tuple[list[str], list[str]]:
         return [self.source], _listed(self.targets)
 
-    def _apply(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
+    def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         [array], dim = arrays, _dimension(self.dim, arrays[0])
         sizes = self.sizes
         if sizes is None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ... import _core
-from .. import dtypes, overflow
+from .. import dtypes
+from ..dtype_ranges import refuse_values
 from ..strides import Shape
 from .arrays import Array, Zeros
 from .boxes import Reads, boxes_of, is_wanted
@@ -22,11 +23,11 @@ class Given(Zeros):
     def __init__(self, dtype: str, shape: Shape, values: Any, origin: Shape | None = None) -> None:
         super().__init__(dtype, shape)
         values = np.asarray(values).astype(dtypes.to_numpy(dtype), copy=False)
-        self._values = np.broadcast_to(values, shape) if origin is None else values
+        self._given = np.broadcast_to(values, shape) if origin is None else values
         self._origin = origin or (0,) * len(shape)
 
     def is_like(self, other: Given) -> bool:
-        return self._origin == other._origin and self._values.tobytes() == other._values.tobytes()
+        return self._origin == other._origin and self._given.tobytes() == other._given.tobytes()
 
     def fill(self, start: Shape, out: Any, reads: Reads) -> None:
         if not is_wanted(out):
@@ -34,7 +35,7 @@ class Given(Zeros):
         super().fill(start, out, reads)
         offsets = [at - origin for at, origin in zip(start, self._origin, strict=True)]
         pairs = list(zip(offsets, out.shape, strict=True))
-        some = self._values[tuple(slice(max(at, 0), max(at + n, 0)) for at, n in pairs)]
+        some = self._given[tuple(slice(max(at, 0), max(at + n, 0)) for at, n in pairs)]
         ends = zip(offsets, some.shape, strict=True)
         out[tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in ends)] = some.view(out.dtype)
 
@@ -67,6 +68,6 @@ class Converted(Array):
         addresses = out.ctypes.data, saved.ctypes.data
         if is_usual and not _core.round_to_bfloat16(*addresses, saved.nbytes):
             return
-        overflow.refuse_values(saved.reshape(-1), dtype, self.dtype, self._path)
+        refuse_values(saved.reshape(-1), dtype, self.dtype, self._path)
         with np.errstate(invalid="ignore"):
             out.view(dtypes.to_numpy(self.dtype))[...] = saved

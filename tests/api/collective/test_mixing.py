@@ -1,8 +1,10 @@
 """No rank gets state that is another's, or a tensor that is put together from several."""
 
 import gc
+import os
 import weakref
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import portackpt
 from portackpt import MismatchError, PortackptWarning, UnsupportedError
 from portackpt.__main__ import main
+from portackpt._backends.torch import torch_private
 from portackpt.testing import assert_resumes
 
 pytestmark = pytest.mark.slow
@@ -83,6 +86,21 @@ def stages_that_each_save_alone(path):
     portackpt.save(linear(rank), path / "both.h5", **TOGETHER)
     portackpt.restore(model := linear(5), path / "both.h5", **TOGETHER)
     assert model.bias.tolist() == [rank] * 8
+
+
+def a_forked_worker_leaves_the_store_alone(path):
+    def work():
+        with mock.patch.object(torch_private, "store_and_timeout", side_effect=AssertionError):
+            portackpt.save({"rank": dist.get_rank()}, f"{path}{dist.get_rank()}.h5")
+
+    portackpt.save({}, f"{path}{dist.get_rank()}.h5")
+    if (child := os.fork()) == 0:
+        try:
+            work()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert portackpt.load(f"{path}{dist.get_rank()}.h5") == {"rank": dist.get_rank()}
 
 
 def weights_that_differed_under_ddp(path):
@@ -276,6 +294,7 @@ def a_failure_frees_the_target(path):
         after_an_evaluation,
         a_stage_without_shards,
         stages_that_each_save_alone,
+        a_forked_worker_leaves_the_store_alone,
         weights_that_differed,
         weights_that_differed_under_ddp,
         buffers_that_ddp_would_not_yet_broadcast,

@@ -158,3 +158,15 @@ def test_a_state_dict_with_a_wrappers_prefix_is_resized(file):
 def test_sizes_and_dimensions_are_integers(options):
     with pytest.raises(TypeError, match="needs an integer"):
         Split("a", ["b", "c"], **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*by position")
+def test_the_state_of_master_copies_outside_the_tree_cannot_follow(file):
+    def build():
+        (master := torch.ones(4, 4, requires_grad=True)).grad = torch.randn(4, 4)
+        return {"model": nn.Linear(4, 4), "optimizer": torch.optim.Adam([master])}
+
+    (old := build())["optimizer"].step()
+    portackpt.save(old, file)
+    with pytest.raises(MismatchError, match="optimizer cannot follow Transpose"):
+        portackpt.restore(build(), file, edits=Transpose("model"))

@@ -196,7 +196,7 @@ def test_a_terminated_conversion_leaves_nothing_behind(command, monkeypatch, tmp
         signal.raise_signal(signal.SIGTERM)
 
     portackpt.save(SEVENS, "run.h5")
-    monkeypatch.setattr("portackpt._file.streaming.PieceReader.pieces", terminate)
+    monkeypatch.setattr("portackpt._file.file.File.read_into", terminate)
     assert command("convert", "run.h5", target) == (143, "", "")
     assert os.listdir() == ["run.h5"]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
