@@ -22,7 +22,7 @@ from ..._file.derived.arrays import Stored
 from ..._file.derived.values import Converted
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import SEQUENCES, TENSORS, VALUE, Node
+from ..._file.node import OBJECT, SEQUENCES, TENSORS, VALUE, Node
 from ..._file.notes import Notes
 from ..._file.renaming import Rename, Renaming
 from ..._file.selection import Selection, subset
@@ -110,14 +110,26 @@ def _kept(optimizer: SavedOptimizer, selection: Selection, renaming: Renaming) -
         is_kept = {node for at, node in found if selection.selects(at)}.__contains__
         if any(is_kept(each.parameter) for each in members):  # or else it is wanted by itself
             members = [m for m in members if m.parameter is None or is_kept(m.parameter)]
-    kept = []
-    for each in members:
-        if selection.reaches(own := optimizer.state_path(each)) and not selection.takes(own):
-            raise MismatchError(f"{own} can only be kept whole", "select or exclude all of it")
-        each = each if selection.takes(own) else each._replace(state=None)
-        kept.append(optimizer.renamed(each, renaming.new_path))
+
+    def takes(part: str) -> bool:
+        if selection.reaches(part) and not selection.takes(part):
+            raise MismatchError(f"{part} can only be kept whole", "select or exclude all of it")
+        return selection.takes(part)
+
+    kept = [m if takes(optimizer.state_path(m)) else m._replace(state=None) for m in members]
+    kept = [optimizer.renamed(each, renaming.new_path) for each in kept]
+    node = optimizer.node if kept == optimizer.members else optimizer.with_members(kept)
     selection.take_whole(path)
-    return optimizer.node if kept == optimizer.members else optimizer.with_members(kept)
+
+    def pruned(group: Node) -> Node:
+        links = {
+            name: pruned(each) if name == OBJECT else each
+            for name, each in (group.children or {}).items()
+            if name[0] == "." or name == "state" or takes(paths.join(path, name))
+        }
+        return group if links == (group.children or {}) else changed(group, links)
+
+    return pruned(node)
 
 
 def _converted(file: File, dtype: str) -> dict[Node, Node]:

@@ -170,3 +170,15 @@ def test_the_state_of_master_copies_outside_the_tree_cannot_follow(file):
     portackpt.save(old, file)
     with pytest.raises(MismatchError, match="optimizer cannot follow Transpose"):
         portackpt.restore(build(), file, edits=Transpose("model"))
+
+
+def test_an_optimizers_attribute_can_be_excluded(file, tmp_path):
+    old = stepped(pair())
+    old["optimizer"].history = torch.randn(2000)
+    portackpt.save(old, file)
+    portackpt.convert(file, out := tmp_path / "out.h5", exclude="optimizer/history")
+    history = old["optimizer"].history.numpy().tobytes()
+    assert (history in file.read_bytes(), history in out.read_bytes()) == (True, False)
+    portackpt.restore(new := pair(1), out)
+    assert_same(moment(new, "a"), moment(old, "a"))
+    assert not hasattr(new["optimizer"], "history")
