@@ -238,3 +238,20 @@ def test_parts_that_are_tied_stay_tied(file):
     edit = Concat([f"model/*/{name}" for name in "qkv"], "model/*/qkv")
     portackpt.restore(new := build("fused", 1), file, edits=[edit])
     assert_goes_on_alike(old, new)
+
+
+def test_edits_reach_a_target_on_an_accelerator(file, accelerator):
+    step(old := tied(5, 4, 0, "Adam"))
+    portackpt.save(old, file)
+    expected, edits = tied(8, 4, 1, "Adam"), [Resize("model")]
+    portackpt.restore(expected, file, edits=edits)
+    there, moved = tied(8, 4, 1, "Adam"), tied(8, 4, 1, "Adam")
+    portackpt.move(there, accelerator)
+    portackpt.restore(there, file, edits=edits)
+    portackpt.restore(moved, file, edits=edits, device=accelerator)
+    for run in there, moved:
+        weight, wanted = run["model"][1].weight, expected["model"][1].weight
+        assert weight.device.type == torch.device(accelerator).type
+        assert torch.equal(weight.cpu(), wanted)
+        moment = run["optimizer"].state[weight]["exp_avg"]
+        assert torch.equal(moment.cpu(), expected["optimizer"].state[wanted]["exp_avg"])
