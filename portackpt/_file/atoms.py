@@ -76,6 +76,12 @@ def list_of(items: Iterable[Node]) -> Node:
     return Node({"type": "list"}, {str(number): item for number, item in enumerate(items)})
 
 
+def list_of_atoms(items: Sequence[Any]) -> Node:
+    """A list of plain values as `save` stores it, which packs only a long one."""
+    packed = pack("list", items) if len(items) >= SHORTEST_PACKED else None
+    return packed or list_of(ENCODERS[type(each)](each) for each in items)
+
+
 def pack(kind: str, items: Sequence[Any]) -> Node | None:
     """One 1-D dataset for `items`, if they are all of one scalar type that allows it."""
     types = set(map(type, items))

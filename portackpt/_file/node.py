@@ -144,6 +144,14 @@ class Node:
                 yield name, child
 
 
+def descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:
+    """The group at the end of these steps. Those that are absent are made, with these `attrs`."""
+    for step in steps:
+        children: Any = node.children
+        node = children.setdefault(step, Node(attrs, {}))
+    return node
+
+
 def nodes_under(root: Node) -> Iterator[Node]:
     """`root` and each node below it once, under any name. `paths.walk` gives paths."""
     yield root

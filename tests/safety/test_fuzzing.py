@@ -49,28 +49,19 @@ def test_rare_edits_are_loaded_or_refused(package, number, tmp_path):
     assert (found, totals["files"]) == ([], 1)
 
 
-def fuzz_formats(folder):
-    running = formats.FormatCampaign(folder)
-    return list(running.findings(range(500))), running.totals
+def fuzz_formats(folder, cls, count):
+    running = cls(folder)
+    return list(running.findings(range(count))), running.totals
 
 
 @pytest.mark.slow
-def test_edited_files_of_other_formats_are_loaded_or_refused(tmp_path):
-    findings, totals = in_fresh_process(fuzz_formats, tmp_path)
+@pytest.mark.parametrize(
+    ("cls", "count"), [(formats.FormatCampaign, 500), (dcp_folders.FolderCampaign, 100)]
+)
+def test_edited_files_of_other_formats_are_loaded_or_refused(tmp_path, cls, count):
+    findings, totals = in_fresh_process(fuzz_formats, tmp_path, cls, count)
     assert findings == []
-    assert totals["successful calls"] > totals["files"] == 500
-
-
-def fuzz_dcp_folders(folder):
-    running = dcp_folders.FolderCampaign(folder)
-    return list(running.findings(range(100))), running.totals
-
-
-@pytest.mark.slow
-def test_edited_folders_of_dcp_are_loaded_or_refused(tmp_path):
-    findings, totals = in_fresh_process(fuzz_dcp_folders, tmp_path)
-    assert findings == []
-    assert totals["successful calls"] > totals["files"] == 100
+    assert totals["successful calls"] > totals["files"] == count
 
 
 def fuzz_a_load_that_runs_code(folder):

@@ -12,7 +12,7 @@ from ..._errors import MismatchError
 from ..._file import atoms, names, paths
 from ..._file.entry import Entry
 from ..._file.file import File
-from ..._file.node import OBJECT, Node, nodes_under
+from ..._file.node import OBJECT, Node, descend, nodes_under
 from ..load import load_entry
 from .tree import EDITED, changed
 
@@ -140,27 +140,21 @@ class SavedOptimizer:
         return member._replace(key=key, name=moved(member.name, "."))
 
     def with_members(self, members: list[Member]) -> Node:
-        state: Any = Node({}, {})
+        state = Node({}, {})
         for each in members:
-            *steps, last = self._link(each.key).split("/")
-            group = state
-            for step in steps if each.state else ():
-                group = group.children.setdefault(step, Node({}, {}))
-            group.children.update({last: each.state} if each.state else {})
+            if each.state:
+                *steps, last = self._link(each.key).split("/")
+                links: Any = descend(state, steps, {}).children
+                links[last] = each.state
         groups = []
         for number, group in enumerate(self.groups):
             own = [each for each in members if each.group == number]
-            lists = {"params": _list_of([each.key for each in own])}
+            lists = {"params": atoms.list_of_atoms([each.key for each in own])}
             if group.get("param_names"):
-                lists["param_names"] = _list_of([each.name for each in own])
+                lists["param_names"] = atoms.list_of_atoms([each.name for each in own])
             groups.append(Node(group.attrs, {**(group.children or {}), **lists}))
         new = {"state": state, "param_groups": atoms.list_of(groups)}
         if (parts := self.node.get(OBJECT)) and parts.children:
             gone = {name: atoms.text("unsupported", EDITED) for name in new if parts.get(name)}
             new[OBJECT] = Node(parts.attrs, parts.children | gone)
         return changed(self.node, {**(self.node.children or {}), **new})
-
-
-def _list_of(items: list[Any]) -> Node:
-    packed = atoms.pack("list", items) if len(items) >= atoms.SHORTEST_PACKED else None
-    return packed or atoms.list_of(atoms.ENCODERS[type(each)](each) for each in items)

@@ -6,12 +6,12 @@ from collections import deque
 from typing import Any
 
 from ..._backends.state_dicts import members_of
-from ..._file import atoms, paths
+from ..._file import atoms, flattened, paths
 from ..._file.entry import Entry
-from ..._file.node import METADATA, OBJECT, TENSORS, VALUE, Node
+from ..._file.node import METADATA, OBJECT, TENSORS, VALUE, Node, descend
 from ..._file.notes import Notes
 
-_OF_THE_ROOT = ("torch_version", "flattened")
+_OF_THE_ROOT = ("torch_version", flattened.MARK)
 _OUTSIDE = "outside the part that was converted"
 
 
@@ -90,12 +90,9 @@ def _rename_members(optimizer: Entry, visible: dict[Node, str]) -> None:
         lists[member.group].append(key := key or member.key.removeprefix(prefix))
         if member.state is not None:
             *steps, last = key.split("/")
-            children: Any = state.children
-            for step in steps:
-                children = children.setdefault(step, Node({}, {})).children
+            children: Any = descend(state, steps, {}).children
             children[last] = member.state.stored
     node.children["state"] = state
     for (_, group), keys in zip(node.children["param_groups"].items(), lists, strict=True):
         options: Any = group.children
-        packed = atoms.pack("list", keys) if len(keys) >= atoms.SHORTEST_PACKED else None
-        options["params"] = packed or atoms.list_of(atoms.text("str", key) for key in keys)
+        options["params"] = atoms.list_of_atoms(keys)

@@ -13,7 +13,7 @@ from ...._engine.kind import Kind
 from ...._engine.walk import walk
 from ...._errors import warn
 from ...._file import atoms, names, paths
-from ...._file.node import INFO, PLAIN, Node
+from ...._file.node import INFO, PLAIN, Node, descend
 from .. import torch_private
 from . import replication, structure
 from .load_code import LoadCode
@@ -38,13 +38,6 @@ def encode(encoder: Encoder, kind: Kind, wrapped: nn.Module, path: str) -> Node:
 
 def _strings(values: list[str]) -> Node:
     return atoms.pack("list", values) or atoms.list_of(atoms.text("str", each) for each in values)
-
-
-def descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:
-    for step in steps:
-        children: Any = node.children
-        node = children.setdefault(step, Node(attrs, {}))
-    return node
 
 
 class _View:

@@ -12,9 +12,8 @@ from ...._engine.kind import Kind, Parts
 from ...._engine.walk import arrays_in
 from ...._errors import warn
 from ...._file import names, paths
-from ...._file.node import POSITION, Node
+from ...._file.node import POSITION, Node, descend
 from ...state_dicts import is_optimizer_state
-from ..modules.view import descend
 from ..table import TensorTable
 from .state import groups_of, inner_optimizers, parameters_of
 
