@@ -49,19 +49,12 @@ class Following:
         root: Node,
     ) -> None:
         """`root` has the new parameters in their places."""
-        self._optimizer, members = optimizer, optimizer.members
-        modules = (node for _, node in paths.walk(root) if node.type == "module")
-        self._in_modules = {each for module in modules for _, each in module.items()}
+        self._optimizer, self._root, members = optimizer, root, optimizer.members
         self.new: dict[Node, Node] = {}
         self.made: dict[str, list[str]] = {}
         self.stuck: list[Stuck] = []
-        at = {each.parameter: number for number, each in enumerate(members) if each.parameter}
-        is_known = len(optimizer.roots) == 1 and bool(members)
-        positions = [[at.get(node) for node in change.sources] for change in changes]
-        if target and members and not optimizer.has_names and changes[0].is_in_place:
-            path = optimizer.entry.path
-            found = [target.positions(path, len(members), change.paths) for change in changes]
-            positions, is_known = [[*(each or ())] for each in found], None not in found
+        self._free_key = max((m.key for m in members if type(m.key) is int), default=0) + 1
+        positions, is_known = self._positions(changes, target)
         replaced: dict[int, list[Member]] = {}
         followed = []
         for change, numbers in zip(changes, positions, strict=True):
@@ -70,25 +63,48 @@ class Following:
                 replaced[present[0]] = self._follow(change, present, len(numbers))
                 followed.append(change)
         # A parameter without a path may be a copy of one that is edited, such as a master weight.
-        pathless = [m for m in members if optimizer.is_by_path and m.key.startswith(POSITION)]
-        known = [each for each in members if each not in pathless] if is_known else None
-        self._check_rest(followed if is_known and not pathless else changes, known)
+        known = [m for m in members if not (optimizer.is_by_path and m.key.startswith(POSITION))]
+        is_complete = is_known and len(known) == len(members)
+        self._check_rest(followed if is_complete else changes, known if is_known else None)
         if replaced and not changes[0].is_in_place:
-            kept = [m for n, each in enumerate(members) for m in replaced.get(n, [each])]
-            # Another format may keep only their positions, so the new ones take the model's order.
-            order: Any = {node: at for at, (_, node) in reversed(list(enumerate(paths.walk(root))))}
-            made = {id(each): each for some in replaced.values() for each in some}
-            ordered = iter(sorted(made.values(), key=lambda m: (m.group, order[m.parameter])))
-            kept = [next(ordered) if id(each) in made else each for each in kept]
-            self.new[optimizer.node] = optimizer.with_members(kept)
+            self.new[optimizer.node] = optimizer.with_members(self._in_order(replaced))
+
+    def _positions(
+        self, changes: Sequence[Change], target: Target | None
+    ) -> tuple[list[list[int | None]], bool]:
+        """The members that each change's sources are, and whether that can be known at all."""
+        optimizer, members = self._optimizer, self._optimizer.members
+        if target and members and not optimizer.has_names and changes[0].is_in_place:
+            found = [target.positions(optimizer.entry.path, len(members), c.paths) for c in changes]
+            return [[*(each or ())] for each in found], None not in found
+        at = {each.parameter: number for number, each in enumerate(members) if each.parameter}
+        positions = [[at.get(node) for node in change.sources] for change in changes]
+        return positions, len(optimizer.roots) == 1 and bool(members)
+
+    def _in_order(self, replaced: dict[int, list[Member]]) -> list[Member]:
+        """Another format may keep only their positions, so the new ones take the model's order."""
+        kept = [
+            m for n, each in enumerate(self._optimizer.members) for m in replaced.get(n, [each])
+        ]
+        order: Any = {node: at for at, node in reversed(list(enumerate(self._nodes)))}
+        made = {id(each): each for some in replaced.values() for each in some}
+        ordered = iter(sorted(made.values(), key=lambda m: (m.group, order[m.parameter])))
+        return [next(ordered) if id(each) in made else each for each in kept]
+
+    @functools.cached_property
+    def _nodes(self) -> list[Node]:
+        return [node for _, node in paths.walk(self._root)]
+
+    @functools.cached_property
+    def _in_modules(self) -> set[Node]:
+        return {each for node in self._nodes if node.type == "module" for _, each in node.items()}
 
     def _follow(self, change: Change, numbers: list[int], count: int) -> list[Member]:
         optimizer = self._optimizer
         first, *_ = old = [optimizer.members[number] for number in numbers]
         made = [first]
         if not change.is_in_place:
-            used = [each.key for each in optimizer.members if type(each.key) is int]
-            free = max(used, default=0) + 1 + numbers[0] * len(change.made)
+            free = self._free_key + numbers[0] * len(change.made)
             made = [
                 optimizer.member_at(p, first, free + n)._replace(parameter=change.made[n])
                 for n, p in change.homes.items()
