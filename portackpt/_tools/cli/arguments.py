@@ -137,7 +137,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert.add_argument(
         "--dtype",
         type=_dtype,
-        help="convert floating-point tensors, but not optimizer state, such as to bfloat16",
+        help="convert floats, such as to bfloat16, but not a torch optimizer's state",
     )
     convert.add_argument(
         "--shard-size",
