@@ -77,11 +77,13 @@ def fail_to_restore(path):
         data = bytearray(sound := shard.read_bytes())
         data[data.index((VALUES[-1] + 1).numpy().tobytes())] ^= 1
         shard.write_bytes(data)
+    dist.barrier()
     message = failure(CorruptError, portackpt.restore, target, path)
     assert f"on rank 1, the data of w in the shard {shard.name} fails its checksum" in message
     assert_holds(target, 0)
     if rank == 0:
         shard.write_bytes(sound)
+    dist.barrier()
     portackpt.restore(target, path)
     assert_holds(target, 1)
 
