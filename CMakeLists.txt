@@ -34,7 +34,8 @@ set(headers
     "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 file(GLOB sources CONFIGURE_DEPENDS
-     csrc/hdf5/*.cpp csrc/io/*.cpp csrc/checkpoint/*.cpp csrc/resolve/*.cpp csrc/library/*.cpp)
+     csrc/hdf5/*.cpp csrc/io/*.cpp csrc/codec/*.cpp csrc/checkpoint/*.cpp csrc/resolve/*.cpp
+     csrc/library/*.cpp)
 add_library(portackpt STATIC ${sources})
 add_library(portackpt::portackpt ALIAS portackpt)
 target_compile_features(portackpt PUBLIC cxx_std_${portackpt_cxx_standard})

@@ -3,7 +3,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
-CORE_SOURCES := $(shell find $(addprefix csrc/,hdf5 io checkpoint resolve python include) -type f)
+CORE_SOURCES := $(shell find $(addprefix csrc/,hdf5 io codec checkpoint resolve python include) -type f)
 NATIVE_SOURCES = $(shell find $(wildcard csrc examples/cpp tests/native) -name '*.[ch]' -o -name '*.[ch]pp')
 # As system headers, so that their warnings are not ours.
 PYBIND_INCLUDES = $(patsubst -I%,-isystem %,$(shell $(BIN)/python -m pybind11 --includes))

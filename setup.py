@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
 CSRC = Path("csrc")
-LAYERS = ("hdf5", "io", "checkpoint", "resolve", "python")
+LAYERS = ("hdf5", "io", "codec", "checkpoint", "resolve", "python")
 FLAGS_FILE = Path("cmake/flags.cmake")
 FLAGS = dict(re.findall(r"(?m)^set\(portackpt_(\w+) (.+)\)", FLAGS_FILE.read_text()))
 IS_MSVC = sysconfig.get_platform().startswith("win")

@@ -17,6 +17,7 @@ MAX_NAME_SIZE: int
 MAX_RANK: int
 BLOCK_SIZE: int
 MOST_REFERENCES: int  # to one dataset of a base
+SEGMENT_ELEMENTS: int  # of a delta
 
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
@@ -37,6 +38,11 @@ def transpose(
     to: int, to_step: int, source: int, source_step: int, rows: int, columns: int, item: int, /
 ) -> None:
     """Copy a matrix of the source's shape, on several threads. A step is that between two rows."""
+
+def find_changes(
+    before: int, before_size: int, now: int, size: int, item: int, /
+) -> list[tuple[bytes, bytes]]:
+    """The positions and the values of a delta, for each segment of the bytes at `now`."""
 
 def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
     """Of each (address, size), on several threads."""
@@ -113,8 +119,13 @@ class Reader:
     def require_files(self) -> None:
         """Raise a CorruptError unless its base, or each of its shards, is there."""
 
-    def base(self) -> tuple[str, str, set[int | None]]:
-        """The name and the digest of its base, and the ids of the datasets that lie there."""
+    @property
+    def features(self) -> set[str]: ...
+    def base(self) -> tuple[str, str, dict[int | None, bool]]:
+        """The name and the digest of its base, and whether each dataset there is a delta, by id."""
+
+    def stored_sizes(self, datasets: Sequence[int | None], /) -> list[int]:
+        """The room that each takes in the checkpoint's own files."""
 
     def file_names(self) -> list[str]:
         """The names of its index and of its shards."""
@@ -188,13 +199,19 @@ class Ranges:
         """A capsule for each (dtype, shape, offset), or none if the source cannot be mapped."""
 
 class Writer:
-    def __init__(self, sink: bytes | Sink, durable: bool, block_size: int, /) -> None: ...
+    def __init__(
+        self, sink: bytes | Sink, durable: bool, block_size: int, compress: bool = False
+    ) -> None: ...
     def add(self, node: Node, is_root: bool, /) -> list[Node]:
         """Add the nodes that have no id yet. Returns those whose bytes `write` now awaits."""
 
     def write(self, pieces: Sequence[tuple[int, int]], progress: _Progress, /) -> None:
         """Append each (address, size). A piece may end anywhere and span several datasets."""
 
+    def begin_rehearsal(self) -> bool:
+        """Whether all bytes have to be given twice: before `end_rehearsal`, and after it."""
+
+    def end_rehearsal(self) -> None: ...
     def commit(self) -> None:
         """A signal that arrives before the rename, and raises, keeps the old file."""
 

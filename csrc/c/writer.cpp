@@ -33,8 +33,9 @@ portackpt_status portackpt_writer_open(const char* file, uint32_t flags,
                                        portackpt_writer** writer) {
   return guarded([&] {
     *given(writer) = nullptr;
-    const bool fsync = !portackpt::c::only_flag(flags, PORTACKPT_NO_FSYNC);
-    *writer = new portackpt_writer{portackpt::Writer(given(file), {fsync})};
+    const bool compress = (flags & PORTACKPT_COMPRESS) != 0;
+    const bool fsync = !portackpt::c::only_flag(flags & ~PORTACKPT_COMPRESS, PORTACKPT_NO_FSYNC);
+    *writer = new portackpt_writer{portackpt::Writer(given(file), {fsync, compress})};
   });
 }
 

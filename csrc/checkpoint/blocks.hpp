@@ -34,13 +34,16 @@ struct Extent {
   std::uint64_t first_sum;  // block n of the dataset is summed at first_sum + n, modulo 2^64
 };
 
+// As `first_sum`: the bytes have a checksum already.
+constexpr std::uint64_t kNoSums = std::uint64_t{1} << 63;
+
 // One task's contributions to block checksums.
 class PartialSums {
  public:
   template <typename Byte>
   void add(const Extent<Byte>& extent, std::uint64_t block_size, std::uint64_t offset,
            std::string_view bytes) {
-    while (!bytes.empty()) {
+    while (!bytes.empty() && extent.first_sum != kNoSums) {
       const std::uint64_t block = (offset - extent.dataset_begin) / block_size;
       const std::uint64_t block_end =
           std::min(extent.dataset_begin + (block + 1) * block_size, extent.dataset_end);

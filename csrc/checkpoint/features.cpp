@@ -19,10 +19,21 @@ Features features_of(const hdf5::Attributes& root) {
   return features;
 }
 
+void add_feature(hdf5::Attributes& root, const std::string& feature) {
+  if (features_of(root).count(feature) != 0) return;
+  for (hdf5::Attribute& attribute : root) {
+    if (attribute.name != kRequiredFeatures) continue;
+    std::get<std::string>(attribute.value) += " " + feature;
+    return;
+  }
+  root.push_back({std::string(kRequiredFeatures), feature});
+}
+
 void check_features(const Features& needed, const Features& known) {
   std::string unknown;
   for (const std::string& feature : needed) {
-    if (known.count(feature) == 0) unknown.append(" ").append(feature);
+    if (known.count(feature) != 0 || feature == kCompressionFeature) continue;
+    unknown.append(" ").append(feature);
   }
   if (unknown.empty()) return;
   throw Error(ErrorCode::unsupported, "the file needs features that this library lacks:" + unknown,

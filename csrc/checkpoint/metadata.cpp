@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <portackpt/error.hpp>
 
+#include "checkpoint/chunks.hpp"
 #include "checkpoint/dtypes.hpp"
 #include "hdf5/datatype.hpp"
 #include "hdf5/object.hpp"
@@ -31,6 +32,12 @@ void describe(const Dataset& dataset, std::uint64_t metadata_address, hdf5::Obje
   if (!dataset.is_inline) {
     object.attributes.push_back(
         {std::string(kFirstBlock), static_cast<std::int64_t>(dataset.first_block)});
+  }
+  if (dataset.chunks) {
+    object.chunk = dataset.chunks->shape();
+    object.item_size = dataset.item_size;
+    object.data_address = dataset.chunks->root;
+    return;
   }
   object.data_size = dataset.size;
   object.data_address = dataset.size == 0
@@ -90,6 +97,13 @@ DType dtype_of(hdf5::Object& object) {
   return DType::string;
 }
 
+// No two datasets overlap, so together they are no larger than the file.
+void claim(std::uint64_t address, std::uint64_t size, std::uint64_t& used, std::uint64_t limit) {
+  require(used <= address && address <= limit && size <= limit - address,
+          "a dataset that overlaps another or exceeds its part of the file");
+  used = address + size;
+}
+
 class HeaderReader {
  public:
   explicit HeaderReader(const Envelope& envelope)
@@ -138,6 +152,7 @@ class HeaderReader {
     const DType dtype = dtype_of(object);
     const std::uint32_t text_size = hdf5::string_size(object.datatype).value_or(0);
     Dataset dataset = make_dataset(dtype, std::move(object.shape), text_size);
+    if (!object.chunk.empty()) object.data_size = dataset.size;
     require(dataset.size == object.data_size, "a dataset whose size contradicts its shape");
     if (const auto* shape = own_attribute<Integers>(object, kShape)) {
       require(shape->size() > hdf5::kMaxRank && dataset.shape.size() == 1,
@@ -147,20 +162,18 @@ class HeaderReader {
     }
     const auto* first_block = own_attribute<std::int64_t>(object, kFirstBlock);
     dataset.is_inline = first_block == nullptr || dataset.size == 0;
+    if (!object.chunk.empty()) {
+      require(!dataset.is_inline && object.item_size == dataset.item_size,
+              "chunks without checksums, or of elements of another size");
+      dataset.chunks = std::make_shared<Chunks>(dataset, std::move(object.chunk));
+      dataset.chunks->root = object.data_address;
+    }
     if (dataset.size == 0) return dataset;
-
-    // No two datasets overlap, so together they are no larger than the file.
-    const std::uint64_t address = object.data_address;
-    std::uint64_t& used = dataset.is_inline ? inline_end_ : data_end_;
-    const std::uint64_t limit = dataset.is_inline ? envelope_.headers : envelope_.metadata;
-    require(used <= address && address <= limit && dataset.size <= limit - address,
-            "a dataset that overlaps another or exceeds its part of the file");
-    used = address + dataset.size;
     if (dataset.is_inline) {
-      dataset.offset = address - envelope_.metadata;
+      claim(object.data_address, dataset.size, inline_end_, envelope_.headers);
+      dataset.offset = object.data_address - envelope_.metadata;
     } else {
-      require(address % 64 == 0, "a dataset that is not aligned");
-      dataset.offset = address;
+      dataset.offset = object.data_address;
       dataset.first_block = static_cast<std::uint64_t>(*first_block);
     }
     return dataset;
@@ -168,7 +181,6 @@ class HeaderReader {
 
   Envelope envelope_;
   std::vector<std::uint64_t> addresses_;
-  std::uint64_t data_end_ = kHeadSize;
   std::uint64_t inline_end_;
 };
 
@@ -179,6 +191,11 @@ bool is_own_attribute(const hdf5::Attribute& attribute) {
 }
 
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata) {
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    const auto& dataset = tree[id].dataset;
+    if (dataset && dataset->chunks)
+      dataset->chunks->write_index(metadata, address + metadata.size());
+  }
   Envelope envelope;
   envelope.metadata = address;
   envelope.headers = address + metadata.size();
@@ -214,6 +231,28 @@ Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& met
 
 Tree read_headers(StoredMetadata& metadata, const Envelope& envelope) {
   return HeaderReader(envelope).read(metadata);
+}
+
+void locate_data(Tree& tree, std::string_view metadata, const Envelope& envelope) {
+  std::uint64_t inline_size = 0;
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    const auto& dataset = tree[id].dataset;
+    if (!dataset || !dataset->is_inline) continue;
+    inline_size = std::max(inline_size, dataset->offset + dataset->size);
+  }
+  std::uint64_t address = envelope.metadata + inline_size;
+  std::string_view indexes = metadata.substr(inline_size, envelope.headers - address);
+  std::uint64_t used = kHeadSize;
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    if (!tree[id].dataset || tree.dataset(id).is_inline) continue;
+    Dataset& dataset = tree.dataset(id);
+    if (dataset.chunks) {
+      dataset.chunks->read_index(indexes, address);
+      dataset.offset = dataset.chunks->bounds.front();
+    }
+    claim(dataset.offset, stored_size(dataset), used, envelope.metadata);
+    require(dataset.offset % 64 == 0, "a dataset that is not aligned");
+  }
 }
 
 hdf5::Attributes read_root_attributes(StoredMetadata& metadata, const Envelope& envelope) {

@@ -22,12 +22,14 @@ inline bool has_unknown_dtype(std::string_view type) { return type.rfind(kUnknow
 // Whether it is one of those that complete what HDF5 says of a dataset. A dataset's Node has none.
 bool is_own_attribute(const hdf5::Attribute& attribute);
 
-// Appends the headers to `metadata`, which holds the inline values and will be written at
-// `address`. The result lacks only the metadata's checksum.
+// Appends the indexes of chunks and the headers to `metadata`, which holds the inline values and
+// will be written at `address`. The result lacks only the metadata's checksum.
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata);
 
-// Checks every address and size, so that the rest of the reader can trust the tree.
+// These two check every address and size, so that the rest of the reader can trust the tree. The
+// second needs all of the metadata.
 Tree read_headers(StoredMetadata& metadata, const Envelope& envelope);
+void locate_data(Tree& tree, std::string_view metadata, const Envelope& envelope);
 
 // Needs no header but the root's to be readable.
 hdf5::Attributes read_root_attributes(StoredMetadata& metadata, const Envelope& envelope);

@@ -29,6 +29,10 @@ std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
   std::vector<ReadExtent> pieces;
   pieces.reserve(extents.size());
   for (const ReadExtent& extent : extents) {
+    if (extent.chunk != nullptr) {
+      pieces.push_back(extent);
+      continue;
+    }
     for (std::uint64_t at = extent.begin; at < extent.end; at += task_size) {
       ReadExtent& piece = pieces.emplace_back(extent);
       piece.begin = at;
@@ -43,13 +47,16 @@ std::vector<ReadExtent> cut_into_pieces(const std::vector<ReadExtent>& extents,
 
 std::vector<Task> group_into_tasks(const std::vector<ReadExtent>& pieces, const ReadPlan& plan) {
   std::vector<Task> tasks;
+  std::uint64_t decoded = 0;
   for (const ReadExtent& piece : pieces) {
+    decoded += piece.decoded_size();
     if (!tasks.empty() && piece.begin >= tasks.back().end() &&
         piece.begin - tasks.back().end() <= plan.largest_gap &&
-        piece.end - tasks.back().begin() <= plan.request_size) {
+        piece.end - tasks.back().begin() <= plan.request_size && decoded <= 4 * plan.request_size) {
       tasks.back().last = &piece;
     } else {
       tasks.push_back({&piece, &piece});
+      decoded = piece.decoded_size();
     }
   }
   return tasks;
@@ -60,20 +67,20 @@ bool fits_in_memory(io::Source& source) {
   return source.size() <= io::available_memory().value_or(0) / 3;
 }
 
+// What the tasks of one call share.
+struct Job {
+  io::Source& source;
+  std::uint64_t block_size;
+  const ReadOptions& options;
+  Differences& differences;
+  io::WorkerBuffers windows;
+  io::WorkerBuffers decoded;
+};
+
 class TaskReader {
  public:
-  TaskReader(io::Source& source, const Task& task, std::uint64_t block_size, PartialSums* sums,
-             io::WorkerBuffers& buffers, std::size_t worker, bool to_bfloat16,
-             Differences* differences)
-      : source_(source),
-        task_(task),
-        next_(task.first),
-        block_size_(block_size),
-        sums_(sums),
-        buffers_(buffers),
-        worker_(worker),
-        to_bfloat16_(to_bfloat16),
-        differences_(differences) {}
+  TaskReader(Job& job, const Task& task, PartialSums& sums, std::size_t worker)
+      : job_(job), task_(task), next_(task.first), sums_(sums), worker_(worker) {}
 
   // From memory, small reads are best: the checksum then finds its bytes in the processor's cache.
   // Readahead makes a disk look the same. Where a read has to wait even so, the next ones are
@@ -86,9 +93,12 @@ class TaskReader {
       end = std::min(begin + step, task_.end());
       if (step == kPieceSize && next_->end - begin >= kWorthItsOwnCall)
         end = std::min(end, next_->end);
-      char* window = window_for(begin, end, step);
+      for (const ReadExtent* each = next_; each <= task_.last && each->begin < end; ++each) {
+        if (each->chunk != nullptr) end = std::max(end, each->end);
+      }
+      char* window = window_for(begin, end, std::max(step, end - begin));
       const auto started = Clock::now();
-      read_present(source_, begin, window, end - begin);
+      read_present(job_.source, begin, window, end - begin);
       if (Clock::now() - started > kSlowRead) step = kLargeRead;
       deliver(window, begin, end);
     }
@@ -97,7 +107,7 @@ class TaskReader {
   // From a disk or a network, one large request is best.
   void read_uncached() {
     char* window = window_for(task_.begin(), task_.end(), task_.end() - task_.begin());
-    read_present(source_, task_.begin(), window, task_.end() - task_.begin());
+    read_present(job_.source, task_.begin(), window, task_.end() - task_.begin());
     deliver(window, task_.begin(), task_.end());
   }
 
@@ -108,59 +118,78 @@ class TaskReader {
     if (reinterpret_cast<std::uintptr_t>(window) % io::kPage != 0) {
       window = buffer(end - begin);
     }
-    if (end > source_.size() || !source_.read_direct(begin, window, end - begin)) return false;
+    if (end > job_.source.size() || !job_.source.read_direct(begin, window, end - begin))
+      return false;
     deliver(window, begin, end);
     return true;
   }
 
  private:
+  bool takes_bytes(const Extent<char>& extent) const {
+    return extent.memory != nullptr && !job_.options.to_bfloat16 && !job_.options.compares;
+  }
+
   // The destination itself if it takes the whole range, else a buffer.
   char* window_for(std::uint64_t begin, std::uint64_t end, std::uint64_t buffer_size) {
-    const bool takes_bytes = next_->memory != nullptr && differences_ == nullptr;
-    if (takes_bytes && next_->begin <= begin && end <= next_->end) {
+    if (takes_bytes(*next_) && next_->begin <= begin && end <= next_->end) {
       return next_->memory + (begin - next_->begin);
     }
     return buffer(buffer_size);
   }
 
   // Tasks differ a little in size, which is not worth a new buffer each time.
-  char* buffer(std::uint64_t size) { return buffers_.get(worker_, io::round_up(size, kPieceSize)); }
+  char* buffer(std::uint64_t size) {
+    return job_.windows.get(worker_, io::round_up(size, kPieceSize));
+  }
 
   void deliver(const char* window, std::uint64_t begin, std::uint64_t end) {
     for (; next_ <= task_.last && next_->begin < end; ++next_) {
+      if (next_->chunk != nullptr) {
+        decode(*next_->chunk, {window + (next_->begin - begin), next_->end - next_->begin});
+        continue;
+      }
       const std::uint64_t stop = std::min(end, next_->end);
       for (std::uint64_t at = std::max(begin, next_->begin); at < stop; at += kPieceSize) {
         const std::string_view bytes(window + (at - begin), std::min(kPieceSize, stop - at));
-        if (sums_ != nullptr) sums_->add(*next_, block_size_, at, bytes);
-        if (next_->memory == nullptr) continue;
-        if (to_bfloat16_) {
-          if (round_to_bfloat16(bytes, next_->memory + (at - next_->begin) / 2)) {
-            differences_->add(next_->dataset_begin);
-          }
-          continue;
-        }
-        char* destination = next_->memory + (at - next_->begin);
-        if (differences_ != nullptr) {
-          if (std::string_view(destination, bytes.size()) != bytes) {
-            differences_->add(next_->dataset_begin);
-          }
-        } else if (destination != bytes.data()) {
-          std::memcpy(destination, bytes.data(), bytes.size());
-        }
+        if (job_.options.verify) sums_.add(*next_, job_.block_size, at, bytes);
+        take(*next_, at, bytes);
       }
       if (next_->end > end) return;
     }
   }
 
-  io::Source& source_;
+  void decode(const ChunkRead& chunk, std::string_view stored) {
+    const auto& [size, checksum, begin, wanted] = chunk;
+    const std::uint64_t room = io::round_up(size.used, kPieceSize);
+    char* planes = job_.decoded.get(worker_, 2 * room);
+    const bool is_whole = wanted.end - wanted.begin == size.used;
+    char* elements = is_whole && takes_bytes(wanted) ? wanted.memory : planes + room;
+    if (io::crc32c(stored) != checksum || !codec::decompress(stored, size, planes, elements)) {
+      return job_.differences.add(wanted.dataset_begin);
+    }
+    if (job_.options.verify) sums_.add(wanted, job_.block_size, begin, {elements, size.used});
+    take(wanted, wanted.begin, {elements + (wanted.begin - begin), wanted.end - wanted.begin});
+  }
+
+  void take(const Extent<char>& extent, std::uint64_t at, std::string_view bytes) const {
+    if (extent.memory == nullptr) return;
+    const ReadOptions& options = job_.options;
+    char* destination = extent.memory + (at - extent.begin) / (options.to_bfloat16 ? 2 : 1);
+    if (options.to_bfloat16) {
+      if (round_to_bfloat16(bytes, destination)) job_.differences.add(extent.dataset_begin);
+    } else if (options.compares) {
+      if (std::string_view(destination, bytes.size()) != bytes)
+        job_.differences.add(extent.dataset_begin);
+    } else if (destination != bytes.data()) {
+      std::memcpy(destination, bytes.data(), bytes.size());
+    }
+  }
+
+  Job& job_;
   const Task& task_;
   const ReadExtent* next_;  // the first piece that is not complete
-  std::uint64_t block_size_;
-  PartialSums* sums_;
-  io::WorkerBuffers& buffers_;
+  PartialSums& sums_;
   std::size_t worker_;
-  bool to_bfloat16_;
-  Differences* differences_;  // null unless this is a comparison
 };
 
 }  // namespace
@@ -169,7 +198,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                   std::uint64_t block_size, const ReadOptions& options,
                   std::vector<std::uint32_t>& sums, Differences& differences) {
   std::uint64_t total = 0;
-  for (const ReadExtent& extent : extents) total += extent.end - extent.begin;
+  for (const ReadExtent& extent : extents) total += extent.decoded_size();
   const io::ReadHints hints = source.read_hints();
   ReadPlan plan = plan_reads(hints, total);
   std::vector<ReadExtent> pieces = cut_into_pieces(extents, plan.request_size, options.to_bfloat16);
@@ -198,7 +227,12 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
                                       : io::waiting_threads(in_flight);
 
   std::vector<PartialSums> partial(tasks.size());
-  io::WorkerBuffers buffers(workers);
+  Job job{source,
+          block_size,
+          options,
+          differences,
+          io::WorkerBuffers(workers),
+          io::WorkerBuffers(workers)};
   const auto run = [&](std::size_t index, std::size_t worker) {
     const Task& task = tasks[index];
     const auto differs = [&](const ReadExtent& each) {
@@ -206,9 +240,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
     };
     if (options.compares && std::all_of(task.first, task.last + 1, differs))
       return std::uint64_t{0};
-    TaskReader reader(source, task, block_size, options.verify ? &partial[index] : nullptr, buffers,
-                      worker, options.to_bfloat16,
-                      options.compares || options.to_bfloat16 ? &differences : nullptr);
+    TaskReader reader(job, task, partial[index], worker);
     if (reads_ahead || cached[index]) {
       reader.read_cached();
     } else if (!direct || !reader.read_direct()) {
@@ -216,7 +248,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
     }
     std::uint64_t bytes = 0;
     for (const ReadExtent* piece = task.first; piece <= task.last; ++piece) {
-      bytes += piece->end - piece->begin;
+      bytes += piece->wanted_size();
     }
     return bytes;
   };

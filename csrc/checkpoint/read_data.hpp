@@ -8,16 +8,33 @@
 #include <vector>
 
 #include "checkpoint/blocks.hpp"
+#include "codec/chunk.hpp"
 #include "io/file.hpp"
 #include "io/parallel.hpp"
 
 namespace portackpt::checkpoint {
 
-// With null memory, the bytes are only summed.
-using ReadExtent = Extent<char>;
+// A compressed chunk. It is read, verified and decoded whole.
+struct ChunkRead {
+  codec::ChunkSize size;
+  std::uint32_t checksum;
+  // These two have the addresses that the bytes would have if the dataset were not compressed.
+  std::uint64_t begin;
+  Extent<char> wanted;
+};
+
+// With null memory, the bytes are only summed. Of a chunk's, only `begin` and `end` count.
+struct ReadExtent : Extent<char> {
+  const ChunkRead* chunk = nullptr;
+
+  std::uint64_t decoded_size() const { return chunk != nullptr ? chunk->size.used : end - begin; }
+  std::uint64_t wanted_size() const {
+    return chunk != nullptr ? chunk->wanted.end - chunk->wanted.begin : end - begin;
+  }
+};
 
 struct ReadOptions {
-  bool verify = true;
+  bool verify = true;  // a compressed chunk is verified in any case
   // Whether cold bytes stay in the page cache. By default they do if the file fits well in memory.
   std::optional<bool> keep_cached;
   io::Progress progress;
@@ -28,13 +45,18 @@ struct ReadOptions {
   bool compares = false;
 };
 
-// The datasets that a comparison has found to differ, or that rounding has overflowed, by their
-// addresses. Threads share it.
+// The datasets that a comparison has found to differ, that rounding has overflowed, or that have a
+// damaged chunk, by their addresses. Threads share it.
 class Differences {
  public:
   void add(std::uint64_t dataset) {
     const std::lock_guard<std::mutex> lock(mutex_);
     datasets_.insert(dataset);
+  }
+
+  bool empty() const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return datasets_.empty();
   }
 
   bool has(std::uint64_t dataset) const {

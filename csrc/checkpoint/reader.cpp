@@ -1,11 +1,13 @@
 #include "checkpoint/reader.hpp"
 
 #include <cstring>
+#include <deque>
 #include <portackpt/error.hpp>
 #include <stdexcept>
 
 #include "checkpoint/bfloat16.hpp"
 #include "checkpoint/children.hpp"
+#include "checkpoint/chunks.hpp"
 #include "checkpoint/metadata.hpp"
 
 namespace portackpt::checkpoint {
@@ -51,6 +53,7 @@ Reader::Reader(std::unique_ptr<io::Source> source, const Features& known)
     features_ = features_of(tree_.root().attributes);
     metadata_ = metadata.finish();
     metadata_size_ = envelope.end - envelope.metadata;
+    locate_data(tree_, this->metadata(), envelope);
     check_orders();
     find_checksums();
   } catch (const hdf5::Malformed& error) {
@@ -91,7 +94,10 @@ void Reader::find_checksums() {
     const auto& dataset = tree_[id].dataset;
     if (!dataset || dataset->is_inline) continue;
     require(dataset->first_block == blocks, "checksums that are out of order");
-    blocks += block_count(dataset->size, block_size_);
+    blocks += checksum_count(*dataset, block_size_);
+    if (!dataset->chunks) continue;
+    require(features_.count(kCompressionFeature) != 0, "chunks without the feature compression");
+    require(dataset->chunks->size(0).padded <= block_size_, "chunks that are larger than a block");
   }
   require(4 * blocks == checksums_.size(), "the wrong number of checksums");
 }
@@ -111,17 +117,102 @@ std::string_view Reader::checksums(const Dataset& dataset) const {
   return checksums_.substr(4 * dataset.first_block, 4 * block_count(dataset.size, block_size_));
 }
 
-std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
-                                 const ReadOptions& options) const {
+// The extents of one call, and the checksums that they are to have.
+class Reader::Reading {
+ public:
+  Reading(const Reader& file, const ReadOptions& options) : file_(file), options_(options) {}
+
+  void add(const ReadRequest& request, const Dataset& data) {
+    const std::uint64_t block_size = file_.block_size_;
+    const std::uint64_t stop = request.start + request.size;
+    // A block can only be checked whole, and a chunk only decoded whole.
+    const Chunks* chunks = data.chunks.get();
+    const std::uint64_t begin = chunks != nullptr ? chunks->start(chunks->holding(request.start))
+                                                  : io::round_down(request.start, block_size);
+    const std::uint64_t end = chunks != nullptr
+                                  ? chunks->start(chunks->holding(stop - 1) + 1)
+                                  : std::min(io::round_up(stop, block_size), data.size);
+    const auto extent = [&, first_sum = sum_count_ - begin / block_size](
+                            std::uint64_t from, std::uint64_t to, char* memory) {
+      return Extent<char>{data.offset + from, data.offset + to,        memory,
+                          data.offset,        data.offset + data.size, first_sum};
+    };
+    const Extent<char> wanted = extent(request.start, stop, request.memory);
+    if (chunks != nullptr) {
+      add_chunks(data, wanted);
+    } else {
+      extents_.push_back({wanted});
+    }
+    if (!options_.verify) return;
+    if (chunks == nullptr) {
+      if (begin < request.start) extents_.push_back({extent(begin, request.start, nullptr)});
+      if (stop < end) extents_.push_back({extent(stop, end, nullptr)});
+    }
+    // A block that reaches into another chunk is left to the checksums of the chunks.
+    const std::uint64_t first = block_count(begin, block_size);
+    const std::uint64_t last = end == data.size ? block_count(end, block_size) : end / block_size;
+    if (first < last) {
+      checks_.push_back({request.node, wanted.first_sum + first,
+                         file_.checksums(data).substr(4 * first, 4 * (last - first))});
+    }
+    sum_count_ += block_count(end, block_size) - begin / block_size;
+  }
+
+  void run(const std::vector<ReadRequest>& requests, std::vector<NodeId>& damaged) const {
+    if (extents_.empty()) return;
+    std::vector<std::uint32_t> sums(sum_count_);
+    Differences differences;
+    read_extents(*file_.source_, extents_, file_.block_size_, options_, sums, differences);
+    const auto differs = [&, any = !differences.empty()](NodeId node) {
+      return any && !file_.dataset(node).is_inline && differences.has(file_.dataset(node).offset);
+    };
+    for (const ReadRequest& request : requests) {
+      if (differs(request.node)) damaged.push_back(request.node);
+    }
+    for (const auto& [node, first_sum, expected] : checks_) {
+      if (!differs(node) && std::memcmp(&sums[first_sum], expected.data(), expected.size()) != 0) {
+        damaged.push_back(node);
+      }
+    }
+  }
+
+ private:
   struct Check {
     NodeId node;
     std::uint64_t first_sum;
     std::string_view expected;
   };
-  std::vector<ReadExtent> extents;
-  std::vector<Check> checks;
+
+  void add_chunks(const Dataset& data, const Extent<char>& wanted) {
+    const Chunks& chunks = *data.chunks;
+    const std::uint64_t first_sum = data.first_block + block_count(data.size, file_.block_size_);
+    for (Extent<char> part = wanted; part.begin < wanted.end; part.begin = part.end) {
+      const std::uint64_t chunk = chunks.holding(part.begin - data.offset);
+      part.end = std::min(wanted.end, data.offset + chunks.start(chunk + 1));
+      if (wanted.memory != nullptr) {
+        part.memory = wanted.memory + (part.begin - wanted.begin) / (options_.to_bfloat16 ? 2 : 1);
+      }
+      hdf5::Cursor checksum(file_.checksums_.substr(4 * (first_sum + chunk)));
+      chunks_.push_back({chunks.size(chunk), checksum.get<std::uint32_t>(),
+                         data.offset + chunks.start(chunk), part});
+      extents_.push_back(
+          {{chunks.bounds[chunk], chunks.bounds[chunk + 1], nullptr, data.offset, 0, kNoSums},
+           &chunks_.back()});
+    }
+  }
+
+  const Reader& file_;
+  const ReadOptions& options_;
+  std::vector<ReadExtent> extents_;
+  std::deque<ChunkRead> chunks_;
+  std::vector<Check> checks_;
+  std::uint64_t sum_count_ = 0;
+};
+
+std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
+                                 const ReadOptions& options) const {
+  Reading reading(*this, options);
   std::vector<NodeId> damaged;
-  std::uint64_t sum_count = 0;
   for (const ReadRequest& request : requests) {
     const Dataset& data = dataset(request.node);
     if (request.start > data.size || request.size > data.size - request.start) {
@@ -136,46 +227,15 @@ std::vector<NodeId> Reader::read(const std::vector<ReadRequest>& requests,
     if (request.size == 0 || (request.memory == nullptr && (data.is_inline || !options.verify))) {
       continue;
     }
-    if (data.is_inline && options.to_bfloat16) {
-      if (round_to_bfloat16(inline_bytes(data), request.memory)) damaged.push_back(request.node);
-      continue;
-    }
-    if (data.is_inline) {
+    if (!data.is_inline) {
+      reading.add(request, data);
+    } else if (!options.to_bfloat16) {
       std::memcpy(request.memory, inline_bytes(data).data() + request.start, request.size);
-      continue;
-    }
-    const std::uint64_t stop = request.start + request.size;
-    const std::uint64_t first_block = request.start / block_size_;
-    const auto add = [&](std::uint64_t from, std::uint64_t to, char* memory) {
-      if (from == to) return;
-      extents.push_back({data.offset + from, data.offset + to, memory, data.offset,
-                         data.offset + data.size, sum_count - first_block});
-    };
-    add(request.start, stop, request.memory);
-    if (!options.verify) continue;
-    // A block can only be checked whole.
-    add(first_block * block_size_, request.start, nullptr);
-    add(stop, std::min(io::round_up(stop, block_size_), data.size), nullptr);
-    const std::uint64_t blocks = block_count(stop, block_size_) - first_block;
-    checks.push_back(
-        {request.node, sum_count, checksums(data).substr(4 * first_block, 4 * blocks)});
-    sum_count += blocks;
-  }
-
-  std::vector<std::uint32_t> sums(sum_count);
-  Differences differences;
-  if (!extents.empty()) read_extents(*source_, extents, block_size_, options, sums, differences);
-  for (const ReadRequest& request : requests) {
-    const Dataset& data = dataset(request.node);
-    if (options.to_bfloat16 && !data.is_inline && differences.has(data.offset))
+    } else if (round_to_bfloat16(inline_bytes(data), request.memory)) {
       damaged.push_back(request.node);
-  }
-  for (const Check& check : checks) {
-    if (std::memcmp(&sums[check.first_sum], check.expected.data(), check.expected.size()) != 0 ||
-        (options.compares && differences.has(dataset(check.node).offset))) {
-      damaged.push_back(check.node);
     }
   }
+  reading.run(requests, damaged);
   return damaged;
 }
 

@@ -32,7 +32,7 @@ class Reader {
   std::string_view inline_bytes(const Dataset& dataset) const;
   std::string_view metadata() const { return {metadata_.get(), metadata_size_}; }
   std::uint64_t block_size() const { return block_size_; }
-  // The dataset's entries of the table, as they are stored.
+  // The table's entries for the dataset's blocks, as they are stored.
   std::string_view checksums(const Dataset& dataset) const;
 
   // Returns the nodes that failed their checksums; what was read for those is not to be used.
@@ -44,6 +44,7 @@ class Reader {
   io::Memory map() const { return source_->map(); }
 
  private:
+  class Reading;
   void check_orders() const;
   void find_checksums();
 

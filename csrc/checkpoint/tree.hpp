@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <portackpt/dtype.hpp>
 #include <string>
@@ -38,6 +39,8 @@ struct Child {
   NodeId node;
 };
 
+class Chunks;
+
 struct Dataset {
   DType dtype = DType::uint8;
   std::uint32_t item_size = 1;
@@ -47,6 +50,7 @@ struct Dataset {
   bool is_inline = false;
   std::uint64_t offset = 0;  // from the start of the metadata if inline, else of the file
   std::uint64_t first_block = 0;
+  std::shared_ptr<Chunks> chunks;  // if it is compressed
 };
 
 // `text_size` is the size of each string, for DType::string.
@@ -84,6 +88,8 @@ class Tree {
 
   std::size_t size() const { return nodes_.size(); }
   const Node& operator[](NodeId id) const { return nodes_.at(id); }
+  // For saying where a dataset's bytes lie, which may be known only later.
+  Dataset& dataset(NodeId id) { return nodes_.at(id).dataset.value(); }
   const Node& root() const { return nodes_.back(); }
   std::uint32_t links_to(NodeId id) const { return counts_[id].links; }
 

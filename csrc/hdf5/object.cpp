@@ -15,6 +15,7 @@ enum class Message : std::uint8_t {
   link = 0x06,
   layout = 0x08,
   group_info = 0x0A,
+  filters = 0x0B,
   attribute = 0x0C,
   attribute_info = 0x15,
   reference_count = 0x16,
@@ -27,6 +28,9 @@ constexpr auto kNoDenseStorage =
 constexpr auto kAlwaysCompact = "\0\1\xFF\xFF\6\0"sv;
 constexpr auto kNoFillValue = "\3\x0A"sv;
 constexpr auto kContiguous = "\3\1"sv;
+constexpr auto kChunked = "\3\2"sv;
+constexpr auto kTwoFiltersAndShuffle = "\2\2\2\0\1\0\1\0"sv;  // then the size of an element
+constexpr auto kDeflate = "\1\0\1\0\1\0\1\0\0\0"sv;
 constexpr auto kHardLinkWithUtf8Name = "\1\x11\1"sv;
 constexpr auto kVersionZero = "\0"sv;
 
@@ -55,10 +59,37 @@ void write_group(std::string& out, const Object& object) {
   }
 }
 
+void write_chunked(std::string& out, const Object& object) {
+  write_message(out, Message::filters, [&] {
+    out += kTwoFiltersAndShuffle;
+    put<std::uint32_t>(out, object.item_size);
+    out += kDeflate;
+  });
+  write_message(out, Message::layout, [&] {
+    out += kChunked;
+    put<std::uint8_t>(out, object.chunk.size() + 1);
+    put<std::uint64_t>(out, object.data_address);
+    for (const std::uint64_t extent : object.chunk) put<std::uint32_t>(out, extent);
+    put<std::uint32_t>(out, object.item_size);
+  });
+}
+
+// The filters have come before it.
+void read_chunked(Cursor& body, Object& object) {
+  body.expect(kChunked, "filters on a dataset that is not in chunks");
+  const auto dimensions = body.get<std::uint8_t>();
+  require(dimensions > 1, "chunks without a dimension");
+  object.data_address = body.get<std::uint64_t>();
+  object.chunk.resize(dimensions - 1);
+  for (std::uint64_t& extent : object.chunk) extent = body.get<std::uint32_t>();
+  require(body.get<std::uint32_t>() == object.item_size, "a shuffle of elements of another size");
+}
+
 void write_dataset(std::string& out, const Object& object) {
   write_message(out, Message::dataspace, [&] { write_dataspace(out, object.shape); });
   write_fixed(out, Message::datatype, object.datatype);
   write_fixed(out, Message::fill_value, kNoFillValue);
+  if (!object.chunk.empty()) return write_chunked(out, object);
   write_message(out, Message::layout, [&] {
     out += kContiguous;
     put<std::uint64_t>(out, object.data_address);
@@ -77,7 +108,12 @@ void read_message(Message type, Cursor& body, Object& object) {
       return;
     case Message::fill_value:
       return body.expect(kNoFillValue, "a fill value");
+    case Message::filters:
+      body.expect(kTwoFiltersAndShuffle, "filters other than shuffle and deflate");
+      object.item_size = body.get<std::uint32_t>();
+      return body.expect(kDeflate, "filters other than shuffle and deflate");
     case Message::layout:
+      if (object.item_size != 0) return read_chunked(body, object);
       body.expect(kContiguous, "a dataset that is not contiguous");
       object.data_address = body.get<std::uint64_t>();
       object.data_size = body.get<std::uint64_t>();
@@ -160,6 +196,7 @@ Object read_object(Cursor& cursor, const Watcher& watch) {
   // Without it, HDF5 libraries count no attributes.
   require(object.attributes.empty() || (seen & mask(Message::attribute_info)) != 0,
           "attributes without attribute info");
+  if (!object.chunk.empty()) seen &= ~mask(Message::filters);
   seen &= ~mask(Message::attribute, Message::attribute_info, Message::reference_count);
   require(
       (seen & ~mask(Message::link)) == mask(Message::link_info, Message::group_info) ||

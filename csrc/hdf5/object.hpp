@@ -1,4 +1,5 @@
-// Version 2 object headers: a group with compact hard links, or a contiguous dataset.
+// Version 2 object headers: a group with compact hard links, or a dataset that is contiguous or
+// in compressed chunks.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +30,10 @@ struct Object {
   Shape shape;
   std::uint64_t data_address = kUndefinedAddress;
   std::uint64_t data_size = 0;
+
+  // Only a dataset in chunks has these. Its address is that of their index, and it has no size.
+  Shape chunk;
+  std::uint32_t item_size = 0;
 };
 
 void write_object(std::string& out, const Object& object);

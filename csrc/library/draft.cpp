@@ -19,6 +19,7 @@ void demand(bool holds, const char* otherwise) {
 checkpoint::WriteOptions core_options(const WriterOptions& options) {
   checkpoint::WriteOptions result;
   result.durable = options.fsync;
+  result.compress = options.compress;
   return result;
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "checkpoint/bfloat16.hpp"
+#include "codec/changes.hpp"
 #include "io/machine.hpp"
 #include "io/parallel.hpp"
 #include "python/gil.hpp"
@@ -101,9 +102,33 @@ void transpose(std::uintptr_t to, std::size_t to_step, std::uintptr_t from, std:
   io::run_parallel((columns + kTile - 1) / kTile, workers, strip, {});
 }
 
+pybind11::list find_changes(std::uintptr_t before, std::size_t before_size, std::uintptr_t now,
+                            std::size_t size, std::size_t item) {
+  const std::string_view old(pointer_to(before), before_size), fresh(pointer_to(now), size);
+  const std::size_t step = codec::kSegmentElements * item;
+  std::vector<codec::Changes> found((size + step - 1) / step);
+  const auto compare = [&](std::size_t index, std::size_t /*worker*/) {
+    found[index] = codec::find_changes(old.substr(std::min(index * step, before_size), step),
+                                       fresh.substr(index * step, step), item);
+    return std::uint64_t{0};
+  };
+  {
+    const WithoutGil released;
+    io::run_parallel(found.size(), std::min(io::usable_cores(), 1 + size / kWorthAThread), compare,
+                     {});
+  }
+  pybind11::list segments;
+  for (const auto& [positions, values] : found) {
+    segments.append(pybind11::make_tuple(pybind11::bytes(positions), pybind11::bytes(values)));
+  }
+  return segments;
+}
+
 }  // namespace
 
 void bind_elements(pybind11::module_& module) {
+  module.attr("SEGMENT_ELEMENTS") = codec::kSegmentElements;
+  module.def("find_changes", find_changes);
   module.def("transpose", transpose);
   module.def("round_to_bfloat16", [](std::uintptr_t to, std::uintptr_t from, std::size_t size) {
     const WithoutGil released;

@@ -124,8 +124,8 @@ class Reader {
 py::tuple base_of(const Reader& reader) {
   const resolve::Base* base = reader.opened().base();
   if (base == nullptr) throw std::invalid_argument("the checkpoint has no base");
-  py::set ids;
-  for (const auto& [id, path] : base->paths()) ids.add(id);
+  py::dict ids;
+  for (const auto& [id, path] : base->paths()) ids[py::int_(id)] = base->delta(id) != nullptr;
   return py::make_tuple(base->pin().name, base->pin().digest, ids);
 }
 
@@ -164,6 +164,13 @@ std::vector<NodeId> differing(const SealedFile& file, const std::vector<RawReque
   }
   const checkpoint::ReadOptions options{true, std::nullopt, make_progress(py::none()), false, true};
   return without_gil([&] { return file.read(requests, options); });
+}
+
+std::vector<std::uint64_t> stored_sizes(const Reader& reader, const std::vector<NodeId>& nodes) {
+  std::vector<std::uint64_t> sizes;
+  sizes.reserve(nodes.size());
+  for (const NodeId node : nodes) sizes.push_back(reader.opened().stored_size(node));
+  return sizes;
 }
 
 void bind_sealed_file(py::module_& module) {
@@ -215,6 +222,9 @@ void bind_reader(py::module_& module) {
       .def(
           "require_files", [](const Reader& reader) { reader.opened().require_files(); },
           py::call_guard<WithoutGil>())
+      .def("stored_sizes", stored_sizes, py::call_guard<WithoutGil>())
+      .def_property_readonly("features",
+                             [](const Reader& reader) { return reader.opened().file().features(); })
       .def("add_box", &Reader::add_box)
       .def("read_into", &Reader::read_into<false>)
       .def("read_as_bfloat16", &Reader::read_into<true>)

@@ -17,9 +17,9 @@ using checkpoint::Writer;
 // still refers to the Python object, yet never from under another thread.
 class OpenWriter {
  public:
-  OpenWriter(const py::object& sink, bool durable, std::uint64_t block_size)
-      : writer_(std::make_shared<Writer>(open_sink(sink),
-                                         checkpoint::WriteOptions{durable, block_size})) {}
+  OpenWriter(const py::object& sink, bool durable, std::uint64_t block_size, bool compress)
+      : writer_(std::make_shared<Writer>(
+            open_sink(sink), checkpoint::WriteOptions{durable, block_size, compress})) {}
 
   py::object add(py::handle node, bool is_root) { return add_from_python(*take(), node, is_root); }
 
@@ -31,6 +31,13 @@ class OpenWriter {
     const io::Progress report = make_progress(progress);
     const WithoutGil released;
     writer->write(pieces, report);
+  }
+
+  bool begin_rehearsal() { return take()->begin_rehearsal(); }
+  void end_rehearsal() {
+    const std::shared_ptr<Writer> writer = take();
+    const WithoutGil released;
+    writer->end_rehearsal();
   }
 
   void commit() {
@@ -59,9 +66,12 @@ class OpenWriter {
 
 void bind_writer(py::module_& module) {
   py::class_<OpenWriter>(module, "Writer")
-      .def(py::init<const py::object&, bool, std::uint64_t>())
+      .def(py::init<const py::object&, bool, std::uint64_t, bool>(), py::arg("sink"),
+           py::arg("durable"), py::arg("block_size"), py::arg("compress") = false)
       .def("add", &OpenWriter::add)
       .def("write", &OpenWriter::write)
+      .def("begin_rehearsal", &OpenWriter::begin_rehearsal)
+      .def("end_rehearsal", &OpenWriter::end_rehearsal)
       .def("commit", &OpenWriter::commit)
       .def("close", &OpenWriter::close);
 }

@@ -1,8 +1,9 @@
 #include "resolve/checkpoint.hpp"
 
+#include <map>
 #include <set>
-#include <unordered_map>
 
+#include "checkpoint/chunks.hpp"
 #include "resolve/messages.hpp"
 #include "resolve/transfer.hpp"
 
@@ -35,15 +36,18 @@ class Checkpoint::Batches {
     std::string base;
     bool in_named_file = false;
     io::WorkerBuffers buffer(1);
+    std::set<const Member*> culprits;
     for (const Batch& batch : batches_) {
-      const std::set<NodeId> failed = read(batch, options, buffer);
+      const std::set<NodeId> failed = read(batch, options, buffer, culprits);
       if (failed.empty()) continue;
       for (const auto& [dataset, tensor] : batch.tensors) {
         if (failed.count(dataset) != 0) damage.nodes.push_back(tensor);
       }
-      if (batch.member->role == Member::Role::shard) shards.insert(batch.member->name);
-      if (batch.member->role == Member::Role::base) base = batch.member->name;
-      in_named_file = in_named_file || batch.member->role == Member::Role::named;
+    }
+    for (const Member* member : culprits) {
+      if (member->role == Member::Role::shard) shards.insert(member->name);
+      if (member->role == Member::Role::base) base = member->name;
+      in_named_file = in_named_file || member->role == Member::Role::named;
     }
     if (!shards.empty()) damage.where = " in " + the_shards(shards);
     if (!base.empty()) {
@@ -60,33 +64,39 @@ class Checkpoint::Batches {
   };
   struct Batch {
     const Member* member;
+    const Base* base;  // if the reads are for deltas
     std::vector<checkpoint::ReadRequest> runs;
     std::vector<BoxRead> boxes;
     std::vector<std::pair<NodeId, NodeId>> tensors;  // each dataset, and what it is read for
   };
 
   Batch& batch_of(Stored from, NodeId tensor) {
-    const auto [place, is_new] = places_.try_emplace(from.member, batches_.size());
-    if (is_new) batches_.push_back({from.member, {}, {}, {}});
+    const auto [place, is_new] = places_.try_emplace({from.member, from.base}, batches_.size());
+    if (is_new) batches_.push_back({from.member, from.base, {}, {}, {}});
     Batch& batch = batches_[place->second];
     batch.tensors.emplace_back(from.node, tensor);
     return batch;
   }
 
   static std::set<NodeId> read(const Batch& batch, const checkpoint::ReadOptions& options,
-                               io::WorkerBuffers& buffer) {
-    std::vector<NodeId> failed;
-    batch.member->blame([&] {
-      Transfer transfer(*batch.member->reader, options, buffer);
-      for (const auto& [dataset, copy, memory] : batch.boxes) transfer.add(dataset, copy, memory);
-      for (const checkpoint::ReadRequest& run : batch.runs) transfer.add(run);
-      failed = transfer.finish();
-    });
+                               io::WorkerBuffers& buffer, std::set<const Member*>& culprits) {
+    const checkpoint::Reader& file = *batch.member->reader;
+    const auto read_runs = [&](const std::vector<checkpoint::ReadRequest>& runs) {
+      if (batch.base != nullptr) return batch.base->read_deltas(runs, options, culprits);
+      std::vector<NodeId> damaged;
+      batch.member->blame([&] { damaged = file.read(runs, options); });
+      if (!damaged.empty()) culprits.insert(batch.member);
+      return damaged;
+    };
+    Transfer transfer(read_runs, file.block_size(), buffer);
+    for (const auto& [dataset, copy, memory] : batch.boxes) transfer.add(dataset, copy, memory);
+    for (const checkpoint::ReadRequest& run : batch.runs) transfer.add(run);
+    const std::vector<NodeId> failed = transfer.finish();
     return {failed.begin(), failed.end()};
   }
 
   std::vector<Batch> batches_;
-  std::unordered_map<const Member*, std::size_t> places_;
+  std::map<std::pair<const Member*, const Base*>, std::size_t> places_;
 };
 
 Checkpoint::Checkpoint(std::shared_ptr<checkpoint::Reader> file, std::unique_ptr<Storage> storage)
@@ -100,15 +110,18 @@ std::unique_ptr<Checkpoint> Checkpoint::in_directory(std::unique_ptr<Storage> di
 
 Checkpoint::Checkpoint(Member file, std::unique_ptr<Storage> storage)
     : storage_(std::move(storage)), file_(std::move(file)), tree_(file_.reader->tree()) {
-  const bool has_base = file_.reader->features().count(kBaseFeature) != 0;
-  const bool has_shards = file_.reader->features().count(kShardsFeature) != 0;
+  const bool has_base = file_.needs(kBaseFeature);
+  const bool has_shards = file_.needs(kShardsFeature);
   if (has_base && has_shards) {
     throw Error(ErrorCode::unsupported,
                 "the file needs the features base and shards together, which this library lacks",
                 "upgrade portackpt");
   }
-  if (!has_shards && file_.reader->features().count(kRanksFeature) != 0) {
+  if (!has_shards && file_.needs(kRanksFeature)) {
     throw_invalid("it", "it lists the feature ranks without shards");
+  }
+  if (!has_base && file_.needs(kDeltasFeature)) {
+    throw_invalid("it", "it lists the feature deltas without base");
   }
   if (has_shards && file_.role != Member::Role::index) {
     throw Error(ErrorCode::unsupported,
@@ -122,7 +135,14 @@ Checkpoint::Checkpoint(Member file, std::unique_ptr<Storage> storage)
                 "pass that file");
   }
   if (has_base && !storage_) throw std::invalid_argument("a file with a base needs a storage");
-  if (has_base) base_ = std::make_unique<const Base>(tree_, *storage_);
+  if (has_base) {
+    base_ = std::make_unique<const Base>(
+        file_, tree_, [this](const Pin& pin) { return find_base(pin, *storage_); });
+  } else if (!has_shards && file_.needs(checkpoint::kCompressionFeature)) {
+    checkpoint::Node root = tree_.root();  // a copy of the tree need not be compressed
+    root.attributes = without(root.attributes, {checkpoint::kRequiredFeatures});
+    tree_.replace(tree_.root_id(), std::move(root));
+  }
   if (has_shards) shards_ = std::make_unique<const Shards>(file_, tree_, *storage_);
 }
 
@@ -137,9 +157,28 @@ Stored Checkpoint::find(NodeId unsharded) const {
 
 std::optional<Stored> Checkpoint::stored(NodeId node) const {
   const ShardedTensor* sharded = shards_ ? shards_->tensor(node) : nullptr;
-  if (sharded == nullptr) return find(node);
-  if (sharded->tiling->size() != 1) return std::nullopt;
-  return shards_->find(node, 0);
+  if (sharded != nullptr && sharded->tiling->size() != 1) return std::nullopt;
+  const Stored found = sharded != nullptr ? shards_->find(node, 0) : find(node);
+  if (found.base != nullptr || found.member->reader->dataset(found.node).chunks)
+    return std::nullopt;
+  return found;
+}
+
+std::uint64_t Checkpoint::stored_size(NodeId node) const {
+  const auto size_of = [](const Stored& each) {
+    return each.base != nullptr ? each.base->delta(each.node)->stored_size()
+                                : checkpoint::stored_size(each.member->reader->dataset(each.node));
+  };
+  if (base_ && base_->paths().count(node) != 0) {
+    return base_->delta(node) != nullptr ? size_of({&file_, node, base_.get()}) : 0;
+  }
+  const ShardedTensor* sharded = shards_ ? shards_->tensor(node) : nullptr;
+  if (sharded == nullptr) return size_of({&file_, node});
+  std::uint64_t size = 0;
+  for (std::size_t chunk = 0; chunk < sharded->tiling->size(); ++chunk) {
+    size += size_of(shards_->find(node, chunk));
+  }
+  return size;
 }
 
 // Each chunk is looked up at once, so a lying index cannot make the batches outgrow the shards.

@@ -47,8 +47,12 @@ class Checkpoint {
   [[nodiscard]] Damage read(const std::vector<Request>& requests,
                             const checkpoint::ReadOptions& options) const;
 
-  // Where a dataset lies in one piece, so that it can be mapped. Nothing if it is cut into chunks.
+  // Where a dataset lies in one piece, so that it can be mapped. Nothing if it is cut up,
+  // compressed or a delta.
   std::optional<Stored> stored(NodeId node) const;
+  // The room that a dataset takes in the checkpoint's own files. This opens its shards, but no
+  // base.
+  std::uint64_t stored_size(NodeId node) const;
 
  private:
   class Batches;

@@ -6,7 +6,8 @@ namespace portackpt::resolve {
 
 std::shared_ptr<checkpoint::Reader> open_sealed(std::unique_ptr<io::Source> source) {
   return std::make_shared<checkpoint::Reader>(
-      std::move(source), checkpoint::Features{kBaseFeature, kShardsFeature, kRanksFeature});
+      std::move(source),
+      checkpoint::Features{kBaseFeature, kDeltasFeature, kShardsFeature, kRanksFeature});
 }
 
 void Member::blame(const std::function<void()>& work) const {

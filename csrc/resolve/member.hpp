@@ -12,6 +12,7 @@ namespace portackpt::resolve {
 using checkpoint::NodeId;
 
 constexpr const char* kBaseFeature = "base";
+constexpr const char* kDeltasFeature = "deltas";
 constexpr const char* kShardsFeature = "shards";
 constexpr const char* kRanksFeature = "ranks";
 
@@ -25,15 +26,20 @@ struct Member {
   // Runs `work`, and makes its errors name this file and a remedy that suits its role.
   void blame(const std::function<void()>& work) const;
 
+  bool needs(std::string_view feature) const { return reader->features().count(feature) != 0; }
+
   Role role;
   std::string name;
   std::shared_ptr<checkpoint::Reader> reader;
 };
 
-// A dataset as it is stored.
+class Base;
+
+// A dataset as it is stored, or a delta with the base that it changes.
 struct Stored {
   const Member* member;
   NodeId node;
+  const Base* base = nullptr;
 };
 
 }  // namespace portackpt::resolve

@@ -5,6 +5,7 @@
 
 #include "checkpoint/envelope.hpp"
 #include "checkpoint/metadata.hpp"
+#include "codec/chunk.hpp"
 #include "resolve/messages.hpp"
 
 namespace portackpt::resolve {
@@ -85,6 +86,7 @@ std::optional<Member> open_index(Storage& directory) {
 Shards::Shards(const Member& index, ResolvedTree& tree, Storage& directory)
     : tree_(tree),
       directory_(directory),
+      is_compressed_(index.needs(checkpoint::kCompressionFeature)),
       index_(read_index(index, tree)),
       shards_(index_.files.size()) {}
 
@@ -100,14 +102,19 @@ void Shards::require() const {
   }
   std::set<std::string> missing;
   std::set<std::string> too_small;
+  std::uint64_t all_needed = 0, all_present = 0;
   for (std::size_t i = 0; i < needed.size(); ++i) {
     const auto found = present.find(index_.files[i]);
     if (found == present.end()) {
       missing.insert(index_.files[i]);
-    } else if (found->second < needed[i]) {
-      too_small.insert(index_.files[i]);
+      continue;
     }
+    if (found->second < needed[i]) too_small.insert(index_.files[i]);
+    all_needed = saturating_sum(all_needed, needed[i]);
+    all_present = saturating_sum(all_present, found->second);
   }
+  // A shard of deltas is tiny, and its base makes up for that.
+  if (is_compressed_ && all_needed / codec::kGreatestRatio <= all_present) too_small.clear();
   if (!missing.empty()) {
     throw Error(ErrorCode::corrupt, "it lacks " + the_shards(missing), kCopyTheDirectory);
   }
@@ -139,28 +146,53 @@ std::unique_ptr<Shards::Shard> Shards::open(const std::string& name) const {
                 "the shard " + name + " is stale: another save or rank wrote this file",
                 kCopyTheDirectory);
   }
-  shard.blame([&] { checkpoint::check_features(shard.reader->features(), {}); });
+  const bool has_deltas =
+      is_compressed_ && shard.needs(kBaseFeature) && shard.needs(kDeltasFeature);
+  shard.blame([&] {
+    checkpoint::check_features(
+        shard.reader->features(),
+        has_deltas ? checkpoint::Features{kBaseFeature, kDeltasFeature} : checkpoint::Features{});
+  });
   if (has_shared_dataset(stored)) {
     throw Error(ErrorCode::format, "the shard " + name + " has one dataset for two chunks",
                 kCopyTheDirectory);
   }
   ++open_count_;
-  return std::make_unique<Shard>(Shard{shard, checkpoint::ChildIndex(stored)});
+  auto opened = std::make_unique<Shard>(shard);
+  if (!has_deltas) return opened;
+  shard.blame([&] {
+    opened->base = std::make_unique<const Base>(
+        opened->member, opened->tree, [this](const Pin& pin) { return listed_base(pin); });
+  });
+  return opened;
+}
+
+const Shards::Shard& Shards::shard(std::size_t number) const {
+  return shards_[number].get([&] { return open(index_.files[number]); });
+}
+
+Member Shards::listed_base(const Pin& pin) const {
+  const auto found = std::find(index_.files.begin(), index_.files.end(), pin.name);
+  if (found == index_.files.end())
+    throw_invalid(kIndexName, "it does not list the base " + pin.name);
+  const Member& base = shard(static_cast<std::size_t>(found - index_.files.begin())).member;
+  base.blame([&] { check_base(pin, base); });
+  return base;
 }
 
 Stored Shards::find(NodeId tensor, std::size_t chunk) const {
   const ShardedTensor& sharded = index_.tensors.at(tensor);
-  const std::uint32_t number = sharded.shards->at(chunk);
-  const Shard& shard = shards_[number].get([&] { return open(index_.files[number]); });
-  const checkpoint::Tree& stored = shard.member.reader->tree();
+  const Shard& shard = this->shard(sharded.shards->at(chunk));
   const Box box = sharded.tiling->box(chunk);
   const DType dtype = tree_.dataset(tensor).dtype;
   const std::string name = chunk_name(sharded.key, box.start);
-  if (const checkpoint::Child* child = shard.chunks.find(stored.root(), name)) {
-    const checkpoint::Node& node = stored[child->node];
+  if (const checkpoint::Child* child =
+          shard.chunks.find(shard.member.reader->tree().root(), name)) {
+    const checkpoint::Node& node = shard.tree[child->node];
     if (node.dataset && node.dataset->dtype == dtype && node.dataset->shape == box.size &&
         !checkpoint::has_unknown_dtype(type_of(node))) {
-      return {&shard.member, child->node};
+      const auto in_base = shard.base ? shard.base->find(child->node) : std::nullopt;
+      return in_base.value_or(Stored{&shard.member, child->node});
     }
   }
   throw Error(ErrorCode::format,

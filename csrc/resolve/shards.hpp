@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "checkpoint/children.hpp"
+#include "resolve/base.hpp"
 #include "resolve/index.hpp"
 #include "resolve/lazy.hpp"
 #include "resolve/storage.hpp"
@@ -20,7 +21,7 @@ class Shards {
   Shards(const Member& index, ResolvedTree& tree, Storage& directory);
 
   const Index& index() const { return index_; }
-  // Lists the directory. After this, no tensor is larger than the files that hold it.
+  // Lists the directory. After this, no tensor is larger than the files that hold it allow.
   void require() const;
   // Null for a node that the index holds itself.
   const ShardedTensor* tensor(NodeId node) const;
@@ -29,13 +30,20 @@ class Shards {
 
  private:
   struct Shard {
+    explicit Shard(Member opened)
+        : member(std::move(opened)), tree(member.reader->tree()), chunks(member.reader->tree()) {}
     Member member;
+    ResolvedTree tree;
     checkpoint::ChildIndex chunks;
+    std::unique_ptr<const Base> base;  // another of the shards
   };
+  const Shard& shard(std::size_t number) const;
+  Member listed_base(const Pin& pin) const;
   std::unique_ptr<Shard> open(const std::string& name) const;
 
   const ResolvedTree& tree_;
   Storage& directory_;
+  bool is_compressed_;
   Index index_;
   std::vector<Lazy<Shard>> shards_;
   mutable std::atomic<std::size_t> open_count_{0};

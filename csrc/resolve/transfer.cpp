@@ -45,7 +45,7 @@ void Transfer::add_box(NodeId dataset, std::uint64_t start, char* target, const 
   if (outer == last) return add_run(dataset, start, last->length, target);
   // A shorter gap cannot hold a whole block, so reading across it adds none.
   const std::uint64_t inner_span = span(outer + 1, last);
-  const bool is_sparse = outer->source_step - inner_span >= std::max(file_.block_size(), io::kPage);
+  const bool is_sparse = outer->source_step - inner_span >= std::max(block_size_, io::kPage);
   const std::uint64_t most =
       is_sparse ? 1 : std::max<std::uint64_t>(1, buffer_size_ / outer->source_step);
   for (std::uint64_t first = 0; first < outer->length; first += most) {
@@ -90,7 +90,7 @@ void Transfer::flush() {
     requests_[each.request].memory = next;
     next += requests_[each.request].size;
   }
-  const std::vector<NodeId> failed = file_.read(requests_, options_);
+  const std::vector<NodeId> failed = read_(requests_);
   failed_.insert(failed_.end(), failed.begin(), failed.end());
   for (const Staged& each : staged_) {
     copy_box(requests_[each.request].memory, each.target, &each.axes.front(), &each.axes.back());

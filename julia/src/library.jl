@@ -1,7 +1,7 @@
 # The C ABI of portackpt.h.
 
-const ABI_VERSION = 2
-const NO_VERIFY, NO_FSYNC = 1, 2
+const ABI_VERSION = 3
+const NO_VERIFY, NO_FSYNC, COMPRESS = 1, 2, 4
 const TEXT, INTEGER, INTEGERS = 0, 1, 2
 const CODES =
     (:format, :corrupt, :unsupported, :limit, :mismatch, :system, :argument, :memory, :internal)
@@ -138,9 +138,10 @@ function with_reader(use, file::AbstractString, verify::Bool, base)
     end
 end
 
-function with_writer(use, file::AbstractString, fsync::Bool)
+function with_writer(use, file::AbstractString, fsync::Bool, compress::Bool)
     writer = Ref{Handle}()
-    @checked writer_open(file::Cstring, (fsync ? 0 : NO_FSYNC)::UInt32, writer::Ref{Handle})
+    flags = (fsync ? 0 : NO_FSYNC) | (compress ? COMPRESS : 0)
+    @checked writer_open(file::Cstring, flags::UInt32, writer::Ref{Handle})
     try
         use(writer[])
         @checked commit(writer[]::Handle)

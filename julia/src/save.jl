@@ -11,14 +11,16 @@ struct Saver
 end
 
 """
-    save(file, tree; metadata = nothing, fsync = true)
+    save(file, tree; metadata = nothing, fsync = true, compress = false)
 
 Save nested named tuples, tuples, dicts, vectors, arrays and plain values. `file` is replaced
 atomically. An array that is reached twice is stored once. `metadata` is a dict or a named tuple,
 which `load(file, ".metadata")` reads.
 """
-function save(file::AbstractString, @nospecialize(tree); metadata = nothing, fsync = true)
-    with_writer(file, fsync) do writer
+function save(
+    file::AbstractString, @nospecialize(tree); metadata = nothing, fsync = true, compress = false
+)
+    with_writer(file, fsync, compress) do writer
         saver = Saver(file, writer, IdDict(), Dict(), metadata !== nothing)
         store(saver, is_container(tree) ? "" : ".value", tree)
         metadata === nothing || store(saver, ".metadata", metadata)

@@ -29,6 +29,7 @@ def save_async(
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
     collective: Collective = None,
+    compress: bool = False,
 ) -> concurrent.futures.Future[None]:
     """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
 
@@ -39,7 +40,7 @@ def save_async(
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
     earlier = None if base is None else Earlier(_anchored(base))
-    output = Output(f, fsync, progress, earlier, ranks_for(collective, obj))
+    output = Output(f, fsync, progress, earlier, ranks_for(collective, obj), compress=compress)
     return start_save(obj, metadata, exclude, output)
 
 

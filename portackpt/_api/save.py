@@ -29,6 +29,7 @@ def save(
     storage_options: streams.StorageOptions = None,
     base: streams.FileLike | None = None,
     collective: Collective = None,
+    compress: bool = False,
 ) -> None:
     """Save a tree of tensors, modules, optimizers and plain values.
 
@@ -40,15 +41,17 @@ def save(
     A large tensor whose bytes are those of one in `base`, an earlier checkpoint, is stored as a
     reference to it. The base then stays in the new file's folder for as long as that needs it.
 
+    `compress=True` stores tensors in fewer bytes, without loss. With a `base`, a tensor of which
+    few elements have changed is then stored as those changes. Such tensors cannot be mapped.
+
     With `collective=True`, or a process group, every rank makes the call, and `f` becomes a
     directory that they share. By default that is so only for a tree with sharded state.
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)
     earlier = None if base is None else Earlier(base)
-    save_now(
-        obj, metadata, exclude, Output(f, fsync, progress, earlier, ranks_for(collective, obj))
-    )
+    output = Output(f, fsync, progress, earlier, ranks_for(collective, obj), compress=compress)
+    save_now(obj, metadata, exclude, output)
 
 
 class Output(NamedTuple):
@@ -61,20 +64,22 @@ class Output(NamedTuple):
     ranks: Ranks = ALONE
     then: Callable[[], None] | None = None  # it runs on rank 0, once the checkpoint is in place
     is_directory: bool = False  # one process is replacing what several saved at a URL
+    compress: bool = False
 
     def write(self, root: Node) -> None:
-        f, ranks = self.f, self.ranks
+        f, ranks, compress = self.f, self.ranks, self.compress
+        earlier = self.earlier and self.earlier._replace(allows_deltas=compress)
         if ranks.count > 1 or self.is_directory or holds_shards(f):
             from .._file.sharded.saving import write_shards
 
             check_may_follow_shards(ranks)
             ranks = ranks if ranks.count > 1 else Ranks()  # nothing is kept for the next save
             write_shards(
-                root, ranks, Destination(f), self.fsync, self.progress, self.earlier, self.then
+                root, ranks, Destination(f), self.fsync, self.progress, earlier, self.then, compress
             )
             return
-        with referring(root, f, self.earlier) as check:
-            write_tree(root, f, self.fsync, self.progress, check)
+        with referring(root, f, earlier) as check:
+            write_tree(root, f, self.fsync, self.progress, check, compress=compress)
         if self.then:
             self.then()
 

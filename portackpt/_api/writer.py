@@ -22,10 +22,16 @@ class Writer:
 
     `f` is a path or a seekable binary file object. The result loads as nested dicts. Tensors that
     are added separately are stored separately, even if they are tied. Threads may share it.
+    `fsync` and `compress` are as in `save`.
     """
 
     def __init__(
-        self, f: streams.FileLike, *, metadata: Mapping[str, Any] | None = None, fsync: bool = True
+        self,
+        f: streams.FileLike,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        fsync: bool = True,
+        compress: bool = False,
     ) -> None:
         self._lock, self._process = threading.RLock(), os.getpid()
         self._name = streams.name_of(f)
@@ -47,7 +53,7 @@ class Writer:
             refuse_objects_in_metadata(self._root)
             self._finish(encoder, self._root)
             self._stack: contextlib.ExitStack | None = contextlib.ExitStack()
-            self._core = self._stack.enter_context(core_writer(f, fsync))
+            self._core = self._stack.enter_context(core_writer(f, fsync, compress))
         self._write(self._root)
 
     def __enter__(self) -> Writer:

@@ -129,6 +129,9 @@ class File:
         self._refuse(damaged)
         return capsules
 
+    def stored_size(self, nodes: Iterable[Node]) -> int:
+        return sum(self._reader.stored_sizes(list(nodes)))
+
     def verify_all(self) -> None:
         self.check(node for node in self.nodes if node.children is None)
         self._reader.verify_rest()
@@ -218,9 +221,9 @@ class File:
                 "pass verify=False to accept an edit",
                 code=EDITED_DATA,
             )
-        raise CorruptError(
-            f"the data of {which} fails its checksum",
-            "use another copy of the file, or read the rest with `select`, or pass verify=False "
-            "to take the damaged bytes",
-            code=DAMAGED_DATA,
-        )
+        remedy = "use another copy of the file, or read the rest with `select`"
+        # One wrong bit would garble a whole chunk, so those are verified in any case.
+        if self.verifies and not self.facts.is_compressed:
+            remedy += ", or pass verify=False to take the damaged bytes"
+            remedy += " unless they are compressed" if self.facts.base else ""
+        raise CorruptError(f"the data of {which} fails its checksum", remedy, code=DAMAGED_DATA)

@@ -24,7 +24,9 @@ class NativeReader(Reader):
     """One file, a file with a base, or a directory of shards."""
 
     def __init__(self, core: _core.Reader, facts: Facts, without: str = "") -> None:
-        self.core, self.facts, self.can_round = core, facts, not facts.parts
+        is_compressed = not core.features.isdisjoint({"compression", "deltas"})
+        self.core, self.facts = core, facts._replace(is_compressed=is_compressed)
+        self.can_round = not facts.parts and not any(facts.in_base.values())
         with collector_paused():
             self.nodes = core.nodes(Node, without)
         grammar.check(self.nodes)
@@ -47,6 +49,9 @@ class NativeReader(Reader):
         in_base = self.facts.in_base
         if nodes is None or (in_base and any(node.id in in_base for node in nodes)):
             self.core.require_files()
+
+    def stored_sizes(self, nodes: Sequence[Node]) -> list[int]:
+        return self.core.stored_sizes([node.id for node in nodes])
 
     def culprits(self, ids: Iterable[int]) -> str:
         return self.core.culprits(ids)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -35,7 +35,9 @@ class Facts(NamedTuple):
     save_id: str = ""  # of a directory of shards; it differs from save to save
     model_folder: str = ""  # the Hugging Face folder that was opened, which has the configs
     base: Base | None = None
-    in_base: Collection[int | None] = ()  # the ids of the datasets that lie in the base
+    # The ids of the datasets that lie in the base, each with whether the file has changes to it.
+    in_base: Mapping[int | None, bool] = MappingProxyType({})
+    is_compressed: bool = False  # it has compressed datasets or deltas
     lost_seal: bool = False  # it was a checkpoint, and then an HDF5 program wrote to it
     edited: frozenset[int] = frozenset()  # the ids of the datasets which that changed
     losses: Sequence[str] = ()  # a line for each kind of thing that the nodes do not hold
@@ -82,6 +84,10 @@ class Reader(Protocol):
     def sources(self, ids: Iterable[int | None]) -> list[Any]:
         """The ids of the stored datasets whose bytes these have."""
         return list(ids)
+
+    def stored_sizes(self, nodes: Sequence[Node]) -> list[int]:
+        """The room that each dataset takes in the checkpoint's own files, if it `is_compressed`."""
+        return [node.nbytes for node in nodes]
 
     # The members from here on only save time or memory.
 

@@ -85,10 +85,10 @@ def write_data(writer: _core.Writer, nodes: Sequence[Node], advance: Advance) ->
 
 
 @contextlib.contextmanager
-def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
+def core_writer(f: streams.FileLike, fsync: bool, compress: bool = False) -> Iterator[_core.Writer]:
     """Commits if the block ends well."""
     with bases.replacement(places_of(f)) as spare_bases, streams.open_sink(f, fsync) as sink:
-        writer = _core.Writer(sink, fsync, _core.BLOCK_SIZE)
+        writer = _core.Writer(sink, fsync, _core.BLOCK_SIZE, bool(compress))
         try:
             yield writer
             spare_bases()
@@ -97,19 +97,33 @@ def core_writer(f: streams.FileLike, fsync: bool) -> Iterator[_core.Writer]:
             writer.close()
 
 
+def passes(writer: _core.Writer, advance: Advance) -> Iterator[Advance]:
+    """One item for each time that the writer needs all the data of a tree that has its root.
+
+    A file starts with its size. Where the writer cannot go back, it compresses once to learn that.
+    """
+    if writer.begin_rehearsal():
+        yield None
+        writer.end_rehearsal()
+    yield advance
+
+
 def write_tree(
     root: Node,
     f: streams.FileLike,
     fsync: bool,
     progress: Progress,
     before_commit: Callable[[], object] | None = None,
+    *,
+    compress: bool = False,
 ) -> None:
     name = streams.name_of(f)
-    with core_writer(f, fsync) as writer:
+    with core_writer(f, fsync, compress) as writer:
         awaited = writer.add(root, True)
         total = sum(node.nbytes for node in awaited) if progress else 0
         with tracking(progress, f"Saving {name}", total) as advance:
-            write_data(writer, awaited, advance)
+            for each in passes(writer, advance):
+                write_data(writer, awaited, each)
         if before_commit:
             before_commit()
 

@@ -41,9 +41,8 @@ def judge(path):
         ]
         try:
             with h5py.File(path, "r") as theirs:
-                if (
-                    "required_features" not in theirs.attrs
-                ):  # it opens only with its shards or its base
+                # With another feature, it opens only with its shards or its base.
+                if theirs.attrs.get("required_features", b"compression") == b"compression":
                     with open_sealed(path) as ours:
                         _compare(ours, ours.nodes[-1], theirs["/"], "", {})
         finally:

@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-#define PORTACKPT_ABI_VERSION 2
+#define PORTACKPT_ABI_VERSION 3
 
 typedef int32_t portackpt_status;
 enum {
@@ -37,7 +37,7 @@ enum {
 };
 
 /* Flags for opening a reader and a writer. */
-enum { PORTACKPT_NO_VERIFY = 1, PORTACKPT_NO_FSYNC = 2 };
+enum { PORTACKPT_NO_VERIFY = 1, PORTACKPT_NO_FSYNC = 2, PORTACKPT_COMPRESS = 4 };
 
 enum { PORTACKPT_TEXT = 0, PORTACKPT_INTEGER = 1, PORTACKPT_INTEGERS = 2 };
 typedef struct portackpt_attribute {
@@ -87,7 +87,7 @@ PORTACKPT_API portackpt_status portackpt_info(portackpt_reader* reader, const ch
                                               const portackpt_node** node);
 PORTACKPT_API portackpt_status portackpt_verify(portackpt_reader* reader);
 
-/* A whole dataset, which must have this dtype; a view copies only to join several chunks. */
+/* A whole dataset, which must have this dtype; a view copies only what cannot be mapped. */
 PORTACKPT_API portackpt_status portackpt_view(portackpt_reader* reader, const char* path,
                                               const char* dtype, const void** data);
 PORTACKPT_API portackpt_status portackpt_read(portackpt_reader* reader, const char* path,

@@ -60,8 +60,8 @@ class Reader {
   template <typename T>
   std::vector<T> list(std::string_view path) const;
 
-  // No bytes are copied, except those of a tensor that is cut into several chunks. Each call
-  // verifies them, so keep the view rather than asking again.
+  // No bytes are copied, except those of a tensor that is compressed, a delta or in several shards.
+  // Each call verifies them, so keep the view rather than asking again.
   template <typename T>
   View<T> view(std::string_view path) const {
     return {map(path, DTypeOf<T>::value), info(path).shape};

@@ -17,7 +17,8 @@ class Draft;
 }
 
 struct WriterOptions {
-  bool fsync = true;  // without it a save is faster, but may not survive a power cut
+  bool fsync = true;      // without it a save is faster, but may not survive a power cut
+  bool compress = false;  // lossless; a reader then copies such tensors instead of mapping them
 };
 
 // Writes a checkpoint, from one thread at a time. Data is written as it is added, so it need not

@@ -94,7 +94,8 @@ TEST(a_box_that_is_larger_than_the_buffer_passes_through_it_in_parts) {
       box.size.push_back(2);
       std::vector<char> part(expected.size());
       io::WorkerBuffers buffer(1);
-      resolve::Transfer transfer(file, options, buffer, buffer_size);
+      const auto read = [&](const auto& requests) { return file.read(requests, options); };
+      resolve::Transfer transfer(read, file.block_size(), buffer, buffer_size);
       transfer.add(0, overlap(resolve::whole({7, 9, 11, 2}), box), part.data());
       CHECK(transfer.finish().empty() && std::string(part.begin(), part.end()) == expected);
     }

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ... import _core
 from ..._errors import Error, FormatError
@@ -14,10 +16,23 @@ from ..storage import BaseStorage
 FEATURE = "base"
 
 
-def put_pin(root: Node, name: str, digest: str) -> None:
-    """Say in the root which file the base is."""
-    features = " ".join(sorted({*root.attrs.get(REQUIRED_FEATURES, "").split(), FEATURE}))
-    pin = {REQUIRED_FEATURES: features, "base_name": name, "base_sha256": digest}
+class Reference(NamedTuple):
+    path: str  # in the base
+    changes: dict[str, Node]  # the children of a delta, or none if the bytes are the same
+
+
+def refer(root: Node, name: str, digest: str, references: Mapping[Node, Reference]) -> None:
+    """Turn datasets that are yet to be written into the groups that stand for them."""
+    features = {*root.attrs.get(REQUIRED_FEATURES, "").split(), FEATURE}
+    for node, (path, changes) in references.items():
+        own = {"type": "in_base", "dtype": node.dtype, "shape": node.shape, "path": path}
+        if changes:
+            own["type"] = "delta"
+            features.add("deltas")
+        if "type" in node.attrs:
+            own["dataset_type"] = node.attrs["type"]
+        node.attrs, node.children, node.data, node.nbytes = {**node.attrs, **own}, changes, None, 0
+    pin = {REQUIRED_FEATURES: " ".join(sorted(features)), "base_name": name, "base_sha256": digest}
     root.attrs = {**root.attrs, **pin}
 
 
@@ -28,15 +43,6 @@ def can_be_referred_to(node: Node) -> bool:
 
 def is_plain_array(node: Node) -> bool:
     return node.attrs.get("type", "ndarray") == "ndarray" and node.dtype in _core.DTYPES
-
-
-def make_reference(dataset: Node, path: str) -> None:
-    """Turn a dataset that is yet to be written into the group that stands for it."""
-    own = {"type": "in_base", "dtype": dataset.dtype, "shape": dataset.shape, "path": path}
-    if "type" in dataset.attrs:
-        own["dataset_type"] = dataset.attrs["type"]
-    dataset.attrs, dataset.children, dataset.data = {**dataset.attrs, **own}, {}, None
-    dataset.nbytes = 0
 
 
 class OpenBase:
@@ -57,7 +63,7 @@ def base_at(earlier: streams.FileLike) -> OpenBase:
     name = streams.name_of(earlier)
     try:
         file = _core.SealedFile(source := streams.open_source(earlier))
-        if file.features != {FEATURE}:
+        if FEATURE not in file.features or "shards" in file.features:
             _core.Reader(file)  # refuses an index of shards
             return OpenBase(earlier, source, file)
         file = file.find_base(storage := BaseStorage(earlier, earlier))

@@ -13,7 +13,7 @@ import numpy as np
 from ... import _core
 from .. import dtypes
 from ..node import Node
-from ..pieces import pieces
+from ..pieces import Piece, pieces
 from ..writer import Bytes, InMemory, Staged
 
 PIECE_SIZE = 16 << 20  # a multiple of every block size
@@ -30,8 +30,8 @@ def first_checksums(nodes: Sequence[Node], block_size: int) -> Iterator[tuple[No
         sums = _core.crc32c([(node.data.address, min(node.nbytes, block_size)) for node in batch])
         yield from zip(batch, map(_CHECKSUM.pack, sums), strict=True)
     for node in (node for node in nodes if type(node.data) is not InMemory):
-        with contextlib.closing(_spans(node, block_size)) as spans:
-            yield node, _CHECKSUM.pack(*_core.crc32c([next(spans)]))
+        with contextlib.closing(spans(node, block_size)) as parts:
+            yield node, _CHECKSUM.pack(*_core.crc32c([next(parts)]))
 
 
 def contents(node: Node) -> bytes:
@@ -44,7 +44,7 @@ def contents(node: Node) -> bytes:
 
 def checksums(node: Node, block_size: int) -> bytes:
     sums = []
-    for address, size in _spans(node, PIECE_SIZE):
+    for address, size in spans(node, PIECE_SIZE):
         starts = range(0, size, block_size)
         sums += _core.crc32c([(address + at, min(block_size, size - at)) for at in starts])
     return b"".join(map(_CHECKSUM.pack, sums))
@@ -64,7 +64,7 @@ def equal_among(
 
 def _digest(node: Node) -> bytes:
     digest = hashlib.sha256()
-    for address, size in _spans(node, PIECE_SIZE):
+    for address, size in spans(node, PIECE_SIZE):
         digest.update((ctypes.c_char * size).from_address(address))
     return digest.digest()
 
@@ -74,14 +74,14 @@ def _compared(base: _core.SealedFile, nodes: Mapping[int | None, Node]) -> list[
     requests = [(each, 0, node.nbytes, node.data.address) for each, node in near.items()]
     differing: set[int | None] = set(base.differing(requests))
     for each in (each for each in nodes if each not in near):
-        for number, (address, size) in enumerate(_spans(nodes[each], PIECE_SIZE)):
+        for number, (address, size) in enumerate(spans(nodes[each], PIECE_SIZE)):
             if base.differing([(each, number * PIECE_SIZE, size, address)]):
                 differing.add(each)
                 break
     return [each for each in nodes if each not in differing]
 
 
-def _spans(node: Node, size: int) -> Generator[tuple[int, int]]:
+def spans(node: Node, size: int) -> Generator[tuple[int, int]]:
     """The address and length of each `size` bytes. They stay there until the next are asked for."""
     if type(node.data) is InMemory:
         for start in range(0, node.nbytes, size):
@@ -99,13 +99,33 @@ def _spans(node: Node, size: int) -> Generator[tuple[int, int]]:
         yield room.ctypes.data, used
 
 
+def samples(node: Node, size: int, count: int) -> Iterator[tuple[int, Bytes]]:
+    """Up to `size` bytes from each of `count` places, with their starts. A stream gives none."""
+    source, item = node.data, dtypes.item_size(node.dtype)
+    starts = [(2 * n + 1) * node.nbytes // (2 * count) // size * size for n in range(count)]
+    if type(source) is InMemory:
+        for start in starts:
+            raw = ctypes.string_at(source.address + start, min(size, node.nbytes - start))
+            yield start, np.frombuffer(raw, np.uint8)
+    elif type(source) is Staged:
+        start = 0
+        for piece in pieces(node.shape, item, size):
+            if any(start <= each < start + piece.size for each in starts):
+                yield start, _copied(source, piece)
+            start += piece.size
+
+
+def _copied(source: Staged, piece: Piece) -> Bytes:
+    room = np.empty(piece.size, np.uint8)
+    source.stager.copy([(room, piece.of(source.owner))])
+    return room
+
+
 def _pieces(node: Node, largest: int) -> Iterator[Bytes]:
     source = node.data
     if type(source) is Staged:
         for piece in pieces(node.shape, dtypes.item_size(node.dtype), largest):
-            room = np.empty(piece.size, np.uint8)
-            source.stager.copy([(room, piece.of(source.owner))])
-            yield room
+            yield _copied(source, piece)
     else:
         for each in [source] if type(source) is memoryview else source.pieces():
             yield np.frombuffer(each, np.uint8)

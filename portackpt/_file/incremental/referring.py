@@ -15,8 +15,8 @@ from ..._storage.folders import places_of
 from .. import paths, places
 from ..collector import collector_paused
 from ..node import METADATA, Node, datasets_under
-from . import comparing
-from .base import OpenBase, base_at, can_be_referred_to, is_plain_array, make_reference, put_pin
+from . import comparing, deltas
+from .base import OpenBase, Reference, base_at, can_be_referred_to, is_plain_array, refer
 
 # A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.
 LARGEST_COPIED = 4096
@@ -33,6 +33,10 @@ class Earlier(NamedTuple):
     # For a file that is slow to read. It is filled with the SHA-256 of each dataset that was found
     # sound, by the base's digest and the id. The caller empties it if the file changes.
     digests: dict[str, comparing.Digests] | None = None
+    # With `least_share`, it is filled with the share of its data that each save has had to write,
+    # by the base's digest.
+    shares: dict[str, list[float]] | None = None
+    allows_deltas: bool = False
 
 
 @contextlib.contextmanager
@@ -81,14 +85,12 @@ def _refer(
         if isinstance(base.source, bytes) and digests.own(held) != digest:  # replaced just now
             return _refer(root, f, earlier, stack)
         claim = functools.partial(bases.claim, folder, digest, hint, base.location, held)
-    if not (unchanged := unchanged_in(base, root, earlier)):
+    if not (references := references_to(base, root, earlier, stack)):
         return None
     # A manager deletes only after its own save, and a kill is to leave nothing that holds it up.
     if homes and earlier.least_share is None:
         stack.enter_context(bases.reserved(homes[0][0], digest))
-    put_pin(root, claim() if claim else name, digest)
-    for node, path in unchanged.items():
-        make_reference(node, path)
+    refer(root, claim() if claim else name, digest, references)
     return claim
 
 
@@ -102,28 +104,73 @@ def _checked_name(base: OpenBase, f: streams.FileLike) -> str:
     return name
 
 
-def unchanged_in(base: OpenBase, root: Node, earlier: Earlier) -> dict[Node, str]:
-    """The datasets to leave out, each with its path in the base."""
+def references_to(
+    base: OpenBase, root: Node, earlier: Earlier, stack: contextlib.ExitStack
+) -> dict[Node, Reference]:
+    """The datasets to leave out, whole or but for their changes. `stack` holds the changes."""
     datasets = [node for node in datasets_under(root) if type(node.data) is not bytes]
-    least = max(1, (earlier.least_share or 0) * _size(datasets))
+    shares = _shares_so_far(base, earlier)
+    # A new base pays once a save costs more than the average since this one, which counts too.
+    least_share = max(earlier.least_share or 0, 1 - sum(shares) / len(shares))
+    least = max(1, least_share * _size(datasets))
     described = set(datasets_under(root.get(METADATA) or Node({})))  # readable without the base
     large = [n for n in datasets if n.nbytes > LARGEST_COPIED and n not in described]
     large = list(filter(is_plain_array, large))
-    if not (candidates := _candidates(large, base, least)):
-        return {}
-    path_of = _paths(base.nodes[-1])
-    known = None if earlier.digests is None else earlier.digests.setdefault(base.digest, {})
-    pairs = [(n, each.id) for n, each in candidates.items() if len(path_of[each]) <= _LONGEST_PATH]
     try:
-        equal = [
-            n for nodes in _rounds(pairs) for n in comparing.equal_among(base.file, nodes, known)
-        ]
+        equal = _equal(large, base, earlier, 0 if earlier.allows_deltas else least)
+        found = {node: Reference(path, {}) for node, path in equal.items()}
+        if earlier.allows_deltas:
+            old_of, path_of = _namesakes(root, large, equal, base)
+            for node, changes in deltas.find(
+                base.file, old_of, least - _size(equal), stack
+            ).items():
+                found[node] = Reference(path_of[old_of[node]], changes)
     except CorruptError as error:
         raise CorruptError(
             f"the base {base.name} is damaged: {error.problem}",
             "pass a sound copy as `base`, or save without it",
         ) from None
-    return {node: path_of[candidates[node]] for node in equal} if _size(equal) >= least else {}
+    saved = _size(found) - sum(deltas.size_of(each.changes) for each in found.values())
+    if saved < least:
+        return {}
+    shares.append(1 - saved / _size(datasets))
+    return found
+
+
+def _shares_so_far(base: OpenBase, earlier: Earlier) -> list[float]:
+    if earlier.shares is None or not earlier.allows_deltas:
+        return [1.0]
+    if base.digest not in earlier.shares:
+        earlier.shares.clear()
+    return earlier.shares.setdefault(base.digest, [1.0])
+
+
+def _equal(nodes: list[Node], base: OpenBase, earlier: Earlier, least: float) -> dict[Node, str]:
+    """Those whose bytes the base has, each with its path there."""
+    if not (candidates := _candidates(nodes, base, least)):
+        return {}
+    path_of = _paths(base.nodes[-1])
+    known = None if earlier.digests is None else earlier.digests.setdefault(base.digest, {})
+    pairs = [(n, each.id) for n, each in candidates.items() if len(path_of[each]) <= _LONGEST_PATH]
+    equal = (n for each in _rounds(pairs) for n in comparing.equal_among(base.file, each, known))
+    return {node: path_of[candidates[node]] for node in equal}
+
+
+def _namesakes(
+    root: Node, nodes: list[Node], equal: dict[Node, str], base: OpenBase
+) -> tuple[dict[Node, Node], dict[Node, str]]:
+    """For each node that is not `equal`, the base's dataset at its path. Then those paths."""
+    own_path, top = _paths(root), base.nodes[-1]
+    uses = Counter(map(top.at, equal.values()))
+    old_of, path_of = {}, {}
+    for node in nodes:
+        path = own_path[node]
+        old = None if node in equal or len(path) > _LONGEST_PATH else top.at(path)
+        if old and can_be_referred_to(old) and deltas.can_change_into(old, node):
+            uses[old] += 1
+            if uses[old] <= _core.MOST_REFERENCES:
+                old_of[node], path_of[old] = old, path
+    return old_of, path_of
 
 
 def _rounds(pairs: Iterable[tuple[Node, int | None]]) -> list[dict[int | None, Node]]:

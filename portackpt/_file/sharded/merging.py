@@ -31,6 +31,7 @@ class Written(NamedTuple):
     shard: str | None
     base: str | None = None  # an earlier shard, which has the chunks of the paths in `unchanged`
     unchanged: Container[str] = ()
+    is_compressed: bool = False  # either of the two
 
 
 class _Cutting(NamedTuple):
@@ -156,7 +157,8 @@ class Merge:
         links = {**(united.children or {}), TABLE: table_of({"files": files})}
         if len(set(roots)) > 1:
             links[RANKS] = Node({}, {f".{rank}": root for rank, root in enumerate(roots)})
-        return Node({**united.attrs, REQUIRED_FEATURES: f"ranks {FEATURE}"}, links), files
+        features = f"ranks {FEATURE}" + " compression" * any(w.is_compressed for w in written)
+        return Node({**united.attrs, REQUIRED_FEATURES: features}, links), files
 
 
 def _spread(structure: Structure, unusual: dict[int, dict[int, Any]]) -> dict[int, int]:

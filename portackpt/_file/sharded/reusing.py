@@ -12,9 +12,9 @@ import os
 from ..._errors import Error, FormatError
 from ..._storage import copies, streams
 from ..._storage.folders import Folder, folder_at
-from ..incremental.base import base_at
+from ..incremental.base import OpenBase, base_at, refer
 from ..incremental.comparing import Digests
-from ..incremental.referring import Earlier, unchanged_in
+from ..incremental.referring import Earlier, references_to
 from ..native import read_index
 from ..node import Node
 
@@ -51,16 +51,24 @@ def _not_sharded(location: streams.FileLike) -> FormatError:
     )
 
 
-def reuse(chunks: dict[str, Node], earlier: Earlier, shard: str, folder: Folder) -> set[str]:
-    """The names of the chunks that `shard` has already. If there are any, it is now in `folder`."""
+def reuse(
+    root: Node, earlier: Earlier, shard: str, folder: Folder, stack: contextlib.ExitStack
+) -> OpenBase | None:
+    """Takes the chunks that `shard` has out of a new shard's `root`, and makes deltas of others.
+
+    If that needs `shard`, it is put in `folder` and returned.
+    """
+    chunks = root.children or {}
     # The checkpoint that is being replaced may need the copy in `folder`, so that one is used.
     home = folder if folder.has(shard) else _folder_of(earlier.location)
     try:
         known = _take_digests(earlier, home, shard)
         base = base_at(home.at(shard))
         digests = None if known is None else {base.digest: known}
-        found = unchanged_in(base, Node({}, chunks), earlier._replace(digests=digests))
-        names = {name for name, node in chunks.items() if found.get(node) == name}
+        found = references_to(base, root, earlier._replace(digests=digests), stack)
+        names = [
+            name for name, node in chunks.items() if node in found and found[node].path == name
+        ]
         if names and home is not folder:
             copies.copy(home.at(shard), folder.at(shard))
         if names and known and earlier.digests is not None:
@@ -68,8 +76,13 @@ def reuse(chunks: dict[str, Node], earlier: Earlier, shard: str, folder: Folder)
     except (Error, OSError):
         if earlier.least_share is None and home is not folder:
             raise
-        return set()
-    return names
+        return None
+    for name in names:
+        if not found[chunks[name]].changes:
+            del chunks[name]
+    if deltas := {node: each for node, each in found.items() if each.changes}:
+        refer(root, shard, base.digest, deltas)
+    return base if names else None
 
 
 def _take_digests(earlier: Earlier, folder: Folder, shard: str) -> Digests | None:

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import pickle
@@ -50,6 +51,7 @@ def write_shards(
     progress: Progress,
     earlier: Earlier | None,
     then: Callable[[], None] | None = None,
+    compress: bool = False,
 ) -> None:
     """The caller is in a `call` of these ranks. `then` runs on rank 0, after the commit."""
     outline = Outline(root, ranks.rank)
@@ -80,11 +82,13 @@ def write_shards(
         name = _core.chunk_name(key_of(path := outline.rows[row][0]), start)
         names[name] = path
         chunks[name] = Node(_PLAIN, None, node.dtype, node.shape, node.nbytes, node.data)
-    kept = reusing.reuse(chunks, earlier, base, folder) if earlier and base else set()
-    for name in kept:
-        del chunks[name]
-    if shard := directory.new_shard_name(ranks.rank) if chunks else None:
-        write_tree(Node({"shard": shard}, chunks), folder.join(shard), fsync, progress)
+    name = directory.new_shard_name(ranks.rank)
+    shard, reused = Node({"shard": name}, chunks), None
+    with contextlib.ExitStack() as stack:
+        if earlier and base:
+            reused = reusing.reuse(shard, earlier, base, folder, stack)
+        if chunks:
+            write_tree(shard, folder.join(name), fsync, progress, compress=compress)
 
     def commit(written: list[Written]) -> None:
         index, files = merge.index(written)
@@ -94,7 +98,10 @@ def write_shards(
         if then:
             then()
 
-    ranks.agree(Written(shard, base if kept else None, {names[name] for name in kept}), commit)
+    unchanged = {path for each, path in names.items() if each not in chunks}
+    is_compressed = bool(compress or (reused and reused.file.features))
+    own = Written(name if chunks else None, base if reused else None, unchanged, is_compressed)
+    ranks.agree(own, commit)
 
 
 def _agree(outline: Outline, ranks: Ranks) -> _Agreed:

@@ -161,6 +161,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--old-format", action="store_true", help="write the format of torch before 1.6"
     )
     convert.add_argument(
+        "--compress", action="store_true", help="compress a checkpoint's tensors, without loss"
+    )
+    convert.add_argument(
         "--accept-edits",
         action="store_true",
         help="take a checkpoint that an HDF5 program has written to as it is, damage and all",

@@ -143,6 +143,7 @@ def _convert(options: Namespace) -> int:
         exclude=options.exclude or (),
         rename=dict(options.rename or ()),
         dtype=options.dtype,
+        compress=options.compress,
         old_format=options.old_format,
         trusted=options.trusted,
         accept_edits=options.accept_edits,

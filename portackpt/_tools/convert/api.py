@@ -50,6 +50,7 @@ def convert(
     rename: Rename = None,
     edits: Edit | Iterable[Edit] = (),
     dtype: Any = None,
+    compress: bool = False,
 ) -> list[str]:
     """Convert whatever `load` opens to the format that `dst`'s extension names.
 
@@ -58,7 +59,8 @@ def convert(
     a line for each thing that the result does not hold as the source did.
 
     `edits`, `select`, `exclude` and `rename` are as in `restore`, and `dtype` is as in `load`.
-    `subtree` is a path of their result. Only what is kept is read, a piece at a time.
+    `subtree` is a path of their result. Only what is kept is read, a piece at a time. A
+    checkpoint is written whole, and is compressed only with `compress`.
 
     A `dst` that ends in "/" becomes the folder that Transformers' `save_pretrained` would write,
     and any model in it is replaced. A bare state dict needs `config`, which is a config, its file
@@ -69,6 +71,8 @@ def convert(
     changes = narrowing.Changes(select, exclude, rename, edits, dtype)
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
+        if compress and target != "checkpoint":
+            raise UnsupportedError("only a checkpoint can be compressed", "end the name in .h5")
         if config is not None and target != "folder":
             raise UnsupportedError("only a folder has a config", "end the name in /")
         if config is None and target == "folder" and not changes.keeps_paths:
@@ -102,9 +106,8 @@ def convert(
         label = f"Writing {streams.name_of(destination)}"
         if target == "checkpoint":
             root = subtrees.root_of(top, losses) if subtree else file.root
-            checkpoints.write(
-                file, file.nodes[-1] if is_lossless else root, destination, progress, label
-            )
+            root = file.nodes[-1] if is_lossless else root
+            checkpoints.write(file, root, destination, progress, label, compress)
             return of_source + losses.lines()
         reader, size = PieceReader(file), shard_size or SHARD_SIZE
         path = _local(destination) or destination

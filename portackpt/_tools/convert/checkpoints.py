@@ -12,22 +12,25 @@ from ..._file import pools, streaming
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node, datasets_under
 from ..._file.notes import Notes
-from ..._file.writer import Bytes, core_writer
+from ..._file.writer import Bytes, core_writer, passes
 from ..._printable import listed
 from ..._storage.progress import Progress, tracking
 
 
-def write(file: File, top: Node, destination: str, progress: Progress, label: str) -> None:
+def write(
+    file: File, top: Node, destination: str, progress: Progress, label: str, compress: bool
+) -> None:
     """Another thread reads the next batch while this one writes."""
     file.require(node for node in datasets_under(file.root) if node.data is None)
-    with core_writer(destination, True) as writer, ThreadPoolExecutor(1) as pool:
+    with core_writer(destination, True, compress) as writer, ThreadPoolExecutor(1) as pool:
         awaited = [copy.data for copy in writer.add(_copy_of(top), True)]
-        batches = _batches(file, awaited)
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
-            coming = pools.begin(pool, next, batches, None)
-            while (batch := coming()) is not None:
+            for each in passes(writer, advance):
+                batches = _batches(file, awaited)
                 coming = pools.begin(pool, next, batches, None)
-                writer.write([(batch.ctypes.data, batch.size)], advance)
+                while (batch := coming()) is not None:
+                    coming = pools.begin(pool, next, batches, None)
+                    writer.write([(batch.ctypes.data, batch.size)], each)
 
 
 def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:

@@ -48,6 +48,8 @@ def document(
         if base and node.is_leaf:
             in_base = any(each.id in file.facts.in_base for each in paths.datasets(node))
             fields += f', "in_base": {json.dumps(in_base)}'
+        if file.facts.is_compressed and node.is_leaf:
+            fields += f', "stored_nbytes": {file.stored_size(paths.datasets(node))}'
         quoted, home = _quoted(path), homes.get(node, "null")
         if home == "null":
             homes[node] = quoted

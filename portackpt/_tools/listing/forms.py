@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from ..._file import dtypes, paths
@@ -11,6 +11,7 @@ from .facts import kind_of, size_of, size_text
 from .values import SPELLED, WRAPPERS, is_small_value
 
 _NONE: dict[str, Form] = {}
+_IN_BASE = {None: "", False: "in the base", True: "changed from the base"}
 
 
 class Form:
@@ -18,8 +19,10 @@ class Form:
 
     __slots__ = ("children", "device", "in_base", "is_tie", "is_value", "kind", "nbytes", "size")
 
-    def __init__(self, kind: str, device: str = "", nbytes: int = 0, in_base: bool = False) -> None:
-        self.in_base = in_base
+    def __init__(
+        self, kind: str, device: str = "", nbytes: int = 0, in_base: bool | None = None
+    ) -> None:
+        self.in_base = _IN_BASE[in_base]
         self.kind, self.device, self.nbytes = kind, device, nbytes
         self.size = size_text(nbytes) if nbytes else ""
         self.children = _NONE
@@ -28,11 +31,13 @@ class Form:
 
 
 class Forms:
-    """Those of one tree, whose top lies at `path`. `in_base` has the ids of what lies in a base."""
+    """Those of one tree, whose top lies at `path`. `in_base` is as in a file's `Facts`."""
 
-    def __init__(self, top: Node, path: str, in_base: Collection[int | None] = ()) -> None:
+    def __init__(
+        self, top: Node, path: str, in_base: Mapping[int | None, bool] | None = None
+    ) -> None:
         self.tensors = 0
-        self._path, self._in_base = path, in_base
+        self._path, self._in_base = path, in_base or {}
         self._known: dict[tuple[Any, ...], Form] = {}
         self._parents: dict[Node, Node] = {}
         self._names: dict[Node, dict[Node, str]] = {}
@@ -65,7 +70,7 @@ class Forms:
                     child.dtype,
                     child.shape,
                     child.attrs.get("device", "cpu"),
-                    child.id in in_base,
+                    in_base.get(child.id),
                 )
                 if (found := known.get(key)) is None:
                     text = dtypes.describe(child.dtype, child.shape)
@@ -81,7 +86,8 @@ class Forms:
         self.tensors += node.is_tensor
         is_value = is_small_value(node)
         nbytes = 0 if is_value else size_of(node)
-        in_base = bool(self._in_base) and any(n.id in self._in_base for n in paths.datasets(node))
+        parts = paths.datasets(node) if self._in_base else ()
+        in_base = max((self._in_base[n.id] for n in parts if n.id in self._in_base), default=None)
         key = kind_of(node), _device(node), nbytes, in_base, is_value
         if key not in self._known:
             self._known[key] = Form(*key[:4])

@@ -46,9 +46,12 @@ class Outline:
         self._forms = Forms(shown, path, file.facts.in_base)
         form = self._forms.top
         self.summary = f"{counted(self._forms.tensors, 'tensor')}, {size_text(form.nbytes)}"
+        if file.facts.is_compressed:
+            self.summary += f", stored in {size_text(file.stored_size(paths.datasets(top)))}"
         if base := file.facts.base:
             size = sum(node.nbytes for node in paths.datasets(top) if node.id in file.facts.in_base)
             self.summary += f", {size_text(size)} of it in the base {printable(base.name)}"
+            self.summary += " or changed from it" if any(file.facts.in_base.values()) else ""
             if problem := base_problem(file):
                 self.summary += f" ({printable(problem)})"
         if file.ranks:
@@ -94,7 +97,7 @@ class Outline:
         if form.is_tie:
             note = "tied to " + _listed(paths.shown(self._forms.home(node)) for node in nodes)
         elif form.in_base:
-            note = "in the base"
+            note = form.in_base
         elif self._shows_value(form, nodes[0]):
             shown = (preview(self._file, node, path, whole=self._whole) for node in nodes)
             note = _listed(shown)
@@ -118,7 +121,7 @@ class Outline:
         for label, positions in folds:
             name, child = names[positions[0]], forms[positions[0]]
             below = self._plain_rows.get((child, indent)) if name != VALUE else None
-            has_note = child.is_value or child.is_tie or child.in_base
+            has_note = child.is_value or child.is_tie or bool(child.in_base)
             has_note = has_note or self._shows_value(child, groups[0][name])
             if below or not (child.children or has_note):
                 self._rows.append((indent + label, child.kind, child.device, child.size, ""))

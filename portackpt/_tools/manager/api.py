@@ -33,6 +33,7 @@ class CheckpointManager:
     for the last save. With `background=False`, saves block but need no copy of the tensors.
     From now until the block is left, each of `stop_signals` only makes `should_stop` true.
     With `incremental`, unchanged tensors stay in an earlier file, kept while it is needed.
+    `compress` is as in `save`. With both, a step holds only the elements that have changed.
 
     A run that goes back, or starts afresh, sets the steps that it abandons aside. One process
     at a time may save to a folder, and any number may read it. With `collective`, which is as in
@@ -52,9 +53,10 @@ class CheckpointManager:
         storage_options: streams.StorageOptions = None,
         incremental: bool = False,
         collective: Collective = None,
+        compress: bool = False,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, mode)
-        self._background, self._collective = background, collective
+        self._background, self._collective, self._compress = background, collective, compress
         self._folder = folder_at(streams.with_options(directory, storage_options))
         self._folder.create()
         self._lock = FolderLock(self._folder.name)
@@ -122,7 +124,8 @@ class CheckpointManager:
             self.wait()
             name, base, is_directory = ranks.agree(own, begin)
         earlier = self._catalog.earlier(base, is_directory=is_directory) if base else None
-        output = Output(self._folder.join(name), True, None, earlier, ranks, finish, is_directory)
+        f = self._folder.join(name)
+        output = Output(f, True, None, earlier, ranks, finish, is_directory, self._compress)
         if self._background:
             start_save(obj, signed, exclude, output, self._lock)
         else:

@@ -63,6 +63,7 @@ class Catalog:
         self._infos: dict[Identity, StepInfo] = {}
         self._bases: dict[Base, str | None] = {}
         self._digests: dict[object, dict[str, Digests]] = {}  # of one version of one base
+        self._shares: dict[str, list[float]] = {}
         # Damaged data shows only when all of it is read, so a note tells later runs about it.
         self._findings: dict[Identity, str | None] = {}  # not noted yet; None for a sound file
 
@@ -175,7 +176,7 @@ class Catalog:
         self._digests = {version: self._digests.get(version, {})}
         digests = self._digests[version] if isinstance(self.folder, RemoteFolder) else None
         location = self.folder.join(name) if is_directory else self.folder.at(name)
-        return Earlier(location, _LEAST_SHARE, digests)
+        return Earlier(location, _LEAST_SHARE, digests, self._shares)
 
     def metrics(self, steps: Iterable[int]) -> dict[int, float | None]:
         """Of those steps whose files are sound, and were written by a manager."""
