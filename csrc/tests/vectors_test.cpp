@@ -83,6 +83,11 @@ std::vector<float> counting(std::size_t count) {
   return values;
 }
 
+std::vector<float> negated(std::vector<float> values, const std::vector<std::size_t>& places) {
+  for (const std::size_t place : places) values.at(place) *= -1;
+  return values;
+}
+
 }  // namespace
 
 TEST(every_valid_vector_holds_what_its_listing_says) {
@@ -146,6 +151,31 @@ TEST(every_refused_incremental_vector_gets_its_verdict) {
   });
 }
 
+TEST(a_vector_with_deltas_reads_as_one_file) {
+  const Reader reader(VECTORS "/incremental/deltas.h5");
+  reader.verify();
+  CHECK(floats_of(reader, "added") == negated(counting(18), {4, 12, 13, 14, 15, 16, 17}));
+  CHECK(floats_of(reader, "removed") == negated(counting(9), {8}));
+  CHECK(floats_of(reader, "same") == counting(600));
+  CHECK(floats_of(reader, "shortened") == counting(310));
+  CHECK(floats_of(reader, "tokens") ==
+        negated(counting(600), {1, 2, 256, 513, 524, 525, 526, 527, 528, 529, 599}));
+  CHECK(reader.info("added").shape == Shape{6, 3});
+  CHECK(shown(reader.info("tokens").attributes) == "parameter=1");
+  CHECK(shown(reader.info("removed").attributes) == "type=\"ndarray\"");
+
+  std::vector<std::uint8_t> expected(200'000), found(expected.size(), 9);
+  expected[65'535] = 1, expected[131'072] = 2, expected[131'082] = 3, expected[199'999] = 4;
+  Reader(VECTORS "/incremental/deltas-in-segments.h5").read("w", found.data(), found.size());
+  CHECK(found == expected);
+}
+
+TEST(every_refused_vector_with_deltas_gets_its_verdict) {
+  check_verdicts("/incremental/deltas-verdicts.tsv", [](const std::string& name) {
+    Reader(VECTORS "/incremental/" + name + ".h5").verify();
+  });
+}
+
 TEST(a_sharded_vector_reads_as_one_file) {
   CHECK(floats_of(Reader(VECTORS "/sharded"), "w") == counting(4));
   const Reader reader(VECTORS "/directories/valid");
@@ -161,8 +191,16 @@ TEST(a_sharded_vector_reads_as_one_file) {
 }
 
 TEST(every_refused_sharded_vector_gets_its_verdict) {
-  check_verdicts("/directories/verdicts.tsv",
-                 [](const std::string& name) { Reader(VECTORS "/directories/" + name).verify(); });
+  for (const char* table : {"/directories/verdicts.tsv", "/directories/compressed-verdicts.tsv"}) {
+    check_verdicts(
+        table, [](const std::string& name) { Reader(VECTORS "/directories/" + name).verify(); });
+  }
+}
+
+TEST(a_vector_with_a_compressed_shard_and_one_of_deltas_reads_as_one_file) {
+  const Reader reader(VECTORS "/directories/compressed");
+  reader.verify();
+  CHECK(floats_of(reader, "same") == counting(20) && floats_of(reader, "w") == counting(12));
 }
 
 TEST(a_collective_vector_reads_as_the_file_that_is_merged_from_it) {

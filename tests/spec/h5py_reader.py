@@ -57,7 +57,10 @@ def _bytes_of(dataset, table):
     stored = dataset.id.get_type()
     array = np.empty(dataset.shape, f"V{stored.get_size()}")
     if array.size:
-        dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, array, mtype=stored)
+        try:
+            dataset.id.read(h5py.h5s.ALL, h5py.h5s.ALL, array, mtype=stored)
+        except OSError as error:  # a stream that does not inflate
+            raise Refused("damaged") from error
     data, size = array.tobytes(), int(table.attrs["block_size"])
     if "first_block" in dataset.attrs:
         for block, at in enumerate(range(0, len(data), size), int(dataset.attrs["first_block"])):
@@ -87,6 +90,8 @@ def _names_in(group):
 
 def line(path, attrs, dtype=None, shape=(), data=b""):
     shown = {k: list(v) if isinstance(v, tuple) else v for k, v in attrs.items()}
+    if shown.get("required_features"):
+        del shown["required_features"]
     pairs = [f'{k}="{v}"' if isinstance(v, str) else f"{k}={v}" for k, v in sorted(shown.items())]
     described = f"{dtype}{list(shape)}" if dtype else "group"
     return "\t".join([f"/{path}", described, " ".join(pairs), data.hex()]).rstrip("\t") + "\n"
@@ -110,5 +115,6 @@ def _lines(node, path, table, seen):
 def listing(path):
     _check_ends(path.read_bytes())
     with h5py.File(path, "r") as file:
-        _refuse_if(file.attrs.get("required_features"), "unsupported")
+        features = set(file.attrs.get("required_features", b"").split())
+        _refuse_if(features - {b"compression"}, "unsupported")
         return "".join(_lines(file["/"], "", file[".checksums"], {}))

@@ -1,14 +1,7 @@
 """The vectors of spec/incremental.md, made from that page alone."""
 
-import hashlib
-import struct
-
+from spec.spec_base import digest_of
 from spec.spec_writer import Group, floats, integer, write
-
-
-def digest_of(file):
-    (metadata,) = struct.unpack_from("<Q", file, len(file) - 32)
-    return hashlib.sha256(file[metadata:-40]).hexdigest()
 
 
 def in_base(path="layer/w", shape=(20,), **attrs):

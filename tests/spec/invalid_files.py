@@ -103,7 +103,7 @@ def invalid():
         "unlinked-node": ("no group links", _sound(unlinked=[Group()])),
         "soft-link": ("hard link", _sound(more=soft_link)),
         "external-storage": ("type 7", _holding(floats(1, more=message(0x07, bytes(8))))),
-        "filter": ("type 11", _holding(floats(1, more=message(0x0B, b"\2\0")))),
+        "filter": ("runs past its end", _holding(floats(1, more=message(0x0B, b"\2\0")))),
         "continuation": ("type 16", _sound(more=message(0x10, bytes(16)))),
         "message-too-long": ("to spare", _sound(more=message(0x16, b"\0\1\0\0\0\0"))),
         "terabyte-tensor": ("exceeds", _holding(terabyte)),

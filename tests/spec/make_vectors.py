@@ -12,6 +12,8 @@ from spec.spec_writer import Dataset, Group, floats, integer, text, write
 import portackpt
 from portackpt import _core
 from spec import (
+    compressed_files,
+    delta_files,
     h5py_reader,
     incremental_files,
     invalid_files,
@@ -83,6 +85,12 @@ def pickled_call():
     return write({"x": Group({"args": arguments, "function": text("os.system")}, {"type": "call"})})
 
 
+def edited_module():
+    parts = Group({".edited": text("its tensors were reshaped", "unsupported")})
+    attrs = {"type": "module", "class": "torch.nn.Linear", "syncs_buffers": 1}
+    return write({"model": Group({"weight": floats(3), ".object": parts}, attrs)})
+
+
 def converted_pickle():
     with tempfile.TemporaryDirectory() as folder:
         torch.save(vector_training.pickled(), source := Path(folder, "in.pt"))
@@ -139,6 +147,7 @@ def valid_files():
     forged = bcomplex32, small_floats, other_writer, later_additions, pickled_call, missing_strings
     files |= {make.__name__: make for make in forged}
     files |= {"ranks": rank_files.merged, "distinct": rank_files.distinct}
+    files |= {make.__name__: make for make in (*compressed_files.VALID, edited_module)}
     return {name.replace("_", "-"): contents for name, contents in files.items()}
 
 
@@ -159,14 +168,17 @@ def main(folder=VECTORS):
             pin(folder, f"valid/{name}.h5", contents())
             listing = h5py_reader.listing(folder / f"valid/{name}.h5")
             pin(folder, f"valid/{name}.txt", listing.encode())
-    directories = sharded_files.FILES | rank_files.FILES
-    with_others = {"incremental": incremental_files.FILES, "directories": directories}
+    with_others = {
+        "incremental": incremental_files.FILES | delta_files.FILES,
+        "directories": sharded_files.FILES | rank_files.FILES | delta_files.DIRECTORIES,
+    }
     for directory, files in {"sharded": sharded(), **with_others}.items():
         for name, contents in files.items():
             if f" {directory}/{name}\n" not in pinned:
                 pin(folder, f"{directory}/{name}", contents)
     rows = []
-    for name, (verdict, words, contents) in invalid_files.all_files().items():
+    refused = invalid_files.all_files() | compressed_files.refused()
+    for name, (verdict, words, contents) in refused.items():
         (folder / f"invalid/{name}.h5").write_bytes(contents)
         rows.append(f"{name}\t{verdict}\t{words}\n")
     (folder / "invalid/verdicts.txt").write_text("".join(rows))

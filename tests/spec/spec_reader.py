@@ -3,9 +3,14 @@
 It checks more than a reader has to: whatever the specification says that writers do.
 """
 
+import math
 import struct
+import zlib
 
-UNDEFINED = 2**64 - 1
+from spec.spec_chunks import UNDEFINED
+
+from spec import spec_chunks
+
 MASK = 2**32 - 1
 
 
@@ -76,6 +81,7 @@ class Node:
     def __init__(self):
         self.attrs, self.links, self.links_to_it, self.counted = {}, {}, 0, 1
         self.dtype = self.shape = self.data = self.address = None
+        self.chunk, self.stored, self.b_tree = (), [], range(0)  # of a compressed dataset
 
 
 def _checked(data, checksum=crc32c):
@@ -101,6 +107,49 @@ def _attribute(body):
     return name, numbers if _dataspace(space) else numbers[0]
 
 
+def _streams(file, address, rank):
+    """The address and the size of each stream below this node of a B-tree."""
+    level, count = struct.unpack_from("<5xBH", file, address)
+    entry = struct.Struct(f"<I{12 + 8 * rank}xQ")
+    for size, child in entry.iter_unpack(file[address + 24 : address + 24 + count * entry.size]):
+        yield from _streams(file, child, rank) if level else [(child, size)]
+
+
+def _decode(stored, item_size, used, count):
+    planes, elements = zlib.decompress(stored[: -16 * item_size]), bytearray(used * item_size)
+    for n in range(item_size):
+        elements[n::item_size] = planes[n * count : n * count + used]
+    bits = spec_chunks.bits_of(stored)
+    spelled = spec_chunks.spell(
+        bytes(elements), item_size, count, lambda _, at: spec_chunks.form_at(bits, at)
+    )
+    assert stored == spelled, "a stream outside the subset"
+    return elements
+
+
+def _read_chunks(file, node, layout, item_size):
+    rank = len(node.shape)
+    start, root, *node.chunk, last = struct.unpack(f"<3sQ{rank + 1}I", layout)
+    assert (start, last) == (bytes([3, 2, rank + 1]), item_size)
+    axis = max((n for n in range(rank) if node.chunk[n] != node.shape[n]), default=0)
+    assert node.chunk[:axis] == [1] * axis
+    assert 1 <= node.chunk[axis] <= node.shape[axis]
+    streams, count = list(_streams(file, root, rank)), math.prod(node.chunk)
+    end = root + spec_chunks.node_size(rank)
+    start = end - len(spec_chunks.b_tree(end, node.shape, node.chunk, item_size, streams))
+    assert file[start:end] == spec_chunks.b_tree(start, node.shape, node.chunk, item_size, streams)
+    node.b_tree, node.address, decoded = range(start, end), streams[0][0], []
+    at, corners = node.address, spec_chunks.corners(node.shape, node.chunk)
+    for (address, size), corner in zip(streams, corners, strict=True):
+        assert address == at
+        assert count * item_size / 160 <= size <= 2 * count * item_size + 4096
+        at += size + 16 * item_size
+        node.stored.append(file[address:at])
+        used = spec_chunks.count_at(corner, node.shape, node.chunk)
+        decoded.append(_decode(node.stored[-1], item_size, used, count))
+    node.data = b"".join(decoded)
+
+
 def _node(file, messages, earlier):
     node, kinds = Node(), []
     while messages:
@@ -111,11 +160,15 @@ def _node(file, messages, earlier):
         if kind == 0x01:
             node.shape = _dataspace(body)
         elif kind == 0x03:
-            datatype = body
+            datatype, (item_size,) = body, struct.unpack_from("<I", body, 4)
         elif kind == 0x06:
             assert body[:5] == b"\1\x11\1" + struct.pack("<H", size - 13)
             child = node.links[body[5:-8].decode()] = earlier[struct.unpack("<Q", body[-8:])[0]]
             child.links_to_it += 1
+        elif kind == 0x0B:
+            assert body == spec_chunks.filters(item_size)
+        elif kind == 0x08 and 0x0B in kinds:
+            _read_chunks(file, node, body, item_size)
         elif kind == 0x08:
             start, node.address, length = struct.unpack("<2sQQ", body)
             assert (start, node.address == UNDEFINED) == (b"\3\1", length == 0)
@@ -126,7 +179,8 @@ def _node(file, messages, earlier):
             node.counted = struct.unpack("<xI", body)[0]
         else:
             assert body == CONSTANT[kind]
-    own = [0x02, 0x0A] + [0x06] * len(node.links) if node.data is None else [0x01, 0x03, 0x05, 0x08]
+    dataset = [0x01, 0x03, 0x05] + [0x0B] * bool(node.chunk) + [0x08]
+    own = [0x02, 0x0A] + [0x06] * len(node.links) if node.data is None else dataset
     attributes = [0x15] * bool(node.attrs) + [0x0C] * len(node.attrs)
     assert kinds == own + attributes + [0x16] * (node.counted > 1)
     if node.data is not None:
@@ -153,17 +207,29 @@ def _check_data(nodes, metadata, headers):
     used, limit = {True: 64, False: metadata}, {True: metadata, False: headers}
     for node in (node for node in nodes if node.data):
         in_data = "first_block" in node.attrs
-        assert used[in_data] <= node.address <= limit[in_data] - len(node.data)
-        used[in_data] = node.address + len(node.data)
+        size = sum(map(len, node.stored)) or len(node.data)
+        assert used[in_data] <= node.address <= limit[in_data] - size
+        used[in_data] = node.address + size
         if in_data:
-            assert node.address % (4096 if len(node.data) >= 256 << 10 else 64) == 0
+            assert node.address % (4096 if size >= 256 << 10 and not node.chunk else 64) == 0
             assert node.attrs["first_block"] == len(sums)
             sums += [crc32c(node.data[at : at + block]) for at in range(0, len(node.data), block)]
+            sums += map(crc32c, node.stored)
     assert table.data == struct.pack(f"<{len(sums)}I", *sums), "a checksum fails"
+    for node in (node for node in nodes if node.chunk):
+        assert "compression" in features_of(nodes[-1])
+        assert "first_block" in node.attrs
+        assert math.prod(node.chunk) * len(node.data) <= block * math.prod(node.shape)
+        assert used[False] <= node.b_tree.start < node.b_tree.stop <= headers
+        used[False] = node.b_tree.stop
+
+
+def features_of(root):
+    return set(root.attrs.get("required_features", "").split())
 
 
 def read(file, features=()):
-    """Every node of these bytes, with the root last. The caller implements the `features`."""
+    """Every node of these bytes, with the root last. The caller implements further `features`."""
     assert _checked(file[48:64]) == b"PORTCKPT\1\0\0\0"
     start, end, root = struct.unpack("<28sQQ", _checked(file[:48], lookup3))
     assert start == b"\x89HDF\r\n\x1a\n\2\x08\x08\0" + bytes(8) + b"\xff" * 8
@@ -178,7 +244,7 @@ def read(file, features=()):
         at += size + 14
     nodes = list(by_address.values())
     assert (len(nodes), nodes[-1]) == (count, by_address[root])
-    assert set(nodes[-1].attrs.get("required_features", "").split()) <= set(features)
+    assert features_of(nodes[-1]) <= {"compression", *features}
     assert all(node.links_to_it == node.counted for node in nodes[:-1])
     for node in nodes:
         _check_order(node)

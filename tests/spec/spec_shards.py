@@ -5,7 +5,7 @@ import re
 import numpy as np
 from spec.spec_values import at, items_of, value_of
 
-from spec import spec_reader
+from spec import spec_base, spec_reader
 
 _LOCATORS = ("type", "dtype", "shape", "key", "dataset_type")
 _MAPPINGS = ("dict", "ordered_dict", "defaultdict", "stateful", "value")
@@ -51,9 +51,13 @@ def read(folder):
     root, shards = nodes[-1], []
     table, features = root.links.pop(".shards"), root.attrs.pop("required_features").split()
     assert "shards" in features
-    for name in _lines(table, "files"):
+    for name in (names := _lines(table, "files")):
         assert re.fullmatch(r"shard-\d{1,10}-[0-9a-f]{32}\.h5", name)
-        shards.append(spec_reader.read((folder / name).read_bytes())[-1])
+        if "compression" in features:
+            shards.append(spec_base.read(folder / name, names))
+        else:
+            shards.append(spec_reader.read((folder / name).read_bytes())[-1])
+            assert not spec_reader.features_of(shards[-1])
         assert shards[-1].attrs["shard"] == name
     if "ranks" in features:
         keys = {node: node.attrs["key"] for node in nodes if type_of(node) == "sharded"}

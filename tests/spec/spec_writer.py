@@ -6,7 +6,7 @@ import struct
 
 from spec.spec_reader import UNDEFINED, crc32c, lookup3
 
-from spec import spec_reader
+from spec import spec_chunks, spec_reader
 
 DATATYPES = {name: datatype for datatype, name in spec_reader.PLAIN_DTYPES.items()}
 BLOCK_SIZE = 64
@@ -31,6 +31,13 @@ class Dataset:
     inline: bool = False
     more: bytes = b""
     place: tuple = ()  # the address and size to claim, instead of the true ones
+    chunk: tuple = ()  # the shape of a chunk, if it is compressed
+    stored: list = ()  # and then the bytes of each
+    patch: tuple = (b"", b"")  # bytes of its B-tree or its messages, and what replaces them
+
+    @property
+    def item_size(self):
+        return struct.unpack_from("<I", DATATYPES.get(self.dtype) or _string_type(1), 4)[0]
 
 
 def text(value, kind="str", width=0):
@@ -44,6 +51,15 @@ def integer(value, inline=True):
 
 def floats(*values, **options):
     return Dataset("float32", (len(values),), struct.pack(f"<{len(values)}f", *values), **options)
+
+
+def compressed(node, chunk, form_of=lambda *_: "stored", **changes):
+    stored, at = [], 0
+    for corner in spec_chunks.corners(node.shape, chunk):
+        end = at + spec_chunks.count_at(corner, node.shape, chunk) * node.item_size
+        elements, at = node.data[at:end], end
+        stored.append(spec_chunks.spell(elements, node.item_size, math.prod(chunk), form_of))
+    return dataclasses.replace(node, **{"chunk": chunk, "stored": stored, **changes})
 
 
 def message(kind, body):
@@ -82,14 +98,31 @@ def _link(name, address):
     return message(0x06, struct.pack(f"<3sH{len(raw)}sQ", b"\1\x11\1", len(raw), raw, address))
 
 
+def _layout(node, address):
+    if not node.chunk:
+        place = node.place or (address if node.data else UNDEFINED, len(node.data))
+        return message(0x08, struct.pack("<2sQQ", b"\3\1", *place))
+    sizes = (*node.chunk, node.item_size)
+    body = struct.pack(f"<2sBQ{len(sizes)}I", b"\3\2", len(sizes), address, *sizes)
+    return message(0x0B, spec_chunks.filters(node.item_size)) + message(0x08, body)
+
+
+def _b_tree(node, data, address):
+    streams = []
+    for chunk in node.stored:
+        streams.append((data, len(chunk) - 16 * node.item_size))
+        data += len(chunk)
+    tree = spec_chunks.b_tree(address, node.shape, node.chunk, node.item_size, streams)
+    return tree.replace(*node.patch, 1)
+
+
 def _dataset(node, address):
     width = len(node.data) // max(math.prod(node.shape), 1)
-    place = node.place or (address if node.data else UNDEFINED, len(node.data))
     return [
         message(0x01, _dataspace(node.shape)),
         message(0x03, DATATYPES.get(node.dtype) or _string_type(width)),
         _constant(0x05),
-        message(0x08, struct.pack("<2sQQ", b"\3\1", *place)),
+        _layout(node, address).replace(*node.patch, 1),
     ]
 
 
@@ -115,9 +148,9 @@ def seal(metadata, headers, count, crc):
     return _summed(struct.pack("<8sQQQI", b"PORTSEAL", metadata, headers, count, crc))
 
 
-def write(links, attrs=(), *, more=b"", table=None, count=None, unlinked=()):
+def write(links, attrs=(), *, more=b"", table=None, count=None, unlinked=(), block=BLOCK_SIZE):
     """The file whose root has these links. `table` changes fields of `.checksums`."""
-    checksums = Dataset("uint32", (), b"", {"block_size": BLOCK_SIZE}, inline=True)
+    checksums = Dataset("uint32", (), b"", {"block_size": block}, inline=True)
     root = Group(
         [*Group(links).pairs(), (".checksums", checksums)],
         {"format": "portackpt", "format_version": 1, **dict(attrs)},
@@ -130,14 +163,18 @@ def write(links, attrs=(), *, more=b"", table=None, count=None, unlinked=()):
     for node in (node for node in datasets if not node.inline and node.data):
         file += bytes(-len(file) % 64)
         places[node], first_blocks[node] = len(file), {"first_block": len(checksums.data) // 4}
-        file += node.data
-        for at in range(0, len(node.data), BLOCK_SIZE):
-            checksums.data += struct.pack("<I", crc32c(node.data[at : at + BLOCK_SIZE]))
+        file += b"".join(node.stored) or node.data
+        blocks = [node.data[at : at + block] for at in range(0, len(node.data), block)]
+        for summed in (*blocks, *node.stored):
+            checksums.data += struct.pack("<I", crc32c(summed))
     vars(checksums).update({"shape": (len(checksums.data) // 4,), **(table or {})})
     metadata = len(file)
     for node in (node for node in datasets if node not in places):
         places[node] = len(file)
         file += node.data
+    for node in (node for node in datasets if node.chunk):
+        file += _b_tree(node, node.place[0] if node.place else places[node], len(file))
+        places[node] = len(file) - spec_chunks.node_size(len(node.shape))
 
     headers, addresses = len(file), {}
     for node, references in counts.items():

@@ -10,13 +10,14 @@ from spec.make_vectors import VECTORS
 import portackpt
 from portackpt._file.native import open_sealed
 from portackpt._formats import open_file
-from spec import h5py_reader, make_vectors, spec_shards
+from spec import compressed_files, h5py_reader, make_vectors, spec_shards
 
 VALID = sorted((VECTORS / "valid").glob("*.h5"))
 ROWS = [row.split("\t") for row in (VECTORS / "invalid/verdicts.txt").read_text().splitlines()]
 RANK_ROWS = [
     row.split("\t") for row in (VECTORS / "directories/ranks-verdicts.tsv").read_text().splitlines()
 ]
+OF_CHUNKS = compressed_files.refused()  # h5py takes more streams than the specification does
 ERRORS = {
     **dict.fromkeys(["other", "unsealed", "invalid"], portackpt.FormatError),
     "damaged": portackpt.CorruptError,
@@ -132,6 +133,6 @@ def test_an_invalid_vector_gets_its_verdict(name, verdict, words):
         with pytest.raises(ERRORS[verdict], match=f"{name}.h5: .*{re.escape(words)}") as refusal:
             read(path)
         assert ("foreign=True" in str(refusal.value)) == (verdict == "unsealed")
-    if verdict not in ("invalid", "limit"):
+    if verdict not in ("invalid", "limit") and name not in OF_CHUNKS:
         with pytest.raises(h5py_reader.Refused, match=verdict):
             h5py_reader.listing(path)
