@@ -52,6 +52,12 @@ void DataWriter::write_buffered(std::uint64_t offset, std::string_view bytes) {
   sink_.sync();
 }
 
+// File systems let only one direct write at a time make a file longer.
+void DataWriter::allocate(std::uint64_t end) {
+  if (sink_.concurrent() && end - written_ >= kWorthDirectIo)
+    sink_.allocate(written_, end - written_);
+}
+
 void DataWriter::append(const std::vector<WriteExtent>& extents, const io::Progress& progress,
                         std::vector<std::uint32_t>& sums) {
   if (extents.empty()) return;

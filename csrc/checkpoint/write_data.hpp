@@ -22,6 +22,9 @@ class DataWriter {
   // `head` is the start of the file, and shorter than a page.
   DataWriter(io::Sink& sink, std::string head, std::uint64_t block_size, bool durable);
 
+  // For a file whose size is not known in advance: the data is about to reach `end`.
+  void allocate(std::uint64_t end);
+
   // The extents are in order and follow all earlier ones. Gaps are filled with zeros.
   void append(const std::vector<WriteExtent>& extents, const io::Progress& progress,
               std::vector<std::uint32_t>& sums);

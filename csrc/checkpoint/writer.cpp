@@ -127,7 +127,9 @@ DataWriter& Writer::data() {
 }
 
 void Writer::append(const std::vector<WriteExtent>& extents, const io::Progress& progress) {
-  if (!before_rehearsal_) data().append(extents, progress, file_.layout.checksums);
+  if (before_rehearsal_) return;
+  if (!head_ && !extents.empty()) data().allocate(extents.back().end);
+  data().append(extents, progress, file_.layout.checksums);
 }
 
 void Writer::write(const std::vector<std::string_view>& pieces, const io::Progress& progress) {

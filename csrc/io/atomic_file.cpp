@@ -60,6 +60,9 @@ class AtomicFile : public Sink {
   void reserve(std::uint64_t size) override {
     on_behalf_of(path_, [&] { file_->reserve(size); });
   }
+  void allocate(std::uint64_t offset, std::uint64_t size) override {
+    on_behalf_of(path_, [&] { file_->allocate(offset, size); });
+  }
   void start_sync(std::uint64_t offset, std::size_t size) override {
     file_->start_sync(offset, size);
   }

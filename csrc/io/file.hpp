@@ -78,6 +78,8 @@ class Sink {
   virtual bool write_direct(std::uint64_t /*offset*/, std::string_view /*bytes*/) { return false; }
   // Comes before any write, and only if the writer will not go back.
   virtual void reserve(std::uint64_t /*size*/) {}
+  // Sets room aside for bytes that are about to be written, which makes writing them faster.
+  virtual void allocate(std::uint64_t /*offset*/, std::uint64_t /*size*/) {}
   // Has the disk start on a range that is written, so that `sync` finds less to do.
   virtual void start_sync(std::uint64_t /*offset*/, std::size_t /*size*/) {}
   // May be called more than once, and beside writes.

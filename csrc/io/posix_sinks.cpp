@@ -64,12 +64,17 @@ class PosixFile : public Sink {
     return done;
   }
 
+  void reserve(std::uint64_t size) override { allocate(0, size); }
+
   // Not posix_fallocate, which writes to every block where the file system cannot reserve. Nor in
   // memory, where reserving takes as long as writing and Ctrl-C would have to wait for it.
-  void reserve([[maybe_unused]] std::uint64_t size) override {
+  void allocate([[maybe_unused]] std::uint64_t offset,
+                [[maybe_unused]] std::uint64_t size) override {
 #ifdef __linux__
     if (medium_ == Descriptor::Medium::memory) return;
-    const int number = fallocate(file_->fd(), 0, 0, static_cast<off_t>(size)) < 0 ? errno : 0;
+    const int number =
+        fallocate(file_->fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) < 0 ? errno
+                                                                                            : 0;
     if (number == ENOSPC || number == EDQUOT || number == EFBIG || number == EIO) {
       throw SystemError(number, file_->path());
     }
