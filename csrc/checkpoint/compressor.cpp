@@ -21,7 +21,7 @@ std::size_t workers_for(std::uint64_t bytes) {
 bool pays_to_compress(std::string_view bytes, std::size_t item_size, std::uint64_t index_size,
                       io::WorkerBuffers& scratch, std::size_t worker) {
   const std::uint64_t size = std::min<std::uint64_t>(bytes.size(), kSampleSize);
-  char* sample = scratch.get(worker, 4 * kSampleSize);
+  char* sample = scratch.get(worker, 2 * kSampleSize);
   if (size == bytes.size()) bytes.copy(sample, size);
   constexpr std::uint64_t kSpot = kSampleSize / kSampleSpots;
   const std::uint64_t step = bytes.size() / kSampleSpots;
@@ -31,7 +31,7 @@ bool pays_to_compress(std::string_view bytes, std::size_t item_size, std::uint64
     bytes.copy(sample + spot * kSpot, kSpot, io::round_down(at, item_size));
   }
   const std::uint64_t stored =
-      codec::compress(sample, {item_size, size, size}, sample + size, sample + 2 * size);
+      codec::compressed_size(sample, {item_size, size, size}, sample + size);
   return stored < size && bytes.size() / size * (size - stored) > index_size + bytes.size() / 50;
 }
 
@@ -112,20 +112,24 @@ void Compressor::turn(const io::Progress& progress) {
 
 // A chunk is copied first, so that its checksums hold even if another thread is changing it.
 void Compressor::encode(Round& round) {
-  char* buffer =
-      rounds_.get(turns_++ % 2, round.room > kRoundSize / 8 ? kRoundSize + 64 : round.room);
+  const std::uint64_t room = round.room > kRoundSize / 8 ? kRoundSize + 64 : round.room;
+  char* buffer = append_ ? rounds_.get(turns_++ % 2, room) : nullptr;
   const auto encode_one = [&](std::size_t index, std::size_t worker) {
     Unit& unit = round.units[index];
     const Dataset& dataset = tree_.dataset(unit.part.node);
     if (!dataset.chunks) return 0;
     const codec::ChunkSize size = dataset.chunks->size(dataset.chunks->holding(unit.part.start));
     char* copy = scratch_.get(worker, 2 * layout_.block_size);
+    if (!append_) {
+      unit.stored_size = codec::compressed_size(unit.part.bytes.data(), size, copy);
+      return 0;
+    }
     unit.part.bytes.copy(copy, size.used);
     unit.sums.add(extent_of(unit.part, dataset, 0), layout_.block_size, unit.part.start,
                   {copy, size.used});
-    char* slot = buffer + unit.slot;
-    unit.stored = {slot, codec::compress(copy, size, copy + size.used, slot)};
-    unit.checksum = io::crc32c(unit.stored);
+    unit.stored = buffer + unit.slot;
+    unit.stored_size = codec::compress(copy, size, copy + size.used, buffer + unit.slot);
+    unit.checksum = io::crc32c({unit.stored, unit.stored_size});
     return 0;
   };
   io::run_parallel(round.units.size(), workers_for(round.room), encode_one, {});
@@ -145,16 +149,17 @@ void Compressor::flush(const io::Progress& progress) {
     const std::uint64_t blocks = block_count(dataset.size, layout_.block_size);
     layout_.checksums[dataset.first_block + blocks + bounds.size() - 1] = unit.checksum;
     unit.sums.merge_into(layout_.checksums);
-    layout_.end += unit.stored.size();
-    extents.push_back({bounds.back(), layout_.end, unit.stored.data(), 0, 0, kNoSums});
+    layout_.end += unit.stored_size;
+    extents.push_back({bounds.back(), layout_.end, unit.stored, 0, 0, kNoSums});
     bounds.push_back(layout_.end);
   }
   // Chunks have been reported when they were encoded.
-  append_(extents, [&](std::uint64_t bytes) {
+  const auto report = [&](std::uint64_t bytes) {
     bytes = std::min(bytes, encoded_.other_bytes);
     encoded_.other_bytes -= bytes;
     if (progress) progress(bytes);
-  });
+  };
+  if (append_) append_(extents, report);
   encoded_ = {};
 }
 

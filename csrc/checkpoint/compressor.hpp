@@ -14,6 +14,7 @@ class Compressor {
  public:
   using Append = std::function<void(const std::vector<WriteExtent>&, const io::Progress&)>;
 
+  // Without `append`, it only finds out where everything would lie.
   Compressor(Tree& tree, DataLayout& layout, Append append)
       : tree_(tree), layout_(layout), append_(std::move(append)) {}
 
@@ -29,7 +30,8 @@ class Compressor {
   struct Unit {
     Part part;
     std::uint64_t slot = 0;  // where in the round's buffer a chunk is encoded
-    std::string_view stored = {};
+    const char* stored = nullptr;
+    std::uint64_t stored_size = 0;
     std::uint32_t checksum = 0;
     PartialSums sums = {};
   };

@@ -100,6 +100,7 @@ void Writer::add_root() {
 bool Writer::begin_rehearsal() {
   if (!compressor_ || sink_->concurrent() || data_) return false;
   before_rehearsal_ = file_;
+  compressor_.emplace(file_.tree, file_.layout, nullptr);
   return true;
 }
 
@@ -127,7 +128,6 @@ DataWriter& Writer::data() {
 }
 
 void Writer::append(const std::vector<WriteExtent>& extents, const io::Progress& progress) {
-  if (before_rehearsal_) return;
   if (!head_ && !extents.empty()) data().allocate(extents.back().end);
   data().append(extents, progress, file_.layout.checksums);
 }

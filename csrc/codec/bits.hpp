@@ -77,6 +77,15 @@ class BitWriter {
   unsigned count_ = 0;
 };
 
+// It takes a BitWriter's place where only the size is wanted.
+struct BitCounter {
+  void put(std::uint64_t /*bits*/, std::uint64_t count) { position += count; }
+  void align() { position = (position + 7) / 8 * 8; }
+  void put_bytes(std::string_view bytes) { position += 8 * bytes.size(); }
+
+  std::uint64_t position = 0;
+};
+
 // Throws hdf5::Malformed at the end of the bytes.
 class BitReader {
  public:

@@ -1,6 +1,7 @@
 #include "codec/chunk.hpp"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "codec/adler32.hpp"
 #include "codec/planes.hpp"
@@ -36,7 +37,8 @@ void spell_run(unsigned char byte, std::size_t size, const Put& put) {
   put(0, 7);
 }
 
-void put_run(BitWriter& out, char byte, std::size_t size) {
+template <typename Out>
+void put_run(Out& out, char byte, std::size_t size) {
   spell_run(static_cast<unsigned char>(byte), size,
             [&](std::uint64_t bits, unsigned count) { out.put(bits, count); });
 }
@@ -48,12 +50,24 @@ void expect_run(BitReader& in, char byte, std::size_t size) {
 
 std::uint64_t stored_length(std::size_t size) { return size | (size ^ 0xFFFF) << 16; }
 
-LaneBits put_plane(BitWriter& out, std::string_view plane, Instructions instructions) {
+LaneBits put_block(BitWriter& out, std::string_view plane, const Code& code,
+                   Instructions instructions) {
+  return put_coded(out, plane, code.lengths, instructions);
+}
+
+LaneBits put_block(BitCounter& out, std::string_view /*plane*/, const Code& code,
+                   Instructions /*instructions*/) {
+  out.put(0, code.block_bits);
+  return {};
+}
+
+template <typename Out>
+LaneBits put_plane(Out& out, std::string_view plane, Instructions instructions) {
   if (plane.substr(1) == plane.substr(0, plane.size() - 1)) {
     put_run(out, plane[0], plane.size());
     return {};
   }
-  if (const auto lengths = choose_code(plane)) return put_coded(out, plane, *lengths, instructions);
+  if (const auto code = choose_code(plane)) return put_block(out, plane, *code, instructions);
   for (std::size_t at = 0; at < plane.size(); at += kLongestStored) {
     const std::string_view part = plane.substr(at, kLongestStored);
     out.put(kStored, 3);
@@ -83,14 +97,12 @@ void get_plane(BitReader& in, const LaneBits& lanes, char* plane, std::size_t si
   }
 }
 
-}  // namespace
-
-std::size_t compress(const char* elements, const ChunkSize& size, char* scratch, char* into,
-                     Instructions instructions) {
+template <typename Out>
+void put_chunk(Out& out, const char* elements, const ChunkSize& size, char* scratch,
+               Instructions instructions) {
   const std::size_t count = size.used / size.item;
   const std::size_t padding = size.padded / size.item - count;
   shuffle(elements, count, size.item, scratch, instructions);
-  BitWriter out(into);
   Adler32 adler;
   std::array<LaneBits, 16> lanes{};
   out.put(kZlibHeader, 16);
@@ -98,14 +110,28 @@ std::size_t compress(const char* elements, const ChunkSize& size, char* scratch,
     const std::string_view plane(scratch + number * count, count);
     lanes.at(number) = put_plane(out, plane, instructions);
     if (padding > 0) put_run(out, 0, padding);
-    adler.add(plane, instructions);
+    if constexpr (std::is_same_v<Out, BitWriter>) adler.add(plane, instructions);
     adler.add_zeros(padding);
   }
   out.put(kLastBlock, kLastBlockBits);
   out.align();
   for (int shift = 24; shift >= 0; shift -= 8) out.put(adler.value() >> shift & 0xFF, 8);
   out.put_bytes({reinterpret_cast<const char*>(lanes.data()), lane_table_size(size.item)});
+}
+
+}  // namespace
+
+std::size_t compress(const char* elements, const ChunkSize& size, char* scratch, char* into,
+                     Instructions instructions) {
+  BitWriter out(into);
+  put_chunk(out, elements, size, scratch, instructions);
   return out.position() / 8;
+}
+
+std::size_t compressed_size(const char* elements, const ChunkSize& size, char* scratch) {
+  BitCounter out;
+  put_chunk(out, elements, size, scratch, Instructions::best);
+  return out.position / 8;
 }
 
 // Adler-32 is not compared. The caller has stronger checksums of the input and of the output.

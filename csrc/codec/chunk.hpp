@@ -31,6 +31,9 @@ constexpr std::size_t room_for(const ChunkSize& size) {
 std::size_t compress(const char* elements, const ChunkSize& size, char* scratch, char* into,
                      Instructions instructions = Instructions::best);
 
+// What `compress` would return, in half its time.
+std::size_t compressed_size(const char* elements, const ChunkSize& size, char* scratch);
+
 // False if `stored` is no such chunk, and then `into` is as it was. Any bytes are safe to pass.
 [[nodiscard]] bool decompress(std::string_view stored, const ChunkSize& size, char* scratch,
                               char* into, Instructions instructions = Instructions::best);

@@ -27,8 +27,13 @@ constexpr std::size_t lane_start(std::size_t lane, std::size_t size) {
   return lane * size / kLanes;
 }
 
+struct Code {
+  Lengths lengths;
+  std::uint64_t block_bits;
+};
+
 // The best code for these bytes, or nothing if that gains too little to be worth decoding.
-std::optional<Lengths> choose_code(std::string_view bytes);
+std::optional<Code> choose_code(std::string_view bytes);
 
 LaneBits put_coded(BitWriter& out, std::string_view bytes, const Lengths& lengths,
                    Instructions instructions);

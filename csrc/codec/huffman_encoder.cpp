@@ -4,6 +4,10 @@
 
 #include "codec/huffman.hpp"
 
+#ifdef PORTACKPT_MAY_HAVE_AVX512
+#include <immintrin.h>
+#endif
+
 namespace portackpt::codec {
 namespace {
 
@@ -103,6 +107,67 @@ __attribute__((target("bmi2"))) BitWriter put_literals_with_bmi2(BitWriter out,
 }
 #endif
 
+#ifdef PORTACKPT_MAY_HAVE_AVX512
+#define PORTACKPT_AVX512 __attribute__((target("bmi2,avx512f,avx512bw,avx512vbmi")))
+
+using Words = std::uint64_t __attribute__((vector_size(64)));
+using HalfWords = std::uint32_t __attribute__((vector_size(64)));
+
+// Eight strings of bits, and their lengths.
+struct Strings {
+  Words bits;
+  Words counts;
+};
+
+PORTACKPT_AVX512 inline __m512i looked_up(__m512i symbols, const std::uint8_t* table) {
+  const __m512i low =
+      _mm512_permutex2var_epi8(_mm512_loadu_si512(table), symbols, _mm512_loadu_si512(table + 64));
+  const __m512i high = _mm512_permutex2var_epi8(_mm512_loadu_si512(table + 128), symbols,
+                                                _mm512_loadu_si512(table + 192));
+  return _mm512_mask_blend_epi8(_mm512_movepi8_mask(symbols), low, high);
+}
+
+// Each 16 bits are a code, and above its 12 bits its length.
+PORTACKPT_AVX512 inline Strings joined_in_fours(__m512i entries) {
+  const auto pairs = HalfWords(entries);
+  const HalfWords first_count = pairs >> 12 & 15;
+  const auto bits = Words((pairs & 0xFFF) | (pairs >> 16 & 0xFFF) << first_count);
+  const auto counts = Words(first_count + (pairs >> 28));
+  return {(bits & 0xFFFFFFFF) | (bits >> 32) << (counts & 63), (counts & 63) + (counts >> 32)};
+}
+
+// The codes of 64 bytes are joined side by side, into eight strings unless one gets too long.
+PORTACKPT_AVX512 BitWriter put_literals_with_avx512(BitWriter given, std::string_view bytes,
+                                                    const std::uint16_t* codes,
+                                                    const std::uint8_t* lengths) {
+  BitWriter out = given;
+  std::array<std::uint8_t, 256> low_bytes{}, high_bytes{};
+  for (std::size_t symbol = 0; symbol < 256; ++symbol) {
+    low_bytes[symbol] = static_cast<std::uint8_t>(codes[symbol]);
+    high_bytes[symbol] = static_cast<std::uint8_t>(codes[symbol] >> 8 | lengths[symbol] << 4);
+  }
+  // Unpacking splits each 16 bytes in half, so this puts the first four of each eight bytes there.
+  const __m512i in_fours = _mm512_set4_epi32(0x0F0E0D0C, 0x07060504, 0x0B0A0908, 0x03020100);
+  for (; bytes.size() >= 64; bytes.remove_prefix(64)) {
+    const __m512i symbols = _mm512_shuffle_epi8(_mm512_loadu_si512(bytes.data()), in_fours);
+    const __m512i low = looked_up(symbols, low_bytes.data());
+    const __m512i high = looked_up(symbols, high_bytes.data());
+    const Strings first = joined_in_fours(_mm512_unpacklo_epi8(low, high));
+    const Strings second = joined_in_fours(_mm512_unpackhi_epi8(low, high));
+    const Words counts = first.counts + second.counts;
+    if (_mm512_cmpgt_epu64_mask(__m512i(counts), _mm512_set1_epi64(56)) != 0) {
+      out = put_literals(out, bytes.substr(0, 64), codes, lengths);
+      continue;
+    }
+    // Through memory, which is faster than taking a vector apart.
+    alignas(64) volatile Words stored[] = {first.bits | second.bits << first.counts, counts};
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) out.put(stored[0][i], static_cast<unsigned>(stored[1][i]));
+  }
+  return put_literals(out, bytes, codes, lengths);
+}
+#endif
+
 }  // namespace
 
 std::array<std::uint16_t, kEndOfBlock + 1> codes_of(const Lengths& lengths) {
@@ -121,7 +186,7 @@ std::array<std::uint16_t, kEndOfBlock + 1> codes_of(const Lengths& lengths) {
   return codes;
 }
 
-std::optional<Lengths> choose_code(std::string_view bytes) {
+std::optional<Code> choose_code(std::string_view bytes) {
   if (8 * bytes.size() <= kHeaderBits || looks_like_noise(bytes)) return std::nullopt;
   const Counts counts = count(bytes);
   const Lengths lengths = best_lengths(counts);
@@ -129,7 +194,8 @@ std::optional<Lengths> choose_code(std::string_view bytes) {
   for (std::size_t symbol = 0; symbol < counts.size(); ++symbol) {
     bits += std::uint64_t{counts[symbol]} * lengths[symbol];
   }
-  return bits / 8 < bytes.size() - bytes.size() / 64 ? std::optional(lengths) : std::nullopt;
+  return bits / 8 < bytes.size() - bytes.size() / 64 ? std::optional(Code{lengths, bits})
+                                                     : std::nullopt;
 }
 
 LaneBits put_coded(BitWriter& out, std::string_view bytes, const Lengths& lengths,
@@ -144,6 +210,11 @@ LaneBits put_coded(BitWriter& out, std::string_view bytes, const Lengths& length
 #ifdef PORTACKPT_MAY_HAVE_BMI2
   if (instructions == Instructions::best && __builtin_cpu_supports("bmi2")) {
     put_lane = put_literals_with_bmi2;
+  }
+#endif
+#ifdef PORTACKPT_MAY_HAVE_AVX512
+  if (instructions == Instructions::best && __builtin_cpu_supports("avx512vbmi")) {
+    put_lane = put_literals_with_avx512;
   }
 #endif
   LaneBits lanes{};

@@ -14,6 +14,11 @@
 #define PORTACKPT_INLINE inline
 #endif
 
+// On Windows, GCC does not align the stack for vectors of this width.
+#if defined(PORTACKPT_MAY_HAVE_BMI2) && !defined(_WIN32)
+#define PORTACKPT_MAY_HAVE_AVX512
+#endif
+
 namespace portackpt::codec {
 
 enum class Instructions { portable, best };

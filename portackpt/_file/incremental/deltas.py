@@ -23,7 +23,7 @@ PIECE_SIZE = 8 << 20  # a multiple of every segment's size
 HELD_IN_MEMORY = 16 << 20  # of the positions, and of the values
 _LARGEST_SHARE = 0.75  # of a dataset's size; beyond that, compressing all of it does as well
 _HEADERS = 600  # in bytes
-_SAMPLE_SIZE, _SAMPLES = 16 << 10, 4
+_SAMPLE_SIZE = 16 << 10
 _SAMPLED_FROM = 1 << 20
 _ROW = struct.Struct("<3Q")
 
@@ -42,7 +42,7 @@ def find(
     They can be written until `stack` closes.
     """
     reader = _core.Reader(base)
-    hopeless = _changed_throughout(reader, old_of)
+    hopeless = _changed_throughout(reader, _changed_throughout(reader, old_of, 1), 4)
     old_of = {new: old for new, old in old_of.items() if new not in hopeless}
     spare = sum(node.nbytes for node in old_of) - least
     ranges = (
@@ -66,14 +66,16 @@ def size_of(children: Mapping[str, Node]) -> int:
     return sum(each.nbytes for each in children.values())
 
 
-def _changed_throughout(reader: _core.Reader, old_of: Mapping[Node, Node]) -> set[Node]:
+def _changed_throughout(
+    reader: _core.Reader, old_of: Mapping[Node, Node], count: int
+) -> dict[Node, Node]:
     """Samples spare a pass over what changes at every step, such as an optimizer's moments."""
     sampled, hopeful = set(), set()
     samples, again = itertools.tee(
         (node, start, sample)
         for node in old_of
         if node.nbytes >= _SAMPLED_FROM
-        for start, sample in comparing.samples(node, _SAMPLE_SIZE, _SAMPLES)
+        for start, sample in comparing.samples(node, _SAMPLE_SIZE, count)
     )
     stored = _read(reader, ((old_of[node], start, sample.size) for node, start, sample in again))
     for (node, _, sample), before in zip(samples, stored, strict=True):
@@ -82,7 +84,7 @@ def _changed_throughout(reader: _core.Reader, old_of: Mapping[Node, Node]) -> se
         changes = _core.find_changes(*(before or (0, 0)), *now, item)
         if sum(map(len, itertools.chain(*changes))) < _LARGEST_SHARE * sample.size:
             hopeful.add(node)
-    return sampled - hopeful
+    return {new: old for new, old in old_of.items() if new in sampled and new not in hopeful}
 
 
 def _delta(
