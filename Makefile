@@ -51,7 +51,7 @@ demo: $(VENV)/.built
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
 	$(INSTALL) -r requirements-dev.txt -r benchmarks/requirements.txt
-	$(INSTALL) --no-deps torch-checkpointing==0.1.1
+	$(INSTALL) --no-deps torch-checkpointing==0.1.1 zipnn==0.5.4
 	touch $@
 
 bench: build $(VENV)/.peers
@@ -66,6 +66,7 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/scaling.py --folder build
 	$(BIN)/python benchmarks/sharded.py --folder build
 	$(BIN)/python benchmarks/incremental.py --folder build
+	$(BIN)/python benchmarks/compression.py --folder build
 	$(BIN)/python benchmarks/trainer.py --folder build
 	$(BIN)/python benchmarks/other_formats.py --folder build
 	$(BIN)/python benchmarks/converting.py --folder build --gib 0.5

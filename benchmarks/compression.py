@@ -241,7 +241,7 @@ def deltas(folder, rounds):
     against_base("1% of ViT's bfloat16", half, lambda: scatter(half, 0.01), folder, rounds)
     many = {f"{n}.{key}": each.clone() for n in range(6) for key, each in half.items()}
     against_base("20% of six copies", many, lambda: scatter(many, 0.2), folder, min(rounds, 3))
-    del many
+    many.clear()
     table = {"embedding": weights(GPT2, torch.float32)["wte.weight"]}
 
     def rewrite():
