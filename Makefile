@@ -123,7 +123,7 @@ test-asan test-tsan: test-%: %
 	build/$*/core_tests
 
 FUZZ_SECONDS ?= 1200
-FUZZ := build/asan/fuzz_reader -max_len=16384 -timeout=60 -print_final_stats=1 \
+FUZZ := build/asan/fuzz_reader -max_len=20480 -timeout=60 -print_final_stats=1 \
   -artifact_prefix=build/asan/
 SEEDS := $(addprefix spec/vectors/,valid invalid incremental sharded directories)
 

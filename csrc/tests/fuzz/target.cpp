@@ -1,6 +1,7 @@
 // Reads a file through the public library in every way: by itself, and in each role that it could
 // have among the vectors, as an index, a shard or a base. Any exception but an Error is a finding,
 // as is a disagreement between two ways to the same bytes.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -10,6 +11,7 @@
 
 #include "checkpoint/envelope.hpp"
 #include "checkpoint/reader.hpp"
+#include "codec/chunk.hpp"
 #include "io/sha256.hpp"
 #include "resolve/member.hpp"
 #include "tests/scratch.hpp"
@@ -34,29 +36,32 @@ std::string put(const std::string& name, const std::string& bytes) {
   return folder() / name;
 }
 
-constexpr const char* kDirectories[] = {VECTORS "/sharded", VECTORS "/directories/valid",
-                                        VECTORS "/directories/ranks"};
+const std::string kIncremental = VECTORS "/incremental/";
 
-// The index that lists a shard of the valid vectors.
-std::string index_of(const std::string& shard) {
-  for (const std::string directory : kDirectories) {
-    if (std::filesystem::exists(directory + "/" + shard)) {
-      return contents_of(directory + "/index.h5");
-    }
-  }
-  std::abort();
-}
+// An input that holds the word is taken for this base, which the vector `user` refers to.
+struct BaseVector {
+  const char* name;
+  const char* word;
+  const char* user;
+};
+constexpr BaseVector kBases[] = {{"compressed-base.h5", "zeros", "deltas.h5"},
+                                 {"base.h5", "layer", "valid.h5"}};
 
-// The files of the valid vectors that have several, by name. The folder gets a copy of each.
+// The files of the valid vectors that have several, by their paths in the folder, which gets a
+// copy.
 const std::map<std::string, std::string>& companions() {
   static const auto files = [] {
     std::map<std::string, std::string> found;
-    for (const char* directory : kDirectories) {
-      for (const auto& each : std::filesystem::directory_iterator(directory)) {
-        found[each.path().filename()] = contents_of(each.path());
+    for (const std::string directory :
+         {"sharded/", "directories/valid/", "directories/ranks/", "directories/compressed/"}) {
+      std::filesystem::create_directories(folder() / directory);
+      for (const auto& each : std::filesystem::directory_iterator(VECTORS "/" + directory)) {
+        found[directory + each.path().filename().string()] = contents_of(each.path());
       }
     }
-    found["base.h5"] = contents_of(VECTORS "/incremental/base.h5");
+    for (const BaseVector& base : kBases) {
+      found[base.name] = contents_of(kIncremental + base.name);
+    }
     for (const auto& [name, bytes] : found) put(name, bytes);
     return found;
   }();
@@ -94,7 +99,7 @@ class Visitor {
 
  private:
   void read_bytes(const std::string& path, const Info& info) {
-    expect(info.nbytes <= stored_size_, "a dataset is no larger than its files");
+    expect(info.nbytes <= codec::kGreatestRatio * stored_size_, "its files bound a dataset's size");
     std::vector<char> whole(info.nbytes);
     if (!succeeds([&] { reader_.read(path, info.dtype, whole.data(), whole.size()); })) return;
     const std::string_view bytes(whole.data(), whole.size());
@@ -114,7 +119,8 @@ class Visitor {
     std::vector<std::size_t> elements{0};
     for (const std::int64_t extent : info.shape) {
       box.start.push_back(whole.empty() ? 0 : random_() % extent);
-      box.size.push_back(whole.empty() ? 0 : 1 + random_() % (extent - box.start.back()));
+      const std::int64_t most = std::min<std::int64_t>(extent - box.start.back(), 512);
+      box.size.push_back(whole.empty() ? 0 : 1 + random_() % most);
       std::vector<std::size_t> inner;
       for (const std::size_t outer : elements) {
         for (std::int64_t i = 0; i < box.size.back(); ++i) {
@@ -197,12 +203,12 @@ std::string digest_of(const std::string& path) {
   return io::sha256(resolve::open_sealed(io::native_file_system().open(path))->metadata());
 }
 
-// The valid incremental vector, with another digest for its base.
-std::string pinned_to(const std::string& digest) {
-  const std::string path = VECTORS "/incremental/valid.h5";
+// The base's user, with another digest for it.
+std::string pinned_to(const BaseVector& base, const std::string& digest) {
+  const std::string path = kIncremental + base.user;
   auto envelope = checkpoint::read_envelope(*io::native_file_system().open(path));
   std::string file = contents_of(path).substr(0, envelope.end);
-  file.replace(file.find(digest_of(folder() / "base.h5")), digest.size(), digest);
+  file.replace(file.find(digest_of(folder() / base.name)), digest.size(), digest);
   envelope.metadata_crc = io::crc32c(std::string_view(file).substr(envelope.metadata));
   return file + checkpoint::write_seal(envelope);
 }
@@ -212,22 +218,27 @@ void read_in_each_role(const std::string& input) {
   const auto mentions = [&](const std::string& words) { return input.find(words) != input.npos; };
   const std::string file = put("input.h5", input);
   read_everything(file, input);
-  for (const auto& [name, original] : others) {
-    const bool is_index = mentions(".shards");
-    if (is_index ? name != "index.h5" : name.rfind("shard-", 0) != 0 || !mentions(name)) continue;
-    if (!is_index) put("index.h5", index_of(name));
-    put(name, input);
-    read_everything(folder() / "", input);
-    put(name, original);
+  // An index lists its shards, and a shard holds its own name.
+  std::set<std::string> places;
+  for (const auto& [path, original] : others) {
+    const std::size_t name = path.find("shard-");
+    if (name == path.npos || !mentions(path.substr(name))) continue;
+    places.insert(mentions(".shards") ? path.substr(0, name) + "index.h5" : path);
   }
-  if (!mentions("layer")) return;  // as the vectors' base does
+  for (const std::string& place : places) {
+    read_everything(std::filesystem::path(put(place, input)).parent_path(), input);
+    put(place, others.at(place));
+  }
+  const auto* base = std::find_if(std::begin(kBases), std::end(kBases),
+                                  [&](const BaseVector& each) { return mentions(each.word); });
+  if (base == std::end(kBases)) return;
   std::string digest;
   try {
     digest = digest_of(file);
   } catch (const Error&) {
     return;
   }
-  read_everything(put("pinned.h5", pinned_to(digest)), input, file);
+  read_everything(put("pinned.h5", pinned_to(*base, digest)), input, file);
   std::filesystem::remove(folder() / "pinned.h5");
 }
 
