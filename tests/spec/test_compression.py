@@ -8,6 +8,7 @@ import pytest
 import torch
 from spec.make_vectors import VECTORS
 from spec.test_vectors import ERRORS, OF_CHUNKS, expected_listing, spec_lines_of
+from support.ranks import on_ranks
 
 import portackpt
 from spec import spec_base, spec_chunks, spec_reader, spec_shards
@@ -124,3 +125,21 @@ def test_the_library_writes_the_deltas_of_the_specification(file, compresses_bas
     links = spec_reader.read(file.read_bytes(), {"base", "deltas"})[-1].links
     assert [links[name].attrs["type"] for name in new] == ["delta", "delta", "in_base", "delta"]
     assert_holds(spec_base.read(file), new)
+
+
+def _save_twice(folder):
+    torch.manual_seed(0)
+    tree = {name: torch.randn(20_000).bfloat16() for name in "abcd"}
+    portackpt.save(tree, folder / "base", collective=True, compress=True)
+    tree["a"][7] = tree["b"][9] = 1
+    portackpt.save(tree, folder / "run", collective=True, compress=True, base=folder / "base")
+    return {name: tensor.view(torch.int16).numpy() for name, tensor in tree.items()}
+
+
+@pytest.mark.slow
+def test_ranks_write_the_compressed_shards_of_the_specification(tmp_path):
+    tree, _ = on_ranks(2, _save_twice, tmp_path)
+    shards = [path.read_bytes() for path in tmp_path.glob("run/shard-*")]
+    roots = [spec_reader.read(shard, {"base", "deltas"})[-1] for shard in shards]
+    assert {root.attrs["required_features"] for root in roots} == {"compression", "base deltas"}
+    assert_holds(spec_shards.read(tmp_path / "run"), tree)
