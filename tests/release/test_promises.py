@@ -74,6 +74,19 @@ def test_it_refuses_a_collective_checkpoint_by_name_and_opens_the_merged_file(
     assert python("-c", code, "merged.h5", **options) == f"True\n{state['weight'].tolist()}\n"
 
 
+def test_it_refuses_compression_and_deltas_by_name(source, released, tmp_path):
+    portackpt.save({"w": (weights := torch.zeros(10_000))}, tmp_path / "base.h5")
+    portackpt.save({"w": weights}, tmp_path / "compression.h5", compress=True)
+    weights[7] = 1
+    portackpt.save({"w": weights}, tmp_path / "deltas.h5", base=tmp_path / "base.h5", compress=True)
+    code = "import sys, portackpt; portackpt.load(sys.argv[1])"
+    for feature in ("compression", "deltas"):
+        refusal = python(
+            "-c", code, f"{feature}.h5", status=1, folder=tmp_path, PYTHONPATH=released
+        )
+        assert re.search(f"UnsupportedError: .*this library lacks:( base)? {feature};", refusal)
+
+
 def test_its_shards_of_two_ranks_resume_on_three(source, released, tmp_path):
     def train(ranks, steps, **environment):
         launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
