@@ -15,7 +15,7 @@ end
 
 Save nested named tuples, tuples, dicts, vectors, arrays and plain values. `file` is replaced
 atomically. An array that is reached twice is stored once. `metadata` is a dict or a named tuple,
-which `load(file, ".metadata")` reads.
+which `load(file, ".metadata")` reads. `compress` makes the file smaller without loss.
 """
 function save(
     file::AbstractString, @nospecialize(tree); metadata = nothing, fsync = true, compress = false

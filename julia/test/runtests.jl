@@ -51,6 +51,14 @@ round_trip(tree) = (save(FILE, tree); load(FILE))
         end
     end
 
+    @testset "a compressed array is smaller and comes back" begin
+        weight = randn(Float32, 300, 400)
+        save(FILE, (; weight); compress = true)
+        @test filesize(FILE) < 0.9 * sizeof(weight)
+        @test same(load(FILE).weight, weight)
+        @test load!(zero(weight), FILE, "weight") == weight
+    end
+
     @testset "a tied array is stored once and comes back tied" begin
         weight = rand(Float32, 100, 100)
         back = round_trip((a = weight, b = (weight,), copy = copy(weight)))

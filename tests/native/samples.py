@@ -45,18 +45,38 @@ def tree_of_everything():
 
 
 def in_each_layout(folder):
-    """A tree, and where it is as one file, as a file with a base and as a directory of shards."""
+    """A tree, and where it is: plain, with a base, as shards, compressed, and as a delta."""
     # Not above, since the earlier releases import this file too and lack what these need.
+    import h5py
     from support.bases import in_base
     from support.sharding import grid, save_cut
 
     tree = {"model": dict(nn.Linear(40, 50).state_dict()), "step": 7}
+    weight = tree["model"]["weight"]
+    weight.copy_(weight.bfloat16())  # or so small a tensor would not be worth compressing
     plain, incremental, sharded = (folder / name for name in ("plain.h5", "later.h5", "sharded"))
     portackpt.save(tree, plain)
     portackpt.save(tree, incremental, base=plain)
     assert list(in_base(incremental)) == ["model/weight"]
     save_cut(tree, sharded, {"model.weight": grid([0, 20, 50], [0, 7, 30, 40])}, count=4)
-    return tree, [plain, incremental, sharded]
+    compressed, earlier, delta = (folder / f"{name}.h5" for name in ("small", "earlier", "delta"))
+    portackpt.save(tree, compressed, compress=True)
+    old = weight[:45].index_fill(1, torch.tensor([9]), 0)
+    portackpt.save({"model": {"weight": old}}, earlier, compress=True)
+    portackpt.save(tree, delta, base=earlier, compress=True)
+    assert compressed_in(compressed) == compressed_in(earlier) == ["model/weight"]
+    with h5py.File(delta) as file:
+        assert file["model/weight"].attrs["type"] == b"delta"
+    return tree, [plain, incremental, sharded, compressed, delta]
+
+
+def compressed_in(file):
+    """The paths of the datasets that h5py finds to be compressed."""
+    import h5py
+
+    with h5py.File(file) as opened:
+        opened.visit((paths := []).append)
+        return [path for path in paths if getattr(opened[path], "compression", None) == "gzip"]
 
 
 def damage(file, tensor):

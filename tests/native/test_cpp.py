@@ -59,6 +59,15 @@ def test_a_copy_made_in_cpp_is_the_same_tree_in_python(library, file, tmp_path):
     assert_same(portackpt.load(tmp_path / "copy.h5"), tree)
 
 
+def test_a_copy_that_cpp_compresses_is_the_same_tree_in_python_and_h5py(library, file, tmp_path):
+    tree, copy = samples.tree_of_everything(), tmp_path / "copy.h5"
+    portackpt.save(tree, file, compress=True)
+    run(library / "copy_checkpoint", file, copy, "--compress")
+    assert samples.compressed_in(copy) == samples.compressed_in(file) != []
+    judge.judge(copy)
+    assert_same(portackpt.load(copy), tree)
+
+
 def test_a_copy_of_an_incremental_file_is_whole_and_the_same_tree(library, file, tmp_path):
     tree, copy = samples.tree_of_everything(), tmp_path / "copy.h5"
     portackpt.save(tree, base := tmp_path / "base.h5")

@@ -75,19 +75,21 @@ def test_julia_sees_the_dimensions_in_reverse_and_python_restores_its_tree(julia
     assert torch.equal(target.weight, 2 * model.weight)
 
 
-def test_julia_loads_each_layout_and_a_box_of_it(julia, tmp_path):
+def test_julia_loads_each_layout_and_a_box_of_it_and_compresses_them(julia, tmp_path):
     tree, places = samples.in_each_layout(tmp_path)
     code = """
         import Portackpt as P
         for f in ARGS
             box = P.load_box(f, "model/weight", 6:35, 16:25)
-            P.save(f * ".copy", (; tree = P.load(f), box))
+            P.save(f * ".copy", (; tree = P.load(f), box); compress = true)
         end
     """
     julia("-e", code, *places)
     box = tree["model"]["weight"][15:25, 5:35].contiguous()
     for place in places:
         assert_same(portackpt.load(f"{place}.copy"), {"tree": tree, "box": box})
+        assert samples.compressed_in(f"{place}.copy") == ["tree/model/weight"]
+        judge.judge(f"{place}.copy")
 
 
 def test_julia_loads_a_collective_checkpoint_and_keeps_what_its_ranks_agreed_on(julia, tmp_path):

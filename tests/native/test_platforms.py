@@ -63,6 +63,7 @@ def test_the_c_abis_tests_pass(platform):
 
 def test_a_file_written_there_has_the_same_bytes_as_ours(platform, crc, library, tmp_path):
     portackpt.save(samples.tree_of_everything(), "python.h5")
-    run(library / "copy_checkpoint", "python.h5", "ours.h5")
-    platform("copy_checkpoint", "python.h5", "theirs.h5", **crc)
-    assert (tmp_path / "theirs.h5").read_bytes() == (tmp_path / "ours.h5").read_bytes()
+    for options in ([], ["--compress"]):
+        run(library / "copy_checkpoint", "python.h5", "ours.h5", *options)
+        platform("copy_checkpoint", "python.h5", "theirs.h5", *options, **crc)
+        assert (tmp_path / "theirs.h5").read_bytes() == (tmp_path / "ours.h5").read_bytes()

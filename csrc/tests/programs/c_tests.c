@@ -120,6 +120,54 @@ static void read_damaged_file(void) {
   portackpt_reader_close(NULL);
 }
 
+static long file_size(void) {
+  FILE* file = fopen(kFile, "rb");
+  const long size = file && fseek(file, 0, SEEK_END) == 0 ? ftell(file) : -1;
+  CHECK(file && fclose(file) == 0);
+  return size;
+}
+
+static void write_and_read_a_compressed_file(void) {
+  static int32_t values[400 * 300], copy[400 * 300];
+  const int64_t shape[] = {400, 300}, start[] = {199, 7}; /* a chunk has 200 rows */
+  portackpt_writer* writer = NULL;
+  portackpt_reader* reader = NULL;
+  const void* view = NULL;
+  for (int i = 0; i < 400 * 300; ++i) values[i] = i % 251;
+  OK(portackpt_writer_open(kFile, PORTACKPT_COMPRESS | PORTACKPT_NO_FSYNC, &writer));
+  OK(portackpt_add_tensor(writer, "w", "int32", 2, shape, values, NULL));
+  OK(portackpt_commit(writer));
+  portackpt_writer_close(writer);
+  CHECK(file_size() < (long)sizeof values / 3);
+  OK(portackpt_reader_open(kFile, 0, &reader));
+  OK(portackpt_view(reader, "w", "int32", &view));
+  OK(portackpt_read(reader, "w", "int32", copy, sizeof copy));
+  CHECK(view && !memcmp(view, values, sizeof values) && !memcmp(copy, values, sizeof values));
+  OK(portackpt_read_box(reader, "w", "int32", 2, start, kShape, copy, 24));
+  CHECK(!memcmp(copy, values + 199 * 300 + 7, 12) && !memcmp(copy + 3, values + 200 * 300 + 7, 12));
+  portackpt_reader_close(reader);
+  overwrite_byte(64);
+  OK(portackpt_reader_open(kFile, PORTACKPT_NO_VERIFY, &reader));
+  FAILS(PORTACKPT_CORRUPT, "w fails its checksum", portackpt_view(reader, "w", "int32", &view));
+  portackpt_reader_close(reader);
+  CHECK(remove(kFile) == 0);
+  FAILS(PORTACKPT_ARGUMENT, "flag", portackpt_writer_open(kFile, PORTACKPT_COMPRESS | 8, &writer));
+}
+
+static void read_a_delta(void) {
+  const int64_t start[] = {3, 0};
+  const float expected[] = {9, 10, 11, -12, -13, -14};
+  portackpt_reader* reader = NULL;
+  const void* view = NULL;
+  float box[6];
+  OK(portackpt_reader_open(VECTORS "/incremental/deltas.h5", 0, &reader));
+  OK(portackpt_view(reader, "added", "float32", &view));
+  CHECK(view && !memcmp((const float*)view + 9, expected, sizeof expected));
+  OK(portackpt_read_box(reader, "added", "float32", 2, start, kShape, box, sizeof box));
+  CHECK(!memcmp(box, expected, sizeof box));
+  portackpt_reader_close(reader);
+}
+
 static void read_with_a_base(void) {
   const char* const file = VECTORS "/incremental/valid.h5";
   portackpt_reader* reader = NULL;
@@ -174,7 +222,9 @@ int main(void) {
   write_file();
   read_file();
   read_damaged_file();
+  write_and_read_a_compressed_file();
   read_with_a_base();
+  read_a_delta();
   read_a_box_of_shards();
   read_what_ranks_saved_together();
   printf("%d passed, %d failed\n", passed, failed);

@@ -1,4 +1,4 @@
-// copy_checkpoint FROM TO: copies every node through the public reader and writer.
+// copy_checkpoint FROM TO [--compress]: copies every node through the public reader and writer.
 #include <iostream>
 #include <map>
 #include <portackpt/portackpt.hpp>
@@ -7,7 +7,8 @@ namespace {
 
 class Copier {
  public:
-  Copier(const char* from, const char* to) : reader_(from), writer_(to) {}
+  Copier(const char* from, const char* to, const portackpt::WriterOptions& options)
+      : reader_(from), writer_(to, options) {}
 
   void run() {
     copy("");
@@ -38,8 +39,11 @@ class Copier {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 3) throw std::invalid_argument("usage: copy_checkpoint FROM TO");
-  Copier(argv[1], argv[2]).run();
+  portackpt::WriterOptions options;
+  options.compress = argc == 4 && argv[3] == std::string("--compress");
+  if (argc != 3 && !options.compress)
+    throw std::invalid_argument("usage: copy_checkpoint FROM TO [--compress]");
+  Copier(argv[1], argv[2], options).run();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
