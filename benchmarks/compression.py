@@ -1,7 +1,6 @@
 """`compress=True` on real weights and real training steps, beside ZipNN and our plain file."""
 
 import argparse
-import io
 import mmap
 import os
 import tempfile
@@ -93,6 +92,7 @@ def against_zipnn(label, tensors, folder, rounds):
 
     def before(name):
         (ours if name == "ours" else peer.path).unlink(missing_ok=True)
+        os.sync()
         if name == "peer":
             peer.prepare()
 
@@ -143,27 +143,35 @@ class SlowStore(fsspec.AbstractFileSystem):
 
     def ls(self, path, detail=True, **options):
         names = [name for name in self.objects if f"{name}/".startswith(f"{path.rstrip('/')}/")]
-        infos = [{"name": name, "size": len(self.objects[name]), "type": "file"} for name in names]
+        sizes = {name: sum(map(len, self.objects[name])) for name in names}
+        infos = [{"name": name, "size": sizes[name], "type": "file"} for name in names]
         return infos if detail else names
 
+    def joined(self, path):
+        """Not while it is written, since that would be no part of the line's time."""
+        with self._lock:
+            self.objects[path] = [b"".join(self.objects[path])]
+        return self.objects[path][0]
+
     def cat_file(self, path, start=None, end=None):
-        self.wait(len(data := self.objects[path][start:end]))
+        self.wait(len(data := memoryview(self.joined(path))[start:end]))
         return data
 
 
 class SlowUpload:
     def __init__(self, store, path):
-        self.store, self.path, self.file = store, path, io.BytesIO()
+        self.store, self.path, self.parts = store, path, []
 
     def write(self, data):
         self.store.wait(len(data))
-        return self.file.write(data)
+        self.parts.append(data)
+        return len(data)
 
     def close(self):
         pass
 
     def commit(self):
-        self.store.objects[self.path] = self.file.getbuffer()
+        self.store.objects[self.path] = self.parts
 
 
 def against_plain(label, tensors, place, rounds, **options):
@@ -171,6 +179,7 @@ def against_plain(label, tensors, place, rounds, **options):
 
     def before(compress):
         Path(names[compress]).unlink(missing_ok=True)
+        os.sync()
 
     def saver(compress):
         return lambda: portackpt.save(tensors, names[compress], compress=compress, **options)
@@ -183,7 +192,8 @@ def against_plain(label, tensors, place, rounds, **options):
     loads = interleave(works, rounds, needs=needs)
     ours, plain = (fsspec.url_to_fs(name)[0].size(name) for name in names.values())
     more = (f"{(each[True].peak - each[False].peak) / 1e6:.0f}" for each in (saves, loads))
-    row(label, f"{ours / plain:.2%} | {ratio(saves)} | {ratio(loads)} | {', '.join(more)}")
+    more = ", ".join(more) if isinstance(place, Path) else ""  # the store's own would count
+    row(label, f"{ours / plain:.2%} | {ratio(saves)} | {ratio(loads)} | {more}")
     for each in names:
         before(each)
 

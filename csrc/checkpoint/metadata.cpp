@@ -191,6 +191,12 @@ bool is_own_attribute(const hdf5::Attribute& attribute) {
 }
 
 Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& metadata) {
+  std::uint64_t room = metadata.size() + 256 * tree.size();
+  for (NodeId id = 0; id < tree.size(); ++id) {
+    const auto& dataset = tree[id].dataset;
+    if (dataset && dataset->chunks) room += dataset->chunks->index_size() + 256;
+  }
+  metadata.reserve(room);
   for (NodeId id = 0; id < tree.size(); ++id) {
     const auto& dataset = tree[id].dataset;
     if (dataset && dataset->chunks)
@@ -200,7 +206,6 @@ Envelope write_headers(const Tree& tree, std::uint64_t address, std::string& met
   envelope.metadata = address;
   envelope.headers = address + metadata.size();
   envelope.node_count = tree.size();
-  metadata.reserve(metadata.size() + 256 * tree.size());
   std::vector<std::uint64_t> addresses;
   for (NodeId id = 0; id < tree.size(); ++id) {
     const Node& node = tree[id];

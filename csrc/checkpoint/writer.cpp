@@ -81,6 +81,8 @@ void Writer::set_root(std::vector<Child> children, hdf5::Attributes attributes) 
 void Writer::add_root() {
   if (!file_.root) throw std::logic_error("the checkpoint is not complete");
   if (compressor_) compressor_->flush({});
+  const bool has_compressed = compressor_ && compressor_->has_compressed();
+  compressor_.reset();  // its buffers make way for the metadata
   auto [attributes, children, no_dataset] = *std::exchange(file_.root, std::nullopt);
   const std::uint64_t sums = file_.layout.checksums.size();
   file_.checksums_offset = file_.metadata.size();
@@ -91,7 +93,7 @@ void Writer::add_root() {
   attributes.insert(attributes.begin(), {{"format", std::string("portackpt")},
                                          {"format_version", std::int64_t{kFormatVersion}},
                                          {"portackpt_version", std::string(PORTACKPT_VERSION)}});
-  if (compressor_ && compressor_->has_compressed()) add_feature(attributes, kCompressionFeature);
+  if (has_compressed) add_feature(attributes, kCompressionFeature);
   add_group(std::move(children), std::move(attributes));
   file_.tree.finish();
   file_.envelope = write_headers(file_.tree, file_.layout.end, file_.metadata);
