@@ -9,7 +9,7 @@ from torch import nn
 
 from ..._engine.kind import Parts
 from ..python.objects import attributes_in, own_attributes, set_attribute
-from . import torch_private
+from . import paging, torch_private
 
 PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
 
@@ -23,7 +23,9 @@ def class_of(tensor: torch.Tensor) -> type[torch.Tensor]:
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     """Those of a tensor that intercepts operations are its insides, not the user's."""
-    return {} if torch_private.intercepts_operations(type(tensor)) else vars(tensor)
+    if torch_private.intercepts_operations(type(tensor)):
+        return {}
+    return paging.without_marks(vars(tensor))
 
 
 def flags_of(tensor: torch.Tensor) -> dict[str, int]:
@@ -51,7 +53,7 @@ def state_of(tensor: torch.Tensor) -> Parts:
 
 
 def set_state(tensor: Any, parts: Parts) -> None:
-    for name, value in parts.items.items():
+    for name, value in paging.without_marks(parts.items).items():  # an older file has them
         set_attribute(tensor, name, value)
     if "state" in parts.extras and _overrides(type(tensor), "__setstate__"):
         tensor.__setstate__(parts.extras["state"])

@@ -13,7 +13,7 @@ from ... import _core
 from ..._engine.leaf import CPU, Memory, Spec
 from ..._file.strides import Shape, c_strides, span
 from ..._file.strides import overlaps as overlapping_arrays
-from . import dtypes, torch_private
+from . import dtypes, paging, torch_private
 
 _HUGE_PAGE = 2 << 20
 _MOST_WASTE, _MOST_WASTE_IN_ALL = 64 << 10, 64 << 20
@@ -37,7 +37,7 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def device_of(tensor: torch.Tensor) -> str:
-    return CPU if tensor.is_cpu else str(tensor.device)
+    return paging.home_of(tensor) if tensor.is_cpu else str(tensor.device)
 
 
 def place_of(tensor: torch.Tensor) -> Place:

@@ -15,6 +15,7 @@ from ..._engine import trust
 from ..._engine.encode import Encoder, SavePhase
 from ..._engine.exclusion import offer_exclusion
 from ..._engine.kind import Unstorable
+from ..._engine.leaf import CPU
 from ..._errors import LimitError, UnsupportedError
 from ..._file import paths
 from ..._file.node import PLACEMENTS, Node
@@ -148,7 +149,8 @@ class TensorTable:
         values, is_new = self._any(tensor, path)
         is_in_order = type(values.data) is InMemory and "strides" not in values.attrs
         # A complex tensor may be conjugated, which `quick_node` does not ask.
-        if is_new and is_in_order and tensor.is_leaf and not tensor.is_complex():
+        is_usual = is_in_order and tensor.is_leaf and not tensor.is_complex()
+        if is_new and is_usual and values.attrs["device"] == CPU:  # a paged one only seems so
             self._patterns[_FACTS(tensor)] = values, tensor.stride()
         cls = identity.class_of(tensor)
         is_plain = cls in identity.PLAIN_CLASSES or values.type == "uninitialized"
@@ -202,7 +204,7 @@ class TensorTable:
 
     def _any(self, tensor: torch.Tensor, path: str) -> tuple[Node, bool]:
         if not composite.is_composite(tensor):
-            return self._dense(tensor, path, str(tensor.device))
+            return self._dense(tensor, path, layout.device_of(tensor))
         attrs, components = composite.split(tensor)
         children = {
             name: self._dense(part, paths.join(path, name), str(part.device))[0]
