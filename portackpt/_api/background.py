@@ -63,11 +63,7 @@ def start_save(
             with naming(name), collector_paused():
                 check_is_only_writer(ranks, output.f)
                 root = encode(obj, metadata, exclude, ranks)
-                idle, queue.idle_buffer = (
-                    [] if queue.idle_buffer is None else [queue.idle_buffer],
-                    None,
-                )
-                buffer = take_snapshot(root, idle)
+                buffer = take_snapshot(root, queue.buffers)
 
         def write() -> None:
             with ranks.background.call("save_async", name):

@@ -48,8 +48,8 @@ class Stager(Protocol):
     def write(self, writer: _core.Writer, nodes: Sequence[Node], advance: Advance) -> None:
         """Write nodes that are staged or in memory."""
 
-    def buffer(self, arrays: Sequence[Any], size: int, idle: list[Bytes]) -> Bytes:
-        """Memory that the arrays are quickly copied to: the one in `idle`, if that is such."""
+    def pin(self, buffer: Bytes, arrays: Sequence[Any]) -> None:
+        """Make the buffer one that the arrays are quickly copied to, for as long as it lives."""
 
     def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
         """Copy each array into its room, in C order."""

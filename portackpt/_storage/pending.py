@@ -20,6 +20,7 @@ from typing import Any
 
 from .. import _core
 from .._errors import UnsupportedError
+from .buffers import IdleBuffers
 from .streams import FileLike, is_url, name_of
 
 # One being written and one waiting. More would only trade memory for a delay that still comes.
@@ -121,7 +122,7 @@ class _Queue:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.idle_buffer: Any = None
+        self.buffers = IdleBuffers()
         self._saves: list[Save] = []  # those under way, and failures that nobody has seen
 
     def running(self) -> list[Save]:
@@ -177,7 +178,7 @@ class _Queue:
                     earlier.pop().wait()
                 write()
             finally:
-                self.idle_buffer = buffer
+                self.buffers.keep(buffer)
 
         for old in list(self._saves):
             if old.is_over and (old.failure is None or old.was_examined):
@@ -196,6 +197,7 @@ _is_exiting = _has_reported = False
 
 def _forget_parents_saves() -> None:
     global queue, _is_exiting, _has_reported
+    queue.buffers = IdleBuffers()  # a thread that the fork left behind may hold the old queue
     queue, _is_exiting, _has_reported = _Queue(), False, False
 
 

@@ -7,7 +7,6 @@ import os
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..._file.writer import Bytes
@@ -21,25 +20,18 @@ def from_torch(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-def exactly(size: int, device: torch.device) -> Bytes:
-    """For a snapshot, which may fill most of the host. It is pageable where it cannot be pinned."""
-    buffer = np.empty(size, np.uint8)
-    if not (size and (runtime := _runtime_of(device))):
-        return buffer
+def in_place(buffer: Bytes, device: torch.device) -> None:
+    """For a snapshot, which may fill most of the host. If CUDA refuses, it stays pageable."""
+    if id(buffer) in _offered or not (runtime := _runtime_of(device)):
+        return
     _offered[id(buffer)] = buffer
     with _current(device):
-        if int(runtime.cudaHostRegister(buffer.ctypes.data, size, _PORTABLE)):
+        if int(runtime.cudaHostRegister(buffer.ctypes.data, len(buffer), _PORTABLE)):
             # CUDA reports the failure once more, at the next kernel. That must not be the caller's.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=device)
-            return buffer
+            return
     weakref.finalize(buffer, _unpin, device, buffer.ctypes.data, os.getpid()).atexit = False
-    return buffer
-
-
-def was_offered(buffer: Bytes) -> bool:
-    """Whether it is pinned, or CUDA has refused that."""
-    return id(buffer) in _offered
 
 
 def _unpin(device: torch.device, address: int, owner: int) -> None:

@@ -49,12 +49,9 @@ class TensorStager:
             turn()
             turn()
 
-    def buffer(self, arrays: Sequence[Any], size: int, idle: list[Bytes]) -> Bytes:
-        device = next((each.device for each in arrays if not each.is_cpu), arrays[0].device)
-        if idle and (device.type != "cuda" or pinning.was_offered(idle[0])):
-            return idle.pop()
-        idle.clear()
-        return pinning.exactly(size, device)
+    def pin(self, buffer: Bytes, arrays: Sequence[Any]) -> None:
+        if device := next((each.device for each in arrays if not each.is_cpu), None):
+            pinning.in_place(buffer, device)
 
     def copy(self, pairs: Sequence[tuple[Bytes, Any]]) -> None:
         copier = staging.copier_for(tensor for _, tensor in pairs)

@@ -57,10 +57,16 @@ def test_the_buffer_is_used_again(file):
     addresses = set()
     for step in range(3):
         portackpt.save_async({"x": torch.full((100_000,), step)}, file).result()
-        addresses.add(id(pending.queue.idle_buffer))
-        kept = pending.queue.idle_buffer  # noqa: F841  so that its id cannot be reused
+        kept = pending.queue.buffers.take(400_000)  # held, so that its id cannot be reused
+        addresses.add(id(kept))
+        pending.queue.buffers.keep(kept)
         assert portackpt.load(file)["x"].unique().tolist() == [step]
     assert len(addresses) == 1
+
+
+def test_a_snapshot_that_does_not_fit_is_a_memory_error(file):
+    with pytest.raises(MemoryError):
+        portackpt.save_async(np.broadcast_to(np.uint8(1), (1 << 60,)), file)
 
 
 def test_saves_land_in_order_each_with_its_own_snapshot(file):

@@ -1,9 +1,13 @@
 """What only a GPU brings. Each is tested with stand-ins, and with CUDA where there is one."""
 
 import contextlib
+import ctypes
 import gc
+import io
 import os
+import sys
 import threading
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +19,8 @@ from torch import nn
 
 import portackpt
 from portackpt._backends.torch import layout, pinning, staging
-from portackpt._storage import pending
+from portackpt._file import snapshot
+from portackpt._storage import buffers, pending
 
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 
@@ -84,10 +89,11 @@ def test_conjugate_and_negative_views_are_resolved_on_the_device(accelerator, fi
 class Runtime:
     """CUDA's two calls for pinning."""
 
-    def __init__(self, status):
-        self.status, self.pinned = status, {}
+    def __init__(self, status=0):
+        self.status, self.pinned, self.asked = status, {}, []
 
     def cudaHostRegister(self, address, size, flags):
+        self.asked.append(size)
         self.pinned.update({} if self.status else {address: size})
         return self.status
 
@@ -97,7 +103,10 @@ class Runtime:
 
 def succeeds_in_a_child(check):
     if (child := os.fork()) == 0:
-        os._exit(0 if check() else 1)
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(1)
     return os.waitpid(child, 0)[1] == 0
 
 
@@ -117,15 +126,131 @@ def _pins(device, file, status):
         assert succeeds_in_a_child(
             lambda: gc.collect() >= 0 and list(runtime.pinned.values()) == expected
         )
-        pending.queue.idle_buffer = None
+        pending.queue.buffers = buffers.IdleBuffers()
         gc.collect()
         assert not runtime.pinned
     assert torch.equal(portackpt.load(file, device="cpu"), tensor)
 
 
-def test_a_snapshot_of_cuda_tensors_is_pinned_and_a_loader_can_fork(cuda, file):
+@contextlib.contextmanager
+def saving_in_the_background():
+    """The runtime, and a function that makes saves of these sizes, all under way at once."""
+
+    def save(*sizes, device="sim:0"):
+        values, let_go = [torch.randn(size // 4) for size in sizes], threading.Event()
+        files = [io.BytesIO() for _ in sizes]
+        futures = [
+            portackpt.save_async(each.to(device), file, progress=lambda *_: let_go.wait())
+            for each, file in zip(values, files, strict=True)
+        ]
+        let_go.set()
+        for future, file, expected in zip(futures, files, values, strict=True):
+            future.result()
+            assert torch.equal(portackpt.load(io.BytesIO(file.getvalue()), device="cpu"), expected)
+
+    with mock.patch.object(pinning, "_runtime_of", return_value=(runtime := Runtime())):
+        yield runtime, save
+
+
+LARGE = 1 << 16
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "at once"])
+@pytest.mark.parametrize("other", [LARGE // 16, LARGE * 3 // 4])
+def test_saves_that_alternate_between_two_sizes_pin_once(other, overlap):
+    with_simulated_device(_alternates, other, overlap)
+
+
+def _alternates(other, overlap):
+    with saving_in_the_background() as (runtime, save):
+        for _ in range(12):
+            for sizes in [(other, LARGE)] if overlap else [(other,), (LARGE,)]:
+                save(*sizes)
+    assert runtime.asked == [other, LARGE]
+
+
+def test_memory_that_recent_saves_did_not_need_is_unpinned():
+    with_simulated_device(_lets_go)
+
+
+def _lets_go():
+    with saving_in_the_background() as (runtime, save):
+        for size in (LARGE // 2, LARGE * 3 // 4, LARGE):
+            save(size)
+            assert list(runtime.pinned.values()) == [size]
+        save(LARGE, LARGE)
+        for _ in range(9):
+            save(LARGE)
+        assert list(runtime.pinned.values()) == [LARGE]
+        for _ in range(9):
+            save(1024)
+        assert list(runtime.pinned.values()) == [1024]
+
+
+def test_a_buffer_of_host_tensors_is_pinned_once_a_device_needs_it():
+    with_simulated_device(_pins_late)
+
+
+def _pins_late():
+    with saving_in_the_background() as (runtime, save):
+        save(LARGE, device="cpu")
+        assert not runtime.asked
+        for device in ("sim:0", "cpu", "sim:0"):
+            save(LARGE, device=device)
+        assert runtime.asked == list(runtime.pinned.values()) == [LARGE]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("can_wipe", [True, False])
+def test_a_fork_neither_copies_a_snapshot_nor_disturbs_its_save(file, can_wipe):
+    with_simulated_device(_forks, file, can_wipe)
+
+
+def is_copied_by_a_fork(address):
+    """Once pinned, that is. The kernel's flags stand for "shared" and "wipe on fork"."""
+    with open("/proc/self/smaps") as lines:
+        for first, *rest in map(str.split, lines):
+            if not first.endswith(":"):
+                begin, end = (int(each, 16) for each in first.split("-"))
+            elif first == "VmFlags:" and begin <= address < end:
+                return not {"sh", "wf"} & set(rest)
+    raise LookupError("it is not mapped")
+
+
+def _forks(file, can_wipe):
+    values, let_go = torch.randn(LARGE // 4), threading.Event()
+    torch.set_num_threads(1)  # OpenMP cannot fork
+    if not can_wipe:
+        snapshot._WIPE_ON_FORK = -1  # which the kernel refuses, as an old one does the real value
+    with saving_in_the_background() as (runtime, save):
+        save(LARGE, LARGE)
+        future = portackpt.save_async(values.to("sim:0"), file, progress=lambda *_: let_go.wait())
+        idle = weakref.ref(spare := pending.queue.buffers.take(LARGE))
+        pending.queue.buffers.keep(spare)
+        (busy,) = set(runtime.pinned) - {spare.ctypes.data}
+        del spare
+
+        def saves_its_own():
+            save(LARGE, LARGE)
+            gc.collect()
+            expected = bytes(LARGE) if is_wiped else values.numpy().tobytes()
+            return idle() is None and ctypes.string_at(busy, LARGE) == expected
+
+        try:
+            assert not any(map(is_copied_by_a_fork, runtime.pinned))
+            is_wiped = succeeds_in_a_child(lambda: not any(ctypes.string_at(busy, LARGE)))
+            assert can_wipe or not is_wiped
+            assert succeeds_in_a_child(saves_its_own)
+        finally:
+            let_go.set()
+        future.result()
+    assert torch.equal(portackpt.load(file, device="cpu"), values)
+
+
+def test_a_snapshot_of_cuda_tensors_is_pinned_and_a_loader_can_fork(cuda, file, monkeypatch):
+    monkeypatch.setattr(pending.queue, "buffers", buffers.IdleBuffers())
     portackpt.save_async(tensor := torch.randn(5 << 18, device=cuda), file).result()
-    buffer = torch.from_numpy(pending.queue.idle_buffer)
+    buffer = torch.from_numpy(pending.queue.buffers.take(tensor.nbytes))
     assert (buffer.is_pinned(), buffer.nbytes) == (True, tensor.nbytes)
     loader = torch.utils.data.DataLoader(range(4), num_workers=2, multiprocessing_context="fork")
     assert [each.item() for each in loader] == [0, 1, 2, 3]
