@@ -78,13 +78,16 @@ bench: build $(VENV)/.peers
 	$(BIN)/python benchmarks/interrupts.py --folder build --gib 2 --rounds 3
 	$(BIN)/python benchmarks/refusals.py --folder build --large
 
-# It installs nothing. PYTHON needs the package's dependencies, pybind11, pytest and hypothesis.
-# The figures are wanted even if a test fails.
+# It installs nothing. PYTHON needs torch, NumPy, h5py, pybind11, setuptools, fsspec, rich and pytest.
+# What needs another package is skipped by name. Each part runs even if an earlier one has failed.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/tests
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest -q -m "device and not slow" $(DEVICE_TESTS); tested=$$?; \
-	  $(PYTHON) benchmarks/accelerator.py --folder build && exit $$tested
+	mkdir -p build
+	status=0; \
+	  $(PYTHON) -m pytest -q -p support.missing -m "device and not slow" $(DEVICE_TESTS) || status=1; \
+	  $(PYTHON) benchmarks/one_rank.py --folder build || status=1; \
+	  $(PYTHON) benchmarks/accelerator.py --folder build && exit $$status
 
 lint: lint-python lint-native
 

@@ -31,15 +31,17 @@ def _filled(shapes):
     }
 
 
-def large(scale=1):
+def large(scale=1, shrink=1):
     """GPT-2 with Adam's two moments: 444 tensors, 1.49 GB."""
     roles = [f"{role}{copy or ''}" for copy in range(scale) for role in ("model", "avg", "avg_sq")]
-    return _filled({f"{role}.{n}": shape for role in roles for n, shape in gpt2_shapes().items()})
+    shapes = {n: (max(1, rows // shrink), *rest) for n, (rows, *rest) in gpt2_shapes().items()}
+    return _filled({f"{role}.{n}": shape for role in roles for n, shape in shapes.items()})
 
 
-def small(scale=1):
+def small(scale=1, shrink=1):
     """20,000 tensors of 4 KiB."""
-    return _filled({f"block.{n // 4}.w{n % 4}": (32, 32) for n in range(20_000 * scale)})
+    count = 20_000 * scale // shrink
+    return _filled({f"block.{n // 4}.w{n % 4}": (32, 32) for n in range(count)})
 
 
 def gpt2(trained):

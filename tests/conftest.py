@@ -7,20 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from support import judge, processes, spool, thresholds
 
 TESTS = Path(__file__).parent
 
-settings.register_profile(
-    "quick",
-    max_examples=50,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("quick")
+with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` runs without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        max_examples=50,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("quick")
 
 
 def pytest_configure(config):
