@@ -14,7 +14,7 @@ export PORTACKPT_BUILD_JOBS := $(JOBS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: gpu-check build test test-slow demo bench lint lint-python lint-native
+.PHONY: gpu-check build bytecode test test-slow demo bench lint lint-python lint-native
 .PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
 .PHONY: native test-core test-cpp test-libtorch test-julia test-install release-check
 
@@ -33,7 +33,14 @@ $(VENV)/.dependencies: requirements-dev.txt | $(VENV)/.built
 
 build: $(VENV)/.dependencies $(VENV)/.built
 
-test: build
+# Tests start hundreds of processes. Where Python may not write bytecode, each would compile anew.
+bytecode: build
+	$(BIN)/python -m compileall -q portackpt tests/support
+
+# torch's idle threads would spin, and take the core from the other worker.
+test test-slow: export OMP_WAIT_POLICY := passive
+
+test: bytecode
 	$(BIN)/pytest -n 2 -m "not slow"
 
 $(VENV)/.libraries: $(VENV)/.dependencies tests/backends/libraries/requirements.txt
@@ -42,7 +49,7 @@ $(VENV)/.libraries: $(VENV)/.dependencies tests/backends/libraries/requirements.
 	touch $@
 
 # Sorted by their number of tests, the longest files would all come last, and on one worker.
-test-slow: build $(VENV)/.libraries
+test-slow: bytecode $(VENV)/.libraries
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow
 
 demo: $(VENV)/.built

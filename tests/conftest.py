@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import inspect
 import multiprocessing.forkserver
 import os
@@ -59,6 +60,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"accelerator", "cuda"} & set(item.fixturenames):
             item.add_marker(pytest.mark.device)
+
+
+def pytest_collection_finish():
+    """Each full collection would go through all that has been imported."""
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -10,6 +10,12 @@ set_source_files_properties(vectors_test.cpp resolve/storage_test.cpp fuzz/targe
                             COMPILE_DEFINITIONS VECTORS="${PROJECT_SOURCE_DIR}/spec/vectors")
 target_link_libraries(core_tests PRIVATE portackpt::portackpt Threads::Threads)
 
+# Most of the time to compile a file goes into these.
+set(usual <algorithm> <filesystem> <functional> <map> <memory> <mutex> <optional> <set> <string>
+          <unordered_map> <variant> <vector>)
+target_precompile_headers(portackpt PRIVATE ${usual} <complex>)
+target_precompile_headers(core_tests PRIVATE ${usual} <complex> <fstream> <random>)
+
 add_executable(c_tests programs/c_tests.c)
 set_target_properties(c_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 target_link_libraries(c_tests PRIVATE portackpt::c)

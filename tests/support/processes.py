@@ -1,5 +1,6 @@
 """Running code in a process that has never seen the test's objects."""
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -75,6 +76,7 @@ def _call(function, args, kwargs, first):
 
 def _serve(sender, environment, first, home, call):
     try:
+        gc.freeze()  # a collection would copy each page of the server's objects
         os.environ.clear()
         os.environ.update(environment)
         if first:
