@@ -17,7 +17,6 @@ MAX_NAME_SIZE: int
 MAX_RANK: int
 BLOCK_SIZE: int
 MOST_REFERENCES: int  # to one dataset of a base
-SEGMENT_ELEMENTS: int  # of a delta
 
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""

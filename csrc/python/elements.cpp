@@ -127,7 +127,6 @@ pybind11::list find_changes(std::uintptr_t before, std::size_t before_size, std:
 }  // namespace
 
 void bind_elements(pybind11::module_& module) {
-  module.attr("SEGMENT_ELEMENTS") = codec::kSegmentElements;
   module.def("find_changes", find_changes);
   module.def("transpose", transpose);
   module.def("round_to_bfloat16", [](std::uintptr_t to, std::uintptr_t from, std::size_t size) {

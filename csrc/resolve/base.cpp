@@ -204,8 +204,10 @@ std::optional<Stored> Base::find(NodeId node) const {
   if (paths_.count(node) == 0) return std::nullopt;
   require();
   if (delta(node) != nullptr) return Stored{&file_, node, this};
-  return Stored{&opened().member, opened().datasets.at(node)};
+  return original(node);
 }
+
+Stored Base::original(NodeId node) const { return {&opened().member, opened().datasets.at(node)}; }
 
 const Delta* Base::delta(NodeId node) const {
   const auto found = deltas_.find(node);

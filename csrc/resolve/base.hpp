@@ -49,6 +49,8 @@ class Base {
   void require() const;
   // Nothing for a node that the file holds itself.
   std::optional<Stored> find(NodeId node) const;
+  // The dataset of the base that a node stands for, or that it changes.
+  Stored original(NodeId node) const;
   // Null for any other node.
   const Delta* delta(NodeId node) const;
 

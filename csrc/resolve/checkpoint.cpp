@@ -176,7 +176,9 @@ std::uint64_t Checkpoint::stored_size(NodeId node) const {
   if (sharded == nullptr) return size_of({&file_, node});
   std::uint64_t size = 0;
   for (std::size_t chunk = 0; chunk < sharded->tiling->size(); ++chunk) {
-    size += size_of(shards_->find(node, chunk));
+    const Stored found = shards_->find(node, chunk);
+    size +=
+        size_of(found) + (found.base != nullptr ? size_of(found.base->original(found.node)) : 0);
   }
   return size;
 }

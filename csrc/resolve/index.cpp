@@ -38,6 +38,13 @@ class IndexReader {
     if (!std::all_of(index_.files.begin(), index_.files.end(), is_shard_name)) {
       throw_invalid(".shards/files", "it lists something that is not a shard's name");
     }
+    if (const Child* sizes = children_.find(tree_[index_.table], "sizes")) {
+      const hdf5::Shape* shape = shape_of(sizes, DType::uint64);
+      if (shape == nullptr || *shape != hdf5::Shape{index_.files.size()}) {
+        throw_invalid(".shards/sizes", "it has not one size for each file");
+      }
+      index_.sizes = contents<std::vector<std::uint64_t>>(sizes->node, kReadAtOnce, [](auto...) {});
+    }
     if (!has_tree) add_entries();
     for (NodeId id = 0; id < tree_.size(); ++id) {
       if (type_of(tree_[id]) != "sharded") continue;

@@ -24,6 +24,7 @@ struct ShardedTensor {
 struct Index {
   NodeId table = 0;  // the group `.shards`
   std::vector<std::string> files;
+  std::vector<std::uint64_t> sizes;  // of the files, if it gives them
   std::vector<std::string> keys;
   std::vector<std::string> paths;
   std::map<NodeId, ShardedTensor> tensors;

@@ -102,6 +102,7 @@ void Shards::require() const {
   }
   std::set<std::string> missing;
   std::set<std::string> too_small;
+  std::set<std::string> cut_short;
   std::uint64_t all_needed = 0, all_present = 0;
   for (std::size_t i = 0; i < needed.size(); ++i) {
     const auto found = present.find(index_.files[i]);
@@ -110,6 +111,7 @@ void Shards::require() const {
       continue;
     }
     if (found->second < needed[i]) too_small.insert(index_.files[i]);
+    if (!index_.sizes.empty() && found->second < index_.sizes[i]) cut_short.insert(index_.files[i]);
     all_needed = saturating_sum(all_needed, needed[i]);
     all_present = saturating_sum(all_present, found->second);
   }
@@ -117,6 +119,10 @@ void Shards::require() const {
   if (is_compressed_ && all_needed / codec::kGreatestRatio <= all_present) too_small.clear();
   if (!missing.empty()) {
     throw Error(ErrorCode::corrupt, "it lacks " + the_shards(missing), kCopyTheDirectory);
+  }
+  if (!cut_short.empty()) {
+    throw Error(ErrorCode::corrupt, "the end of " + the_shards(cut_short) + " is missing",
+                kCopyTheDirectory);
   }
   if (!too_small.empty()) {
     throw Error(ErrorCode::corrupt,

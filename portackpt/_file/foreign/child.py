@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import _core
 from ..._errors import Error
-from ..node import Node
+from ..node import Node, nodes_under
 from ..writer import write_data
 from . import edits, refusals
 from .tree import CHECKSUMS, ForeignTree
@@ -66,6 +66,9 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
             write_data(out, streamed, None)
             out.commit()
     edited = _edited(streamed, tree, copy) if tree.first_blocks else []
+    deltas = (node for node in nodes_under(root) if node.type == "delta")
+    owners = {part.id: node.id for node in deltas for part in (node.children or {}).values()}
+    edited = [owners.get(each, each) for each in edited]
     return {"edited": edited, "dropped": tree.dropped, "was_sealed": tree.is_ours}
 
 

@@ -148,7 +148,9 @@ class ForeignTree:
             self.first_blocks[node] = first_block
         elif self.is_ours and node.is_dense and "device" not in attrs:
             self.added.add(node)
-        if dtype == "string" or (not node.is_dense and nbytes <= atoms.LARGEST_INLINE):
+        if self.is_ours and path.endswith("/.segments"):  # a delta's table is always inline
+            node.data = b"".join(node.data.pieces())
+        elif dtype == "string" or (not node.is_dense and nbytes <= atoms.LARGEST_INLINE):
             raw = b"".join(node.data.pieces())
             is_inline = nbytes <= atoms.LARGEST_INLINE and node not in self.first_blocks
             node.data = raw if is_inline else memoryview(raw)

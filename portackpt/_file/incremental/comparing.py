@@ -17,6 +17,7 @@ from ..pieces import Piece, pieces
 from ..writer import Bytes, InMemory, Staged
 
 PIECE_SIZE = 16 << 20  # a multiple of every block size
+_SAMPLED_PIECE = 1 << 20
 _BATCH = 256
 _CHECKSUM = struct.Struct("<I")
 
@@ -108,11 +109,11 @@ def samples(node: Node, size: int, count: int) -> Iterator[tuple[int, Bytes]]:
             raw = ctypes.string_at(source.address + start, min(size, node.nbytes - start))
             yield start, np.frombuffer(raw, np.uint8)
     elif type(source) is Staged:
-        start = 0
-        for piece in pieces(node.shape, item, size):
-            if any(start <= each < start + piece.size for each in starts):
-                yield start, _copied(source, piece)
-            start += piece.size
+        end = 0
+        for piece in pieces(node.shape, item, _SAMPLED_PIECE):
+            begin, end = end, end + piece.size
+            for start in (start for start in starts if begin <= start < end):
+                yield start, _copied(source, piece)[start - begin :][:size].copy()
 
 
 def _copied(source: Staged, piece: Piece) -> Bytes:

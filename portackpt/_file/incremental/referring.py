@@ -20,6 +20,7 @@ from .base import OpenBase, Reference, base_at, can_be_referred_to, is_plain_arr
 
 # A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.
 LARGEST_COPIED = 4096
+_MOST_PREFIXES = 8
 _LONGEST_PATH = 15_000  # in characters, so that an attribute can hold it
 
 
@@ -159,18 +160,30 @@ def _equal(nodes: list[Node], base: OpenBase, earlier: Earlier, least: float) ->
 def _namesakes(
     root: Node, nodes: list[Node], equal: dict[Node, str], base: OpenBase
 ) -> tuple[dict[Node, Node], dict[Node, str]]:
-    """For each node that is not `equal`, the base's dataset at its path. Then those paths."""
-    own_path, top = _paths(root), base.nodes[-1]
-    uses = Counter(map(top.at, equal.values()))
-    old_of, path_of = {}, {}
-    for node in nodes:
-        path = own_path[node]
-        old = None if node in equal or len(path) > _LONGEST_PATH else top.at(path)
-        if old and can_be_referred_to(old) and deltas.can_change_into(old, node):
-            uses[old] += 1
-            if uses[old] <= _core.MOST_REFERENCES:
-                old_of[node], path_of[old] = old, path
+    """For each node that is not `equal`, the base's dataset of its name. Then the base's paths."""
+    own_path, path_of, top = _paths(root), _paths(base.nodes[-1]), base.nodes[-1]
+    known = [n for n, path in path_of.items() if len(path) <= _LONGEST_PATH]
+    known = list(filter(can_be_referred_to, known))
+    usable, uses = set(known), Counter(map(top.at, equal.values()))
+    # A module's paths are its state dict's keys, and either tree may lie deeper than the other.
+    whole = {_endings(path_of[old])[0]: old for old in known}
+    ending_in = {ending: old for old in reversed(known) for ending in _endings(path_of[old])}
+    old_of = {}
+    for node in (node for node in nodes if node not in equal):
+        endings = _endings(own_path[node])
+        for old in (top.at(own_path[node]), *map(whole.get, endings), ending_in.get(endings[0])):
+            if old in usable and deltas.can_change_into(old, node):
+                uses[old] += 1
+                if uses[old] <= _core.MOST_REFERENCES:
+                    old_of[node] = old
+                break
     return old_of, path_of
+
+
+def _endings(path: str) -> list[str]:
+    """The longest comes first."""
+    steps = path.replace(".", "/").split("/")
+    return ["/".join(steps[start:]) for start in range(min(len(steps), _MOST_PREFIXES + 1))]
 
 
 def _rounds(pairs: Iterable[tuple[Node, int | None]]) -> list[dict[int | None, Node]]:

@@ -32,6 +32,7 @@ class Written(NamedTuple):
     base: str | None = None  # an earlier shard, which has the chunks of the paths in `unchanged`
     unchanged: Container[str] = ()
     is_compressed: bool = False  # either of the two
+    sizes: Sequence[int] = ()  # of those that it has, the base first
 
 
 class _Cutting(NamedTuple):
@@ -154,10 +155,13 @@ class Merge:
                 node.children = {"boxes": boxes, "shards": shards}
         roots = [root for _, root in sorted(self._roots.items())]
         united = Union(_texts, Inspector()).of(roots, is_open=True)
-        links = {**(united.children or {}), TABLE: table_of({"files": files})}
+        # Without the sizes, nothing would tell a compressed shard from one that is cut short.
+        is_compressed = any(each.is_compressed for each in written)
+        sizes = [size for each in written for size in each.sizes] if is_compressed else []
+        links = {**(united.children or {}), TABLE: table_of({"files": files}, sizes)}
         if len(set(roots)) > 1:
             links[RANKS] = Node({}, {f".{rank}": root for rank, root in enumerate(roots)})
-        features = f"ranks {FEATURE}" + " compression" * any(w.is_compressed for w in written)
+        features = f"ranks {FEATURE}" + " compression" * is_compressed
         return Node({**united.attrs, REQUIRED_FEATURES: features}, links), files
 
 

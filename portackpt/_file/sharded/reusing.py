@@ -66,9 +66,7 @@ def reuse(
         base = base_at(home.at(shard))
         digests = None if known is None else {base.digest: known}
         found = references_to(base, root, earlier._replace(digests=digests), stack)
-        names = [
-            name for name, node in chunks.items() if node in found and found[node].path == name
-        ]
+        names = [name for name, n in chunks.items() if n in found and found[n].path == name]
         if names and home is not folder:
             copies.copy(home.at(shard), folder.at(shard))
         if names and known and earlier.digests is not None:
@@ -80,7 +78,7 @@ def reuse(
     for name in names:
         if not found[chunks[name]].changes:
             del chunks[name]
-    if deltas := {node: each for node, each in found.items() if each.changes}:
+    if deltas := {chunks[name]: found[chunks[name]] for name in names if name in chunks}:
         refer(root, shard, base.digest, deltas)
     return base if names else None
 

@@ -101,7 +101,8 @@ def write_shards(
     unchanged = {path for each, path in names.items() if each not in chunks}
     is_compressed = bool(compress or (reused and reused.file.features))
     own = Written(name if chunks else None, base if reused else None, unchanged, is_compressed)
-    ranks.agree(own, commit)
+    listed = (folder.look_at(n) for n in (own.base, own.shard) if n and (compress or earlier))
+    ranks.agree(own._replace(sizes=[each.size if each else 0 for each in listed]), commit)
 
 
 def _agree(outline: Outline, ranks: Ranks) -> _Agreed:

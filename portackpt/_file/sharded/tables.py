@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,11 @@ class Tables:
         return self._shards[numbers]
 
 
-def table_of(columns: Mapping[str, Iterable[str]]) -> Node:
+def table_of(columns: Mapping[str, Iterable[str]], sizes: Sequence[int] = ()) -> Node:
     """The group `.shards`."""
     texts = {name: atoms.text("str", "\n".join(lines)) for name, lines in columns.items()}
+    if sizes:
+        texts["sizes"] = _dataset(np.array(sizes, "<u8"))
     return Node({"save_id": os.urandom(16).hex()}, texts)
 
 

@@ -50,8 +50,9 @@ class Outline:
             self.summary += f", stored in {size_text(file.stored_size(paths.datasets(top)))}"
         if base := file.facts.base:
             size = sum(node.nbytes for node in paths.datasets(top) if node.id in file.facts.in_base)
-            self.summary += f", {size_text(size)} of it in the base {printable(base.name)}"
-            self.summary += " or changed from it" if any(file.facts.in_base.values()) else ""
+            has_deltas = any(file.facts.in_base.values())
+            share = "as changes from" if has_deltas else f"{size_text(size)} of it in"
+            self.summary += f", {share} the base {printable(base.name)}"
             if problem := base_problem(file):
                 self.summary += f" ({printable(problem)})"
         if file.ranks:

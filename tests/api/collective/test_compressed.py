@@ -1,6 +1,7 @@
 """Shards that are compressed, or hold deltas against an earlier shard."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -64,6 +65,17 @@ def test_ranks_write_only_their_changes_and_any_number_of_ranks_reads_them(tmp_p
     with portackpt.open(path) as opened:
         index = slice(290, 310), slice(240, 260)
         assert torch.equal(opened.tensor("columns", index), whole(2)["columns"][index])
+
+    with portackpt.open(path) as opened:
+        stored = float(re.search(r"stored in (\S+) MB", repr(opened))[1])
+    assert stored == pytest.approx(sum(map(os.path.getsize, shards)) / 1e6, abs=0.1)
+
+    cut = shutil.copytree(path, tmp_path / "other run" / "step-000000002.h5")
+    assert portackpt.CheckpointManager(cut.parent).steps() == [2]
+    os.truncate(cut / shards[0].name, shards[0].stat().st_size - 1)
+    assert portackpt.CheckpointManager(cut.parent).steps() == []
+    with pytest.raises(CorruptError, match=f"the end of the shard {shards[0].name} is missing"):
+        portackpt.load(cut)
 
     data = bytearray(shards[-1].read_bytes())
     data[1000] ^= 1

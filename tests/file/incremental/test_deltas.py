@@ -134,6 +134,36 @@ def test_a_delta_of_a_delta_refers_to_the_first_base(again):
     assert_same(portackpt.load(third), tree)
 
 
+@pytest.mark.parametrize("old", ["module", "state dict", "deeper"])
+def test_a_module_its_state_dict_and_a_tree_around_it_are_bases_for_each_other(tmp_path, old):
+    model = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.Linear(200, 200))
+    forms = {"module": model, "state dict": model.state_dict(), "deeper": {"run": {"net": model}}}
+    portackpt.save(forms[old], base := tmp_path / "base.h5")
+    for layer in model:
+        layer.weight.data[5] += 1
+    for form in forms.values():
+        portackpt.save(form, new := tmp_path / "new.h5", base=base, compress=True)
+        assert new.stat().st_size < 20_000
+        portackpt.convert(new, whole := tmp_path / "whole.h5")
+        portackpt.save(form, plain := tmp_path / "plain.h5")
+        assert whole.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.slow
+def test_deltas_outlast_an_hdf5_program_and_an_edit_of_them_is_noticed(tmp_path):
+    tree = {"w": torch.randint(1 << 15, (1_000_000,), dtype=torch.int16)}
+    portackpt.save(tree, tmp_path / "base.h5")
+    scatter(tree["w"], 0.005)
+    portackpt.save(tree, new := tmp_path / "new.h5", base=tmp_path / "base.h5", compress=True)
+    with h5py.File(new, "r+") as opened:
+        opened.attrs["note"] = "seen"
+    assert_same(portackpt.load(new, foreign=True), tree)
+    with h5py.File(new, "r+") as opened:
+        opened["w/.values"][3] += 1
+    with pytest.raises(CorruptError, match=r"the data of w .* edited"):
+        portackpt.load(new, foreign=True)
+
+
 def test_without_compress_a_changed_tensor_is_whole(tmp_path):
     tree = {"same": weights(50_000), "w": weights(50_000)}
     portackpt.save(tree, base := tmp_path / "base.h5", compress=True)
