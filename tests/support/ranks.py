@@ -55,8 +55,8 @@ def die_after(module, name, victim):
     """Has the rank `victim` killed as soon as that function returns."""
     step = getattr(module, name)
 
-    def last_step(*args):
-        step(*args)
+    def last_step(*args, **kwargs):
+        step(*args, **kwargs)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if dist.get_rank() == victim:
