@@ -123,7 +123,7 @@ def main():
     print("Pairs are the first save and the second.")
     print("| Layout | Ranks | Chunks | Time, ms | Memory, MB | Exchanged, MB | Index, MB |")
     with (
-        mock.patch.object(saving, "write_tree", new=lambda *_: None),  # noqa: PT008  a Mock would keep its arguments
+        mock.patch.object(saving, "write_tree", new=lambda *_, **__: None),  # noqa: PT008  a Mock would keep its arguments
         mock.patch.object(directory, "_absent", return_value=[]),
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
     ):
