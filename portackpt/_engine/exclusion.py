@@ -26,8 +26,7 @@ class Exclusion:
     """Also remembers what it left out, so that no optimizer or scheduler brings it back in."""
 
     def __init__(self, exclude: str | Iterable[str]) -> None:
-        self._entries = [exclude] if isinstance(exclude, str) else list(exclude)
-        self._patterns = paths.Patterns("exclude", self._entries)
+        self._patterns = paths.Patterns("exclude", exclude)
         self.active = bool(self._patterns)
         self._left_out: dict[int, tuple[str, Any]] = {}
         self._paths: list[str] = []
@@ -36,7 +35,7 @@ class Exclusion:
     def leaves_out(self, path: str, obj: Any) -> bool:
         path = paths.logical(path)
         # A glob is not meant for the format's own names, without which nothing can be rebuilt.
-        is_meant = not paths.is_reserved(path) or path in self._entries
+        is_meant = not paths.is_reserved(path) or path in self._patterns.entries
         if not (is_meant and self._patterns.matches(path)):
             return False
         if not path:

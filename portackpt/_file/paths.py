@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -12,13 +11,15 @@ from typing import Generic, TypeVar
 from .._errors import MismatchError
 from .._printable import listed
 from .node import POSITION, TENSOR_GROUPS, VALUE, Node
+from .sieve import Sieve
 
 T = TypeVar("T")
 
 _IN_PATHS = (POSITION, VALUE)  # the reserved names that every walk goes through
 _INVISIBLE = re.compile(r"/\.(?:object|value|tensors)(?=/|$)")
 _RESERVED = re.compile(r"(?:^|/)\.(?!position(?:/|$))")
-_GLOB_TOKEN = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]|.", re.DOTALL)
+_WILDCARD = re.compile(r"\*\*/?|\*|\?|\[!?[^\]/]+\]")
+_GLOB_TOKEN = re.compile(f"{_WILDCARD.pattern}|.", re.DOTALL)
 _ESCAPED = {"[[]": "[", "[*]": "*", "[?]": "?"}  # as `glob.escape` spells them
 
 
@@ -151,14 +152,27 @@ def _translate(token: str) -> str:
 
 def _compile(entry: str) -> re.Pattern[str]:
     entry = entry.strip("/")
-    if not entry:
-        return re.compile("")
     literal = re.escape(entry)
     glob = "".join(map(_translate, _GLOB_TOKEN.findall(entry)))
     try:
         return re.compile(rf"(?:{literal}|{glob})(?=[/.]|\Z)", re.DOTALL)
     except re.error:
         return re.compile(rf"{literal}(?=[/.]|\Z)")
+
+
+def _for_sieve(path: str) -> str:
+    """Each boundary is a slash, and so is the end."""
+    return path.replace(".", "/") + "/"
+
+
+def _sieve_of(entries: Iterable[str]) -> Sieve:
+    """It is exact for an entry without a wildcard."""
+    sieve = Sieve()
+    for entry in entries:
+        *pieces, last = _WILDCARD.split(bare := entry.strip("/"))
+        pieces = [piece.replace(".", "/") for piece in pieces]
+        sieve.add(entry, [*pieces, _for_sieve(last) if bare else ""])
+    return sieve
 
 
 Parts = tuple[tuple[str, ...], str]  # what each star of a pattern stands for, and the rest
@@ -168,7 +182,6 @@ def _is_star(token: str) -> bool:
     return token[0] in "*?" or (len(token) > 2 and token not in _ESCAPED)
 
 
-@functools.lru_cache(maxsize=256)
 def _capturing(entry: str) -> re.Pattern[str]:
     tokens = _GLOB_TOKEN.findall(entry.strip("/"))
     glob = "".join(
@@ -177,13 +190,18 @@ def _capturing(entry: str) -> re.Pattern[str]:
     return re.compile(rf"{glob}(?=[/.]|\Z)" if glob else "", re.DOTALL)
 
 
-def parts_of(pattern: str, path: str) -> Parts | None:
-    """None unless the path is, or lies under, what the pattern names."""
-    found = _capturing(pattern).match(path)
-    if found is None:
-        return None
-    stars = tuple(each.replace(".", "/") for each in found.groups())
-    return stars, canonical(path[found.end() :]).lstrip("/")
+def parts_of(patterns: Iterable[str], known: Iterable[str]) -> dict[str, list[tuple[Parts, str]]]:
+    """For each pattern, the known paths that are, or lie under, what it names, with their parts."""
+    compiled = {pattern: _capturing(pattern) for pattern in patterns}
+    matches: dict[str, list[tuple[Parts, str]]] = {pattern: [] for pattern in compiled}
+    sieve = _sieve_of(compiled)
+    for path in known:
+        for pattern in sieve.candidates(_for_sieve(path)):
+            if found := compiled[pattern].match(path):
+                stars = tuple(each.replace(".", "/") for each in found.groups())
+                rest = canonical(path[found.end() :]).lstrip("/")
+                matches[pattern].append(((stars, rest), path))
+    return matches
 
 
 def from_parts(pattern: str, parts: Parts) -> str:
@@ -203,23 +221,27 @@ class Patterns:
         entries = [entries] if isinstance(entries, str) else list(entries)
         if not all(isinstance(entry, str) for entry in entries):
             raise TypeError(f"`{argument}` takes a path or a list of paths, not {entries!r}")
-        self._patterns = {entry: _compile(entry) for entry in entries}
         self._unused = {entry: entry for entry in entries}
+        self.entries = frozenset(entries)
+        self._globs = {entry: _compile(entry) for entry in self.entries if _WILDCARD.search(entry)}
+        self._sieve = _sieve_of(self.entries)
 
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self.entries)
 
     def matches(self, path: str) -> bool:
-        hits = [entry for entry, pattern in self._patterns.items() if pattern.match(path)]
-        for entry in hits:
-            self._unused.pop(entry, None)
-        return bool(hits)
+        is_matched = False
+        for entry in self._sieve.candidates(_for_sieve(path)):
+            if entry not in self._globs or self._globs[entry].match(path):
+                self._unused.pop(entry, None)
+                is_matched = True
+        return is_matched
 
     def matched(self, known: Iterable[str]) -> set[str]:
         """The entries that have matched so far, or that match one of these paths."""
         for path in known if self._unused else ():
             self.matches(path)
-        return self._patterns.keys() - self._unused.keys()
+        return {entry for entry in self.entries if entry not in self._unused}
 
     def check_all_matched(self, known: Iterable[str], excused: Iterable[str] = ()) -> None:
         for entry in excused:

@@ -102,6 +102,34 @@ def test_restore_is_linear(file, build):
     assert_linear(lines_run, prepare)
 
 
+@pytest.mark.parametrize(
+    ("call", "argument", "pattern"),
+    [
+        ("load", "select", "layer{}/weight"),
+        ("load", "select", "layer{}.w*"),
+        ("restore", "select", "layer{}/weight"),
+        ("restore", "exclude", "layer{}/weight"),
+        ("restore", "edits", "layer{}/weight"),
+        ("restore", "rename", "layer{}"),
+        ("save", "exclude", "layer{}/weight"),
+        ("convert", "exclude", "layer{}/weight"),
+    ],
+)
+def test_a_path_for_each_layer_is_linear(file, call, argument, pattern):
+    def prepare(size):
+        tree = {f"layer{n}": {"weight": torch.ones(1), "step": n} for n in range(size)}
+        portackpt.save(tree, file)
+        given = [pattern.format(n) for n in range(size)]
+        if argument == "edits":
+            given = portackpt.Resize(given)
+        elif argument == "rename":
+            given = dict(zip(given, reversed(given), strict=True))
+        ends = {"load": [file], "convert": [file, file.with_name("converted.h5")]}
+        return lambda: getattr(portackpt, call)(*ends.get(call, [tree, file]), **{argument: given})
+
+    assert_linear(lines_run, prepare)
+
+
 class Average:
     def __init__(self):
         self.mean = torch.zeros(4)

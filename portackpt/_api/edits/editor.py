@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, cast
 
 from ..._errors import Error, MismatchError
@@ -86,16 +86,15 @@ class Editor:
         earlier = (each for p in sources for each in self.made.get(paths.canonical(p), ()))
         self.made[paths.canonical(path)] = (*{id(each): each for each in earlier}.values(), edit)
 
-    def _matches(self, edit: Edit, pattern: str, known: Iterable[str]) -> dict[Any, str]:
-        """The paths, by what the pattern's stars and the rest stand for."""
-        known = list(known)
-        found = {parts: path for path in known if (parts := paths.parts_of(pattern, path))}
-        if not found:
+    def _matches(self, edit: Edit, known: Collection[str]) -> list[dict[Any, str]]:
+        """For each of the edit's sources, the paths by what its stars and the rest stand for."""
+        found = paths.parts_of(sources := edit._patterns()[0], known)
+        for pattern in (each for each in sources if not found[each]):
             where = "tensor of both the file and the target" if edit._needs_target else "tensor"
             where += " with two dimensions" * (edit._least_dims == 2)
             problem = f"no {where} matches {pattern!r} in {edit!r}"
             self._unmatched.append((problem, paths.near(pattern, known)))
-        return found
+        return [dict(found[each]) for each in sources]
 
     def _in_place(self, edit: Edit, tensors: dict[str, Node]) -> tuple[list[Change], Node]:
         """A tied tensor is changed under all its paths."""
@@ -105,9 +104,7 @@ class Editor:
             ties[node] += [path] if len(node.tensor_shape) >= edit._least_dims else []
         forms = {n: [f for p in ties[n] if target and (f := target.form(p))] for n in ties}
         known = [path for node in ties for path in ties[node] if forms[node] or not target]
-        named = (
-            p for each in edit._patterns()[0] for p in self._matches(edit, each, known).values()
-        )
+        named = (path for each in self._matches(edit, known) for path in each.values())
         changes = []
         for node in dict.fromkeys(tensors[path] for path in named):
             if not target or any(shape != node.tensor_shape for _, shape in forms[node]):
@@ -118,7 +115,7 @@ class Editor:
 
     def _moving(self, edit: Edit, tensors: dict[str, Node]) -> tuple[list[Change], Node]:
         sources, targets = edit._patterns()
-        matches = [self._matches(edit, pattern, tensors) for pattern in sources]
+        matches = self._matches(edit, tensors)
         tree, changes = Tree(self._file.root), dict[tuple[Node, ...], Change]()
         planned: defaultdict[Any, list[Any]] = defaultdict(list)  # by what the stars stand for
         for parts in dict.fromkeys(key for each in matches for key in each) if all(matches) else ():

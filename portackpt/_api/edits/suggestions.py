@@ -157,7 +157,7 @@ def _starred(edits: list[Edit], top: Entry) -> list[Edit]:
         is_exact = len(each) > 1 and len({*sources, *(targets or ())}) == len(
             sources + (targets or [])
         )
-        is_exact = is_exact and sum(bool(paths.parts_of(sources[0], p)) for p in known) == len(each)
+        is_exact = is_exact and len(paths.parts_of(sources[:1], known)[sources[0]]) == len(each)
         found += [general] if is_exact else each
     return found
 
