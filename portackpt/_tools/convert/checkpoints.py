@@ -33,8 +33,11 @@ def write(
                     writer.write([(batch.ctypes.data, batch.size)], each)
 
 
-def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:
-    """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests."""
+def _batches(file: File, nodes: list[Node | memoryview]) -> Iterator[Bytes]:
+    """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests.
+
+    A value that the conversion has made, such as an optimizer's names, is in memory already.
+    """
     pieces: list[tuple[int | None, int, int, int]] = []
     used = 0
 
@@ -45,6 +48,12 @@ def _batches(file: File, nodes: list[Node]) -> Iterator[Bytes]:
         return room
 
     for node in nodes:
+        if isinstance(node, memoryview):
+            if pieces:
+                yield read()
+                pieces, used = [], 0
+            yield np.frombuffer(node, np.uint8)
+            continue
         most = streaming.piece_size(file, node)
         for start in range(0, node.nbytes, most):
             size = min(most, node.nbytes - start)

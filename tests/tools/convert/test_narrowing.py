@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 from support.fusing import CHANGES, Attention, outputs_of, run_of, train
 from support.trees import assert_same
+from torch import nn
 
 import portackpt
 from portackpt import MismatchError, Resize, UnsupportedError
@@ -157,3 +158,20 @@ def test_a_hub_folder_is_rounded_and_loses_its_head(tmp_path, file):
     portackpt.convert(file, f"{tmp_path}/body/", config=config, **options)
     found = transformers.AutoModel.from_pretrained(tmp_path / "body")
     assert_same(found.state_dict(), model.model.state_dict())
+
+
+def test_an_optimizer_with_many_names_loses_a_parameter(file, tmp_path):
+    """The names that are kept are too large to be inline, and are in no file yet."""
+    model = nn.ParameterDict({f"{'weight' * 20}{n}": torch.ones(2000) for n in range(60)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    sum(each.sum() * n for n, each in enumerate(model.values())).backward()
+    optimizer.step()
+    portackpt.save({"model": model, "optimizer": optimizer}, file)
+    first, *others = model
+    portackpt.convert(file, out := tmp_path / "out.h5", exclude=f"model/{first}")
+    smaller = nn.ParameterDict({name: torch.zeros(2000) for name in others})
+    resumed = torch.optim.SGD(smaller.parameters(), 0.1, momentum=0.9)
+    portackpt.restore({"model": smaller, "optimizer": resumed}, out)
+    for name in others:
+        assert_same(smaller[name], model[name])
+        assert_same(resumed.state[smaller[name]], optimizer.state[model[name]])
