@@ -11,7 +11,7 @@ from .._engine.kind import Atom, Kind, Parts, Unstorable
 from .._engine.leaf import Leaf
 from .._engine.placement import DeviceSpec, FollowsDevices, Placement
 from .._engine.registry import kind_of
-from .._engine.walk import arrays_in
+from .._engine.walk import arrays_by_leaf, arrays_in
 from .._errors import UnsupportedError, naming
 from .._file import atoms, paths
 from .._file.collector import collector_paused
@@ -27,25 +27,26 @@ def clone(obj: T, device: DeviceSpec = None) -> T:
     shared with the original.
     """
     with collector_paused():
-        placement = Placement(device)
-        where = Destinations(obj, placement)
-        placement.check_all_matched(where.paths)
-        cloner = _Cloner()
-        arrays = where.arrays.values()
+        placement, cloner = Placement(device), _Cloner()
+        if device is None:
+            found, stateful = arrays_by_leaf(obj).items(), []
+            wanted = {leaf: [(a, leaf.device(a)) for a in arrays] for leaf, arrays in found}
+        else:
+            where = Destinations(obj, placement)
+            placement.check_all_matched(where.paths)
+            wanted, stateful = {leaf: [] for leaf in where.leaves()}, where.stateful
+            for each in where.arrays.values():
+                wanted[each.leaf].append((each.array, each.device))
         try:
-            cloner.copy_arrays(
-                {
-                    leaf: [(a.array, a.device) for a in arrays if a.leaf is leaf]
-                    for leaf in where.leaves()
-                }
-            )
+            cloner.copy_arrays(wanted)
         except UnsupportedError:
-            for each in arrays:  # a batch does not know the paths, so find the one at fault
+            # A batch does not know the paths, so find the array that is at fault.
+            for each in Destinations(obj, placement).arrays.values():
                 with naming(paths.shown(each.path)):
                     each.leaf.duplicate([(each.array, each.device)])
             raise
         cloned: T = cloner.copy(obj)
-        for path, original, kind, _ in where.stateful if device is not None else ():
+        for path, original, kind, _ in stateful:
             if isinstance(kind, FollowsDevices):
                 kind.adapt_to_devices(cloner.copy(original), path, placement)
         return cloned
@@ -75,6 +76,9 @@ class _Cloner:
             return obj
         if id(obj) in self._memo:
             return self._memo[id(obj)]
+        if type(obj) is tuple:  # as its kind would, but trees have these by the thousand
+            made = tuple([self.copy(item) for item in obj])
+            return self._memo[id(obj)] if id(obj) in self._memo else self._remember(obj, made)
         kind = kind_of(obj)
         if isinstance(kind, Atom):
             return obj

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -153,6 +154,15 @@ class Kind:
     def put(self, obj: Any, key: Any, value: Any) -> None:
         """Replace the child under this key, in an object that is `mutable`."""
         obj[key] = value
+
+    def getter(self, obj: Any) -> Callable[[Any], Any]:
+        """`get` for many keys, while `obj` does not change. Override it if `get` has to split."""
+        return functools.partial(self.get, obj)
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        """`put` for many keys. Override it if `put` has to split."""
+        for key, value in changes.items():
+            self.put(obj, key, value)
 
     def replaced(self, obj: Any, changes: dict[Any, Any]) -> Any:
         """A shallow copy with other children."""

@@ -35,6 +35,22 @@ class Slot:
         return self.kind.get(self.parent.get() if self.parent else self.holder, self.key)
 
 
+class Lookup:
+    """The values of many slots, while the target does not change. It opens each holder once."""
+
+    def __init__(self) -> None:
+        self._getters: dict[tuple[int, Kind], tuple[Any, Callable[[Any], Any]]] = {}
+
+    def holder(self, slot: Slot) -> Any:
+        return self.value(slot.parent) if slot.parent else slot.holder
+
+    def value(self, slot: Slot) -> Any:
+        holder = self.holder(slot)
+        if (key := (id(holder), slot.kind)) not in self._getters:
+            self._getters[key] = holder, slot.kind.getter(holder)  # which keeps the id in use
+        return self._getters[key][1](slot.key)
+
+
 def put_all(changes: Iterable[tuple[Slot, Any]]) -> None:
     """A container that may not be changed is replaced by a changed copy."""
     pending: defaultdict[int, list[tuple[Slot, Any]]] = defaultdict(list)
@@ -46,16 +62,17 @@ def put_all(changes: Iterable[tuple[Slot, Any]]) -> None:
     for change in changes:
         add(*change)
     while pending:
-        by_parent: defaultdict[tuple[Slot, Kind], dict[Any, Any]] = defaultdict(dict)
+        lookup = Lookup()
+        by_holder: dict[tuple[Slot | int, Kind], tuple[Slot, dict[Any, Any]]] = {}
         for slot, value in pending.pop(max(pending)):
-            if slot.get() is value:
-                continue
-            if slot.parent is None:
-                slot.kind.put(slot.holder, slot.key, value)
-            else:
-                by_parent[slot.parent, slot.kind][slot.key] = value
-        for (parent, kind), items in by_parent.items():
-            add(parent, kind.replaced(parent.get(), items))
+            _, items = by_holder.setdefault((slot.parent or id(slot.holder), slot.kind), (slot, {}))
+            if slot.key in items or lookup.value(slot) is not value:
+                items[slot.key] = value
+        for slot, items in by_holder.values():
+            if items and slot.parent:
+                add(slot.parent, slot.kind.replaced(lookup.holder(slot), items))
+            elif items:
+                slot.kind.update(slot.holder, items)
 
 
 class _Contents(Kind):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._file import atoms, paths
-from .capabilities import Refers, Unwraps
+from .capabilities import HasSideAttributes, Refers, Unwraps
 from .kind import Atom, Kind, link_names
 from .leaf import Leaf, Trainable, is_trained
 from .registry import kind_of
@@ -76,6 +76,31 @@ def distinct_arrays_in(root: Any) -> Iterator[tuple[str, Any]]:
     return ((v.path, v.obj) for v in walk(root, "", is_new) if isinstance(v.kind, Trainable))
 
 
+def arrays_by_leaf(root: Any) -> dict[Leaf, list[Any]]:
+    """Each array once, also from side attributes. It is quick because it makes no paths."""
+    found: defaultdict[Leaf, list[Any]] = defaultdict(list)
+    seen, stack = dict[int, Any](), [root]
+    while stack:
+        obj = stack.pop()
+        if type(obj) in atoms.ENCODERS or id(obj) in seen:
+            continue
+        if type(obj) in (tuple, list, dict):
+            seen[id(obj)] = obj
+            stack += reversed(obj.values() if type(obj) is dict else obj)
+            continue
+        kind = kind_of(obj)
+        if isinstance(kind, Unwraps) and id(obj := kind.unwrap(obj)) in seen:
+            continue
+        seen[id(obj)] = obj
+        if isinstance(kind, Leaf):
+            found[kind].append(obj)
+        if isinstance(kind, HasSideAttributes):
+            stack += kind.side_attributes(obj).values()
+        if not kind.opaque:
+            stack += reversed([child for _, child in kind.children(obj)])
+    return found
+
+
 def holds_state(obj: Any) -> bool:
     """Whether something in it is restored by its path, so that it cannot be replaced whole."""
     return any(visit.kind.stateful or visit.kind.is_matched for visit in walk(obj))
@@ -107,9 +132,8 @@ def _substituted(obj: Any, done: dict[int, Any], kept: list[Any]) -> Any:
     kept.append((obj, children))
     new = {key: _substituted(child, done, kept) for key, child in children}
     changed = {key: new[key] for key, child in children if new[key] is not child}
-    if kind.mutable:
-        for key, child in changed.items():
-            kind.put(obj, key, child)
+    if changed and kind.mutable:
+        kind.update(obj, changed)
     elif changed:
         done[id(obj)] = kind.replaced(obj, changed)
     return done[id(obj)]

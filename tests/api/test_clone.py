@@ -183,3 +183,13 @@ def clone_under_fsdp():
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU there")
 def test_an_fsdp2_model_is_refused_and_its_state_dict_is_copied():
     on_ranks(2, clone_under_fsdp)
+
+
+def test_tuples_keep_their_sharing_their_cycles_and_the_overlap_of_their_tensors():
+    memory, inner = torch.arange(4.0), []
+    inner.append(looped := (inner, np.ones(2), memory[:3]))
+    first, second, (tail,) = portackpt.clone([looped, looped, (memory[2:],)])
+    assert first is second is first[0][0] is not looped
+    assert not np.shares_memory(first[1], looped[1])
+    tail[0] = 9
+    assert (first[2].tolist(), memory.tolist()) == ([0, 1, 9], [0, 1, 2, 3])

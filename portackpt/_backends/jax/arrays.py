@@ -19,6 +19,7 @@ from ..._engine.placement import Want
 from ..._engine.plan import NO_WANTS, Converter, Wants
 from ..._engine.planner import Matches, Planner
 from ..._engine.site import Site
+from ..._engine.slot import Lookup
 from ..._errors import DeviceError
 from ..._file import dtypes
 from ..._file.file import File
@@ -91,12 +92,12 @@ def _check_storable(array: Any) -> None:
         )
 
 
-def _is_optimizer_state(site: Site) -> bool:
+def _is_optimizer_state(planner: Planner, site: Site) -> bool:
     """It starts in its parameter's dtype, and may get a wider one from the first gradient."""
     slot = site.slot or site.last_resort
     while slot and slot.parent:
         slot = slot.parent
-        if type(slot.get()).__module__.startswith("optax."):
+        if type(planner.shared(Lookup).value(slot)).__module__.startswith("optax."):
             return True
     return False
 
@@ -200,7 +201,7 @@ class Arrays(Leaf, Matches):
     def _replace(self, planner: Planner, site: Site, node: Node, wants: Wants) -> None:
         """The new array is like the old one. It is committed to its devices only if that was."""
         array, dtype = site.obj, self.spec(site.obj).dtype
-        if node.is_dense and "float" in node.dtype and _is_optimizer_state(site):
+        if node.is_dense and "float" in node.dtype and _is_optimizer_state(planner, site):
             dtype = node.dtype
         where = array.sharding if getattr(array, "committed", True) else None
         attrs = {"weak_type": 1} if node.type in ("int", "float", "complex") else node.attrs

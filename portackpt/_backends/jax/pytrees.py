@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from jax import tree_util
@@ -85,13 +86,18 @@ def _compare_static(planner: Planner, saved: Entry, site: Site) -> None:
             planner.report(Lost(path, "one set of static fields", "another", remedy))
 
 
-def _attribute_for(obj: Any, key: Any, child: Any) -> str | None:
-    """A key may name a property, such as the `value` of a Flax variable."""
-    own = objects.own_attributes(obj)
-    if key in own:
-        return key if own[key] is child else None
-    found = [name for name, value in own.items() if value is child]
-    return found[0] if len(found) == 1 else None
+def _attribute_names(obj: Any) -> dict[Any, Any]:
+    """The attribute that holds each child, or None, by the child's key.
+
+    A key may name a property, such as the `value` of a Flax variable.
+    """
+    own, only = objects.own_attributes(obj), dict[int, str | None]()
+    for name, value in own.items():
+        only[id(value)] = None if id(value) in only else name
+    return {
+        key: (key if own[key] is child else None) if key in own else only.get(id(child))
+        for key, child in _flatten(obj)[0].items()
+    }
 
 
 def _holds_jax_arrays(obj: Any) -> bool:
@@ -120,9 +126,10 @@ def _arrays_in(obj: Any) -> set[int]:
 
 def _warn_of_other_arrays(obj: Any, children: dict[Any, Any], path: str) -> None:
     taken = set(map(id, children.values()))
+    in_children = functools.cache(lambda: _arrays_in(children))
     for name, value in objects.own_attributes(obj).items():
         found = set() if id(value) in taken else _arrays_in(value)
-        if found and found - _arrays_in(children):
+        if found and found - in_children():
             warn(
                 f"{paths.join(paths.logical(path), name)} holds arrays but is no child of its "
                 "pytree, so it will not be restored; make it a child"
@@ -150,9 +157,7 @@ class Pytree(Encodes, Matches, HasAttributes, ReadsOtherTypes):
         is_frozen = dataclasses.is_dataclass(obj) and cls.__dataclass_params__.frozen
         if is_frozen or cls.__hash__ not in (None, object.__hash__):
             return self
-        is_open = isinstance(obj, MutableMapping) or all(
-            _attribute_for(obj, *each) for each in _flatten(obj)[0].items()
-        )
+        is_open = isinstance(obj, MutableMapping) or all(_attribute_names(obj).values())
         return _MUTABLE if is_open else self
 
     def split(self, obj: Any) -> Parts:
@@ -160,7 +165,10 @@ class Pytree(Encodes, Matches, HasAttributes, ReadsOtherTypes):
         return Parts(children, {"context": static})
 
     def get(self, obj: Any, key: Any) -> Any:
-        return _flatten(obj)[0][key]
+        return self.getter(obj)(key)
+
+    def getter(self, obj: Any) -> Callable[[Any], Any]:
+        return _flatten(obj)[0].__getitem__
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         made = _unflatten(cls, parts.extras["context"], tuple(parts.items.values()))
@@ -222,11 +230,15 @@ class _Mutable(Pytree):
     mutable = True
 
     def put(self, obj: Any, key: Any, value: Any) -> None:
-        if isinstance(obj, MutableMapping):
-            obj[key] = value
-        else:
-            name: Any = _attribute_for(obj, key, self.get(obj, key))
-            objects.set_attribute(obj, name, value)
+        self.update(obj, {key: value})
+
+    def update(self, obj: Any, changes: dict[Any, Any]) -> None:
+        names = None if isinstance(obj, MutableMapping) else _attribute_names(obj)
+        for key, value in changes.items():
+            if names is None:
+                obj[key] = value
+            else:
+                objects.set_attribute(obj, names[key], value)
 
 
 PYTREE, _MUTABLE = Pytree(), _Mutable()

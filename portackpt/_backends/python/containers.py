@@ -248,6 +248,9 @@ class Sequence(Container, Encodes, Decodes):
             extras["fields"] = fields
         return Parts(dict(enumerate(self.ordered(obj))), extras)
 
+    def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
+        return list(enumerate(self.ordered(obj)))
+
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         values = list(parts.items.values())
         saved, current = parts.extras.get("fields"), _field_names(cls)

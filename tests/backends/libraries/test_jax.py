@@ -393,3 +393,36 @@ def test_a_jax_without_its_private_registry_still_saves(file, jax, jnp):
         portackpt.save({"params": tree}, file)
     with h5py.File(file) as stored:
         assert stored["params/w"][:].tolist() == [0, 1, 2]
+
+
+@with_jax
+def test_a_pytree_is_flattened_as_often_whatever_its_size(file, jax, jnp):
+    flattened = []
+
+    class Closed:
+        def __init__(self, children):
+            self.children = list(children)
+
+    class Open:
+        def __init__(self, children):
+            vars(self).update((f"child{n}", child) for n, child in enumerate(children))
+
+    def flatten(obj):
+        flattened.append(type(obj))
+        return obj.children if isinstance(obj, Closed) else list(vars(obj).values()), None
+
+    def flattenings(cls, size):
+        def tree(value):
+            return {"tree": cls((array, (array + 1,))[n % 2] for n, array in enumerate(value))}
+
+        portackpt.save(saved := tree(jnp.arange(float(size))), file)
+        target = tree(jnp.zeros(size))
+        flattened.clear()
+        portackpt.restore(target, file)
+        count = len(flattened)
+        assert jax.tree.leaves(target) == jax.tree.leaves(saved)
+        return count
+
+    for cls in (Closed, Open):
+        jax.tree_util.register_pytree_node(cls, flatten, lambda _, each, cls=cls: cls(each))
+        assert flattenings(cls, 40) == flattenings(cls, 4)
