@@ -7,8 +7,10 @@ import errno
 import functools
 import random
 import re
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from fsspec.asyn import sync
 
@@ -17,7 +19,9 @@ from .remote import replaced, version_of
 _PAUSES = (0.25, 0.5, 1, 2, 4)  # the longest, in seconds, before each further try
 _LONGEST_ASKED_PAUSE = 30
 _PASSING = (408, 429, 500, 502, 503, 504)
+_EXPIRED = (400, 401, 403, 404, 410)  # what one store or another says to an old signature
 _PARTIAL, _PAST_THE_END = 206, 416
+_AS_STORED = {"Accept-Encoding": "identity"}
 _SPAN = re.compile(r"bytes[ =]*([0-9]{1,20})-([0-9]{1,20})/([0-9]+|\*)", re.IGNORECASE)
 
 
@@ -76,7 +80,7 @@ class WebFile:
         self._whole = None if first.status == _PARTIAL else first.data
 
     def _ask(self, span: str) -> _Answer:
-        return self._get({"Range": f"bytes={span}", "Accept-Encoding": "identity"})
+        return self._get({"Range": f"bytes={span}", **_AS_STORED})
 
     def fetch(self, start: int, end: int) -> bytes:
         if self._whole is not None:  # the server ignores ranges
@@ -130,22 +134,79 @@ async def _retrying(get: Any, headers: dict[str, str]) -> Any:
     return await get(headers)
 
 
-def on_hub(system: Any, path: str) -> WebFile:
-    """With Hugging Face's own client and retries. Downloads do not count as calls of its API."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+class _Link(NamedTuple):
+    """Where the Hub's resolver sends a request for a file."""
 
-    url, credentials = system.url(path), build_hf_headers(token=system.token)
+    url: str
+    headers: dict[str, str]
+    version: str | None  # the Hub's name for the content, whichever of its stores has that
 
-    def get(headers: dict[str, str]) -> _Answer:
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        response = http_backoff("GET", url, headers=credentials | headers, timeout=timeout)
+
+class _HubRanges:
+    """Through Hugging Face's own client. It seldom asks the resolver, which has a rate limit."""
+
+    def __init__(self, url: str, token: Any) -> None:
+        from huggingface_hub.utils import build_hf_headers
+
+        self._url, self._credentials = url, build_hf_headers(token=token)
+        self._link, self._renewing = self._resolve(), threading.Lock()
+        self._versions: dict[str | None, str | None] = {}  # by a store's ETag
+
+    def _resolve(self) -> _Link:
+        """Names no range, so that the signed URL is good for each. A store may refuse the HEAD."""
+        from huggingface_hub.utils import hf_raise_for_status
+
+        response = _hub_request("HEAD", self._url, self._credentials | _AS_STORED)
+        if not response.history:
+            hf_raise_for_status(response)
+        chain = [*response.history, response]
+        hub, store = (urlsplit(str(each.url))[:2] for each in (chain[0], response))
+        headers = {
+            name: value
+            for name, value in self._credentials.items()
+            if store == hub or name.lower() == "user-agent"
+        }
+        linked = next(filter(None, (each.headers.get("X-Linked-Etag") for each in chain)), None)
+        return _Link(str(response.url), headers, linked)
+
+    def _renewed(self, expired: _Link) -> _Link:
+        with self._renewing:  # the threads that find it expired share one request
+            if self._link is expired:
+                self._link = self._resolve()
+            return self._link
+
+    def get(self, headers: dict[str, str]) -> _Answer:
+        from huggingface_hub.utils import hf_raise_for_status
+
+        link = self._link
+        response = _hub_request("GET", link.url, link.headers | headers)
+        if response.status_code in _EXPIRED:
+            link = self._renewed(link)
+            response = _hub_request("GET", link.url, link.headers | headers)
         if response.status_code != _PAST_THE_END:
             hf_raise_for_status(response)
-        # The Hub names a large file's content as it redirects to one of several stores.
-        linked = [*response.history, response][0].headers.get("X-Linked-Etag")
         told = {"Content-Range": response.headers.get("Content-Range", "")}
-        told["ETag"] = linked or response.headers.get("ETag")
+        told["ETag"] = self._version_of(link, response.headers.get("ETag"))
         return _Answer(response.status_code, told, response.content)
 
-    return WebFile(get, lambda: system.size(path))
+    def _version_of(self, link: _Link, tag: str | None) -> str | None:
+        """A mirror may put other bytes at a URL, so the resolver has to vouch for each new ETag."""
+        if link.version is None:
+            return tag
+        if tag and tag in self._versions:
+            return self._versions[tag]
+        version = self._versions[tag] = self._resolve().version if self._versions else link.version
+        return version
+
+
+def _hub_request(method: Any, url: str, headers: dict[str, str]) -> Any:
+    """The client follows redirects, and drops the token where one leaves the host."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import http_backoff
+
+    return http_backoff(method, url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+
+def on_hub(system: Any, path: str) -> WebFile:
+    """Downloads do not count as calls of the Hub's API."""
+    return WebFile(_HubRanges(system.url(path), system.token).get, lambda: system.size(path))
