@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import copy
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import workloads
 from measuring import evict, interleave, row, warm
@@ -151,7 +153,57 @@ def plain_data(path, rounds):
         row(f"{name}: size / torch's", f"{a:.1f} / {b:.1f} MB = {a / b:.2f}")
 
 
+def growth(what, prepare, size, rounds):
+    """Linear work gives 10, and quadratic work 100."""
+    works = {n: prepare(n) for n in (10 * size, size)}
+    works[size]()  # imports
+    large, small = interleave(works, rounds).values()
+    ratio = large.median / small.median
+    row(f"{what}: {10 * size:,} / {size:,}", f"{large} / {small} ms = {ratio:.1f}")
+
+
+def many_paths(path, rounds):
+    def calls(size):
+        tree = {f"layer{n}": {"w": torch.ones(2), "b": torch.ones(2)} for n in range(size)}
+        file, named = path.with_name(f"layers{size}.h5"), [f"{layer}/w" for layer in tree]
+        portackpt.save(tree, file)
+        select = partial(portackpt.load, file, select=named)
+        return select, partial(portackpt.restore, tree, file, exclude=named)
+
+    growth("`load`, paths in `select`", lambda size: calls(size)[0], 400, rounds)
+    growth("`restore`, paths in `exclude`", lambda size: calls(size)[1], 400, rounds)
+
+
+def pytree(path, rounds):
+    import jax
+
+    class Layers:
+        def __init__(self, arrays):
+            self.arrays = list(arrays)
+
+    jax.tree_util.register_pytree_node(
+        Layers, lambda layers: (layers.arrays, None), lambda _, arrays: Layers(arrays)
+    )
+
+    def prepare(size):
+        tree = {"layers": Layers(jax.device_put(np.ones(2, np.float32)) for _ in range(size))}
+        portackpt.save(tree, file := path.with_name(f"pytree{size}.h5"))
+        return partial(portackpt.restore, tree, file)
+
+    growth("`restore`, children of a JAX pytree", prepare, 100, rounds)
+
+
+def cloning(path, rounds):
+    """A replay buffer of observations, actions and rewards."""
+    steps = [(np.ones(4), np.ones(2), float(n), np.ones(4)) for n in range(5000)]
+    works = {call: partial(call, steps) for call in (portackpt.clone, copy.deepcopy)}
+    a, b = interleave(works, rounds).values()
+    ratio = a.median / b.median
+    row("5,000 tuples of small arrays: `clone` / `deepcopy`", f"{a} / {b} ms = {ratio:.2f}")
+
+
 JOBS = {job.__name__: job for job in (resume, staged, traffic, first_load, keeping, plain_data)}
+JOBS |= {job.__name__: job for job in (many_paths, cloning, pytree)}
 
 
 def main():
