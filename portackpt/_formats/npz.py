@@ -8,7 +8,6 @@ from typing import Any
 
 from numpy.lib import format as npy
 
-from .._core import DTYPES
 from .._file import dtypes, strides
 from .blobs import Blob, Part, cut_short, heads
 from .described import Contents, Tensor, View
@@ -17,12 +16,14 @@ from .pickles.unpickler import sizes
 
 EXTENSION = ".npy"
 SHORT_FLOATS = ("bfloat", "float8")
-OWN_DTYPES = [
-    name for name in DTYPES if not name.startswith(SHORT_FLOATS) and dtypes.to_numpy(name)
-]
 
 _LARGEST_HEADER = 10_240  # NumPy reads none that is larger
 _HEADERS_AT_ONCE = 1000
+
+
+def can_hold(dtype: str) -> bool:
+    """Ask only of a dtype at hand: for one that NumPy lacks, this imports the slow ml_dtypes."""
+    return not dtype.startswith(SHORT_FLOATS) and dtypes.to_numpy(dtype) is not None
 
 
 def read(part: Part, resolver: Resolver) -> Contents:
@@ -61,7 +62,7 @@ def _array(blob: Blob, head: io.BytesIO, resolver: Resolver) -> Any:
         raise cut_short(f"the size of {blob.name or 'the array'} does not fit its shape")
     if dtype.hasobject:
         return found
-    if dtype.name not in OWN_DTYPES:
+    if not can_hold(dtype.name):
         resolver.allow(start)
         return npy.read_array(io.BytesIO(blob.contents()), allow_pickle=False)
     steps = strides.c_strides(shape[::-1])[::-1] if is_fortran and 0 not in shape else None

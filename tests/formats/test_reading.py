@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from support.processes import run_python
 from support.trees import assert_same, bits
 from torch import nn
 
@@ -272,3 +273,13 @@ def test_the_headers_of_an_npz_are_fetched_together(monkeypatch):
     with portackpt.open("in.npz") as opened:
         assert len(calls) == 2
         assert opened.info("arr_1000").shape == (1001,)
+
+
+def test_usual_dtypes_are_converted_without_the_slow_import_of_ml_dtypes(tmp_path):
+    torch.save({"w": torch.arange(3.0)}, tmp_path / "a.pt")
+    code = (
+        "import sys, portackpt; names = sys.argv[1:]; [*map(portackpt.convert, names, names[1:])]; "
+        "print(portackpt.open(names[-1]).numpy('w').tolist(), 'ml_dtypes' in sys.modules)"
+    )
+    names = [tmp_path / name for name in ("a.pt", "b.safetensors", "c.npz", "d.h5")]
+    assert run_python("-c", code, *names).stdout == "[0.0, 1.0, 2.0] False\n"

@@ -15,7 +15,7 @@ from ..._file.file import File
 from ..._file.node import Node
 from ..._file.notes import Notes
 from ..._file.streaming import PieceReader
-from ..._formats.npz import EXTENSION, OWN_DTYPES, SHORT_FLOATS
+from ..._formats.npz import EXTENSION, SHORT_FLOATS, can_hold
 from ..._storage import archives
 from . import flat
 
@@ -44,8 +44,10 @@ def _write_numbers(reader: PieceReader, key: str, node: Node, out: IO[bytes], no
     if short is not None:
         notes.add(f"{node.dtype} became float32 with the same values", key)
         dtype, shape = "float32", node.shape
+    elif can_hold(node.dtype):
+        dtype, shape = node.dtype, node.shape
     else:
-        dtype, shape = flat.same_bits(key, node, OWN_DTYPES, notes)
+        dtype, shape = flat.same_bits(key, node, (), notes)
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(out, header)
     for piece in reader.pieces(node):
