@@ -69,7 +69,12 @@ def _convert(original: str, copy: str) -> dict[str, Any]:
     deltas = (node for node in nodes_under(root) if node.type == "delta")
     owners = {part.id: node.id for node in deltas for part in (node.children or {}).values()}
     edited = [owners.get(each, each) for each in edited]
-    return {"edited": edited, "dropped": tree.dropped, "was_sealed": tree.is_ours}
+    return {
+        "edited": edited,
+        "dropped": tree.dropped,
+        "was_sealed": tree.is_ours,
+        "in_place": [(node.id, *place) for node, place in tree.in_place.items()],
+    }
 
 
 def _edited(streamed: list[Node], tree: ForeignTree, copy: str) -> list[int | None]:

@@ -47,6 +47,16 @@ def dtype_of(datatype: Any, annotation: object) -> tuple[str, Any] | None:
     return str(annotation) if is_annotated else dtype.name, h5t.py_create(np.dtype(dtype.str))
 
 
+def offset_of(dataset: Any, read_as: Any, nbytes: int, file_size: int) -> int | None:
+    """Where in the file its bytes lie, if they are there in one run and need no conversion."""
+    offset = dataset.get_offset()  # only a contiguous dataset has one
+    if not nbytes or offset is None or offset + nbytes > file_size:
+        return None
+    return (
+        offset if dataset.get_storage_size() == nbytes and dataset.get_type() == read_as else None
+    )
+
+
 def streamed(file: Any, dataset: Any, read_as: Any, path: str) -> Streamed:
     """For a dataset that has yet to be read. It is not kept open, since that takes much memory."""
     reference = h5r.create(dataset, b".", h5r.OBJECT)

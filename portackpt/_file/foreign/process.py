@@ -36,6 +36,8 @@ class Found(NamedTuple):
     edited: list[int]  # the ids, in the copy, of the datasets that fail their old checksums
     dropped: list[str]  # what the copy lacks
     was_sealed: bool
+    # The id, shape and offset of each dataset that is empty in the copy, and is read where it lies.
+    in_place: list[tuple[int, list[int], int]]
 
 
 def convert(original: str, copy: str) -> Found:

@@ -1,18 +1,21 @@
-"""Reads an unsealed file through a sealed copy of it."""
+"""Reads an unsealed file through a sealed copy of its tree, and of what only libhdf5 can read."""
 
 from __future__ import annotations
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ... import _core
 from ..._storage import copies, streams
 from .. import native
 from ..node import LAYOUT, Node
 from ..notes import Notes
 from ..reader import Reader, ReadOptions, Request, WrappingReader
 from . import process
+from .in_place import InPlace
 
 
 class _Unsealed(WrappingReader):
@@ -64,5 +67,16 @@ def read_unsealed(
             with open(original, "wb") as file:
                 file.writelines(piece for _, piece in copies.pieces_of(source))
         copy = os.path.join(folder, "sealed.h5")
+        version, ranges = _version_of(original), _core.Ranges(os.fsencode(original))
         found = process.convert(original, copy)
-        return _Unsealed(native.read_file(f, os.fsencode(copy), base), found, accept_edits)
+        reader = native.read_file(f, os.fsencode(copy), base)
+        if found.in_place:
+            if _version_of(original) != version:  # the offsets may be another file's
+                raise OSError(errno.ESTALE, "the file changed while it was opened; read it again")
+            reader = InPlace(reader, ranges, found.in_place)
+        return _Unsealed(reader, found, accept_edits)
+
+
+def _version_of(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -13,7 +13,7 @@ from ..._errors import FormatError, LimitError, UnsupportedError
 from .. import atoms, names, paths
 from ..node import WRITTEN_BY_CORE, Node
 from . import edits, links, refusals, values
-from .datasets import dtype_of, streamed
+from .datasets import dtype_of, offset_of, streamed
 
 CHECKSUMS = ".checksums"
 _ORDER = ".order"
@@ -24,7 +24,7 @@ class ForeignTree:
     """Only in a file of ours do attributes, escapes and reserved names mean anything."""
 
     def __init__(self, file: Any, size: int) -> None:
-        self._file, self._size_limit = file, refusals.SizeLimit(size)
+        self._file, self._size, self._size_limit = file, size, refusals.SizeLimit(size)
         self._nodes: dict[Any, Node | None] = {}  # by address; None while a group is being read
         self._is_closed = False  # whether the file is known to have no external link
         self.is_ours = False
@@ -33,6 +33,8 @@ class ForeignTree:
         self.first_blocks: dict[Node, int] = {}
         self.added: set[Node] = set()  # numeric datasets that an edit made
         self.dropped: list[str] = []  # what no node can hold
+        # Empty stand-ins for the datasets that need no copy, with their true shapes and offsets.
+        self.in_place: dict[Node, tuple[tuple[int, ...], int]] = {}
 
     def run(self) -> Node:
         with refusals.reading(""):
@@ -143,6 +145,10 @@ class ForeignTree:
         if isinstance(true_shape, tuple) and math.prod(true_shape) == math.prod(shape):
             shape = tuple(map(abs, true_shape))
         nbytes = math.prod(shape) * read_as.get_size()
+        # In a file of ours, the copy's checksums show which datasets were edited.
+        if not self.is_ours and (offset := offset_of(dataset, read_as, nbytes, self._size)):
+            self.in_place[node := Node(attrs, None, dtype, (0, *shape[1:]), 0, b"")] = shape, offset
+            return node
         node = Node(attrs, None, dtype, shape, nbytes, streamed(self._file, dataset, read_as, path))
         if isinstance(first_block, int):
             self.first_blocks[node] = first_block

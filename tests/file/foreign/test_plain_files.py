@@ -39,6 +39,25 @@ def test_numbers_become_tensors_however_they_are_stored(file):
     assert_loads_as_in_h5py(file)
 
 
+@pytest.mark.parametrize(("user_block", "mmap"), [(0, True), (1024, False)])
+def test_datasets_are_found_where_they_lie(file, user_block, mmap):
+    with h5py.File(file, "w", userblock_size=user_block) as out:
+        out["aligned"] = np.arange(3000.0).reshape(3, -1)
+        out["odd"] = np.arange(3001).astype("u1")
+        out["unaligned"] = np.arange(3000.0)
+        out["swapped"] = np.arange(3000, dtype=">i4")
+        out.create_dataset("unwritten", (50,), "f4", fillvalue=3)
+        assert (out["aligned"].id.get_offset() % 8, out["unaligned"].id.get_offset() % 8) == (0, 1)
+    before, counts = file.read_bytes(), []
+    loaded = portackpt.load(file, foreign=True, mmap=mmap, progress=lambda *n: counts.append(n))
+    with h5py.File(file) as theirs:
+        assert_same(loaded, as_h5py_reads(theirs["/"]))
+    assert counts[-1] == (sum(each.nbytes for each in loaded.values()),) * 2
+    assert loaded["unaligned"].data_ptr() % 8 == 0
+    loaded["aligned"].zero_()
+    assert file.read_bytes() == before
+
+
 def test_datasets_larger_than_a_piece_arrive_whole(file):
     values = np.arange(2 * 4_300_000, dtype=">i4").reshape(2, -1)
     with h5py.File(file, "w") as out:

@@ -126,11 +126,22 @@ def test_a_child_that_runs_out_of_memory_is_an_error_with_a_remedy(file, monkeyp
         portackpt.load(file, foreign=True)
 
 
-def test_no_room_for_the_copy_stays_an_os_error(plain, monkeypatch):
+def test_only_what_needs_libhdf5_is_copied_and_no_room_for_it_is_an_os_error(plain, monkeypatch):
     run_first(monkeypatch, "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (9999, 9999))")
+    assert torch.equal(portackpt.load(plain, foreign=True)["w"], torch.arange(100_000))
+    with h5py.File(plain, "a") as out:
+        out.create_dataset("chunked", data=out["w"], chunks=True)
     with pytest.raises(OSError, match="portackpt-") as caught:
         portackpt.load(plain, foreign=True)
     assert caught.value.errno == errno.EFBIG
+
+
+def test_a_file_that_is_replaced_before_the_child_reads_it_is_an_error(plain, monkeypatch):
+    with h5py.File(other := plain.with_name("other.h5"), "w") as out:
+        out.update({"a": np.ones(5), "w": np.arange(9)})
+    run_first(monkeypatch, f"import os; os.replace({str(other)!r}, {str(plain)!r})")
+    with pytest.raises(OSError, match="changed while it was opened"):
+        portackpt.load(plain, foreign=True)
 
 
 def test_a_missing_h5py_is_named(plain, monkeypatch):
