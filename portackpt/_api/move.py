@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from .._engine.destinations import Destinations, Moves
 from .._engine.placement import DeviceSpec, Placement
+from .._file.collector import collector_paused
 
 T = TypeVar("T")
 
@@ -19,20 +20,31 @@ def move(obj: T, device: DeviceSpec) -> T:
     objects, so optimizers stay bound. Stored autograd history is dropped. Use the result if the
     root is a tensor, or a tuple that holds one.
     """
-    moved: T = prepare_move(obj, Placement(device))()
+    with collector_paused():
+        where, leaf = _checked(obj, Placement(device))
+        moved: T = leaf.move(where) if leaf else obj
     return moved
 
 
 def prepare_move(
+    tree: Any, placement: Placement, decided: Mapping[int, str] | None, known: Iterable[str]
+) -> Callable[[], Any]:
+    """Raises if the move cannot be made. The tree may change before the result makes it."""
+    leaf = _checked(tree, placement, decided, known)[1]
+    return lambda: leaf.move(Destinations(tree, placement, decided)) if leaf else tree
+
+
+def _checked(
     tree: Any,
     placement: Placement,
     decided: Mapping[int, str] | None = None,
     known: Iterable[str] = (),
-) -> Callable[[], Any]:
-    """Raises if the move cannot be made. `device` may also name the `known` paths."""
+) -> tuple[Destinations, Moves | None]:
+    """`device` may also name the `known` paths."""
     where = Destinations(tree, placement, decided)
     # Only torch's arrays have devices, so there is at most one such family.
     leaf = next((leaf for leaf in where.leaves() if isinstance(leaf, Moves)), None)
-    run = leaf.prepare_move(tree, placement, decided) if leaf else lambda: tree
+    if leaf:
+        leaf.check_move(where)
     placement.check_all_matched(itertools.chain(where.paths, known))
-    return run
+    return where, leaf

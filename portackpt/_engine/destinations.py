@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._errors import DeviceError
-from .._file import paths
+from .._file import atoms, paths
 from .capabilities import HasOptimizerState, side_attributes
-from .leaf import META, Leaf
+from .leaf import META, Leaf, Trainable
 from .placement import COUNTERS, Placement
 from .walk import Visit, arrays_in, walk
 
 
 class Moves(Leaf):
-    """A family whose arrays `move` puts on other devices. `decided` is as in `Destinations`."""
+    """A family whose arrays `move` puts on other devices."""
 
-    def prepare_move(
-        self, tree: Any, placement: Placement, decided: Mapping[int, str] | None
-    ) -> Callable[[], Any]:
-        """Raises if the move cannot be made. The result makes it, and returns the tree."""
+    def check_move(self, where: Destinations) -> None:
+        """Raises if the move cannot be made."""
+        raise NotImplementedError
+
+    def move(self, where: Destinations) -> Any:
+        """Makes the move, and returns the tree."""
         raise NotImplementedError
 
 
@@ -38,6 +40,12 @@ class Destinations:
     def __init__(
         self, tree: Any, placement: Placement, decided: Mapping[int, str] | None = None
     ) -> None:
+        self.placement, self.decided = placement, decided
+        self.survey(tree)
+
+    def survey(self, tree: Any) -> None:
+        """Call it again once arrays have been replaced, which lets go of the old ones."""
+        self.tree, placement, decided = tree, self.placement, self.decided
         found = list(walk(tree))
         self.paths = [visit.path for visit in found]
         self.stateful = [visit for visit in found if visit.kind.stateful]
@@ -70,10 +78,17 @@ class Destinations:
 
     def _place_state(self, placement: Placement, parameter: Destination | None, state: Any) -> None:
         move = (parameter.origin, parameter.device) if parameter else None
-        for name, array in arrays_in(state):
-            own = self.arrays[id(array)]
+        is_flat = type(state) is dict and all(
+            type(name) is str and (id(each) in self.arrays or type(each) in atoms.ENCODERS)
+            for name, each in state.items()
+        )
+        named = state.items() if is_flat else arrays_in(state)  # a walk for each is slow
+        for name, array in named:
+            own = self.arrays.get(id(array))
+            if own is None or not isinstance(own.leaf, Trainable):
+                continue
             device = placement.for_state(own.origin, move, is_counter=name in COUNTERS)
-            if device and own.origin != META:
+            if device and device != own.device and own.origin != META:
                 self.arrays[id(array)] = own._replace(device=device)
 
     def leaves(self) -> list[Leaf]:

@@ -62,9 +62,10 @@ class Placement:
         self._prefixes = Prefixes(
             "device", {path: self._require(each, "device") for path, each in by_path.items()}
         )
-        self._has_prefixes = bool(by_path)
+        self._has_prefixes = any(path.strip("/") for path in by_path)
         # Whether arrays from one device all go to the same one.
-        self.is_uniform = not (callable(map_location) or any(path.strip("/") for path in by_path))
+        self.is_uniform = not (callable(map_location) or self._has_prefixes)
+        self._for_all = (self._prefixes.find("") or (None,))[0]
         self._map: Any = map_location
         if isinstance(map_location, Mapping):
             self._map = {str(saved): new for saved, new in map_location.items()}
@@ -95,7 +96,7 @@ class Placement:
     def by_path(self, paths: Iterable[str]) -> str | None:
         """The device that `device` asks for, given every path of one array."""
         if not self._has_prefixes:
-            return None
+            return next((self._for_all for _ in paths), None)
         asked = {found[0]: path for path in paths if (found := self._prefixes.find(path))}
         if len(asked) > 1:
             (one, here), (other, there), *_ = asked.items()

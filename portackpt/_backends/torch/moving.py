@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._engine.destinations import Destination, Destinations
-from ..._engine.placement import FollowsDevices, Placement
+from ..._engine.placement import FollowsDevices
 from ..._engine.walk import substitute
 from ..._errors import DeviceError
 from ..._file import paths
@@ -18,90 +17,81 @@ from ..._printable import listed
 from . import copies, identity, torch_private
 
 
-def prepare_move(
-    tree: Any, placement: Placement, decided: Mapping[int, str] | None
-) -> Callable[[], Any]:
-    mover = _Mover(tree, placement, decided)
-    where = mover.destinations()
+def check(where: Destinations) -> None:
     # What the tree's own history holds will be free once that is dropped.
     held = torch_private.held_by(each.array for each in _tensors(where))
-    _refuse_held(where, [each for each in mover.kept(where) if id(each.array) not in held])
-    return mover.run
+    _refuse_held(where, [each for each in _kept(where) if id(each.array) not in held])
 
 
-class _Mover:
-    """With `decided` (see Destinations), every tensor keeps its identity, not only parameters."""
+def move(where: Destinations) -> Any:
+    if _drop_history(where):
+        where.survey(where.tree)
+    kept = {id(each.array): each for each in _kept(where)}
+    _refuse_held(where, list(kept.values()))
+    moving = [each for each in _tensors(where) if each.device != each.origin]
+    # Everything is copied before anything changes, in case a device runs out of memory.
+    copied = copies.duplicate([(each.array, each.device) for each in moving])
+    rnns = _rnns(where) if moving else []
+    for rnn in rnns:
+        torch_private.release_weights(rnn)
+    pairs = [(each.array, new) for each, new in zip(moving, copied, strict=True)]
+    _substitute(where, {id(old): new for old, new in pairs if id(old) not in kept})
+    for tensor, new in pairs:
+        identity.set_state(new, identity.state_of(tensor))
+        if id(tensor) in kept:
+            _become(tensor, new)
+    for rnn in rnns:
+        torch_private.adopt_weights(rnn)
+    for path, obj, kind, _ in where.stateful:
+        if isinstance(kind, FollowsDevices):
+            kind.adapt_to_devices(obj, path, where.placement)
+    return where.tree
 
-    def __init__(self, tree: Any, placement: Placement, decided: Mapping[int, str] | None) -> None:
-        self._tree, self._placement, self._decided = tree, placement, decided
 
-    def destinations(self) -> Destinations:
-        return Destinations(self._tree, self._placement, self._decided)
+def _drop_history(where: Destinations) -> bool:
+    """Returns whether any tensor has changed."""
+    tensors = [each.array for each in _tensors(where)]
+    members = {id(tensor) for tensor in tensors}
+    replacements, has_history = {}, any(tensor.grad_fn is not None for tensor in tensors)
+    for tensor in tensors:
+        if (base := torch_private.base_of(tensor)) is None:
+            if tensor.grad_fn is not None:
+                tensor.detach_()
+        elif tensor.grad_fn is not None or (
+            where.decided is None and not tensor.requires_grad and id(base) in members
+        ):
+            replacements[id(tensor)] = tensor.detach()  # a view cannot let go of its base
+    _substitute(where, replacements)
+    return has_history or bool(replacements)
 
-    def run(self) -> Any:
-        self._drop_history()
-        where = self.destinations()
-        kept = {id(each.array): each for each in self.kept(where)}
-        _refuse_held(where, list(kept.values()))
-        moving = [each for each in _tensors(where) if each.device != each.origin]
-        # Everything is copied before anything changes, in case a device runs out of memory.
-        copied = copies.duplicate([(each.array, each.device) for each in moving])
-        rnns = _rnns(where) if moving else []
-        for rnn in rnns:
-            torch_private.release_weights(rnn)
-        pairs = [(each.array, new) for each, new in zip(moving, copied, strict=True)]
-        self._substitute(where, {id(old): new for old, new in pairs if id(old) not in kept})
-        for tensor, new in pairs:
-            identity.set_state(new, identity.state_of(tensor))
-            if id(tensor) in kept:
-                _become(tensor, new)
-        for rnn in rnns:
-            torch_private.adopt_weights(rnn)
-        for path, obj, kind, _ in where.stateful:
-            if isinstance(kind, FollowsDevices):
-                kind.adapt_to_devices(obj, path, self._placement)
-        return self._tree
 
-    def _drop_history(self) -> None:
-        where = self.destinations()
-        tensors = [each.array for each in _tensors(where)]
-        members = {id(tensor) for tensor in tensors}
-        replacements = {}
-        for tensor in tensors:
-            if (base := torch_private.base_of(tensor)) is None:
-                if tensor.grad_fn is not None:
-                    tensor.detach_()
-            elif tensor.grad_fn is not None or (
-                self._decided is None and not tensor.requires_grad and id(base) in members
-            ):
-                replacements[id(tensor)] = tensor.detach()  # a view cannot let go of its base
-        self._substitute(where, replacements)
-
-    def _substitute(self, where: Destinations, replacements: dict[int, torch.Tensor]) -> None:
+def _substitute(where: Destinations, replacements: dict[int, torch.Tensor]) -> None:
+    if replacements:
         tables = [table for _, table in where.side_attributes]
-        self._tree = substitute([self._tree, tables], replacements)[0]
+        where.tree = substitute([where.tree, tables], replacements)[0]
 
-    def kept(self, where: Destinations) -> list[Destination]:
-        """The tensors that move and must stay the same objects."""
-        bound = {
-            id(parameter)
-            for visit in where.stateful
-            if visit.kind.name == "optimizer"
-            for group in getattr(visit.obj, "param_groups", ())
-            for parameter in group["params"]
-        }
-        return [
-            each
-            for each in _tensors(where)
-            if each.device != each.origin
-            and each.array.grad_fn is None
-            and (
-                self._decided is not None
-                or id(each.array) in bound
-                or each.array.requires_grad
-                or isinstance(each.array, nn.Parameter)
-            )
-        ]
+
+def _kept(where: Destinations) -> list[Destination]:
+    """The tensors that move and must stay the same objects. With `decided`, that is all of them."""
+    bound = {
+        id(parameter)
+        for visit in where.stateful
+        if visit.kind.name == "optimizer"
+        for group in getattr(visit.obj, "param_groups", ())
+        for parameter in group["params"]
+    }
+    return [
+        each
+        for each in _tensors(where)
+        if each.device != each.origin
+        and each.array.grad_fn is None
+        and (
+            where.decided is not None
+            or id(each.array) in bound
+            or each.array.requires_grad
+            or isinstance(each.array, nn.Parameter)
+        )
+    ]
 
 
 def _refuse_held(where: Destinations, kept: list[Destination]) -> None:
