@@ -67,6 +67,7 @@ bench: build $(VENV)/.peers
 	  --folder build --json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/chart.py build/bench.png build/bench.json build/bench-huge-pages.json
 	$(BIN)/python benchmarks/jobs.py --folder build
+	$(BIN)/python benchmarks/wide.py --folder build
 	$(BIN)/python benchmarks/properties.py --folder build
 	$(BIN)/python benchmarks/orbax_peer.py --folder build
 	$(BIN)/python benchmarks/collective.py --folder build
