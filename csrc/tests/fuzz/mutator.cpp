@@ -1,185 +1,14 @@
-// Changes a checkpoint and repairs its sizes, addresses and checksums, so that the reader gets to
-// the change. It parses by itself: a fault of the reader should show in a run, which keeps the
-// file.
-#include <algorithm>
-#include <map>
+// Changes a checkpoint and repairs it, so that the reader gets to the change.
 #include <random>
-#include <vector>
 
-#include "checkpoint/blocks.hpp"
-#include "checkpoint/envelope.hpp"
-#include "codec/chunk.hpp"
-#include "hdf5/bytes.hpp"
+#include "tests/fuzz/parts.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
 
 namespace portackpt::tests {
 namespace {
 
-using checkpoint::kHeadSize;
-using checkpoint::kSealSize;
 using Random = std::minstd_rand;
-
-// Each starts with its type and its flags.
-using Messages = std::vector<std::string>;
-constexpr char kDataspace = 0x01;
-constexpr char kLink = 0x06;
-constexpr char kLayout = 0x08;
-constexpr char kAttribute = 0x0C;
-constexpr char kChunked = 2;  // a class of layouts
-
-struct Header {
-  std::uint64_t address;
-  Messages messages;
-};
-
-struct Parts {
-  std::string values;  // everything before the headers
-  checkpoint::Envelope envelope;
-  std::vector<Header> headers;
-};
-
-// The nth u64 from the end of a message, which is where addresses, sizes and integers are.
-std::uint64_t last(std::string_view message, std::size_t nth = 1) {
-  if (message.size() < 8 * nth) return 0;
-  return hdf5::Cursor(message.substr(message.size() - 8 * nth)).get<std::uint64_t>();
-}
-
-Parts take_apart(std::string_view file) {
-  hdf5::require(file.size() >= kHeadSize + kSealSize, "too short");
-  Parts parts;
-  parts.envelope.metadata = last(file, 4);
-  hdf5::Cursor cursor(file.substr(0, file.size() - kSealSize));
-  parts.values = cursor.take(std::max(kHeadSize, last(file, 3)));
-  while (!cursor.done()) {
-    Header header{file.size() - kSealSize - cursor.rest().size(), {}};
-    cursor.take(6);
-    for (hdf5::Cursor messages(cursor.take(cursor.get<std::uint32_t>())); !messages.done();) {
-      std::string& message = header.messages.emplace_back(messages.take(1));
-      message += messages.take(messages.get<std::uint16_t>() + 1);
-    }
-    cursor.take(4);
-    hdf5::require(!header.messages.empty(), "an empty header");
-    parts.headers.push_back(std::move(header));
-  }
-  hdf5::require(!parts.headers.empty(), "no headers");
-  return parts;
-}
-
-std::string_view message_of(const Header& header, char type, std::string_view words = "") {
-  for (const std::string& message : header.messages) {
-    if (message[0] == type && message.find(words) != std::string::npos) return message;
-  }
-  return {};
-}
-
-struct Range {
-  std::uint64_t start;
-  std::uint64_t size;
-
-  // As much of it as there is.
-  std::string_view of(std::string_view bytes) const {
-    return bytes.substr(std::min<std::uint64_t>(start, bytes.size()), size);
-  }
-};
-
-struct Dataset {
-  std::uint64_t first_block;
-  Range plain;                // of a compressed one, only the size counts
-  std::vector<Range> chunks;  // with their tables of lanes
-};
-
-// From the first leaf of the index on, which the first child of each node leads to.
-std::vector<Range> chunks_under(std::uint64_t node, std::size_t rank, std::uint64_t item_size,
-                                std::string_view file) {
-  std::vector<Range> chunks;
-  for (int visits = 0; node < file.size() && visits < 16; ++visits) {
-    hdf5::Cursor cursor(file.substr(node));
-    const bool is_leaf = cursor.take(6)[5] == 0;
-    const auto children = cursor.get<std::uint16_t>();
-    node = last(cursor.take(16));
-    for (int child = 0; child < (is_leaf ? std::min<int>(children, 64) : 1); ++child) {
-      const auto size = cursor.get<std::uint32_t>();
-      const std::uint64_t address = last(cursor.take(8 * rank + 20));
-      if (is_leaf) chunks.push_back({address, size + codec::lane_table_size(item_size)});
-      if (!is_leaf) node = address;
-    }
-  }
-  return chunks;
-}
-
-// Those that have checksums, and can still be made out.
-std::vector<Dataset> datasets_of(const Parts& parts) {
-  std::vector<Dataset> datasets;
-  for (const Header& header : parts.headers) try {
-      const std::string_view layout = message_of(header, kLayout);
-      const std::string_view first_block = message_of(header, kAttribute, "first_block");
-      if (first_block.empty()) continue;
-      Dataset dataset{last(first_block), {last(layout, 2), last(layout)}, {}};
-      if (hdf5::Cursor cursor(layout); cursor.take(4)[3] == kChunked) {
-        const std::size_t rank = std::max<std::size_t>(cursor.get<std::uint8_t>(), 1) - 1;
-        const std::uint64_t item_size = last(layout) >> 32;
-        dataset.plain = {parts.values.size(), item_size};
-        for (std::size_t axis = 1; axis <= rank; ++axis) {
-          dataset.plain.size *= last(message_of(header, kDataspace), axis);
-        }
-        dataset.chunks = chunks_under(cursor.get<std::uint64_t>(), rank, item_size, parts.values);
-      }
-      datasets.push_back(std::move(dataset));
-    } catch (const hdf5::Malformed&) {
-    }
-  return datasets;
-}
-
-// The blocks of a compressed dataset keep their checksums, since they would have to be decoded. The
-// reader compares those only after it has decoded, and only if it verifies.
-void repair_checksums(Parts& parts) {
-  for (const Header& header : parts.headers) {
-    const std::uint64_t block_size = last(message_of(header, kAttribute, "block_size"));
-    if (!checkpoint::is_block_size(block_size)) continue;
-    const Range table{last(message_of(header, kLayout), 2), last(message_of(header, kLayout))};
-    const auto repair = [&](std::uint64_t entry, std::string_view bytes) {
-      if (entry >= table.of(parts.values).size() / 4) return;
-      hdf5::put_at<std::uint32_t>(parts.values, table.start + 4 * entry, io::crc32c(bytes));
-    };
-    for (const auto& [first_block, plain, chunks] : datasets_of(parts)) {
-      const std::string_view data = plain.of(parts.values);
-      for (std::uint64_t at = 0; at < data.size(); at += block_size) {
-        repair(first_block + at / block_size, data.substr(at, block_size));
-      }
-      std::uint64_t entry = first_block + checkpoint::block_count(plain.size, block_size);
-      for (const Range& chunk : chunks) repair(entry++, chunk.of(parts.values));
-    }
-  }
-}
-
-std::string sealed(std::string file, checkpoint::Envelope envelope) {
-  envelope.end = file.size();
-  file.replace(0, kHeadSize, checkpoint::write_head(envelope));
-  envelope.metadata_crc =
-      io::crc32c(std::string_view(file).substr(std::min(envelope.metadata, envelope.end)));
-  return file + checkpoint::write_seal(envelope);
-}
-
-void put_headers(Parts& parts, std::string& file) {
-  std::map<std::uint64_t, std::uint64_t> moved;
-  parts.envelope.headers = file.size();
-  parts.envelope.node_count = parts.headers.size();
-  for (auto& [address, messages] : parts.headers) {
-    const std::size_t start = parts.envelope.root = moved[address] = file.size();
-    file.append("OHDR\2\2\0\0\0\0", 10);
-    for (std::string& message : messages) {
-      if (message[0] == kLink && moved.count(last(message)) != 0) {
-        hdf5::put_at<std::uint64_t>(message, message.size() - 8, moved[last(message)]);
-      }
-      file += message[0];
-      hdf5::put<std::uint16_t>(file, message.size() - 2);
-      file.append(message, 1);
-    }
-    hdf5::put_at<std::uint32_t>(file, start + 6, file.size() - start - 10);
-    file.append(4, '\0');  // the reader does not compare lookup3
-  }
-}
 
 void mutate(std::string& bytes, std::size_t min_size, std::size_t max_size) {
   const std::size_t size = bytes.size();
@@ -223,27 +52,44 @@ void mutate_chunk(std::string& chunk, Random& random) {
   }
 }
 
-// False if the dataset that it picks has no chunks.
-bool mutate_some_chunk(Parts& parts, Random& random) {
-  const std::vector<Dataset> datasets = datasets_of(parts);
-  if (datasets.empty()) return false;
-  const std::vector<Range>& chunks = datasets[random() % datasets.size()].chunks;
-  if (chunks.empty()) return false;
-  const Range range = chunks[random() % chunks.size()];
-  std::string chunk(range.of(parts.values));
-  mutate_chunk(chunk, random);
-  if (!chunk.empty()) parts.values.replace(range.start, chunk.size(), chunk);
-  return true;
+template <typename Change>
+void mutate_range(Parts& parts, const Range& range, const Change& change) {
+  std::string bytes(range.of(parts.values));
+  if (bytes.empty()) return;
+  change(bytes);
+  parts.values.replace(range.start, bytes.size(), bytes);
 }
 
-// Its values, or the root of its index. A delta's are too small to be hit often by chance.
+// Its values, or the root of its index.
 void mutate_dataset(Parts& parts, const Header& header, Random& random) {
   const std::string_view layout = message_of(header, kLayout);
   Range range{last(layout, 2), last(layout)};
   if (layout.size() > 13 && layout[3] == kChunked) range = {last(layout.substr(0, 13)), 128};
-  std::string bytes(range.of(parts.values));
-  mutate_within(bytes, 0, 16, random);
-  if (!bytes.empty()) parts.values.replace(range.start, bytes.size(), bytes);
+  mutate_range(parts, range, [&](std::string& bytes) { mutate_within(bytes, 0, 16, random); });
+}
+
+// A chunk or the positions of a delta, which most other changes keep the reader from getting to.
+// False if the file has neither.
+bool mutate_encoded(Parts& parts, Random& random) {
+  std::vector<Range> chunks;
+  for (const Dataset& dataset : datasets_of(parts)) {
+    if (!dataset.chunks.empty()) chunks.push_back(dataset.chunks[random() % dataset.chunks.size()]);
+  }
+  std::vector<const Header*> positions;
+  for (const Header& delta : parts.headers) {
+    const std::string_view link = message_of(delta, kLink, ".positions");
+    for (const Header& header : parts.headers) {
+      if (header.address == last(link)) positions.push_back(&header);
+    }
+  }
+  if (chunks.empty() && positions.empty()) return false;
+  if (const std::size_t pick = random() % (chunks.size() + positions.size());
+      pick < chunks.size()) {
+    mutate_range(parts, chunks[pick], [&](std::string& chunk) { mutate_chunk(chunk, random); });
+  } else {
+    mutate_dataset(parts, *positions[pick - chunks.size()], random);
+  }
+  return true;
 }
 
 void mutate_parts(Parts& parts, Random& random) {
@@ -252,7 +98,7 @@ void mutate_parts(Parts& parts, Random& random) {
   Messages& messages = header->messages;
   const auto message = any(messages);
   const std::string borrowed = *any(any(parts.headers)->messages);
-  switch (random() % 12) {
+  switch (random() % 11) {
     case 0:
       return mutate(*message, 2, message->size() + 32);
     case 1:
@@ -275,7 +121,6 @@ void mutate_parts(Parts& parts, Random& random) {
     case 6:
       return mutate_within(parts.values, kHeadSize, 16, random);
     case 7:
-    case 8:
       return mutate_dataset(parts, *header, random);
     default:
       return mutate_within(*message, 2, 16, random);
@@ -284,7 +129,7 @@ void mutate_parts(Parts& parts, Random& random) {
 
 std::string mutated(const std::string& original, Random& random) {
   Parts parts = take_apart(original);
-  if (random() % 2 == 0 || !mutate_some_chunk(parts, random)) mutate_parts(parts, random);
+  if (random() % 4 == 0 || !mutate_encoded(parts, random)) mutate_parts(parts, random);
   if (random() % 8 != 0) repair_checksums(parts);
   std::string file = parts.values;
   put_headers(parts, file);
