@@ -141,6 +141,18 @@ class Average:
         self.mean = state["mean"]
 
 
+@pytest.mark.parametrize("shared", ["table", "owner"])
+def test_save_is_linear_if_each_layer_holds_the_same_large_object(file, shared):
+    def prepare(size):
+        model, owner = nn.Sequential(*(nn.ReLU() for _ in range(size))), Average()
+        owner.model, owner.table = model, {f"layer{n}": [n] for n in range(size)}
+        for layer in model:
+            layer.shared = owner if shared == "owner" else owner.table
+        return lambda: portackpt.save(model, file)
+
+    assert_linear(lines_run, prepare)
+
+
 def with_more(tree):
     tree["model"].norm = nn.BatchNorm1d(4)
     return {**tree, "average": Average(), "table": torch.zeros(3), "step": 0}

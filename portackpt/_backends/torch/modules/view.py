@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from ...._engine.encode import Encoder, Markers
 from ...._engine.kind import Kind
-from ...._engine.walk import walk
+from ...._engine.walk import Visit, walk
 from ...._errors import warn
 from ...._file import atoms, names, paths
 from ...._file.node import INFO, PLAIN, Node, descend
@@ -49,6 +50,9 @@ class _View:
             for module in root.modules()
             for tensor in structure.state_tensors(module).values()
         }
+        # By id, since each layer may hold the same table, or the same trainer.
+        self._surveys: dict[int, tuple[Any, bool, list[Visit]]] = {}
+        self._walks: dict[int, tuple[Iterator[Visit], set[int]]] = {}
 
     def warn_of_unloadable(self, path: str) -> None:
         others = {
@@ -105,21 +109,34 @@ class _View:
         group = descend(node, above, {"type": "module"})
         self._encoder.link(group, name, value, paths.join(path, "/".join([*above, name])))
 
+    def _survey(self, value: Any) -> tuple[bool, list[Visit]]:
+        """Whether it holds other tensors than the model's own, and its optimizers and the like."""
+        if id(value) not in self._surveys:
+            held = list(walk(value, enters=lambda each: isinstance(each, _CONTAINERS)))
+            tensors = {id(v.obj) for v in held if isinstance(v.obj, torch.Tensor)}
+            objects = [v for v in held if v.kind.stateful and v.kind.name != "module"]
+            self._surveys[id(value)] = value, not tensors <= self._members, objects
+        return self._surveys[id(value)][1:]
+
+    def _leads_to(self, owner: Any, module: nn.Module) -> bool:
+        """Each question goes on with the walk where the one before has stopped."""
+        visits, met = self._walks.setdefault(id(owner), (walk(owner), set()))
+        while id(module) not in met and (visit := next(visits, None)):
+            met.add(id(visit.obj))
+        return id(module) in met
+
     def _add_attributes(self, node: Node, module: nn.Module, path: str) -> None:
         """Those that hold other tensors than the model's own, or optimizers and the like."""
         with_tensors, stateful = {}, {}
         for key, value in structure.plain_attributes(module).items():
             if type(value) in atoms.ENCODERS:
                 continue
-            held = list(walk(value, enters=lambda each: isinstance(each, _CONTAINERS)))
-            if any(
-                isinstance(v.obj, torch.Tensor) and id(v.obj) not in self._members for v in held
-            ):
+            has_tensors, objects = self._survey(value)
+            if has_tensors:
                 with_tensors[key] = value
-            objects = [v for v in held if v.kind.stateful and v.kind.name != "module"]
             # What refers back to the module, such as a trainer, is its owner rather than its part.
             owners = (v.obj for v in objects if v.kind.name == "stateful")
-            if objects and not any(v.obj is module for owner in owners for v in walk(owner)):
+            if objects and not any(self._leads_to(owner, module) for owner in owners):
                 stateful[key] = value
         listed = []
         with self._encoder.allowing(Markers.ANY):
