@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -14,6 +15,7 @@ from .node import Node, datasets_under
 from .writer import Bytes
 
 PIECE_SIZE = 16 << 20
+_JOINED = 1 << 20  # for a writer that copies a piece, which should still be in the cache then
 
 
 def piece_size(file: File, node: Node) -> int:
@@ -30,6 +32,42 @@ def read_pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
         yield piece
 
 
+def batches(
+    file: File, nodes: Iterable[Node | memoryview], limit: float = math.inf
+) -> Iterator[Bytes]:
+    """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests.
+
+    A batch that is larger than `limit` is of one dataset. A memoryview is a value that a conversion
+    has made, such as an optimizer's names.
+    """
+    pieces: list[tuple[int | None, int, int, int]] = []
+    used = 0
+
+    def read() -> Bytes:
+        room = np.empty(used, np.uint8)
+        address = room.ctypes.data
+        file.read_into([(key, start, size, address + at) for key, start, size, at in pieces])
+        return room
+
+    for node in nodes:
+        if isinstance(node, memoryview):
+            if pieces:
+                yield read()
+                pieces, used = [], 0
+            yield np.frombuffer(node, np.uint8)
+            continue
+        most = piece_size(file, node)
+        for start in range(0, node.nbytes, most):
+            size = min(most, node.nbytes - start)
+            if pieces and used + size > min(most, limit):
+                yield read()
+                pieces, used = [], 0
+            pieces.append((node.id, start, size, used))
+            used += size
+    if pieces:
+        yield read()
+
+
 class PieceReader:
     """Hands out a checkpoint's verified bytes, and knows which datasets nobody has asked for."""
 
@@ -39,13 +77,11 @@ class PieceReader:
         file.require(self._unread)
         self.nbytes = sum(node.nbytes for node in self._unread)
 
-    def pieces(self, node: Node) -> Iterator[Bytes]:
-        self._unread.pop(node, None)
-        most = piece_size(self._file, node)
-        for start in range(0, node.nbytes, most):
-            piece = np.empty(min(most, node.nbytes - start), np.uint8)
-            self._file.read_into([(node.id, start, piece.size, piece.ctypes.data)])
-            yield piece
+    def pieces(self, nodes: Sequence[Node]) -> Iterator[Bytes]:
+        """Their bytes, joined."""
+        for node in nodes:
+            self._unread.pop(node, None)
+        return batches(self._file, nodes, _JOINED)
 
     def derive(self, array: Array) -> Node:
         """Like `File.derive`, for a dataset that is going to be read in place of its sources."""

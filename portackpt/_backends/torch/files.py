@@ -162,7 +162,7 @@ def _pieces(file: File, reader: PieceReader, storage: _SavedStorage) -> Iterator
     if memory.device.type == "meta":
         for node, tensor in tensors:
             if node.nbytes == memory.nbytes() and tensor.is_contiguous():
-                yield from (piece.data for piece in reader.pieces(node))
+                yield from (piece.data for piece in reader.pieces([node]))
                 return
         memory = torch.zeros(memory.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
         reading.fill(file, [(node, _moved(tensor, memory)) for node, tensor in tensors])

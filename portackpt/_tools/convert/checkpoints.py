@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 
 from ..._errors import EDITED_DATA, CorruptError
 from ..._file import pools, streaming
+from ..._file.collector import collector_paused
 from ..._file.file import File
 from ..._file.node import OF_THE_FILE, Node, datasets_under
 from ..._file.notes import Notes
-from ..._file.writer import Bytes, core_writer, passes
+from ..._file.writer import core_writer, passes
 from ..._printable import listed
 from ..._storage.progress import Progress, tracking
 
 
+@collector_paused()
 def write(
     file: File, top: Node, destination: str, progress: Progress, label: str, compress: bool
 ) -> None:
@@ -26,44 +25,11 @@ def write(
         awaited = [copy.data for copy in writer.add(_copy_of(top), True)]
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
             for each in passes(writer, advance):
-                batches = _batches(file, awaited)
+                batches = streaming.batches(file, awaited)
                 coming = pools.begin(pool, next, batches, None)
                 while (batch := coming()) is not None:
                     coming = pools.begin(pool, next, batches, None)
                     writer.write([(batch.ctypes.data, batch.size)], each)
-
-
-def _batches(file: File, nodes: list[Node | memoryview]) -> Iterator[Bytes]:
-    """Their bytes, joined. Small ones are read in one call, so that a URL gets few requests.
-
-    A value that the conversion has made, such as an optimizer's names, is in memory already.
-    """
-    pieces: list[tuple[int | None, int, int, int]] = []
-    used = 0
-
-    def read() -> Bytes:
-        room = np.empty(used, np.uint8)
-        address = room.ctypes.data
-        file.read_into([(key, start, size, address + at) for key, start, size, at in pieces])
-        return room
-
-    for node in nodes:
-        if isinstance(node, memoryview):
-            if pieces:
-                yield read()
-                pieces, used = [], 0
-            yield np.frombuffer(node, np.uint8)
-            continue
-        most = streaming.piece_size(file, node)
-        for start in range(0, node.nbytes, most):
-            size = min(most, node.nbytes - start)
-            if used + size > most:
-                yield read()
-                pieces, used = [], 0
-            pieces.append((node.id, start, size, used))
-            used += size
-    if pieces:
-        yield read()
 
 
 def _copy_of(top: Node) -> Node:

@@ -50,7 +50,7 @@ def _write_numbers(reader: PieceReader, key: str, node: Node, out: IO[bytes], no
         dtype, shape = flat.same_bits(key, node, (), notes)
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(out, header)
-    for piece in reader.pieces(node):
+    for piece in reader.pieces([node]):
         out.write((piece if short is None else piece.view(short).astype(dtype).view(np.uint8)).data)
 
 

@@ -131,7 +131,7 @@ def write_tensors(
     out.write(LENGTH.pack(len(text)) + text)
     with ThreadPoolExecutor(1) as pool:  # it writes one piece while the next is read
         written: Callable[[], int] = int
-        for piece in (each for key in order for each in reader.pieces(tensors[key].node)):
+        for piece in reader.pieces([tensors[key].node for key in order]):
             written()
             written = pools.begin(pool, out.write, piece.data)
         written()

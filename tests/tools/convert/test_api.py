@@ -13,6 +13,7 @@ from torch import nn
 import portackpt
 from portackpt import convert
 from portackpt._file import streaming
+from portackpt._file.file import File
 
 TARGETS = ["out.h5", "out.pt", "out.safetensors", "out.npz", "out.safetensors.index.json"]
 WRITERS = {
@@ -261,3 +262,19 @@ def test_a_sharded_directory_is_merged(monkeypatch, tmp_path):
     assert_same(torch.load("run.pt"), tree)
     with pytest.raises(portackpt.UnsupportedError, match="is a part of it"):
         convert("shards", next(pathlib.Path("shards").glob("*.h5")))
+
+
+def test_small_tensors_share_a_read_between_large_ones(monkeypatch):
+    sizes = [*[5] * 50, 0, 2**18 + 1, 2**17, 2**17, 7]
+    portackpt.save(tree := {f"w{n}": torch.randn(size) for n, size in enumerate(sizes)}, "run.h5")
+    reads, read_into = [], File.read_into
+
+    def counted(file, requests, **options):
+        reads.append(len(requests))
+        read_into(file, requests, **options)
+
+    monkeypatch.setattr(File, "read_into", counted)
+    convert("run.h5", "out.safetensors")
+    assert [count for count in reads if count] == [50, 1, 2, 1]
+    loaded = safetensors.torch.load_file("out.safetensors")
+    assert_same({name: loaded[name] for name in tree}, tree)
