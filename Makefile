@@ -136,7 +136,7 @@ test-asan test-tsan: test-%: %
 FUZZ_SECONDS ?= 1200
 FUZZ := build/asan/fuzz_reader -max_len=20480 -timeout=60 -print_final_stats=1 \
   -artifact_prefix=build/asan/
-SEEDS := $(addprefix spec/vectors/,valid invalid incremental sharded directories)
+SEEDS := $(addprefix spec/vectors/,valid invalid columns incremental sharded directories)
 
 # libFuzzer adds to the first folder that it is given.
 fuzz-short: asan

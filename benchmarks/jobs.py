@@ -1,8 +1,10 @@
 """Everyday jobs, most as a ratio to the plain verified load of the same bytes, on Linux."""
 
 import argparse
+import collections
 import compileall
 import copy
+import dataclasses
 import statistics
 import subprocess
 import sys
@@ -132,25 +134,41 @@ def keeping(path, rounds):
     )
 
 
+Transition = collections.namedtuple("Transition", "seen action reward following")
+
+
+@dataclasses.dataclass
+class Record:
+    step: int
+    loss: float
+    phase: str
+
+
 def plain_data(path, rounds):
-    """A log of 100,000 rows, against pickle in torch's zip. Neither side syncs."""
-    rows = [{"step": n, "loss": 1 / (n + 1), "done": n % 7 == 0} for n in range(100_000)]
-    columns = {key: [each[key] for each in rows] for key in rows[0]}
+    """Logs and a replay buffer of 100,000 rows, against pickle in torch's zip. Neither syncs."""
+    steps = range(100_000)
+    seen = [np.full(8, n, np.float32) for n in range(len(steps) + 1)]
+    logs = {
+        "dicts": [{"step": n, "loss": 1 / (n + 1), "done": n % 7 == 0} for n in steps],
+        "tuples": [(n, 1 / (n + 1), f"sample {n}") for n in steps],
+        "dataclasses": [Record(n, 1 / (n + 1), "train") for n in steps],
+        "named tuples of arrays": [Transition(seen[n], n % 4, 1.0, seen[n + 1]) for n in steps],
+    }
     ours, theirs = path.with_name("log.h5"), path.with_name("log.pt")
-    for name, log in (("100,000 dicts", rows), ("The same as three lists", columns)):
+    for name, log in logs.items():
         works = {
             "save": partial(portackpt.save, log, ours, fsync=False),
             "torch.save": partial(torch.save, log, theirs),
-            "load": partial(portackpt.load, ours),
+            "load": partial(portackpt.load, ours, trusted=[Transition, Record]),
             "torch.load": partial(torch.load, theirs, weights_only=False),
         }
         samples = interleave(works, rounds)
-        assert portackpt.load(ours) == log
+        assert repr(works["load"]()[::999]) == repr(log[::999])
         for job in ("save", "load"):
             a, b = samples[job], samples[f"torch.{job}"]
-            row(f"{name}: {job} / torch's", f"{a} / {b} ms = {a.median / b.median:.2f}")
+            row(f"100,000 {name}: {job} / torch's", f"{a} / {b} ms = {a.median / b.median:.2f}")
         a, b = (file.stat().st_size / 1e6 for file in (ours, theirs))
-        row(f"{name}: size / torch's", f"{a:.1f} / {b:.1f} MB = {a / b:.2f}")
+        row(f"100,000 {name}: size / torch's", f"{a:.1f} / {b:.1f} MB = {a / b:.2f}")
 
 
 def growth(what, prepare, size, rounds):

@@ -18,6 +18,7 @@ auto naming(const std::string& file, const Call& call) {
   try {
     return call();
   } catch (const Error& error) {
+    if (std::string_view(error.what()).rfind(file + ": ", 0) == 0) throw;
     throw Error(error.code(), file + ": " + error.what());
   }
 }
@@ -41,7 +42,14 @@ OpenFile::OpenFile(const std::string& name, const ReaderOptions& options)
     : name_(checked_file_name(name)),
       verifies_(options.verify),
       core_(naming(name, [&] { return open_whole(name, options.base); })),
-      children_(core_->tree()) {}
+      tree_(naming(name, [&] {
+        return std::make_unique<const UnfoldedTree>(
+            core_->tree(), [this](const resolve::Request& column) { read({column}); });
+      })) {}
+
+const checkpoint::Node& OpenFile::node(NodeId id) const {
+  return *naming(name_, [&] { return &(*tree_)[id]; });
+}
 
 NodeId OpenFile::descend(std::string_view& path) const {
   NodeId id = root();
@@ -49,7 +57,7 @@ NodeId OpenFile::descend(std::string_view& path) const {
   const auto step = [&](std::size_t size) {
     std::string name(path.substr(0, size));
     std::replace(name.begin(), name.end(), '/', '.');
-    const checkpoint::Child* next = children_.find(node(id), name);
+    const checkpoint::Child* next = naming(name_, [&] { return tree_->child(id, name); });
     if (next == nullptr || (size < path.size() && node(next->node).dataset)) return false;
     id = next->node;
     path.remove_prefix(std::min(size + 1, path.size()));
@@ -103,7 +111,7 @@ void OpenFile::refuse(std::string_view path, NodeId id, const std::string& wante
 std::string OpenFile::path_of(NodeId id) const {
   std::string path;
   for (NodeId parent = id + 1; parent <= root(); ++parent) {
-    for (const checkpoint::Child& each : node(parent).children) {
+    for (const checkpoint::Child& each : core_->tree()[parent].children) {
       if (each.node != id) continue;
       path = path.empty() ? each.name : join(each.name, path);
       id = parent;
@@ -130,12 +138,18 @@ void OpenFile::read(const std::vector<resolve::Request>& requests,
 void OpenFile::read(const std::vector<resolve::Request>& requests) const {
   checkpoint::ReadOptions options;
   options.verify = verifies_;
-  read(requests, options);
+  std::vector<resolve::Request> stored;
+  std::vector<resolve::Box> boxes(requests.size());
+  for (resolve::Request each : requests) {
+    if (tree_->redirect(each, boxes[stored.size()])) stored.push_back(each);
+  }
+  read(stored, options);
 }
 
 std::shared_ptr<const void> OpenFile::map(NodeId id) const {
-  const std::uint64_t size = core_->tree().dataset(id).size;
-  const std::optional<resolve::Stored> stored = naming(name_, [&] { return core_->stored(id); });
+  const std::uint64_t size = node(id).dataset.value().size;
+  const std::optional<resolve::Stored> stored =
+      tree_->is_cell(id) ? std::nullopt : naming(name_, [&] { return core_->stored(id); });
   // Chunks have to be put together, and inline bytes are not aligned.
   if (!stored || stored->member->reader->dataset(stored->node).is_inline) {
     const io::Memory copy = io::allocate_many({size}).front();
@@ -156,9 +170,11 @@ std::shared_ptr<const void> OpenFile::map(NodeId id) const {
 void OpenFile::verify() const {
   std::vector<resolve::Request> requests;
   for (NodeId id = 0; id <= root(); ++id) {
-    if (const auto& dataset = node(id).dataset) requests.push_back({id, 0, dataset->size, nullptr});
+    const auto& dataset = core_->tree()[id].dataset;
+    if (dataset) requests.push_back({id, 0, dataset->size, nullptr});
   }
   read(requests, {});
+  naming(name_, [&] { tree_->check_indexes(); });
 }
 
 }  // namespace portackpt::library

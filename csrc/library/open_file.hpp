@@ -5,21 +5,20 @@
 #include <mutex>
 #include <portackpt/reader.hpp>
 
-#include "checkpoint/children.hpp"
-#include "resolve/checkpoint.hpp"
+#include "library/unfolded.hpp"
 
 namespace portackpt::library {
-
-using checkpoint::NodeId;
 
 class OpenFile {
  public:
   OpenFile(const std::string& name, const ReaderOptions& options);
 
   const std::string& name() const { return name_; }
-  const checkpoint::Node& node(NodeId id) const { return core_->tree()[id]; }
+  const checkpoint::Node& node(NodeId id) const;
   NodeId root() const { return core_->tree().root_id(); }
   std::string_view type(NodeId id) const { return resolve::type_of(node(id)); }
+
+  std::uint64_t largest_size() const { return tree_->largest_size(); }
 
   std::optional<NodeId> find(std::string_view path) const;
   // Throws if there is nothing at `path`.
@@ -42,7 +41,7 @@ class OpenFile {
   std::string name_;
   bool verifies_;
   std::unique_ptr<const resolve::Checkpoint> core_;
-  checkpoint::ChildIndex children_;
+  std::unique_ptr<const UnfoldedTree> tree_;
   mutable std::mutex mapping_mutex_;
   mutable std::map<const resolve::Member*, io::Memory> mappings_;
 };

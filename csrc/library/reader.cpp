@@ -11,14 +11,20 @@ using library::NodeId;
 using library::OpenFile;
 
 void collect_tensors(const OpenFile& file, NodeId id, std::string_view path,
-                     std::vector<std::string>& paths) {
+                     std::vector<std::string>& paths, std::uint64_t& size) {
+  size += 64 + path.size();
+  if (size > file.largest_size()) {
+    throw Error(ErrorCode::limit,
+                file.name() +
+                    ": its columns stand for far more than the file holds; use another checkpoint");
+  }
   if (library::is_tensor(file.type(id))) {
     paths.emplace_back(path);
     return;
   }
   for (const checkpoint::Child& child : file.node(id).children) {
     if (!checkpoint::continues_paths(child.name)) continue;
-    collect_tensors(file, child.node, join(path, child.name), paths);
+    collect_tensors(file, child.node, join(path, child.name), paths, size);
   }
 }
 
@@ -81,7 +87,8 @@ std::vector<std::string> Reader::children(std::string_view path, bool reserved) 
 
 std::vector<std::string> Reader::tensors(std::string_view path) const {
   std::vector<std::string> paths;
-  collect_tensors(*file_, file_->at(path), path, paths);
+  std::uint64_t size = 0;
+  collect_tensors(*file_, file_->at(path), path, paths, size);
   return paths;
 }
 

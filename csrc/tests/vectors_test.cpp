@@ -176,6 +176,29 @@ TEST(every_refused_vector_with_deltas_gets_its_verdict) {
   });
 }
 
+TEST(the_rows_of_columns_have_paths) {
+  const Reader reader(VECTORS "/columns/valid.h5");
+  std::map<std::uint64_t, std::string> seen, seen_in_rows;
+  CHECK(listing(reader, "", seen) == listing(Reader(VECTORS "/columns/rows.h5"), "", seen_in_rows));
+  CHECK(reader.get<std::int64_t>("log/2/step") == 12);
+  CHECK(reader.get<std::string>("log/0/name") == "a");
+  CHECK(reader.list<std::int64_t>("mixed/0") == std::vector<std::int64_t>{1, 2});
+  CHECK(floats_of(reader, "replay/1/0") == std::vector<float>{2, 3});
+  CHECK(reader.info("replay/0/1").id == reader.info("replay/1/0").id);
+  CHECK(reader.tensors("replay").size() == 6 && !reader.contains("log/3"));
+  float element = 0;
+  reader.read_box("replay/2/0", {{1}, {1}}, &element, 1);
+  CHECK(element == 5);
+}
+
+TEST(every_refused_vector_with_columns_gets_its_verdict) {
+  check_verdicts("/columns/verdicts.tsv", [](const std::string& name) {
+    const Reader reader(VECTORS "/columns/" + name + ".h5");
+    reader.verify();
+    reader.tensors();
+  });
+}
+
 TEST(a_sharded_vector_reads_as_one_file) {
   CHECK(floats_of(Reader(VECTORS "/sharded"), "w") == counting(4));
   const Reader reader(VECTORS "/directories/valid");

@@ -100,7 +100,7 @@ def save_now(
 def encode(
     obj: Any, metadata: Mapping[str, Any] | None, exclude: str | Iterable[str], ranks: Ranks = ALONE
 ) -> Node:
-    encoder = Encoder(exclude, is_collective=ranks.count > 1)
+    encoder = Encoder(exclude, is_collective=ranks.count > 1, folds=True)
     root = encoder.encode(obj, checked_metadata(metadata))
     if encoder.is_collective:  # a pattern may be meant for another stage of a pipeline
         matched = ranks.agree(
@@ -120,7 +120,7 @@ def checked_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any] | Non
 def refuse_objects_in_metadata(root: Node) -> None:
     """Anyone must be able to read it, whatever they trust."""
     stored = root.get(METADATA)
-    for path, node in paths.walk(stored, "metadata") if stored else ():
+    for path, node in paths.walk(stored, "metadata", True) if stored else ():
         named = "class" in node.attrs and node.type != "scalar_subclass"
         if type(node.data) is LocalPart:
             raise UnsupportedError(f"{path} is a DTensor", "pass its full_tensor() as `metadata`")

@@ -74,7 +74,7 @@ class Writer:
         self._require_open()
         with naming(self._name):
             steps = self._free_steps(path)
-            holder, encoder = Node({}, {}), Encoder()
+            holder, encoder = Node({}, {}), Encoder(folds=True)
             encoder.link(holder, steps[-1], value, "/".join(steps))
             if encoder.agenda.drop(SavePhase.OPTIMIZERS):
                 raise UnsupportedError(f"{path} holds an optimizer, which needs `save` to bind it")

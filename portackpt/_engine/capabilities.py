@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._file.entry import Entry
@@ -54,6 +54,23 @@ class Sanitizes(Kind):
 
     def sanitize(self, obj: Any) -> None:
         """Add what an older file lacks and drop what is unsafe, or raise Unstorable."""
+        raise NotImplementedError
+
+
+class InBulk(Kind):
+    """Many of its objects can be taken apart and built faster than one by one."""
+
+    def items_of_all(self, objects: list[Any]) -> list[dict[Any, Any]] | None:
+        """What `split` would give for objects of one class, if it has no extras and is valid."""
+        return None
+
+    def build_like(
+        self, first: Any, parts: Parts, rows: Iterable[tuple[Any, ...]]
+    ) -> list[Any] | None:
+        """An object for each row of items, given one that was built of `parts` and validated.
+
+        None if each needs that same care.
+        """
         raise NotImplementedError
 
 

@@ -10,7 +10,7 @@ from .._file import atoms, names, paths
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.limits import KeyLimits, Nesting
-from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, malformed
+from .._file.node import KEYS, METADATA, OBJECT, SEQUENCES, TENSORS, Node, is_folded, malformed
 from . import refusals, registry
 from .capabilities import AS_DICT, HasPlainForm, ReadsOtherTypes, Sanitizes
 from .kind import Kind, Parts, Unstorable
@@ -19,6 +19,7 @@ from .options import Options
 from .placement import FollowsDevices
 from .reading import ArrayReader
 from .survey import Survey, is_rebuilt
+from .unfolding import Unfolding
 
 _NOT_EXTRAS = (KEYS, TENSORS, METADATA)
 # Layers that each refer to the next make a chain of any length, which would overflow the stack. So
@@ -67,7 +68,7 @@ class Decoder:
 
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
-        self.survey = Survey(file, options)
+        self.survey = Survey(file, options, by_column=True)
         self.arrays = ArrayReader(self.survey)
         self.made: dict[Node, Any] = {}
         self.key_limits = KeyLimits()
@@ -75,6 +76,7 @@ class Decoder:
         self._values: dict[Node, bytes] = {}
         self._nesting = Nesting()
         self._depth = 0
+        self._bulk = Unfolding()
         self._blank: list[tuple[Kind, Entry]] = []
         self._built: list[tuple[Entry, Kind, Any, Parts, Any]] = []
 
@@ -166,7 +168,7 @@ class Decoder:
             state = kind.decode_state(self, entry) if isinstance(kind, DecodesState) else None
             return self.made.setdefault(node, self.state(entry) if state is None else state)
         if may_wait and saved_type == "module":
-            builder, cls = self._builder(kind, entry)
+            builder, cls = self.builder(kind, entry)
             if (blank := builder.blank(cls)) is not None:
                 self._blank.append((kind, entry))
                 return self.made.setdefault(node, blank)
@@ -199,7 +201,7 @@ class Decoder:
             return self.text(entry)
         return self.made.setdefault(node, self.items(entry))
 
-    def _builder(self, kind: Kind, entry: Entry) -> tuple[Kind, Any]:
+    def builder(self, kind: Kind, entry: Entry) -> tuple[Kind, Any]:
         """What builds a group, and its class. The type and the class that it names must agree."""
         name = entry.class_name
         if name is None:
@@ -229,7 +231,7 @@ class Decoder:
     def _rebuild(self, kind: Kind, entry: Entry) -> Any:
         """The object for a group, from its parts."""
         node = entry.stored
-        builder, cls = self._builder(kind, entry)
+        builder, cls = self.builder(kind, entry)
         blank = self.made[node] if node in self.made else builder.blank(cls)
         if blank is not None:
             self.made[node] = blank
@@ -237,8 +239,13 @@ class Decoder:
         self.in_module = kind.name == "module" or (outer and not kind.stateful)
         self._depth += 1
         source = (kind.shows_state and entry.link(OBJECT)) or entry
-        parts = Parts(self.items(source), {})
-        for name in source.stored.children or ():
+        children: Any = source.stored.children or ()
+        if is_folded(source.stored) and children in self.survey.folded:
+            items = dict(enumerate(self._bulk.values(self, children.column, entry.path)))
+        else:
+            items = self.items(source)
+        parts = Parts(items, {})
+        for name in children.reserved if is_folded(source.stored) else children:
             if name[0] == "." and name not in _NOT_EXTRAS:
                 parts.extras[name[1:]] = self.child(source, name)
         self._depth -= 1
@@ -247,15 +254,16 @@ class Decoder:
             return self.made[node]  # a cycle through this object has made it meanwhile
         if kind.name in ("set", "frozenset"):
             self.key_limits.check(parts.items.values(), entry.path)
+        made = self.made[node] = self.assemble(builder, cls, blank, parts, entry)
+        return made
+
+    def assemble(self, builder: Kind, cls: Any, blank: Any, parts: Parts, entry: Entry) -> Any:
         plain = builder if isinstance(builder, HasPlainForm) and not self.options.rebuild else None
         if plain and (data := plain.plain_form(parts)) is not None:
-            made = data
-        elif cls is dict and not parts.extras:
-            made = builder.build(cls, blank, parts)
-        else:
-            made = self._build(builder, cls, blank, parts, entry)
-        self.made[node] = made
-        return made
+            return data
+        if cls is dict and not parts.extras:
+            return builder.build(cls, blank, parts)
+        return self._build(builder, cls, blank, parts, entry)
 
     def _build(self, kind: Kind, cls: Any, blank: Any, parts: Parts, entry: Entry) -> Any:
         """`kind.build`, for parts that may be a stranger's."""

@@ -11,11 +11,12 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _core
 from .._errors import LimitError, MismatchError, UnsupportedError, warn
 from .._file import atoms, names, paths
+from .._file.columns.rows import SEQUENCES
 from .._file.limits import KeyLimits
 from .._file.node import KEYS, METADATA, OBJECT, TENSORS, VALUE, WITHHELD, Node
 from .._printable import listed
@@ -28,7 +29,12 @@ from .leaf import Leaf
 from .site import HasAttributes
 from .walk import walk
 
+if TYPE_CHECKING:
+    from .._file.columns.folding import Folding
+
 T = TypeVar("T")
+
+SHORTEST_FOLDED = 256  # a shorter sequence would gain only milliseconds
 
 
 class Markers(enum.IntEnum):
@@ -75,7 +81,10 @@ def is_record(node: Node) -> bool:
 
 
 class Encoder:
-    def __init__(self, exclude: str | Iterable[str] = (), *, is_collective: bool = False) -> None:
+    def __init__(
+        self, exclude: str | Iterable[str] = (), *, is_collective: bool = False, folds: bool = False
+    ) -> None:
+        """With `folds`, long sequences of like records are stored as columns."""
         self.exclusion = Exclusion(exclude)
         self.is_collective = is_collective  # other ranks are saving their trees too
         self.agenda = Agenda[SavePhase]()
@@ -95,6 +104,8 @@ class Encoder:
         self._left_out: dict[int, str] = {}
         self._withheld: dict[str, None] = {}
         self._met_again: set[tuple[Node, Markers]] = set()
+        self._folds = folds
+        self._folding: Folding | None = None
 
     def encode(self, obj: Any, metadata: Any = None) -> Node:
         """The root group."""
@@ -119,6 +130,8 @@ class Encoder:
         with self.allowing(Markers.ANY):
             self.agenda.run()
         self.is_hidden = False
+        if self._folding:
+            self._folding.finish(root, self._memo, is_collective=self.is_collective)
         if not self.is_collective:
             self.exclusion.check_all_matched(root)
         if found := list(self._withheld):
@@ -137,8 +150,11 @@ class Encoder:
 
     def known(self, obj: Any) -> tuple[Node, str] | None:
         """The node of an object that has one, and where it was first stored."""
-        entry = self._memo.get(id(obj))
-        return entry[:2] if entry else None
+        if entry := self._memo.get(id(obj)):
+            return entry[:2]
+        if self._folding and id(obj) in self._folding.cells:  # it has no node of its own
+            return Node({}, {}), self._folding.path_of(obj)
+        return None
 
     def remember(self, obj: Any, node: Node, path: str) -> Node:
         self._memo[id(obj)] = node, path, obj
@@ -261,6 +277,8 @@ class Encoder:
             if self._markers and self._allowed is not Markers.ANY:
                 self._meet_markers_again(node, path)
             return node
+        if self.is_hidden and self._folding and (row := self.known(obj)):
+            return atoms.text("reference", row[1])
         if self.is_hidden and id(obj) in self._left_out:
             raise Unstorable(self._left_out[id(obj)])
         if self.is_hidden and self.exclusion.path_of(obj) is not None:
@@ -291,8 +309,42 @@ class Encoder:
         if packed := self._packed(kind, obj, parts):
             return self.remember(obj, packed, path) if kind.mutable else packed
         with self.group(kind, obj, path, remember=_is_stored_once(kind, parts)) as node:
+            if len(parts.items) >= SHORTEST_FOLDED and self._fold(kind, obj, node, parts, path):
+                parts = Parts({}, parts.extras)
             self.fill(node, parts, path, sequence=kind.sequence)
         return node
+
+    def _fold(self, kind: Kind, obj: Any, node: Node, parts: Parts, path: str) -> bool:
+        """Whether its items go into columns. Lists of arrays, or of names, keep their form."""
+        if not self._folds or kind.name not in SEQUENCES or kind.class_of(obj):
+            return False
+        items = list(parts.items.values())
+        classes = set(map(type, items))
+        if classes == {str} or any(isinstance(registry.kind_of_class(c), Leaf) for c in classes):
+            return False
+        is_deep = path.count("/") > _core.MAX_DEPTH - 50
+        if is_deep or path.endswith("param_groups") or self.exclusion.may_reach_into(path):
+            return False
+        from .._file.columns.folding import Folding  # NumPy is slow to import
+        from .sorting import Context, fold
+
+        self._folding = self._folding or Folding()
+        # A row that leads back to its holder would close a cycle if it were linked from elsewhere.
+        unwanted = {id(each) for _, each, _ in self._open.values()}
+        if self.is_hidden:
+            unwanted = self.exclusion.ids().union(self._left_out)
+        context = Context(self._memo, unwanted, self.is_hidden, self._is_in_an_attribute())
+        return fold(self._folding, node, items, path, context, self._node_of)
+
+    def _node_of(self, obj: Any, path: str) -> Node:
+        """What `link` would attach."""
+        if not self.is_hidden and (shortcut := self.shortcuts.get(type(obj))):
+            if id(obj) in self._memo:
+                return self._ready(obj, path)  # type: ignore[return-value]
+            if made := shortcut(obj):
+                return self.remember(obj, made, path)
+        self.link(holder := Node({}, {}), "0", obj, path)
+        return holder.record("0") or holder.get("0")  # type: ignore[return-value]
 
     def _packed(self, kind: Kind, obj: Any, parts: Parts) -> Node | None:
         if not kind.sequence or parts.extras or kind.class_of(obj):

@@ -49,6 +49,13 @@ class Exclusion:
                 self._left_out.setdefault(id(visit.obj), (visit.path, visit.obj))
         return True
 
+    def may_reach_into(self, path: str) -> bool:
+        return self._patterns.may_match_under(path)
+
+    def ids(self) -> set[int]:
+        """Of the objects that it has left out."""
+        return set(self._left_out)
+
     def path_of(self, obj: Any) -> str | None:
         """Where an object was left out, if it was."""
         return self._left_out[id(obj)][0] if id(obj) in self._left_out else None

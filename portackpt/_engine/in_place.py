@@ -10,7 +10,7 @@ from typing import Any
 
 from .._file import atoms, paths
 from .._file.entry import Entry
-from .._file.node import WITHHELD, Node
+from .._file.node import WITHHELD, Node, item_count
 from . import registry, trust
 from .agenda import MatchPhase
 from .capabilities import Assigns
@@ -83,7 +83,7 @@ class DataMatcher:
         obj, node = site.obj, entry.stored
         children = {} if kind.opaque else dict(kind.children(obj))
         # The items of a log or a replay buffer are not what they were, and may be views of data.
-        is_log = kind.name == "deque" or (kind.sequence and len(children) != len([*node.items()]))
+        is_log = kind.name == "deque" or (kind.sequence and len(children) != item_count(node))
         names = link_names(kind, list(children))
         for name, (key, child) in zip(names, children.items(), strict=True):
             if kind.is_container and type(child) in (bool, int, float):
@@ -110,13 +110,18 @@ def _may_assign(kind: Assigns, site: Site, entry: Entry) -> bool:
 
 def _has_secret(kind: Kind, entry: Entry) -> bool:
     """Then it is restored item by item, since the file has none to put in the target's place."""
-    return kind.is_container and any(WITHHELD in n.attrs for _, n in paths.walk(entry.stored))
+    return kind.is_container and any(WITHHELD in n.attrs for n in _stored(entry))
+
+
+def _stored(entry: Entry) -> Iterator[Node]:
+    """The nodes that have paths. Columns hold no secrets."""
+    return (node for _, node in paths.walk(entry.stored, unfolds=lambda _: False))
 
 
 def _is_tuple_to_enter(kind: Kind, obj: Any, entry: Entry) -> bool:
     return (
         kind.name == entry.type == "tuple"
-        and len(obj) == len(list(entry.stored.items()))
+        and len(obj) == item_count(entry.stored)
         and any(has_identity(visit.kind) for visit in walk(obj))
     )
 

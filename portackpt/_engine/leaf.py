@@ -133,6 +133,10 @@ class Leaf(Kind):
         """A copy of each array on its device, without what `split` gives."""
         return [copy.deepcopy(array) for array, _ in wanted]
 
+    def rows_of(self, array: Any, /) -> list[Any]:
+        """An array for each index of its first dimension. None of them shares memory."""
+        return list(array)
+
     def device(self, array: Any, /) -> str:
         return CPU
 

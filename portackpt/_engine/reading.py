@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
+from .._file.columns.rows import Cell
 from .._file.dtype_ranges import can_overflow
 from .._file.node import Node, malformed
 from .._file.overflow import Conversion, refuse_overflow
@@ -90,6 +91,9 @@ class ArrayReader:
     def read(self, without: Collection[Node] = ()) -> None:
         survey, placement = self._survey, self._options.placement
         survey.file.require(survey.arrays)
+        if survey.file.columns:  # what is wanted of a column is wanted of its cells
+            cells = (n for n in survey.arrays if isinstance(n, Cell) and n.column in self.wants)
+            self.wants = {**{cell: self.wants[cell.column] for cell in cells}, **self.wants}
         batches: defaultdict[Leaf, tuple[list[Node], dict[Node, Spec]]]
         batches = defaultdict(lambda: ([], {}))
         special = {

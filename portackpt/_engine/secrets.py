@@ -68,6 +68,15 @@ def _is_named_so(name: str, value: str | bytes) -> bool:
     return bool(looks and looks.match(value if isinstance(value, str) else value[:999].hex()))
 
 
+def has_any(name: str, values: list[Any]) -> bool:
+    """Like `is_secret`, for many values of one type."""
+    if type(values[0]) is str and not _looks_under(name):
+        return has_secret(list(set(values)))
+    if type(values[0]) is dict:  # most do not start with a text
+        values = [each for each in values if type(next(iter(each.values()), None)) is str]
+    return any(is_secret(name, each, None) for each in values)
+
+
 def has_secret(texts: list[Any]) -> bool:
     """For a list that would be stored as one dataset."""
     return bool(_KNOWN.search("\n".join(map(str, texts))))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
-from .._file import paths
+from .._file import atoms, paths
+from .._file.columns.rows import FIELDS, RECORDS, Cell, Column, Rows
 from .._file.entry import Entry
 from .._file.file import File
 from .._file.limits import Budget
@@ -22,10 +24,12 @@ from .._file.node import (
     UNOWNED,
     VALUE,
     Node,
+    is_folded,
 )
 from .._file.selection import Subset
 from . import refusals, registry
 from .kind import Kind, Role
+from .leaf import Memory
 from .options import Options
 
 # Reserved children whose contents go into the object, rather than they themselves.
@@ -50,8 +54,9 @@ def is_rebuilt(node: Node, rebuild: bool) -> bool:
 
 
 class Survey:
-    def __init__(self, file: File, options: Options) -> None:
-        self.file, self.options = file, options
+    def __init__(self, file: File, options: Options, *, by_column: bool = False) -> None:
+        """With `by_column`, it may list a column in place of its cells."""
+        self.file, self.options, self._by_column = file, options, by_column
         self._existing, self.rebuild = options.existing, options.rebuild
         self.arrays: dict[Node, str] = {}  # the datasets of arrays, each with its first path
         self.more_paths: dict[Node, list[str]] = {}  # it has each array that is reached again
@@ -63,6 +68,8 @@ class Survey:
         self.shared_groups: set[Node] = set()  # those that are reached again
         self.names: dict[tuple[str, bool], str] = {}  # (name, as a value) and where it is needed
         self.budget = Budget(len(file.nodes))
+        self.folded: set[Rows] = set()  # sequences that are made a column at a time
+        self.in_bulk: dict[Column, bool] = {}  # or else each of its cells is made by itself
         self._later: deque[tuple[Node, str, Role]] = deque()
         self._unsupported: list[tuple[Node, str]] = []
         self._state_depth = 0  # how many modules, optimizers and the like are being visited
@@ -77,6 +84,9 @@ class Survey:
         """Follows reserved names and references, now that every array with a path is known."""
         while self._later:
             self._visit(*self._later.popleft(), False)
+        for cell in self.arrays if self.folded and self.roles else ():
+            if type(cell) is Cell and cell.column in self.roles:  # a reference led to it
+                self.roles[cell] = self.roles[cell.column]
         if self._unsupported:
             node, path = min(self._unsupported, key=lambda each: each[1].count("/"))
             raise refusals.cannot_rebuild(path, f"it is {self.file.text(node, path)}")
@@ -114,7 +124,8 @@ class Survey:
         prefix = f"{path}/" if path else ""
         arrays, existing = self.arrays, self._existing
         self._state_depth += is_state
-        for name, child in node.children.items():
+        children = self._unfolded(node.children, path, role) if is_folded(node) else node.children
+        for name, child in children.items():
             if name[0] == "." and name != POSITION and name != VALUE:
                 is_read = name in reserved and name != METADATA
                 if name == TENSORS or (is_read and not self._exists(child, None, prefix)):
@@ -135,6 +146,50 @@ class Survey:
             else:
                 self._visit(child, path if name == VALUE else prefix + name, role, visible)
         self._state_depth -= is_state
+
+    def _unfolded(self, rows: Any, path: str, role: Role) -> Mapping[str, Node]:
+        """Visits the columns, unless single rows are in use. Returns the children that are left."""
+        columns = rows.columns(path)
+        if rows not in self.folded and any(column.cells for column in columns):
+            return rows  # type: ignore[no-any-return]
+        has_arrays = any(column.node.is_dense_array for column in columns)
+        is_plain = self.options.placement.is_uniform and self.options.memory is not Memory.PINNED
+        # A cycle through a tuple has to be entered at a row that can be made empty first.
+        others = (each for column in columns for each in column.odd.values())
+        may_loop = rows.stored.attrs["sequence"] == "tuple" and not all(n.is_array for n in others)
+        if not self._by_column or may_loop or (has_arrays and not is_plain):
+            return rows  # type: ignore[no-any-return]
+        self.folded.add(rows)
+        self._column(rows.column, columns, role)
+        return rows.reserved  # type: ignore[no-any-return]
+
+    def _column(self, column: Column, columns: dict[Column, str], role: Role) -> None:
+        if column in self.in_bulk:
+            return
+        node, path = column.node, columns[column]
+        if node.children is None:
+            is_plain = node.is_dense_array and column.attrs.keys() <= {"type", "device"}
+            is_bulk = is_plain or atoms.is_column(node) or node.type == "numpy_scalar"
+        else:
+            is_bulk = column.is_gather or node.type in RECORDS
+        self.in_bulk[column] = is_bulk
+        if not is_bulk:
+            for row in range(column.rows):
+                self._visit(column.cell(row)[0], path, role, True)
+            return
+        if node.children is None:
+            self._dataset(node, path, role, True)
+        elif column.is_gather:
+            _ = column.index  # so that nothing is left to fail once a restore has begun
+            for name, child in column.odd.items():
+                self.add(Entry(self.file, child, path, node.record(name)), role)
+        else:
+            kind = registry.BY_NAME[node.type]
+            role = max(role, kind.survey(self, node, path)) if isinstance(kind, Surveys) else role
+            self._other_children(node, path, False)
+            self._later.extend((each, path, role) for each in filter(None, [node.get(FIELDS)]))
+        for part in column.parts.values():
+            self._column(part, columns, role)
 
     def _count_copies(self, group: Node, path: str, copies_items: bool) -> None:
         """Once for each group, as the decoder makes one object of it."""

@@ -16,6 +16,8 @@ SHORTEST_PACKED = 16
 _INT64 = range(-(2**63), 2**63)
 _CODES = {"bool": "?", "int64": "q", "float64": "d"}
 _SCALAR_DTYPES: dict[type, str] = {bool: "bool", int: "int64", float: "float64"}
+_COLUMNS = {(cls.__name__, dtype) for cls, dtype in _SCALAR_DTYPES.items()}
+_COLUMNS |= {("complex", "complex128"), ("str", "string")}
 
 
 def dataset(kind: str, dtype: str, shape: tuple[int, ...], raw: bytes) -> Node:
@@ -105,22 +107,27 @@ def pack(kind: str, items: Sequence[Any]) -> Node | None:
 
 def _pack_text(kind: str, items: Sequence[str]) -> Node | None:
     try:
-        encoded = [item.encode() for item in items]
+        encoded = list(map(str.encode, items))
     except UnicodeEncodeError:
         return None
-    width = max(1, *map(len, encoded))
-    wasteful = width > 64 and width * len(items) > 8 * sum(map(len, encoded))
-    if wasteful or any(b"\0" in item for item in encoded):
+    width, joined = max(1, *map(len, encoded)), b"".join(encoded)
+    if (width > 64 and width * len(items) > 8 * len(joined)) or b"\0" in joined:
         return None
-    raw = b"".join(item.ljust(width, b"\0") for item in encoded)
+    raw = b"".join([item.ljust(width, b"\0") for item in encoded])
     return dataset(kind, "string", (len(items),), raw)
+
+
+def is_column(node: Node) -> bool:
+    """Whether it is a column of scalars that `unpack` reads, or of None."""
+    return node.type == "none" or ((node.type, node.dtype) in _COLUMNS and len(node.shape) == 1)
 
 
 def unpack(node: Node, raw: bytes) -> list[Any]:
     count = math.prod(node.shape)
     if node.dtype == "string":
         width = len(raw) // max(count, 1)
-        return [read_text(node, raw[i * width : (i + 1) * width]) for i in range(count)]
+        texts = [raw[i * width : (i + 1) * width] for i in range(count)]
+        return [each.rstrip(b"\0").decode("utf-8", "surrogatepass") for each in texts]
     if node.dtype == "complex128":
         return [complex(*pair) for pair in struct.iter_unpack("<dd", raw)]
     return list(struct.unpack(f"<{count}{_CODES[node.dtype]}", raw))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,16 @@ from .._printable import listed
 from .._storage import streams
 from .._storage.progress import Advance
 from . import atoms, dtypes, paths
-from .node import RANKS, Node, malformed
-from .reader import Reader, ReadOptions, Request
+from .columns.rows import Cell, Columns, sequences_in
+from .node import RANKS, Node, as_stored, malformed
+from .reader import Reader, ReadOptions, Request, room_for
 from .share import Part, Point, Share, runs
 
 if TYPE_CHECKING:
     from .derived.arrays import Array
 
 _COMPARED_AT_ONCE = 8 << 20
+_FIRST_CELL = 1 << 40
 
 
 class File:
@@ -50,6 +53,28 @@ class File:
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
         self.fit_bfloat16: set[int | None] = set()  # the ids of those rounded without overflow
+        self._cells: dict[int | None, Cell] = {}
+        self.columns = self._unfold(sequences_in(self.nodes))
+
+    def _unfold(self, sequences: list[Node]) -> Columns | None:
+        if not sequences:
+            return None
+        own = weakref.proxy(self)  # the nodes must not keep the file open
+        found = Columns(lambda *a: own.raw(*a), lambda *a: own._number(*a))
+        for node in sequences:
+            found.add(node, lambda node=node: self.paths_of([node.id])[0])  # type: ignore[misc]
+        found.check_limits(self.nodes)
+        found.unfold()
+        return found
+
+    def _number(self, cell: Cell, row: int) -> None:
+        """An array gets an id that the reader knows too, so that others can be derived from it."""
+        if cell.is_dense_array and cell.nbytes:
+            start = row, *[0] * len(cell.shape)
+            cell.id = self._reader.add_box(cell.column.id, start, (1, *cell.shape))
+        if cell.id is None:
+            cell.id = ~(_FIRST_CELL + len(self._cells))
+        self._cells[cell.id] = cell
 
     def __enter__(self) -> File:
         return self
@@ -76,6 +101,7 @@ class File:
 
     def origin(self, node: Node | None) -> tuple[int | None, ...]:
         """The same on all ranks for the same bytes, which a derived dataset's own id is not."""
+        node = node.column if isinstance(node, Cell) else node
         return tuple(self._reader.sources([node.id])) if node else ()
 
     def part(self, node: Node, share: Share | None) -> Node:
@@ -85,7 +111,8 @@ class File:
         if (part := self._parts.get(key := (node, share.start, share.size))) is None:
             nbytes = math.prod(share.size) * dtypes.item_size(node.dtype)
             part = self._parts[key] = Part({}, None, node.dtype, share.size, nbytes)
-            part.id = self._reader.add_box(node.id, share.start, share.size) if nbytes else None
+            if nbytes and node.id not in self._cells:
+                part.id = self._reader.add_box(node.id, share.start, share.size)
             if part.id is None:
                 part.id = ~(len(self.nodes) + len(self._parts))  # which no `Permuted` has
                 self._boxes[part.id] = node, share
@@ -94,7 +121,17 @@ class File:
     def _read(self, requests: Sequence[Request], options: ReadOptions) -> None:
         if self._boxes:
             requests = [each for request in requests for each in self._in_dataset(request)]
+        if self._cells:
+            requests = [each for each in requests if not self._copy_cell(*each)]
         self._refuse(self._reader.read_into(requests, options))
+
+    def _copy_cell(self, number: int | None, start: int, size: int, address: int) -> bool:
+        """False unless it is a cell. Those were verified when they were made."""
+        import ctypes  # slow to import
+
+        if (cell := self._cells.get(number)) and address:
+            ctypes.memmove(address, raw := cell.data[start : start + size], len(raw))
+        return cell is not None
 
     def _in_dataset(self, request: Request) -> Iterator[Request]:
         number, start, size, address = request
@@ -125,16 +162,29 @@ class File:
     def read_new(self, nodes: Sequence[Node], mmap: bool) -> list[Any]:
         """A DLPack capsule for each node."""
         options = ReadOptions(self.verifies, self._cache, self.advance)
+        if cells := [node for node in nodes if node.id in self._cells] if self._cells else []:
+            others = [node for node in nodes if node.id not in self._cells]
+            made = dict(zip(others, self.read_new(others, mmap), strict=True))
+            capsules, requests = room_for(cells)
+            self._read(requests, options)
+            made.update(zip(cells, capsules, strict=True))
+            return [made[node] for node in nodes]
         capsules, damaged = self._reader.read_new(nodes, mmap, options)
         self._refuse(damaged)
         return capsules
 
     def stored_size(self, nodes: Iterable[Node]) -> int:
-        return sum(self._reader.stored_sizes(list(nodes)))
+        nodes = list(nodes)
+        of_cells = sum(node.nbytes for node in nodes if node.id in self._cells)
+        return of_cells + sum(
+            self._reader.stored_sizes([n for n in nodes if n.id not in self._cells])
+        )
 
     def verify_all(self) -> None:
         self.check(node for node in self.nodes if node.children is None)
         self._reader.verify_rest()
+        if self.columns:
+            self.columns.check_indexes()
 
     def check(self, nodes: Iterable[Node], *, keep_cached: bool = False) -> None:
         self.read_into([(node.id, 0, node.nbytes, 0) for node in nodes], keep_cached=keep_cached)
@@ -195,16 +245,16 @@ class File:
             pass
         raise malformed(path, "it is not a list of UTF-8 strings")
 
-    def paths_of(self, ids: Iterable[int]) -> list[str]:
+    def paths_of(self, ids: Iterable[int | None]) -> list[str]:
         """What a message calls each of these nodes."""
-        ids = list(ids)
+        ids = [self._cells[each].column.id if each in self._cells else each for each in ids]
         found = {node.id: path for node, path in paths.first_paths(self.united).items()}
         # A rank's own tree has the same paths. What ranks share is entered once.
         roots = {} if found.keys() >= set(ids) else dict.fromkeys(self.ranks)
         pending, seen = [("", root) for root in roots], set(roots)
         for path, node in pending:  # it grows on the way
             found.setdefault(node.id, path)
-            for name, child in (node.children or {}).items():
+            for name, child in (as_stored(node).children or {}).items():
                 if child not in seen:
                     seen.add(child)
                     pending.append((paths.join(path, name), child))

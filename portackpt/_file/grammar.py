@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from . import paths
-from .node import KEYS, METADATA, PLAIN, RANKS, TENSOR_GROUPS, TENSORS, Node, malformed
+from .node import COLUMNS, KEYS, METADATA, PLAIN, RANKS, TENSOR_GROUPS, TENSORS, Node, malformed
 
 _ATTRIBUTES = {
     **dict.fromkeys(
@@ -26,7 +26,7 @@ _ATTRIBUTES = {
     **dict.fromkeys(("shape", "strides"), tuple),
 }
 _NAMES = {str: "a text", int: "an integer", tuple: "a list of integers"}
-_GROUPS = TENSOR_GROUPS | {"module", "optimizer", "scheduler", "scaler", "stateful", "value"}
+GROUPS = TENSOR_GROUPS | {"module", "optimizer", "scheduler", "scaler", "stateful", "value"}
 _TEXTS = frozenset({"reference", "callable", "unsupported", "device", "torch_constant"})
 _DATASETS = _TEXTS | {"ndarray", "numpy_scalar"}
 _NAME_LISTS = (PLAIN, ".fields")
@@ -70,7 +70,7 @@ def _problem(node: Node, lists: set[Node]) -> str | None:
         if type(value) is not _ATTRIBUTES.get(name, type(value)):
             return f"its attribute {name!r} is not {_NAMES[_ATTRIBUTES[name]]}"
     kind = node.attrs.get("type")
-    if kind == "tensor" or kind in (_GROUPS if node.children is None else _DATASETS):
+    if kind == "tensor" or kind in (GROUPS if node.children is None else _DATASETS):
         return f"a {'dataset' if node.children is None else 'group'} cannot have the type {kind!r}"
     return None if node.children is None else _problem_of_group(node, node.children, lists)
 
@@ -89,6 +89,8 @@ def _problem_of_group(group: Node, children: dict[str, Node], lists: set[Node]) 
             return f"the record of {name!r} is not a tensor_object"
     name_lists = [children[name] for name in _NAME_LISTS if name in children]
     if group.type == "optimizer" and group.attrs.get("keyed_by") != "own":
+        if "param_groups" in children and children["param_groups"].type == COLUMNS:
+            return "its param_groups are stored as columns"
         groups = children["param_groups"].items() if "param_groups" in children else ()
         name_lists += filter(None, (each.get("params") for _, each in groups))
     if not all(map(_is_list_of_texts, set(name_lists) - lists)):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .._errors import FormatError
 
 # Reserved names.
 ATTRIBUTES = ".attributes"
+COLUMN = ".column"
 INFO = ".info"
 KEYS = ".keys"
 CONTEXT = ".context"
@@ -40,6 +41,8 @@ PLACEMENTS = "placements"
 
 # Attributes of a dataset that say how its tensor lay in memory, and with which others.
 LAYOUT = ("strides", "storage", "storage_offset")
+
+COLUMNS = "columns"  # the type of a sequence that is stored as columns
 
 # Groups that stand for one tensor.
 TENSOR_GROUPS = frozenset({"sparse", "quantized", "uninitialized"})
@@ -144,6 +147,35 @@ class Node:
                 yield name, child
 
 
+class Folded(Mapping[str, Node]):
+    """Children that are made only when they are asked for. A search can often do without them."""
+
+    __hash__ = object.__hash__
+
+    stored: Node  # their group, as the file has it
+
+    def held(self) -> Iterator[Node]:
+        """The stored nodes that hold their values."""
+        raise NotImplementedError
+
+
+def is_folded(node: Node) -> bool:
+    return node.children is not None and type(node.children) is not dict
+
+
+def as_stored(node: Node) -> Node:
+    children: Any = node.children
+    return children.stored if is_folded(node) else node
+
+
+def item_count(group: Node) -> int:
+    """Of a sequence."""
+    if not is_folded(group):
+        return sum(1 for _ in group.items())
+    children: Any = group.children
+    return int(children.column.rows)
+
+
 def descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:
     """The group at the end of these steps. Those that are absent are made, with these `attrs`."""
     for step in steps:
@@ -153,15 +185,15 @@ def descend(node: Node, steps: list[str], attrs: dict[str, Any]) -> Node:
 
 
 def nodes_under(root: Node) -> Iterator[Node]:
-    """`root` and each node below it once, under any name. `paths.walk` gives paths."""
+    """`root` and each stored node below it once, under any name. `paths.walk` gives paths."""
     yield root
     seen, pending = {root}, [root]
     while pending:
-        for child in (pending.pop().children or {}).values():
+        for child in (as_stored(pending.pop()).children or {}).values():
             if child not in seen:
                 seen.add(child)
                 yield child
-                if child.children:
+                if child.children is not None:
                     pending.append(child)
 
 

@@ -6,11 +6,11 @@ import difflib
 import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._errors import MismatchError
 from .._printable import listed
-from .node import POSITION, TENSOR_GROUPS, VALUE, Node
+from .node import POSITION, TENSOR_GROUPS, VALUE, Node, is_folded, nodes_under
 from .sieve import Sieve
 
 T = TypeVar("T")
@@ -51,11 +51,13 @@ def walk(
     path: str = "",
     reserved: Sequence[str] | bool = False,
     avoided: Container[Node] = (),
+    unfolds: Callable[[str], bool] | None = None,
 ) -> Iterator[tuple[str, Node]]:
     """Every path from `node` down, parents first. A shared node is met once for each path.
 
     After the last path, the walk goes on under the `reserved` names, or under all if that is True.
     It does so once for each group, and those names stay in the paths: `logical` takes them out.
+    `unfolds` tells by its path whether a sequence that is stored as columns is worth entering.
     """
     starts, entered = [(path, node)], set[Node]()
     for start in starts:  # it grows on the way
@@ -69,6 +71,8 @@ def walk(
             if kind != "value":
                 yield path, node
             if kind in TENSOR_GROUPS or node in avoided:
+                continue
+            if unfolds and is_folded(node) and not unfolds(path):
                 continue
             above = f"{path}/" if path else ""
             below = [(path if name == VALUE else above + name, n) for name, n in node.items()]
@@ -90,10 +94,15 @@ def of_all(roots: Iterable[Node]) -> Iterator[str]:
 
 
 def first_paths(root: Node) -> dict[Node, str]:
-    """One path for each node, through reserved names only where there is no other."""
+    """One path for each node, through reserved names only where there is no other.
+
+    What holds the values of a sequence of columns has the path of that sequence.
+    """
     found = {root: ""}
-    for path, node in walk(root, reserved=True):
+    for path, node in walk(root, reserved=True, unfolds=lambda _: False):
         found.setdefault(node, path)
+    for node, path in [each for each in found.items() if is_folded(each[0])]:
+        found.update((each, path) for each in nodes_under(node) if each not in found)
         if node.children and node.is_leaf:
             found.update(
                 (part, join(path, name)) for name, part in node.items() if part not in found
@@ -108,10 +117,21 @@ def of_ids(root: Node, ids: Iterable[int | None]) -> list[str]:
 
 
 def datasets(node: Node) -> set[Node]:
-    """Every dataset that has a path from `node` down, and the components of its tensors."""
+    """Every dataset that has a path from `node` down, and the components of its tensors.
+
+    A column stands for its cells.
+    """
     if node.children is None:
         return {node}
-    leaves = {each for _, each in walk(node) if each.is_leaf}
+    leaves, pending, seen = set[Node](), [node], {node}
+    for group in pending:  # it grows on the way
+        children: Any = group.children
+        if group.is_leaf:
+            leaves.add(group)
+            continue
+        below = set(children.held() if is_folded(group) else (each for _, each in group.items()))
+        pending += below - seen
+        seen |= below
     return {part for leaf in leaves for part in (leaf.children or {"": leaf}).values()}
 
 
@@ -236,6 +256,15 @@ class Patterns:
                 self._unused.pop(entry, None)
                 is_matched = True
         return is_matched
+
+    def may_match_under(self, path: str) -> bool:
+        """Whether an entry could match something under `path` without matching `path` itself."""
+        above = canonical(logical(path)) + "/" * bool(path)
+        starts = (re.split(r"[*?[]", canonical(entry), maxsplit=1) for entry in self.entries)
+        return any(
+            start.startswith(above) or (bool(glob) and above.startswith(start))
+            for start, *glob in starts
+        )
 
     def matched(self, known: Iterable[str]) -> set[str]:
         """The entries that have matched so far, or that match one of these paths."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .. import _core
 from .._storage.progress import Advance
-from .node import Node
+from .node import Node, as_stored
 from .share import Point
 
 Request = tuple[int | None, int, int, int]  # a dataset's id, then start, size and address
@@ -109,12 +109,17 @@ class Reader(Protocol):
         self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
         """A DLPack capsule for each dataset, which may be mapped if `mmap`, and the damaged ids."""
-        from .capsules import address_of  # ctypes is slow to import
-
-        capsules = _core.allocate([(node.dtype, node.shape) for node in nodes])
-        pairs = zip(nodes, capsules, strict=True)
-        requests = [(node.id, 0, node.nbytes, address_of(capsule)) for node, capsule in pairs]
+        capsules, requests = room_for(nodes)
         return capsules, self.read_into(requests, options)
+
+
+def room_for(nodes: Sequence[Node]) -> tuple[list[Any], list[Request]]:
+    """A new DLPack capsule for each dataset, and the requests that fill them."""
+    from .capsules import address_of  # ctypes is slow to import
+
+    capsules = _core.allocate([(node.dtype, node.shape) for node in nodes])
+    pairs = zip(nodes, capsules, strict=True)
+    return capsules, [(node.id, 0, node.nbytes, address_of(capsule)) for node, capsule in pairs]
 
 
 class WrappingReader(Reader):
@@ -139,10 +144,11 @@ class WrappingReader(Reader):
         self.stored = {node.id: node for node in inner.nodes}
         copies: dict[Node, Node] = {}
         for node in inner.nodes:
-            below = node.children and {name: copies[each] for name, each in node.children.items()}
+            kept = as_stored(node)
+            below = kept.children and {name: copies[each] for name, each in kept.children.items()}
             children = None if below is None else dict(below)
             copies[node] = Node(
-                node.attrs, children, node.dtype, node.shape, node.nbytes, node.data
+                kept.attrs, children, node.dtype, node.shape, node.nbytes, node.data
             )
             copies[node].id = node.id
         self.nodes = list(copies.values())

@@ -31,7 +31,7 @@ class Selection:
         self._patterns = None if select is None else paths.Patterns("select", select)
         self._on_the_way: set[str] = set()
         if self._patterns is not None:
-            for path, _ in paths.walk(root):
+            for path, _ in paths.walk(root, unfolds=self._patterns.may_match_under):
                 if self._patterns.matches(path):
                     _add_parents(self._on_the_way, path)
             self._patterns.check_all_matched(paths.of_all([root, *others]))
@@ -40,8 +40,14 @@ class Selection:
         self._excluded: set[str] = set()
         self._in_the_target: set[str] = set()
         self._above_excluded: set[str] = set()
+
         # An object's attributes, which it has beside its state dict, can be excluded too.
-        for stored, _ in paths.walk(root, reserved=[OBJECT]) if exclude else ():
+        def unfolds(path: str) -> bool:
+            """A function may rename anything to what is excluded."""
+            below = paths.join(paths.logical(path), "0")
+            return renamed(below) != below or bool(exclude and exclude.may_match_under(path))
+
+        for stored, _ in paths.walk(root, reserved=[OBJECT], unfolds=unfolds) if exclude else ():
             path = ("/" + stored).replace(_OBJECT_STEP, "")[1:]
             if exclude and (exclude.matches(path) or exclude.matches(renamed(path))):
                 self._excluded.add(path)

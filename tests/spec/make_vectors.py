@@ -12,6 +12,7 @@ from spec.spec_writer import Dataset, Group, floats, integer, text, write
 import portackpt
 from portackpt import _core
 from spec import (
+    column_files,
     compressed_files,
     delta_files,
     h5py_reader,
@@ -169,6 +170,7 @@ def main(folder=VECTORS):
             listing = h5py_reader.listing(folder / f"valid/{name}.h5")
             pin(folder, f"valid/{name}.txt", listing.encode())
     with_others = {
+        "columns": column_files.FILES,
         "incremental": incremental_files.FILES | delta_files.FILES,
         "directories": sharded_files.FILES | rank_files.FILES | delta_files.DIRECTORIES,
     }

@@ -10,7 +10,7 @@ from spec.make_vectors import VECTORS
 import portackpt
 from portackpt._file.native import open_sealed
 from portackpt._formats import open_file
-from spec import compressed_files, h5py_reader, make_vectors, spec_shards
+from spec import column_files, compressed_files, h5py_reader, make_vectors, spec_shards
 
 VALID = sorted((VECTORS / "valid").glob("*.h5"))
 ROWS = [row.split("\t") for row in (VECTORS / "invalid/verdicts.txt").read_text().splitlines()]
@@ -124,6 +124,25 @@ def test_a_refused_collective_vector_gets_its_verdict(name, verdict, words):
     for read in (portackpt.load, portackpt.verify):
         with pytest.raises(ERRORS[verdict], match=f"{name}: .*{re.escape(words)}"):
             read(VECTORS / "directories" / name)
+
+
+def test_columns_stand_for_the_rows_that_h5py_reads_in_the_same_tree_without_them():
+    expected = h5py_reader.listing(VECTORS / "columns/rows.h5")
+    for padded, text in {"6100": "61", "0000": "00"}.items():  # Python drops the padding
+        expected = expected.replace(f'"str"\t{padded}\n', f'"str"\t{text}\n')
+    with open_sealed(VECTORS / "columns/valid.h5") as file:
+        assert "".join(lines_of(file, file.nodes[-1], "", {})) == expected
+    first, second = (portackpt.load(VECTORS / f"columns/{name}.h5") for name in ("valid", "rows"))
+    assert repr(first) == repr(second)
+    assert first["replay"][0][1] is first["replay"][1][0]
+    assert first["mixed"][1] is first["mixed"][3]
+
+
+@pytest.mark.parametrize(("name", "verdict", "words"), column_files.VERDICTS)
+def test_a_refused_vector_with_columns_gets_its_verdict(name, verdict, words):
+    for read in (portackpt.load, portackpt.verify):
+        with pytest.raises(ERRORS[verdict], match=f"{name}.h5: .*{words}"):
+            read(VECTORS / f"columns/{name}.h5")
 
 
 @pytest.mark.parametrize(("name", "verdict", "words"), ROWS, ids=[row[0] for row in ROWS])

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from portackpt._file.native import open_sealed
+from portackpt._file.node import as_stored
 
 TOOLS = ("h5dump", "h5repack")
 # Above this h5dump prints only the headers. h5py and h5repack still read all the data.
@@ -63,6 +64,7 @@ def _compare(file, node, theirs, path, seen):
         assert seen[node] == hash(theirs.id), f"{path} is not a hard link for h5py"
         return
     seen[node] = hash(theirs.id)
+    node = as_stored(node)
     for name, value in node.attrs.items():
         assert _plain(theirs.attrs[name]) == value, f"{path}: h5py reads another {name}"
     if node.children is None:

@@ -6,7 +6,7 @@ from unittest import mock
 
 from portackpt._backends.numpy import arrays, views
 from portackpt._backends.torch import layout, reading
-from portackpt._engine import decode, execution
+from portackpt._engine import decode, encode, execution, sorting
 from portackpt._file import file, overflow
 
 VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test starts
@@ -14,6 +14,8 @@ VARIABLE = "PORTACKPT_TEST_THRESHOLDS_AT_ZERO"  # for processes that a test star
 _LEAST = [
     (execution, "SPARE_BYTES", 0),
     (decode, "_SHORT", 0),
+    (encode, "SHORTEST_FOLDED", 1),
+    (sorting, "_ROWS_FOR_A_TABLE", 0),
     (layout, "_HUGE_PAGE", 0),
     # These are the sizes of pieces, which cannot be zero.
     (reading, "SLOT_SIZE", 4096),

@@ -25,7 +25,8 @@ def tensors_and_optimizers(
 ) -> tuple[dict[str, Node], list[SavedOptimizer]]:
     """The arrays that are no optimizer's, by their paths, and the optimizers."""
     whole = {node for node in nodes_under(file.root) if node.is_array or _is_optimizer(node)}
-    found = [(path, node) for path, node in paths.walk(file.root, avoided=whole) if node in whole]
+    every = paths.walk(file.root, avoided=whole)
+    found = [(path, node) for path, node in every if node in whole or node.is_array]
     tensors = {path: node for path, node in found if node.is_array}
     by_path = {paths.canonical(path): node for path, node in tensors.items()}
     entries = {node: Entry(file, node, path) for path, node in found[::-1] if not node.is_array}

@@ -12,9 +12,9 @@ from ..._engine.encode import Encoder
 from ..._engine.leaf import META, Leaf, Trainable
 from ..._engine.walk import Visit, walk
 from ..._file import dtypes, paths
+from ..._file.comparing import contents
 from ..._file.derived.arrays import Array, Zeros
 from ..._file.derived.values import Given
-from ..._file.incremental.comparing import contents
 from ..._file.renaming import Renaming
 from ..._file.strides import Shape
 from ..._storage.ranks import Ranks

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -80,11 +80,14 @@ class Scalar(Value, Encodes, Decodes):
     name = "numpy_scalar"
     names_class = False
 
+    _ATTRS: ClassVar = {"type": name}
+
     def narrow(self, obj: Any) -> Kind:
         return self if _name_of(obj.dtype) else OTHER
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
-        return Node({"type": self.name}, None, obj.dtype.name, (), obj.nbytes, obj.tobytes())
+        dtype = str(_name_of(obj.dtype))
+        return Node(self._ATTRS, None, dtype, (), obj.nbytes, obj.tobytes())
 
     def split(self, obj: Any) -> Parts:
         return Parts({}, {})
@@ -199,6 +202,9 @@ class Arrays(FindsViews, Encodes, Matches):
                     with np.errstate(over="ignore"):  # the engine refuses that
                         piece.of(array)[...] = room
         file.read_into(direct)
+
+    def rows_of(self, array: Any, /) -> list[Any]:
+        return list(map(np.ndarray.copy if array.ndim > 1 else np.array, array))
 
     def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
         made = [np.empty_like(array) for array, _ in wanted]

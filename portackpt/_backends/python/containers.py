@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from types import MappingProxyType
@@ -10,7 +11,13 @@ from typing import Any
 
 from ..._engine import registry
 from ..._engine.agenda import MatchPhase
-from ..._engine.capabilities import Assigns, HasOptimizerState, HasPlainForm, HasSideAttributes
+from ..._engine.capabilities import (
+    Assigns,
+    HasOptimizerState,
+    HasPlainForm,
+    HasSideAttributes,
+    InBulk,
+)
 from ..._engine.decode import Decoder, Decodes, is_hashable
 from ..._engine.encode import Encoder, Encodes
 from ..._engine.findings import Advice, Kept, Refusal
@@ -24,7 +31,7 @@ from ..._engine.walk import holds_only_data, holds_state
 from ..._errors import warn
 from ..._file import atoms, flattened, names, paths
 from ..._file.entry import Entry
-from ..._file.node import ATTRIBUTES, Node, holds_arrays
+from ..._file.node import ATTRIBUTES, Node, holds_arrays, item_count
 from .. import state_dicts
 from . import attributes, context, identity_keys, objects, settings, validation
 from .methods import allow_helpers
@@ -91,7 +98,7 @@ class Container(Matches, Assigns, HasSideAttributes, HasPlainForm):
 
     def is_saved(self, obj: Any, entry: Entry) -> bool:
         node = entry.stored
-        length = math.prod(node.shape) if node.is_leaf else len(list(node.items()))
+        length = math.prod(node.shape) if node.is_leaf else item_count(node)
         return len(obj) == length and settings.is_setting(obj) and context.is_saved(entry, obj)
 
     def _has_room(self, obj: Any) -> bool:
@@ -231,7 +238,7 @@ def _is_irreplaceable(item: Any) -> bool:
     return kind.name == "frozenset"
 
 
-class Sequence(Container, Encodes, Decodes):
+class Sequence(Container, Encodes, Decodes, InBulk):
     sequence = True
 
     def ordered(self, obj: Any) -> Iterable[Any]:
@@ -267,6 +274,14 @@ class Sequence(Container, Encodes, Decodes):
         limit = [parts.extras["maxlen"]] if "maxlen" in parts.extras else []
         self.base.__init__(blank, values, *limit)
         return self._with_attributes(blank, parts)
+
+    def build_like(
+        self, first: Any, parts: Parts, rows: Iterable[tuple[Any, ...]]
+    ) -> list[Any] | None:
+        cls = type(first)
+        if self.base is tuple and parts.extras == {"fields": _field_names(cls)}:
+            return list(map(tuple.__new__, itertools.repeat(cls), rows))
+        return None
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> None:
         """A tuple of mere data, such as a sample and its label, is meant for `load`."""
@@ -315,12 +330,12 @@ class Sequence(Container, Encodes, Decodes):
         """Such as a replay buffer. It is filled item by item, unless the caller empties it."""
         items, where = site.obj, paths.shown(site.path)
         is_packed = entry.stored.is_leaf
-        if is_packed or len(entry.children) != len(items):
+        if is_packed or item_count(entry.stored) != len(items):
             if planner.request.takes_attributes or (site.held_as and site.held_as.is_updated):
                 slot = contents_of(items) if site.may_change(self) else site.slot
                 planner.replace(site._replace(slot=slot))
                 return
-            saved, own = len(entry.children), len(items)
+            saved, own = item_count(entry.stored), len(items)
             found = f"{where} has {saved} items in the file but {own} in the target"
             if not is_packed:
                 planner.report(Refusal(found, _EMPTY_IT, only_if_strict=True))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import copyreg
 import dataclasses
+import itertools
 import types
 from collections import UserDict, UserList
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._engine import registry
-from ..._engine.capabilities import Assigns, CopiesItself, HasPlainForm, Sanitizes
+from ..._engine.capabilities import Assigns, CopiesItself, HasPlainForm, InBulk, Sanitizes
 from ..._engine.decode import is_hashable
 from ..._engine.findings import Matched, Restored, Skipped
 from ..._engine.kind import Kind, Parts, Unstorable, Value
@@ -29,6 +30,7 @@ from .methods import allow_helpers
 from .values import Struct
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
+_COPYING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 
 
 def slot_names(cls: type) -> list[str]:
@@ -103,7 +105,16 @@ class _Assign(Action):
         self.kind.assign(self.obj, values[0])
 
 
-class Object(Matches, Assigns, HasAttributes, Sanitizes, NeedsClasses, CopiesItself, MayBeBorrowed):
+class Object(
+    Matches,
+    Assigns,
+    HasAttributes,
+    Sanitizes,
+    NeedsClasses,
+    CopiesItself,
+    MayBeBorrowed,
+    InBulk,
+):
     """Rebuilt without `__init__`, from its attributes or through `__setstate__`."""
 
     name = "object"
@@ -128,6 +139,30 @@ class Object(Matches, Assigns, HasAttributes, Sanitizes, NeedsClasses, CopiesIts
             for name, value in parts.items.items():
                 set_attribute(blank, name, value)
         return blank
+
+    def items_of_all(self, objects: list[Any]) -> list[dict[Any, Any]] | None:
+        cls = type(objects[0])
+        is_usual = all(getattr(cls, n, None) is getattr(object, n, None) for n in _COPYING_METHODS)
+        if not (is_usual and cls.__dictoffset__) or slot_names(cls):
+            return None
+        self.split(objects[0])  # it refuses a class that is made by code of its own
+        every: list[Any] = list(map(vars, objects))
+        keys = dict.fromkeys(itertools.chain.from_iterable(every))
+        validation.check_attributes(cls, keys)
+        return None if any(validation.could_hide(cls, key) for key in keys) else every
+
+    def build_like(
+        self, first: Any, parts: Parts, rows: Iterable[tuple[Any, ...]]
+    ) -> list[Any] | None:
+        cls, keys = type(first), list(parts.items)
+        is_plain = not hasattr(cls, "__setstate__") and list(getattr(first, "__dict__", [])) == keys
+        if not is_plain or slot_names(cls) or any(validation.could_hide(cls, key) for key in keys):
+            return None
+        made = []
+        for row in rows:
+            made.append(obj := self.blank(cls))
+            vars(obj).update(zip(keys, row, strict=True))
+        return made
 
     def sanitize(self, obj: Any) -> None:
         """A dataclass may have gained fields since the save."""

@@ -49,14 +49,17 @@ def _is_trusted_function(value: Any) -> bool:
     return is_named and not DEFAULT.name_of(value)
 
 
+def could_hide(cls: type, name: Any) -> bool:
+    """Whether a callable under this name would take the place of a method."""
+    is_special = name == NEXT_CLASS or (isinstance(name, str) and name.startswith("__"))
+    return is_special or name in library_methods(cls)
+
+
 def check_attributes(cls: type, attributes: Mapping[Any, Any]) -> None:
     for name, value in attributes.items():
         if name in _ADDRESSES:
             raise Unstorable(f"a {cls.__name__} whose {name!r} would give an address in memory")
-        if not callable(value):
-            continue
-        is_special = name == NEXT_CLASS or (isinstance(name, str) and name.startswith("__"))
-        if (is_special or name in library_methods(cls)) and not _is_trusted_function(value):
+        if callable(value) and could_hide(cls, name) and not _is_trusted_function(value):
             raise Unstorable(f"a {cls.__name__} whose attribute {name!r} hides a method")
 
 

@@ -89,7 +89,7 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
         elif (
             (node.dtype, tensor.dtype) == _ROUNDED
             and file.can_round
-            and type(node) is not Part
+            and not isinstance(node, Part)
             and layout.is_addressable(tensor)
         ):
             rounded.append((node.id, 0, node.nbytes, tensor.data_ptr()))

@@ -46,6 +46,10 @@ from . import (
 )
 from .table import TensorTable
 
+# torch cannot copy some of the other dtypes, so integers of their size stand in for them.
+_COPIED = (torch.float32, torch.float64, torch.int64, torch.complex128, torch.bool, torch.uint8)
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Tensors(
     PlansFills,
@@ -283,6 +287,13 @@ class Tensors(
         if wanted.type != CPU and wanted.index not in (None, found.index):
             raise ValueError("there is no device of that index")
         return CPU if wanted.type == CPU else str(found)
+
+    def rows_of(self, array: Any, /) -> list[Any]:
+        with torch.inference_mode(array.is_inference()):
+            if array.dtype in _COPIED:
+                return list(torch.ops.aten.unbind_copy(array))
+            bits = array.view(_BITS[array.itemsize])
+            return [row.view(array.dtype) for row in torch.ops.aten.unbind_copy(bits)]
 
     def from_bytes(self, raw: Any, dtype: str, device: str) -> Any:
         if not raw.size:

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from .. import atoms, names, paths
-from ..node import KEYS, MEMBER_LISTS, OBJECT, SEQUENCES, TENSOR_GROUPS, VALUE, Node, nodes_under
+from ..node import (
+    COLUMNS,
+    KEYS,
+    MEMBER_LISTS,
+    OBJECT,
+    SEQUENCES,
+    TENSOR_GROUPS,
+    VALUE,
+    Node,
+    nodes_under,
+)
 from . import values
 
 _NUMBERED = SEQUENCES | {"hooks", "module"}
@@ -62,6 +72,8 @@ def _dangles(root: Node, node: Node | None) -> bool:
 def _target(root: Node, reference: Node) -> Node | None:
     node: Node | None = root
     for name in filter(None, _text(reference).split("/")):
+        if node and node.type == COLUMNS:  # its rows have no nodes here
+            break
         node = node and (node.get(name) or node.at(f"{VALUE}/{name}"))
     return node
 

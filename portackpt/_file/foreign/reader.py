@@ -14,6 +14,7 @@ from .. import native
 from ..node import LAYOUT, Node
 from ..notes import Notes
 from ..reader import Reader, ReadOptions, Request, WrappingReader
+from ..share import Point
 from . import process
 from .in_place import InPlace
 
@@ -45,6 +46,9 @@ class _Unsealed(WrappingReader):
     ) -> tuple[list[Any], list[int]]:
         capsules, damaged = self.inner.read_new(nodes, mmap, options)
         return capsules, self._refused_among((node.id for node in nodes), options) + damaged
+
+    def add_box(self, dataset: int | None, start: Point, size: Point) -> int | None:
+        return None if dataset in self._refused else self.inner.add_box(dataset, start, size)
 
     def _refused_among(self, ids: Iterable[Any], options: ReadOptions) -> list[int]:
         return [each for each in ids if options.verify and each in self._refused]

@@ -13,11 +13,10 @@ from typing import IO, Any
 import numpy as np
 
 from ... import _core
-from .. import atoms, dtypes
+from .. import atoms, comparing, dtypes
 from ..node import Node
 from ..streaming import read_pieces
 from ..writer import Streamed
-from . import comparing
 
 PIECE_SIZE = 8 << 20  # a multiple of every segment's size
 HELD_IN_MEMORY = 16 << 20  # of the positions, and of the values

@@ -12,10 +12,10 @@ from ... import _core
 from ..._errors import CorruptError, Error
 from ..._storage import bases, copies, digests, streams
 from ..._storage.folders import places_of
-from .. import paths, places
+from .. import comparing, paths, places
 from ..collector import collector_paused
 from ..node import METADATA, Node, datasets_under
-from . import comparing, deltas
+from . import deltas
 from .base import OpenBase, Reference, base_at, can_be_referred_to, is_plain_array, refer
 
 # A reference takes about 300 bytes, and the rest of the gain has to be worth a second file.

@@ -11,7 +11,7 @@ import zlib
 from collections import defaultdict
 from typing import Any, NamedTuple, TypeAlias
 
-from ..incremental import comparing
+from .. import comparing
 from ..incremental.base import is_plain_array
 from ..node import METADATA, Node
 from ..share import LocalPart, Point, Share

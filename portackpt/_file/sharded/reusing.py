@@ -12,8 +12,8 @@ import os
 from ..._errors import Error, FormatError
 from ..._storage import copies, streams
 from ..._storage.folders import Folder, folder_at
+from ..comparing import Digests
 from ..incremental.base import OpenBase, base_at, refer
-from ..incremental.comparing import Digests
 from ..incremental.referring import Earlier, references_to
 from ..native import read_index
 from ..node import Node

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ..._errors import LimitError
 from .. import atoms
-from ..node import KEYS, MEMBER_LISTS, OBJECT, PLAIN, POSITION, TENSORS, Node
+from ..node import KEYS, MEMBER_LISTS, OBJECT, PLAIN, POSITION, TENSORS, Node, as_stored, is_folded
 
 _MAPPINGS = ("dict", "ordered_dict", "defaultdict", "stateful", "value")
 _STATE = ("module", "optimizer", "scheduler", "scaler", "stateful")
@@ -43,8 +43,8 @@ class Inspector:
         first = nodes[0]
         if any(each.children is None or each.type != first.type for each in nodes):
             return False
-        if first.type in ("module", "optimizer"):
-            return True
+        if first.type in ("module", "optimizer") or any(map(is_folded, nodes)):
+            return first.type in _MODELS
         if first.type not in _MAPPINGS:
             is_sequence = first.type in ("list", "tuple")
             if not (is_sequence and all(_links(n).keys() == _links(first).keys() for n in nodes)):
@@ -67,7 +67,7 @@ def _size(node: Node) -> int:
 
 
 def _links(node: Node | None) -> dict[str, Node]:
-    return (node.children if node else None) or {}
+    return (as_stored(node).children if node else None) or {}
 
 
 def _in_order(lists: Iterable[Iterable[str]]) -> list[str]:

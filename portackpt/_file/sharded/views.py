@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import atoms, paths
 from ..file import File
-from ..node import ATTRIBUTES, KEYS, METADATA, OBJECT, PLAIN, TENSORS, Node
+from ..node import ATTRIBUTES, KEYS, METADATA, OBJECT, PLAIN, TENSORS, Node, is_folded
 from .union import Inspector, Union
 
 _DESCRIPTIVE = (KEYS, OBJECT, PLAIN, TENSORS)
@@ -119,7 +119,8 @@ class _Comparison:
             return self._made[node]
         self._inspector.look_at([node, *nodes])
         is_alike = all(
-            each.children is not None and each.type == node.type for each in (node, *nodes)
+            each.children is not None and each.type == node.type and not is_folded(each)
+            for each in (node, *nodes)
         )
         if is_alike and (node.type in _GENERATORS or node.type.endswith("_generator")):
             return self._made.setdefault(node, own or _with_distinct(node, nodes))

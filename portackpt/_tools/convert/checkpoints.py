@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from ..._errors import EDITED_DATA, CorruptError
 from ..._file import pools, streaming
 from ..._file.collector import collector_paused
+from ..._file.columns.rows import Cell
 from ..._file.file import File
-from ..._file.node import OF_THE_FILE, Node, datasets_under
+from ..._file.node import OF_THE_FILE, Node, as_stored, datasets_under
 from ..._file.notes import Notes
 from ..._file.writer import core_writer, passes
 from ..._printable import listed
@@ -22,7 +23,7 @@ def write(
     """Another thread reads the next batch while this one writes."""
     file.require(node for node in datasets_under(file.root) if node.data is None)
     with core_writer(destination, True, compress) as writer, ThreadPoolExecutor(1) as pool:
-        awaited = [copy.data for copy in writer.add(_copy_of(top), True)]
+        awaited = [copy.data for copy in writer.add(_copy_of(top, top is file.nodes[-1]), True)]
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
             for each in passes(writer, advance):
                 batches = streaming.batches(file, awaited)
@@ -32,17 +33,22 @@ def write(
                     writer.write([(batch.ctypes.data, batch.size)], each)
 
 
-def _copy_of(top: Node) -> Node:
-    """The same tree, of nodes that a writer can number. Unless inline, `data` is the original."""
+def _copy_of(top: Node, is_whole: bool) -> Node:
+    """The same tree, of nodes that a writer can number. Unless inline, `data` is the original.
+
+    A column may also hold rows of other sequences, so only a whole file keeps its columns.
+    """
     copies: dict[Node, Node] = {}
 
     def copy(node: Node) -> Node:
         if node not in copies:
-            if node.children is not None:
-                below = {name: copy(child) for name, child in node.children.items()}
-                copies[node] = Node(node.attrs, below)
+            group = as_stored(node) if is_whole else node
+            if group.children is not None:
+                below = {name: copy(child) for name, child in group.children.items()}
+                copies[node] = Node(group.attrs, below)
             else:
-                data = node if node.data is None else node.data
+                is_inline = node.data is not None and not (type(node) is Cell and node.is_dense)
+                data = node.data if is_inline else node
                 copies[node] = Node(node.attrs, None, node.dtype, node.shape, node.nbytes, data)
         return copies[node]
 

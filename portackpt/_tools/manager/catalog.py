@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from ..._errors import OTHER_FORMAT, UNSEALED, CorruptError, Error, FormatError
+from ..._file.comparing import Digests
 from ..._file.file import File
-from ..._file.incremental.comparing import Digests
 from ..._file.incremental.referring import Earlier
 from ..._file.native import open_sealed, read_directory
 from ..._file.reader import Base

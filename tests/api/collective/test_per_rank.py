@@ -40,6 +40,8 @@ def own_state(rank):
         "in pairs": arrays(rank // 2),
         "numpy": np.full(50 + rank, rank),
         "history": [0.5] * rank * 700,
+        "log": [{"step": n} for n in range(300)],
+        "replay": [(n, torch.full([2], n * rank), np.ones(2)) for n in range(300 + rank // 2)],
         "seen": {f"sample {n}": n for n in range(rank, rank + 2)},
         "cache": {f"sample {rank}": torch.full([30], rank)},
         "text": "rank " * (1000 + rank),
@@ -54,6 +56,7 @@ def save_own(path):
 def restore_own(path, collective):
     rank = dist.get_rank()
     target = own_state(rank) | {"history": [], "seen": {}, "cache": {}, "text": ""}
+    target |= {"log": [], "replay": []}
     for key in ("equal", "differs", "in pairs", f"views of {rank}"):
         for tensor in target[key]:
             tensor.zero_()
@@ -92,6 +95,8 @@ def test_one_process_is_told_what_differed_and_can_leave_it_out(saved):
         portackpt.restore(target, saved, strict=False)
     assert not target["equal"][-1].any()
     exclude = eval(re.search(r"exclude=(\[.*\])", str(raised.value))[1])
+    assert "replay" in exclude
+    assert "log" not in exclude
     portackpt.restore(target, saved, exclude=exclude)
     assert_same(target["equal"], arrays(0))
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import portackpt
 from portackpt.__main__ import main
-from portackpt._file.incremental import comparing
+from portackpt._file import comparing
 from spec import incremental_files
 
 BLOCK = 256 << 10

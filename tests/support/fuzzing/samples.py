@@ -91,6 +91,12 @@ def scalars():
     return {"values": values, "packed": packed, "device": torch.device("cpu")}
 
 
+def columns():
+    seen = [np.full(2, n) for n in range(257)]
+    rows = [{"n": n, "pair": (seen[n], seen[n + 1] if n % 9 else None)} for n in range(256)]
+    return {"rows": rows, "best": rows[3], "tensors": [(n, torch.ones(1)) for n in range(256)]}
+
+
 def containers():
     cycle = [collections.deque([1], 2), {1, (2, 3)}, frozenset("a"), torch.Size([1])]
     cycle.append((cycle,))
@@ -222,5 +228,5 @@ def lone_tensor():
 SAMPLES = [
     *(scalars, containers, records, arrays, generators, dense, sparse, quantized, objects),
     *(training, schedules, state_dicts, lone_optimizers, hooks, layers, restore_only, lone_tensor),
-    made_of_tensors,
+    *(made_of_tensors, columns),
 ]

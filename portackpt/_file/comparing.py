@@ -10,11 +10,11 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ... import _core
-from .. import dtypes
-from ..node import Node
-from ..pieces import Piece, pieces
-from ..writer import Bytes, InMemory, Staged
+from .. import _core
+from . import dtypes
+from .node import Node
+from .pieces import Piece, pieces
+from .writer import Bytes, InMemory, Staged
 
 PIECE_SIZE = 16 << 20  # a multiple of every block size
 _SAMPLED_PIECE = 1 << 20

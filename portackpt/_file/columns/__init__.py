@@ -1,0 +1,1 @@
+"""Long sequences that are stored with one dataset for each field, as in spec/columns.md."""
