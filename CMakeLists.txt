@@ -61,7 +61,7 @@ set_target_properties(portackpt portackpt_c PROPERTIES
 if(PORTACKPT_INSTALL)
   include(CMakePackageConfigHelpers)
   set(package ${CMAKE_INSTALL_LIBDIR}/cmake/portackpt)
-  write_basic_package_version_file(portackptConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+  write_basic_package_version_file(portackptConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
   install(TARGETS portackpt portackpt_c EXPORT portackptTargets)
   install(DIRECTORY csrc/include/portackpt TYPE INCLUDE)
   install(EXPORT portackptTargets NAMESPACE portackpt:: DESTINATION ${package})

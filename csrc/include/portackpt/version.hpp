@@ -1,4 +1,4 @@
 #pragma once
 
 // The library's one version number; setup.py reads it from here.
-#define PORTACKPT_VERSION "0.1.0"
+#define PORTACKPT_VERSION "0.2.0"
