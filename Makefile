@@ -159,6 +159,6 @@ $(VENV)/.release: $(VENV)/.dependencies tests/release/requirements.txt
 	$(INSTALL) -r requirements-dev.txt -r tests/release/requirements.txt
 	touch $@
 
-# Here a missing compiler or emulator is a failure, not a skip. docs/reference/architecture.md lists the packages.
+# Here a missing compiler or emulator is a failure, not a skip. CONTRIBUTING.md lists the packages.
 release-check: build $(VENV)/.release
 	CI=true $(BIN)/pytest -rsP tests/release tests/native/test_platforms.py

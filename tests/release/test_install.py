@@ -51,7 +51,7 @@ def test_the_readme_the_command_and_cmake_work_in_a_new_environment(
 
     work = tmp_path / "work"
     work.mkdir()
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text()))
     run(programs / "python", "-W", "error::UserWarning", "-c", example, folder=work)
 
     command = programs / "portackpt"
