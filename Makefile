@@ -14,7 +14,7 @@ export PORTACKPT_BUILD_JOBS := $(JOBS)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: gpu-check build bytecode test test-slow demo bench lint lint-python lint-native
+.PHONY: gpu-check build bytecode test test-slow demo bench docs lint lint-python lint-native
 .PHONY: vectors test-sanitizers test-asan test-tsan fuzz-short fuzz asan tsan
 .PHONY: native test-core test-cpp test-libtorch test-julia test-install release-check
 
@@ -55,6 +55,17 @@ test-slow: bytecode $(VENV)/.libraries
 demo: $(VENV)/.built
 	$(BIN)/python examples/resume.py
 	$(BIN)/python examples/demo.py
+
+$(VENV)/.docs: $(VENV)/.dependencies requirements-docs.txt
+	$(INSTALL) -r requirements-docs.txt
+	touch $@
+
+# A broken link or anchor, or a docstring that names an argument which does not exist, fails it.
+# ruff, from the other requirements, formats the signatures.
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/mkdocs build
+	@echo "Open build/site/index.html. To search it too, serve it and open http://127.0.0.1:8000:"
+	@echo "  $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 $(VENV)/.peers: $(VENV)/.dependencies benchmarks/requirements.txt
 	$(INSTALL) -r requirements-dev.txt -r benchmarks/requirements.txt
