@@ -56,7 +56,7 @@ portackpt_status fail() noexcept {
 
 DType dtype_named(const char* name) {
   if (const auto dtype = dtype_of(given(name))) return *dtype;
-  throw std::invalid_argument(std::string(name) + " is no dtype; use a name such as float32");
+  throw std::invalid_argument(std::string(name) + " is not a dtype; use a name such as float32");
 }
 
 bool only_flag(std::uint32_t flags, std::uint32_t flag) {

@@ -48,7 +48,7 @@ Draft::Vacancy Draft::follow(std::string_view path) {
 Draft::Vacancy Draft::vacancy(std::string_view path) {
   Vacancy found = follow(path);
   demand(!path.empty(), "the root is a group; give the value a path, or use \".value\"");
-  demand(!found.names.empty(), "the path is taken; add each path once, and groups first");
+  demand(!found.names.empty(), "the path exists already; add each path once, and groups first");
   demand(!found.group->id, "the path leads through a dataset; choose another");
   for (const std::string& name : found.names) {
     demand(checkpoint::is_name(name) && !is_bookkeeping(name),

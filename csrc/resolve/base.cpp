@@ -36,14 +36,15 @@ std::pair<Node, std::string> read_reference(const Node& group) {
   const auto* shape = hdf5::find<std::vector<std::int64_t>>(given, "shape");
   const auto* path = hdf5::find<std::string>(given, "path");
   if (dtype == nullptr || shape == nullptr || path == nullptr) {
-    throw_invalid("it", (is_delta ? "a " : "an ") + what + " lacks a dtype, a shape or a path");
+    throw_invalid("the file",
+                  (is_delta ? "a " : "an ") + what + " lacks a dtype, a shape or a path");
   }
   auto attributes = dataset_attributes(given, "path");
   if (group.dataset || group.children.size() != (is_delta ? 3 : 0) || !attributes ||
       std::any_of(shape->begin(), shape->end(), [](std::int64_t size) { return size < 1; })) {
-    throw_invalid("it", "the " + what + " for " + *path + " is not " +
-                            (is_delta ? "a group of three datasets" : "an empty group") +
-                            " that stands for an array");
+    throw_invalid("the file", "the " + what + " for " + *path + " is not " +
+                                  (is_delta ? "a group of three datasets" : "an empty group") +
+                                  " that stands for an array");
   }
   return {Node{std::move(*attributes), {}, declared_dataset(*path, *dtype, *shape)}, *path};
 }
@@ -83,11 +84,11 @@ Pin pin_of(const Node& root) {
   const auto* digest = hdf5::find<std::string>(root.attributes, kDigest);
   if (name == nullptr || !is_bare_name(*name)) {
     const std::string shown = name != nullptr ? ", " + in_quotes(*name) + "," : "";
-    throw_invalid("it", "the name of its base" + shown + " is not a bare file name");
+    throw_invalid("the file", "the name of its base" + shown + " is not a bare file name");
   }
   if (digest == nullptr || digest->size() != 64 ||
       digest->find_first_not_of("0123456789abcdef") != std::string::npos) {
-    throw_invalid("it", "it has no SHA-256 of its base");
+    throw_invalid("the file", "it has no SHA-256 of its base");
   }
   return {*name, *digest};
 }
@@ -100,7 +101,7 @@ void check_base(const Pin& pin, const Member& base) {
                 kFindTheBase);
   }
   if (base.reader->features().size() > (base.needs(checkpoint::kCompressionFeature) ? 1 : 0)) {
-    throw_invalid("it",
+    throw_invalid("the file",
                   "its base " + base.name +
                       (base.needs(kBaseFeature) ? " has a base itself" : " is an index of shards"));
   }
@@ -129,9 +130,9 @@ Member find_base(const Pin& pin, Storage& storage) {
   for (const std::string& location : storage.search(pin.digest)) {
     if (auto base = attempt(location, false)) return *base;
   }
-  throw first_failure.value_or(Error(ErrorCode::corrupt,
-                                     "the base " + pin.name + " cannot lie beside a file object",
-                                     "say where it is with `base` (--base in the command)"));
+  throw first_failure.value_or(Error(
+      ErrorCode::corrupt, "the base " + pin.name + " cannot be looked for next to a file object",
+      "say where it is with `base` (--base in the command)"));
 }
 
 Base::Base(const Member& file, ResolvedTree& tree, Find find)
@@ -139,8 +140,8 @@ Base::Base(const Member& file, ResolvedTree& tree, Find find)
   const auto is_delta = [&](NodeId id) {
     return type_of(tree[id]) == "delta" && file.needs(kDeltasFeature);
   };
-  if (type_of(tree.root()) == "in_base") throw_invalid("it", "its root is an in_base");
-  if (is_delta(tree.root_id())) throw_invalid("it", "its root is a delta");
+  if (type_of(tree.root()) == "in_base") throw_invalid("the file", "its root is an in_base");
+  if (is_delta(tree.root_id())) throw_invalid("the file", "its root is a delta");
   for (NodeId id = 0; id < tree.root_id(); ++id) {
     const bool has_changes = is_delta(id);
     if (!has_changes && type_of(tree[id]) != "in_base") continue;
@@ -182,8 +183,8 @@ std::map<NodeId, NodeId> Base::datasets_in(const Member& base) const {
     const checkpoint::Dataset& wanted = tree_.dataset(id);
     const checkpoint::Child* found = children.follow(stored, path);
     if (found == nullptr || !can_stand_for(stored[found->node], wanted, delta(id))) {
-      throw_invalid("it", "its base " + base.name + " has no " +
-                              describe(wanted.dtype, wanted.shape) + " at " + path);
+      throw_invalid("the file", "its base " + base.name + " has no " +
+                                    describe(wanted.dtype, wanted.shape) + " at " + path);
     }
     if (++references[found->node] > kMostReferences) {
       throw Error(ErrorCode::limit,

@@ -118,10 +118,10 @@ Checkpoint::Checkpoint(Member file, std::unique_ptr<Storage> storage)
                 "upgrade portackpt");
   }
   if (!has_shards && file_.needs(kRanksFeature)) {
-    throw_invalid("it", "it lists the feature ranks without shards");
+    throw_invalid("the file", "it lists the feature ranks without shards");
   }
   if (!has_base && file_.needs(kDeltasFeature)) {
-    throw_invalid("it", "it lists the feature deltas without base");
+    throw_invalid("the file", "it lists the feature deltas without base");
   }
   if (has_shards && file_.role != Member::Role::index) {
     throw Error(ErrorCode::unsupported,
@@ -131,7 +131,7 @@ Checkpoint::Checkpoint(Member file, std::unique_ptr<Storage> storage)
   }
   if (!has_shards && file_.role == Member::Role::index) {
     throw Error(ErrorCode::format,
-                "its index.h5 is a checkpoint of its own, not an index of shards",
+                "the index.h5 in this directory is a checkpoint of its own, not an index of shards",
                 "pass that file");
   }
   if (has_base && !storage_) throw std::invalid_argument("a file with a base needs a storage");

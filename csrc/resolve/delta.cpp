@@ -21,7 +21,7 @@ Delta::Delta(const checkpoint::Reader& file, NodeId group, const checkpoint::Dat
              const std::string& path)
     : file_(file), size_(tensor.size), item_size_(tensor.item_size) {
   const auto demand = [&](bool holds, const char* otherwise) {
-    if (!holds) throw_invalid("it", "the delta for " + path + " " + otherwise);
+    if (!holds) throw_invalid("the file", "the delta for " + path + " " + otherwise);
   };
   // If deltas shared their values, a small file could stand for any amount of data.
   const auto part = [&](std::string_view name, DType dtype, std::size_t rank) {

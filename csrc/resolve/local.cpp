@@ -160,7 +160,7 @@ std::unique_ptr<Checkpoint> open_local(io::FileSystem& file_system, const std::s
       Checkpoint::in_directory(std::make_unique<LocalStorage>(file_system, std::vector{path}));
   if (!opened) {
     throw io::SystemError(EISDIR, path,
-                          "this is a folder, with no sharded checkpoint in it; name a file in it");
+                          "this is a folder, with no sharded checkpoint in it; pass a file in it");
   }
   return opened;
 }

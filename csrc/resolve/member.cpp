@@ -28,7 +28,7 @@ void Member::blame(const std::function<void()>& work) const {
   } catch (const io::SystemError& error) {
     if (error.code().value() != ENOENT) throw;
     if (is_base) throw Error(ErrorCode::corrupt, subject() + " is missing", kFindTheBase);
-    throw Error(ErrorCode::corrupt, "it lacks " + subject(), kCopyTheDirectory);
+    throw Error(ErrorCode::corrupt, "the directory lacks " + subject(), kCopyTheDirectory);
   }
 }
 

@@ -13,9 +13,10 @@ namespace portackpt::resolve {
 
 constexpr std::size_t kListed = 8;  // names in one message
 
-constexpr const char* kReportIt = "report this to whatever wrote the file";
+constexpr const char* kReportIt = "report this as a bug in the program that wrote the file";
 constexpr const char* kFindTheBase =
-    "bring it back, or say where a sound copy is with `base` (--base in the command)";
+    "put the base back next to this file, or say where an undamaged copy is with `base` (--base in "
+    "the command)";
 constexpr const char* kCopyTheDirectory = "copy the directory again, or use another checkpoint";
 
 // As in "a, b and 7 more", given the first few of `total` names.
@@ -29,7 +30,7 @@ std::string in_quotes(std::string_view text);
 
 std::string describe(DType dtype, const hdf5::Shape& shape);
 
-// `subject` is a path, or "it" for the file.
+// `subject` is a path, or "the file".
 [[noreturn]] void throw_invalid(std::string_view subject, const std::string& problem);
 
 }  // namespace portackpt::resolve

@@ -77,8 +77,8 @@ std::optional<Member> open_index(Storage& directory) {
   if (files.count(".metadata") != 0) {
     throw Error(ErrorCode::format,
                 "expected a portackpt checkpoint but found one from torch's FileSystemWriter",
-                "load it with FileSystemReader, and save it with "
-                "portackpt.distributed.StorageWriter");
+                "read it with portackpt.load or portackpt.restore in Python, or turn it into a "
+                "checkpoint with `portackpt convert DIRECTORY FILE`");
   }
   return std::nullopt;
 }
@@ -118,7 +118,8 @@ void Shards::require() const {
   // A shard of deltas is tiny, and its base makes up for that.
   if (is_compressed_ && all_needed / codec::kGreatestRatio <= all_present) too_small.clear();
   if (!missing.empty()) {
-    throw Error(ErrorCode::corrupt, "it lacks " + the_shards(missing), kCopyTheDirectory);
+    throw Error(ErrorCode::corrupt, "the directory lacks " + the_shards(missing),
+                kCopyTheDirectory);
   }
   if (!cut_short.empty()) {
     throw Error(ErrorCode::corrupt, "the end of " + the_shards(cut_short) + " is missing",

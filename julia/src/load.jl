@@ -180,5 +180,5 @@ function plain_value(loader, path, node, data)
         return data[]
     end
     problem = "$(loader.file): $path is not a valid $(node.type)"
-    throw(Error(:format, "$problem; report this to whatever wrote the file"))
+    throw(Error(:format, "$problem; report this as a bug in the program that wrote the file"))
 end

@@ -36,9 +36,9 @@ def agree(ranks: Ranks, file: File, ledger: Ledger, sharded: Sharded) -> bool:
     for key, node in joint.private.items():
         if key in sharded and file.origin(sharded[key]) != node:
             raise MismatchError(
-                f"{paths.shown(key[1])} differed between the ranks that saved it, so a sharded "
-                "tensor would get a part of each",
-                "restore it into plain tensors, or leave it alone with `exclude`",
+                f"{paths.shown(key[1])} differed between the ranks that saved it, so its shards "
+                "would be filled from different ranks' values",
+                "restore it into plain tensors, or skip it with `exclude`",
             )
     if joint.strays:
         claimed = ranks.agree(
@@ -53,8 +53,8 @@ def _joined(found: list[_Findings]) -> _Findings:
     if len(readers) > 1:
         one, other, *_ = readers
         raise MismatchError(
-            f"rank {other} reads another checkpoint than rank {one}",
-            "pass every rank the same one, and let a save to it end first",
+            f"rank {other} reads a different checkpoint from rank {one}",
+            "pass the same checkpoint on every rank, and wait for any save to it to finish first",
         )
     strays = list({stray for each in found for stray in each.strays})
     private = {key: node for each in found for key, node in each.private.items()}

@@ -46,8 +46,10 @@ def check_may_follow_shards(ranks: Ranks) -> None:
     """Before a save takes the place of one by all ranks. A stage may hold only plain tensors."""
     if ranks is _BY_DEFAULT:
         raise UnsupportedError(
-            "all ranks saved here, and this one would now save alone",
-            "pass collective=True on every rank, or collective=False if that is meant",
+            "all ranks saved the checkpoint at this path together, and this rank would now "
+            "replace it alone",
+            "pass collective=True on every rank, or collective=False if this rank should save "
+            "alone",
         )
 
 
@@ -68,8 +70,10 @@ def check_is_only_writer(ranks: Ranks, f: streams.FileLike) -> None:
         name = ascii((socket.gethostname(), os.path.realpath(path)))
     if (first := first_to_claim(name)) != current_rank():
         raise UnsupportedError(
-            f"rank {first} saves here too, and each would replace what the other saved",
-            "pass collective=True on every rank, or collective=False if that is meant",
+            f"rank {first} saves to this path too, and each rank would replace what the other "
+            "saved",
+            "pass collective=True on every rank, or collective=False if this rank should save "
+            "alone",
         )
 
 

@@ -42,7 +42,7 @@ def advice_on_names(top: Entry, report: RestoreReport) -> Iterator[str]:
         if below.issuperset(map(paths.canonical, report.missing)) and top.type != "module":
             yield f"if the whole file belongs under {prefix}, pass rename={{'': {prefix!r}}}"
     elif len(lacking) == 1 and (near := difflib.get_close_matches(lacking[0], report.skipped, 1)):
-        yield f"if {near[0]} is meant, pass rename={{{near[0]!r}: {lacking[0]!r}}}"
+        yield f"if you meant {near[0]}, pass rename={{{near[0]!r}: {lacking[0]!r}}}"
 
 
 def nothing_matches(top: Entry, target: Any, ledger: Ledger) -> MismatchError:
@@ -88,7 +88,7 @@ def _working_call(top: Entry, saved: list[str], own: list[str], target: Any) -> 
             needs_select = not top.is_whole or _has_bare_tensors(top)
             call = f"{{{names.key_of(prefix)!r}: {name}}}, f"
             call += f", select={prefix!r}" if needs_select else ""
-        return f"the file has these under {prefix}, so call restore({call})"
+        return f"the file has the target's paths under {prefix}, so call restore({call})"
     prefix = _prefix(own, saved)
     if prefix and isinstance(target, dict) and prefix in target:
         return f"the file has no outer key {prefix!r}, so call restore(target[{prefix!r}], f)"

@@ -46,8 +46,10 @@ def refuse_undecided(
             found[each.unit] = None
     if found:
         named = f"exclude={globs(list(found))!r}" if len(found) <= 12 else "`exclude`"
-        problem = f"{_differed(found, request.file)}, so no value is right for this run"
-        remedy = f"resume on as many ranks with the same layout, or leave it alone with {named}"
+        problem = (
+            f"{_differed(found, request.file)}, and this run's ranks do not correspond to those"
+        )
+        remedy = f"resume on the same number of ranks with the same layout, or skip it with {named}"
         ledger.add(Refusal(problem, remedy))
 
 
@@ -60,7 +62,7 @@ def warn_of_first_rank(file: File, selection: Selection | None) -> None:
     undecided = differences(file) if file.ranks else []
     taken = (each for each in undecided if selection is None or selection.selects(each.path))
     if found := dict.fromkeys(each.unit for each in taken if each.use is not Use.BUFFER):
-        warn(f"{file.name}: {_differed(found, file)}; this is rank 0's")
+        warn(f"{file.name}: {_differed(found, file)}, so rank 0's value is used")
 
 
 def _differed(found: Iterable[str], file: File) -> str:

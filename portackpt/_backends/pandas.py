@@ -109,8 +109,8 @@ def _split_column(column: Any, what: str) -> Any:
             return {"dtype": "object", **_split_texts(cells), "missing": others[0]}
         return {"dtype": "object", "values": cells}
     raise Unstorable(
-        f"a pandas object whose {what} has the dtype {dtype}, which the format lacks",
-        "convert that with astype, to object if to nothing else",
+        f"a pandas object whose {what} has the dtype {dtype}, which portackpt cannot store",
+        "convert it with astype, for example to object",
     )
 
 
@@ -238,7 +238,7 @@ def _checked_attrs(attrs: dict[Any, Any]) -> dict[Any, Any]:
             if (repeated := repeated + len(obj)) > MOST_VALUES:
                 raise Unstorable(
                     f"a pandas object whose attrs repeat over {MOST_VALUES:,} items of tuples",
-                    "use lists there",
+                    "use lists in place of those tuples",
                 )
         seen[id(obj)], kind = obj, registry.kind_of(obj)
         pending += () if kind.opaque else (child for _, child in kind.children(obj))

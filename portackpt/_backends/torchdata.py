@@ -69,10 +69,16 @@ class Loader(loaders.WithoutData):
             own = f"for {site.obj.num_workers}"
             planner.report(mismatch(site, f"for {count} workers", own, remedy))
         elif (part := entry.link(".part")) and not _has_part(site.obj, planner.read(part)):
-            remedy = f"divide it as before, or pass exclude={site.path!r} to start a new epoch"
+            remedy = (
+                f"divide the data among the ranks as before, or pass exclude={site.path!r} to "
+                "start a new epoch"
+            )
             planner.report(mismatch(site, "for one part of the data", "for another", remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
-            remedy = f"build it as it was, or pass exclude={site.path!r} to start a new epoch"
+            remedy = (
+                "give the loader the sampler and the dataset that it was saved with, or pass "
+                f"exclude={site.path!r} to start a new epoch"
+            )
             planner.report(
                 mismatch(site, "for one kind or length of sampler", "for another", remedy)
             )

@@ -172,7 +172,10 @@ def _sanitize_attributes(attributes: dict[str, Any]) -> None:
         if type(value) is str and value == "flash_attention_2" and _has_flash_attention():
             continue
         named = repr(value) if type(value) is str else f"in a {type(value).__name__}"
-        warn(f"the kernel {named} is not loaded from a file's word; using 'eager' instead")
+        warn(
+            f"the file asks for the kernel {named}, but loading a kernel can run code, so 'eager' "
+            "is used instead"
+        )
         attributes[name] = "eager"
 
 

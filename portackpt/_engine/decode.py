@@ -225,7 +225,11 @@ class Decoder:
             raise refusals.other_kind(name, saved_type, entry.path)
         has_other_arrays = self.options.arrays is not None and self.options.arrays.name != "tensor"
         if has_other_arrays and entry.type in ("module", "optimizer"):
-            raise refusals.cannot_rebuild(entry.path, "it cannot be made of the arrays asked for")
+            raise refusals.cannot_rebuild(
+                entry.path,
+                "a torch module or optimizer needs torch tensors, and `arrays` asks for another "
+                "kind",
+            )
         return builder, cls
 
     def _rebuild(self, kind: Kind, entry: Entry) -> Any:

@@ -137,7 +137,7 @@ class Encoder:
         if found := list(self._withheld):
             warn(
                 f"{listed(found, 5)} is not saved, since it looks like a secret; to save such a "
-                "value, put it in the tree by itself"
+                "value, give it a key of its own in what you pass to `save`"
             )
         for versions in registry.VERSIONS:
             root.attrs = {**root.attrs, **versions()}

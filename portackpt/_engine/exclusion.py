@@ -68,7 +68,7 @@ class Exclusion:
                 what = "tensor" if isinstance(kind, Trainable) else "object"
                 raise MismatchError(
                     f"`exclude` leaves out {path} but not {kept[1]}, which is the same {what}, so "
-                    "its data would be saved all the same",
+                    "its data would still be saved",
                     "exclude both or neither",
                 )
 

@@ -141,14 +141,17 @@ def tied(one: str, other: str) -> Refusal:
 
 def reordered(path: str, remedy: str) -> Refusal:
     return Refusal(
-        f"the state of {paths.shown(path)} is known only by position, but the model now has its "
-        "parameters in another order",
-        f"{remedy}, or leave it alone with exclude={globs([path])!r}",
+        f"the state of {paths.shown(path)} is matched to parameters only by position, but the "
+        "model now has its parameters in another order",
+        f"{remedy}; or skip this state with exclude={globs([path])!r}",
     )
 
 
 def warn_of_positions(file: str, path: str, remedy: str = "") -> None:
-    remedy = remedy or "save the optimizer itself beside its model to have them matched by path"
+    remedy = (
+        remedy
+        or "save the optimizer itself beside its model, so that the parameters are matched by path"
+    )
     warn(
         f"{file}: the state of {paths.shown(path)} is matched by position, so the parameters must "
         f"be in the order in which they were saved; {remedy}"

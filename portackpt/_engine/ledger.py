@@ -171,7 +171,7 @@ class Ledger:
             text += f", and likewise {listed(others, 5)}" if others else ""
             them = "them" if others else "it"
             exclude = "`exclude`" if (found := findings.globs(lost))[12:] else f"exclude={found!r}"
-            problems.append(_Problem(text, f"{remedy}, or leave {them} alone with {exclude}"))
+            problems.append(_Problem(text, f"{remedy}, or skip {them} with {exclude}"))
         return problems
 
     def raise_if_unfit(self) -> None:

@@ -176,9 +176,10 @@ class _Matcher:
             self._coverage.mark_matched(entry)
         elif slot is None:
             # At the root, a container around it would change its path.
-            where, remedy = (" inside a tuple", "hold it in a list, or ") if site.path else ("", "")
+            where, remedy = (" inside a tuple", "put it in a list, or ") if site.path else ("", "")
             problem = (
-                f"{paths.shown(site.path)} is {describe(obj)}{where}, so it cannot be replaced"
+                f"{paths.shown(site.path)} is {describe(obj)}{where}, so `restore` cannot replace "
+                "it"
             )
             self.report(Refusal(problem, f"{remedy}use `load`", entry))
         else:

@@ -24,7 +24,10 @@ from .planner import FindsViews, Planner, PlansFills
 from .site import Site
 from .slot import Slot
 
-_BY_ITSELF = "if it is this run's to change, put it or its optimizer in the target too"
+_BY_ITSELF = (
+    "this tensor may belong to another model, so to restore it, put it or its optimizer in the "
+    "target too"
+)
 
 
 @dataclasses.dataclass(eq=False)

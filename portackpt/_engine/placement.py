@@ -89,7 +89,7 @@ class Placement:
             raise DeviceError(
                 f"`{argument}` asks for {str(device)!r}, which is not available here "
                 f"({self._reasons[device]})",
-                "ask for a device that is, such as 'cpu'",
+                "ask for an available device, such as 'cpu'",
             )
         return found
 

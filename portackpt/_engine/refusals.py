@@ -60,7 +60,9 @@ def unknown_type(kind: str, path: str) -> Error:
 def other_kind(name: str, saved_as: str, path: str) -> Error:
     remedy = _AS_DATA
     if saved_as == "registered":
-        remedy = "call portackpt.register for it first"
+        remedy = "call portackpt.register for that class first"
     return UnsupportedError(
-        f"{_shown(path)} was saved as {saved_as!r}, which {name} is not in this process", remedy
+        f"{_shown(path)} was saved as the type {saved_as!r}, but its class {name} is not of that "
+        "type in this process",
+        remedy,
     )

@@ -54,9 +54,9 @@ class KeyLimits:
             size, depth = self._measure(key, 0)
             if size > MOST_VALUES or depth > MAX_DEPTH:
                 raise LimitError(
-                    f"a key or a member of {paths.shown(paths.logical(path))} stands for more "
-                    f"than {MOST_VALUES:,} values or {MAX_DEPTH} levels",
-                    "use a simpler one",
+                    f"a dict key or set member in {paths.shown(paths.logical(path))} expands to "
+                    f"more than {MOST_VALUES:,} values or {MAX_DEPTH} levels",
+                    "use a simpler key or member",
                 )
         if len(keys) <= MOST_COLLISIONS:
             return
@@ -112,7 +112,7 @@ class Budget:
         if self._left < 0:
             raise LimitError(
                 f"{paths.shown(paths.logical(path))} repeats shared parts of the file so often "
-                "that it stands for far more than the file holds",
+                "that it would expand to far more data than the file holds",
                 "leave it out with `select`",
             )
 

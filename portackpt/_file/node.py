@@ -209,5 +209,5 @@ def holds_arrays(root: Node) -> bool:
 def malformed(path: str, problem: str) -> FormatError:
     return FormatError(
         f"{path or 'the root'} breaks the format: {problem}",
-        "report this to whatever wrote the file",
+        "report this as a bug in the program that wrote the file",
     )

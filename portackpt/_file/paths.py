@@ -228,7 +228,7 @@ def from_parts(pattern: str, parts: Parts) -> str:
     """The canonical path that `parts_of` would take apart so."""
     tokens, stars = _GLOB_TOKEN.findall(pattern.strip("/")), list(parts[0])
     if sum(map(_is_star, tokens)) != len(stars):
-        raise ValueError("its paths do not all have the same number of stars")
+        raise ValueError("the edit's paths do not all have the same number of * wildcards")
     steps = (stars.pop(0) if _is_star(each) else _ESCAPED.get(each, each) for each in tokens)
     return canonical(f"{''.join(steps)}/{parts[1]}")
 

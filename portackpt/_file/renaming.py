@@ -56,7 +56,10 @@ class Renaming:
         try:
             self._prefixes.check_all_matched(path for path, _ in paths.walk(top.file.root))
         except MismatchError as error:
-            error.remedy += "; its keys are the file's paths, its values the target's"
+            error.remedy += (
+                "; the keys of `rename` are paths in the file, and its values are paths in the "
+                "target"
+            )
             raise
         return root
 

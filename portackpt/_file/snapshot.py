@@ -33,7 +33,9 @@ def _allocate(size: int) -> Bytes:
             memory.close()
             memory = mmap.mmap(-1, size, mmap.MAP_SHARED)
     except OSError as error:
-        raise MemoryError(f"there is no room for a snapshot of {size:,} bytes") from error
+        raise MemoryError(
+            f"there is not enough memory to copy {size:,} bytes for a background save"
+        ) from error
     buffer = np.frombuffer(memory, np.uint8)
     _core.prefer_huge_pages(buffer.ctypes.data, size)
     return buffer

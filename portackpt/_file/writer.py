@@ -132,7 +132,8 @@ def check_suffix(name: str) -> None:
     """Allows .pt and .ckpt, which scripts and frameworks keep whatever writes them."""
     if name.lower().endswith((".safetensors", ".npz")):
         raise UnsupportedError(
-            "a checkpoint is HDF5, which no reader of this format opens",
+            "portackpt saves HDF5, so a program that goes by this file's extension could not open "
+            "it",
             "save to a name that ends in .h5, and make the other format from that with "
             "`portackpt convert`",
             file=name,

@@ -25,7 +25,10 @@ from . import signatures
 
 # Parsing takes far more time and memory for a byte than copying does, so less may be inflated.
 FREE_PARSED, PARSED_FOR_A_BYTE = 1 << 18, 32
-UNPACK_IT = "if that is meant, unpack it, and zip an archive again without compression"
+UNPACK_IT = (
+    "if you trust the file, unpack it first (and if it is a zip archive, zip it again without "
+    "compression)"
+)
 
 _BUFFER = 128 << 10
 _SUMMED_AT_ONCE = 4 << 20
@@ -55,7 +58,7 @@ def cut_short(what: str) -> CorruptError:
 
 
 def expands_too_far() -> LimitError:
-    return LimitError("it expands to far more than it holds", UNPACK_IT)
+    return LimitError("the file expands to far more than its size", UNPACK_IT)
 
 
 class _Stream(io.RawIOBase):
@@ -152,11 +155,11 @@ class Part:
         first = (
             "unpack it, "
             if self.was_packed
-            else "if it is a .distcp file, name its folder; or else "
+            else "if it is a .distcp file, pass its folder; or else "
         )
         return UnsupportedError(
-            f"it holds several files, one after another, and one starts at byte {second}",
-            f"{first}split it there, and open each part",
+            f"this file holds several files, one after another, and one starts at byte {second}",
+            f"{first}split it at that byte, and open each part",
         )
 
     def head(self, size: int) -> bytes:

@@ -81,7 +81,7 @@ def _parse(part: Part) -> tuple[dict[str, str], dict[str, Any]]:
         raise FormatError(
             "expected an index of shards but found JSON without a weight_map of file names, "
             "perhaps a download's error message",
-            f"download it again, or name a file such as {_WEIGHTS[1]}",
+            f"download it again, or pass a file such as {_WEIGHTS[1]}",
         )
     # One spelling for each file, or it could be read any number of times.
     spelled = {name: str(PurePosixPath(name)) for name in set(homes.values())}
@@ -93,7 +93,10 @@ def _shard(
 ) -> Contents:
     """Links are followed, since the hub's cache is made of them."""
     if not isinstance(index, (str, bytes, os.PathLike)):
-        raise UnsupportedError("an index needs the shards beside it", "pass its path or its URL")
+        raise UnsupportedError(
+            "an index of shards cannot be read from a file object, since the shards lie beside it",
+            "pass the path or the URL of the index",
+        )
     steps = PureWindowsPath(name)  # which knows every system's separators and roots
     # In a URL, "::" would start another one, and a server may take "%2e%2e" for "..".
     if steps.anchor or ".." in steps.parts or re.search(r"[\0:%]", name):

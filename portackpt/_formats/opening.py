@@ -18,8 +18,8 @@ Parser = Callable[[Part, Resolver], Contents]
 
 # How many bytes of tensors a file may stand for, by compression or by expanded views: a multiple of
 # its size, and a number of bytes beyond that. The last is the remedy.
-_IN_MEMORY = 100, 128 << 20, "make a checkpoint of it with `portackpt convert` first"
-_IN_PIECES = 1100, 256 << 20, "read it with its own library and pass that to portackpt.save"
+_IN_MEMORY = 100, 128 << 20, "turn it into a checkpoint with `portackpt convert` first"
+_IN_PIECES = 1100, 256 << 20, "read it with its own library and pass the result to portackpt.save"
 
 
 class Opening:
@@ -73,5 +73,6 @@ class Opening:
         factor, free, remedy = self._growth
         if total > factor * size + free:
             raise LimitError(
-                f"its {size:,} bytes expand to {total:,} bytes", f"if that is meant, {remedy}"
+                f"the file's {size:,} bytes expand to {total:,} bytes",
+                f"if you trust the file, {remedy}",
             )

@@ -76,8 +76,8 @@ class FormatReader(Reader):
             raise FormatError(
                 f"{part.name or 'the file'} has no checksums, so damage to its tensors cannot be "
                 "found",
-                "compare its hash with the original's, and make a checkpoint of it with "
-                "`portackpt convert`",
+                "compare its hash with the original's, and turn it into a checkpoint, which has "
+                "checksums, with `portackpt convert`",
                 code=OTHER_FORMAT,
             )
 

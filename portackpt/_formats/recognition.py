@@ -89,11 +89,11 @@ def _folder(location: str, in_pieces: bool) -> Reader:
             reader.facts = reader.facts._replace(model_folder=location)
             return reader
     dcp.refuse_without_metadata(files)
-    advice = "this is a folder, with no sharded checkpoint or model in it; name a file in it"
+    advice = "this is a folder, with no sharded checkpoint or model in it; pass a file in it"
     # A manager's names sort by step, so the last is its latest.
     found = (name for name in folder.files(with_folders=True) if name.endswith(".h5"))
     if last := max(found, default=None):
-        advice = f"this is a folder; name a file in it, such as {last}"
+        advice = f"this is a folder; pass a file in it, such as {last}"
     raise IsADirectoryError(errno.EISDIR, advice, streams.name_of(location))
 
 

@@ -19,7 +19,7 @@ class Signature(NamedTuple):
     remedy: str = ""  # for where it cannot be read
 
     def refusal(self, within: str = "") -> FormatError:
-        return FormatError(f"this is {self.name}{within}, which is not read", self.remedy)
+        return FormatError(f"this is {self.name}{within}, which portackpt cannot read", self.remedy)
 
 
 def _save(values: str) -> str:
@@ -41,7 +41,7 @@ PICKLE = Signature(
 )
 TAR = Signature("a tar archive", rb".{257}ustar(  )?\0")
 GZIP = Signature("a gzip file", rb"\x1f\x8b\x08", _UNPACK.format("gunzip"))
-HDF5 = Signature("an HDF5 file", rb"\x89HDF\r\n\x1a\n", "open it by itself")
+HDF5 = Signature("an HDF5 file", rb"\x89HDF\r\n\x1a\n", "pass that file directly")
 # joblib puts raw arrays between a pickle's opcodes, so the unpickler knows it by a class's name.
 JOBLIB = Signature("a joblib file", rb"ZF0x", _BY_JOBLIB)
 

@@ -160,7 +160,7 @@ def read_tar(part: Part, resolver: Resolver) -> Contents:
         starts = {member.name: member.offset_data for member in members}
     if not starts.keys() >= set(_TAR_MEMBERS):
         raise FormatError(
-            "this tar archive is no torch file",
+            "this tar archive is not a torch file",
             "unpack it, and open the file in it that holds the weights",
         )
 

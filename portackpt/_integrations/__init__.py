@@ -4,5 +4,5 @@ from .. import _backends  # noqa: F401  it tells the registry of torch
 from .._engine import registry
 
 if registry.lacking("torch"):
-    _error = registry.not_installed("portackpt's part for this framework", "torch")
+    _error = registry.not_installed("this portackpt integration", "torch")
     raise ModuleNotFoundError(str(_error), name="torch")

@@ -67,7 +67,7 @@ def check_directory(archive: zipfile.ZipFile, size: int) -> None:
         is_usual = is_stored or member.compress_type == zipfile.ZIP_DEFLATED
         if member.flag_bits & 1 or not is_usual:
             raise UnsupportedError(
-                f"{member.filename} is encrypted, or compressed otherwise than by deflate",
+                f"{member.filename} is encrypted, or compressed with a method other than deflate",
                 "unpack the archive and zip it again",
             )
 

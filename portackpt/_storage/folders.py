@@ -51,7 +51,7 @@ class LocalFolder:
         try:
             path.mkdir(parents=True, exist_ok=True)
         except FileExistsError as error:
-            reason = "expected a folder for checkpoints, but this is none; name a folder"
+            reason = "expected a folder for checkpoints, but this is not a folder; pass a folder"
             raise FileExistsError(errno.EEXIST, reason, error.filename) from None
         for each in missing:
             copies.sync_folder(each.parent)  # a file is only as durable as the folders above it

@@ -45,8 +45,8 @@ class FolderLock:
         except BlockingIOError:
             self._close()
             reason = (
-                "another process is saving checkpoints to this folder; end it, or give this run "
-                "another folder, and on many ranks pass collective=True"
+                "another process is saving checkpoints to this folder; stop that process or give "
+                "this run another folder, or, if both are ranks of one run, pass collective=True"
             )
             raise BlockingIOError(errno.EAGAIN, reason, self._folder) from None
         except OSError:  # if the folder takes no file either, the save says so

@@ -85,9 +85,9 @@ class Save(concurrent.futures.Future[None]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._process != os.getpid() and not self.is_over:
             raise UnsupportedError(
-                "this background save was inherited through a fork, and only the parent learns "
-                "how it ends",
-                "wait for it there",
+                "this background save was inherited through a fork, and only the parent process "
+                "can tell whether it succeeded",
+                "wait for it in the parent process",
             )
         if timeout is None:
             self.wait()
@@ -222,7 +222,10 @@ def _report_failures() -> bool:
     if is_lost := bool(errors or queue.running()):  # Ctrl-C has ended the wait for it
         _core.fail_at_exit()
     for error in errors:
-        print("portackpt: a background save failed, and nothing has checked:", file=sys.stderr)
+        print(
+            "portackpt: a background save failed, and the program never checked its result:",
+            file=sys.stderr,
+        )
         traceback.print_exception(error)
     return is_lost
 

@@ -174,7 +174,10 @@ def _place_of_unopened(f: Any) -> bytes | Remote | None:
     if not isinstance(f, OpenFile):
         return None
     if f.compression:
-        raise ValueError(f"{name_of(f)}: a compressed file has to be opened first, in a `with`")
+        raise ValueError(
+            f"{name_of(f)}: a compressed fsspec file has to be open already; open it in a `with` "
+            "block and pass the result"
+        )
     return _place_on(f.fs, f.path, name_of(f))
 
 

@@ -100,7 +100,9 @@ class _Renamed:
             system.mv(old, new)
             system.invalidate_cache(old.rpartition("/")[0])
             if system.exists(old):  # WebHDFS declines without an error
-                reason = "this back end does not replace a file, so the old one is kept"
+                reason = (
+                    "this file system does not replace an existing file, so the old one is kept"
+                )
                 raise FileExistsError(errno.EEXIST, f"{reason}; save under a new name")
         if is_a(system, "CachingFileSystem"):  # which knows nothing of the rename
             _drop_cached_copy(system, old)

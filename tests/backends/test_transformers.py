@@ -195,7 +195,7 @@ def test_a_files_config_cannot_make_transformers_fetch_a_kernel(edit, fetched):
     assert fetched == []
     assert loaded.transformer.h[0].attn.config._attn_implementation == "eager"
     assert loaded.config._experts_implementation in ("eager", None)
-    warned = any("using 'eager' instead" in str(each.message) for each in caught)
+    warned = any("'eager' is used instead" in str(each.message) for each in caught)
     assert warned == (edit is not name_it_under_an_alias)
 
 

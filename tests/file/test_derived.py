@@ -93,7 +93,7 @@ def test_what_does_not_fit_or_computes_is_refused(tmp_path):
         Joined([a, b], 0)
     with pytest.raises(ValueError, match="lacks 2:4"):
         Narrowed(a, 1, 2, 2)
-    with pytest.raises(ValueError, match="cannot become"):
+    with pytest.raises(ValueError, match="cannot be reshaped to"):
         Reshaped(a, (4,))
     with pytest.raises(NotImplementedError, match="computes new values with mul"):
         Traced.of(a) * 2

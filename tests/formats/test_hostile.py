@@ -94,5 +94,5 @@ def test_a_call_of_a_sparse_tensor_is_only_data():
     with zipfile.ZipFile(sparse) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     members["archive/data.pkl"] = members["archive/data.pkl"][:-1] + b")R."
-    with pytest.raises(portackpt.UnsupportedError, match="made by calling code"):
+    with pytest.raises(portackpt.UnsupportedError, match="making it would call code"):
         portackpt.load(io.BytesIO(hostile.zipped(members)))

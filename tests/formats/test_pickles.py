@@ -246,7 +246,7 @@ class Pair:
 @pytest.mark.parametrize("second", [None, {"w": torch.ones(2)}])
 def test_a_state_that_is_a_pair_is_not_taken_for_attributes_and_slots(second):
     assert_same(portackpt.load(saved(Pair(second)), trusted=[Pair]).state, Pair(second).state)
-    assert "form of state are left out" in "".join(portackpt.convert("in.pt", "out.safetensors"))
+    assert "(__getstate__) are left out" in "".join(portackpt.convert("in.pt", "out.safetensors"))
 
 
 def test_torchs_classes_need_no_more_trust_than_in_a_checkpoint():
@@ -267,7 +267,7 @@ def test_the_members_of_two_torch_files_are_never_mixed():
 
 
 def test_a_call_is_not_made_even_if_it_is_trusted():
-    with pytest.raises(portackpt.UnsupportedError, match=r"mode: it is made by calling \S+Mode"):
+    with pytest.raises(portackpt.UnsupportedError, match=r"mode: making it would call \S+Mode"):
         portackpt.load(saved({"mode": Mode.FAST}), trusted=[Mode])
 
 

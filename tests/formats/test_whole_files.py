@@ -69,7 +69,7 @@ def test_a_lone_file_of_dcp_is_refused_with_the_remedy():
 
     with pytest.warns(UserWarning, match="single process"):
         dcp.save({"a": torch.ones(2), "b": torch.ones(3)}, checkpoint_id="step")
-    with pytest.raises(portackpt.UnsupportedError, match=r"0_0\.distcp: .*name its folder"):
+    with pytest.raises(portackpt.UnsupportedError, match=r"0_0\.distcp: .*pass its folder"):
         portackpt.verify("step/__0_0.distcp")
 
 

@@ -176,7 +176,7 @@ def test_without_saved_streams_a_resumed_run_does_not_repeat_its_first_draws(tmp
 
     draws = first_draws([])
     for step in 3, 6:
-        with pytest.warns(portackpt.PortackptWarning, match="gets new random streams"):
+        with pytest.warns(portackpt.PortackptWarning, match="this run is seeded anew"):
             draws += first_draws([ExactResume()], ckpt_path=tmp_path / f"step={step}.ckpt")
     assert len(set(draws)) == 9
 

@@ -198,7 +198,7 @@ def resume_each(root, expected):
 
 
 def new_streams():
-    return pytest.warns(portackpt.PortackptWarning, match="streams for 2 ranks")
+    return pytest.warns(portackpt.PortackptWarning, match="RNG states for 2 ranks")
 
 
 def go_on(root, expected, layouts, warning=new_streams):

@@ -88,7 +88,7 @@ ATTRIBUTES = {"attributes": True}
 )
 def test_an_attribute_is_restored_as_advised(file, saved, own, remedy, mended, options):
     portackpt.save(holding(saved), file)
-    with pytest.raises(MismatchError, match=rf"{remedy}.* alone with exclude=\['held") as error:
+    with pytest.raises(MismatchError, match=rf"{remedy}.*skip .* with exclude=\['held") as error:
         portackpt.restore(holding(own), file)
     advised = ast.literal_eval(str(error.value).rpartition("exclude=")[2])
     assert portackpt.restore(holding(own), file, exclude=advised).restored[:2] == ["weight", "bias"]
@@ -103,7 +103,7 @@ def test_an_object_that_refers_back_to_its_module_is_restored_beside_it(file):
         return {"model": model, "counter": model.held}
 
     portackpt.save({"model": tree(VALUES)["model"]}, file)
-    with pytest.raises(MismatchError, match="put it in the tree beside the module"):
+    with pytest.raises(MismatchError, match="a key of its own, next to the module"):
         portackpt.restore({"model": tree(ZEROS)["model"]}, file)
     portackpt.save(tree(VALUES), file)
     portackpt.restore(target := tree(ZEROS), file)
@@ -133,7 +133,7 @@ class HasABuffer(nn.Module):
 
 @pytest.mark.parametrize("mended", [TakesItBack, HasABuffer])
 def test_a_key_that_nothing_loaded_is_restored_once_the_module_is_mended(file, mended):
-    remedy = "_load_from_state_dict that takes it, or register it as a buffer"
+    remedy = "_load_from_state_dict that loads this key, or register it as a buffer"
     with pytest.warns(PortackptWarning, match=remedy):
         portackpt.save(saved := MakesUpAKey(2.0), file)
     with pytest.raises(MismatchError, match=remedy):

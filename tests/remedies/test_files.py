@@ -69,7 +69,7 @@ def test_a_file_loads_once_it_is_whole(file, remedy, spoil):
 
 def test_a_file_without_checksums_can_be_verified_once_it_is_converted(file):
     safetensors.torch.save_file(TREE, file)
-    with pytest.raises(FormatError, match="make a checkpoint of it with `portackpt convert`"):
+    with pytest.raises(FormatError, match="turn it into a checkpoint with `portackpt convert`"):
         portackpt.verify(file)
     portackpt.verify(converted(file))
 
@@ -153,7 +153,7 @@ def test_a_folder_is_created_and_the_file_in_it_is_named(tmp_path):
         portackpt.save(TREE, folder / "run.h5")
     folder.mkdir()
     portackpt.save(TREE, folder / "run.h5")
-    with pytest.raises((OSError, FormatError), match="name a file in it, such as") as raised:
+    with pytest.raises((OSError, FormatError), match="pass a file in it, such as") as raised:
         portackpt.load(folder)
     assert_same(portackpt.load(folder / str(raised.value).partition("such as ")[2][:6]), TREE)
 
@@ -169,11 +169,11 @@ def test_the_file_comes_second(file, call):
 
 
 def test_a_compressed_file_is_opened_first(file):
-    with pytest.raises(ValueError, match="opened first, in a `with`"):
+    with pytest.raises(ValueError, match="open it in a `with` block"):
         portackpt.save(TREE, fsspec.open(file, "wb", compression="gzip"))
     with fsspec.open(file, "wb", compression="gzip") as opened:
         portackpt.save(TREE, opened)
-    with pytest.raises(ValueError, match="opened first, in a `with`"):
+    with pytest.raises(ValueError, match="open it in a `with` block"):
         portackpt.load(fsspec.open(file, compression="gzip"))
     with fsspec.open(file, compression="gzip") as opened:
         assert_same(portackpt.load(opened), TREE)

@@ -171,7 +171,7 @@ def test_a_class_that_was_registered_when_it_was_saved_is_registered_again(file)
     register()
     portackpt.save(Point(3), file)
     forget()
-    with pytest.raises(UnsupportedError, match=r"call portackpt\.register for it first"):
+    with pytest.raises(UnsupportedError, match=r"call portackpt\.register for that class"):
         portackpt.load(file, trusted=[Point])
     register()
     try:

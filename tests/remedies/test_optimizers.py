@@ -31,7 +31,7 @@ def test_a_part_of_a_parameters_state_is_selected_whole_or_loaded(file):
 def test_lbfgs_is_given_the_saved_order_or_left_out(file):
     portackpt.save(run := trained(make=torch.optim.LBFGS, max_iter=2), file)
     target = fresh(make=torch.optim.LBFGS)
-    with pytest.raises(MismatchError, match="to it in that order, or leave it out of the target"):
+    with pytest.raises(MismatchError, match="in that order, or leave the optimizer out of the"):
         portackpt.restore(target, file)
     model = target["model"]
     portackpt.restore({"model": model}, file)
@@ -45,7 +45,7 @@ def test_an_optimizer_is_restored_beside_a_model_that_may_keep_its_weights(file)
     portackpt.save(run := trained(), file)
     target = fresh()
     before = weights(target["model"])
-    with pytest.raises(MismatchError, match="their model in the target too, and use `select`"):
+    with pytest.raises(MismatchError, match="the model in the target too, and `select` only"):
         portackpt.restore({"optimizer": target["optimizer"]}, file)
     portackpt.restore(target, file, select="optimizer")
     assert_same(state_by_name(**target), state_by_name(**run))
@@ -77,7 +77,7 @@ def test_an_optimizer_that_is_saved_itself_is_matched_by_path(file, hide):
     run, target = trained(), fresh()
     portackpt.save(hidden := hide(run), file)
     extra = {"trainer": Trainer(**target)} if "trainer" in hidden else {}
-    with pytest.raises(MismatchError, match="declare them in the saved order, and then save the"):
+    with pytest.raises(MismatchError, match=r"parameters in the saved order; .* later, save the"):
         portackpt.restore(extra or target, file)
     as_saved = fresh(Net(seed=9))
     with pytest.warns(PortackptWarning, match="save the optimizer itself beside its model"):
@@ -92,7 +92,7 @@ def test_rename_reaches_a_model_that_is_taken_out_of_its_trainer(file):
     portackpt.save({"trainer": Trainer(**run)}, file)
     target = fresh(nn.ModuleDict({"body": nn.Linear(4, 4)}))
     rename = {"trainer/model/0": "trainer/model/body"}
-    with pytest.raises(MismatchError, match="put its model and its other parts in the target"):
+    with pytest.raises(MismatchError, match="object's model and its other parts in the target"):
         portackpt.restore({"trainer": Trainer(**target)}, file, rename=rename)
     with pytest.warns(PortackptWarning, match="by position"):
         portackpt.restore({"trainer": target}, file, rename=rename)
@@ -117,7 +117,7 @@ def test_a_dict_by_parameter_follows_the_model_in_the_tree(file):
 
     saved, target = tree(Net(), 2), tree(Net("ba", seed=9), 0)
     portackpt.save(saved, file)
-    with pytest.warns(PortackptWarning, match="put the model in the tree"):
+    with pytest.warns(PortackptWarning, match="save and restore the model too"):
         portackpt.restore({"average": target["average"]}, file)
     portackpt.restore(target, file)
     assert all(torch.equal(value, 2 * key) for key, value in target["average"].items())

@@ -87,7 +87,7 @@ def case(remedy, wrong, right=None, expected=SAVED, saved=SAVED, first=None, **o
             select="a",
         ),
         case(
-            "its keys are the file's paths",
+            "`rename` are paths in the file",
             lambda: zeros(*"ac"),
             expected={"a": A, "c": B},
             first={"rename": {"c": "b"}},
@@ -114,7 +114,7 @@ def test_what_cannot_be_replaced_is_held_in_a_list_or_loaded(file, saved, own):
         portackpt.restore(own, file)
     assert_same(portackpt.load(file), saved)
     portackpt.save((saved, B), file)
-    with pytest.raises((MismatchError, UnsupportedError), match="hold it in a list, or use `load`"):
+    with pytest.raises((MismatchError, UnsupportedError), match="put it in a list, or use `load`"):
         portackpt.restore((own, torch.zeros(4)), file)
     assert_same(portackpt.load(file), (saved, B))
     portackpt.restore(target := [own, torch.zeros(4)], file)
@@ -190,7 +190,7 @@ def test_a_module_is_restored_once_its_load_code_is_mended(file):
     portackpt.save(model := Net(), file)
     target = Net(seed=9)
     hook = target.register_load_state_dict_pre_hook(lambda _, state, *__: state.pop("a.bias"))
-    with pytest.raises(MismatchError, match="mend that code"):
+    with pytest.raises(MismatchError, match="make that code keep or set"):
         portackpt.restore(target, file)
     hook.remove()
     portackpt.restore(target, file)

@@ -90,7 +90,7 @@ CHANGES = [
     ("materialise it first", freed, refilled),
     ("call unbind", lambda: torch.nested.nested_tensor([VALUES, VALUES[:2]]), lambda t: t.unbind()),
     ("call to_dense", VALUES.to_mkldnn, lambda t: t.to_dense()),
-    ("mend its parts", lambda: sparse(5), lambda _: sparse(1)),
+    ("correct the tensors that it", lambda: sparse(5), lambda _: sparse(1)),
     ("the tensor that it is a view of", lambda: packed()[2:4], lambda _: packed()),
     ("convert it with astype", of_an_unknown_dtype, lambda array: array.astype(np.int8)),
     (
@@ -109,7 +109,7 @@ CHANGES = [
 LIMITS = [
     ("reshape it", lambda: torch.ones([1] * (_core.MAX_RANK + 1)), torch.flatten),
     ("flatten the tree", lambda: nested(260), lambda _: {"x." * 260: 1}),
-    ("use a simpler one", lambda: {tuple(range(70_000)): 1}, lambda _: {range(70_000): 1}),
+    ("use a simpler key", lambda: {tuple(range(70_000)): 1}, lambda _: {range(70_000): 1}),
     ("use a list", lambda: {n * sys.hash_info.modulus for n in range(300)}, list),
 ]
 
@@ -210,7 +210,7 @@ def test_a_class_that_is_registered_as_advised_is_saved(file, cls, field):
 
 def test_an_object_whose_state_dict_is_mended_is_saved(file):
     tree = {"value": Broken()}
-    with pytest.raises(UnsupportedError, match="mend that method"):
+    with pytest.raises(UnsupportedError, match="fix that method"):
         portackpt.save(tree, file)
     tree["value"].count = 3
     assert round_trip(tree, trusted=[Broken])["value"].count == 3

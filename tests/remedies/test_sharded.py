@@ -32,13 +32,13 @@ def test_a_checkpoint_under_the_name_of_an_index_is_passed_itself(tmp_path):
     assert_same(portackpt.load(tmp_path / "index.h5"), TREE)
 
 
-def test_a_checkpoint_of_torchs_writer_is_loaded_and_saved_again(tmp_path):
+def test_a_checkpoint_of_torchs_writer_is_loaded_or_converted(tmp_path, file):
     dcp.save(TREE, storage_writer=dcp.FileSystemWriter(old := tmp_path / "old"))
-    with pytest.raises(FormatError, match=r"with FileSystemReader, and save it with .*StorageWri"):
+    with pytest.raises(FormatError, match=r"with portackpt.load .* `portackpt convert DIRECTORY"):
         StorageReader(old).read_metadata()
-    dcp.load(state := {"w": torch.zeros(4)}, storage_reader=dcp.FileSystemReader(old))
-    sharding.save(state, tmp_path / "new")
-    assert_same(portackpt.load(tmp_path / "new"), TREE)
+    assert main(["convert", str(old), str(file)]) == 0
+    for saved in (old, file):
+        assert_same(portackpt.load(saved), TREE)
 
 
 def test_a_directory_loads_once_its_missing_shard_is_copied(tmp_path):

@@ -222,7 +222,7 @@ def test_a_manager_keeps_and_resumes(hub):
     assert save_steps(manager, [1, 2, 3]).restore_latest(target := state(0)) == 3
     assert holds(target, 3)
     assert (len(hub.files), count(hub, "/commit/")) == (2, 4)
-    with pytest.raises(IsADirectoryError, match="name a file in it"):
+    with pytest.raises(IsADirectoryError, match="pass a file in it"):
         portackpt.load("hf://me/net/run", storage_options=hub.options)
     with pytest.raises(FileNotFoundError, match=URL):
         portackpt.load(URL, storage_options=hub.options)

@@ -67,7 +67,7 @@ def test_what_fsspec_open_returns_is_replaced_like_a_url(url):
     with pytest.raises(KeyboardInterrupt):
         portackpt.save(TREE, fsspec.open(url), progress=interrupt)
     assert portackpt.load(fsspec.open(url)) == {"step": 1}
-    with pytest.raises(ValueError, match="opened first"):
+    with pytest.raises(ValueError, match="open already"):
         portackpt.save(TREE, fsspec.open(url, compression="gzip"))
 
 

@@ -71,7 +71,7 @@ TEST(a_mistake_adds_nothing_and_the_writer_goes_on) {
   Writer writer(scratch / "f");
   writer.set("a/b", 1);
   writer.add_group("list", "list");
-  CHECK_FAILS("argument", "/f: cannot write a/b: the path is taken", writer.set("a/b", 2));
+  CHECK_FAILS("argument", "/f: cannot write a/b: the path exists", writer.set("a/b", 2));
   CHECK_FAILS("argument", "through a dataset", writer.set("a/b/c", 2));
   CHECK_FAILS("argument", "escape()", writer.set("x//y", 2));
   CHECK_FAILS("argument", "escape()", writer.set("x/.order", 2));

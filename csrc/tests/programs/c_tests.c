@@ -35,7 +35,7 @@ static void write_file(void) {
   OK(portackpt_set_int(writer, "step", -3));
   OK(portackpt_set_float(writer, "lr", 0.5));
   OK(portackpt_set_string(writer, "name", "a\0b", 3));
-  FAILS(PORTACKPT_ARGUMENT, "cannot write step: the path is taken",
+  FAILS(PORTACKPT_ARGUMENT, "cannot write step: the path exists",
         portackpt_set_int(writer, "step", 4));
   FAILS(PORTACKPT_ARGUMENT, "float33",
         portackpt_add_tensor(writer, "x", "float33", 0, NULL, kWeight, NULL));

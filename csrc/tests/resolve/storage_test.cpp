@@ -98,7 +98,7 @@ TEST(a_base_is_found_by_its_digest_beside_the_file_or_where_the_caller_says) {
   const auto last = [](const Reader& reader) { return reader.view<float>("w")[19]; };
   const std::string file = scratch / "valid.h5";
   overwrite(file, vector_named("valid.h5"));
-  CHECK_FAILS("corrupt", "base.h5 is missing; bring it back", Reader{file});
+  CHECK_FAILS("corrupt", "base.h5 is missing; put the base back", Reader{file});
   CHECK_FAILS("corrupt", "none is missing", Reader(file, {true, scratch / "none"}));
   CHECK(last(Reader(file, {true, VECTORS "/incremental"})) == 19);
   CHECK(last(Reader(file, {true, VECTORS "/incremental/base.h5"})) == 19);
@@ -112,7 +112,7 @@ TEST(a_base_is_found_by_its_digest_beside_the_file_or_where_the_caller_says) {
   base[64] ^= 1;
   overwrite(scratch / "base.h5", base);
   CHECK_FAILS("corrupt", "in the base ", Reader(file).verify());
-  CHECK_FAILS("errno " + std::to_string(EISDIR), "name a file in it", Reader(scratch / ""));
+  CHECK_FAILS("errno " + std::to_string(EISDIR), "pass a file in it", Reader(scratch / ""));
 }
 
 #ifndef _WIN32

@@ -53,8 +53,13 @@ class Editor:
         everywhere = ranks.agree({p for p, _ in self._unmatched}, lambda s: set.intersection(*s))
         for problem, hint in self._unmatched:
             if problem in everywhere:
-                remedy = "correct or remove it (its paths are the file's, after the earlier edits)"
-                remedy += ", or give `rename` the target's name for it" * ("both" in problem)
+                remedy = (
+                    "correct or remove the edit (an edit takes the paths of the file, as the "
+                    "earlier edits have left them)"
+                )
+                remedy += ", or use `rename` if the tensor has a different path in the target" * (
+                    "both" in problem
+                )
                 raise MismatchError(problem + hint, remedy)
 
     def _apply(self, edit: Edit) -> None:

@@ -114,11 +114,11 @@ class Following:
             if not change.is_in_place and not self._in_modules.isdisjoint(change.sources):
                 raise ValueError("a parameter is tied to one that the edit does not name")
             if len(old) < count or len({each.group for each in old}) > 1:
-                raise ValueError("its parameters are not all in one group of the optimizer")
+                raise ValueError("the edited parameters are not all in one group of the optimizer")
             states = self._states(change, old)
         except ValueError as why:
             what = optimizer.state_path(first)
-            problem = f"{what} cannot follow {change.edit!r}: {why}"
+            problem = f"the optimizer state {what} cannot follow {change.edit!r}: {why}"
             self.stuck += [
                 Stuck(optimizer.entry.path, optimizer.state_path(each), problem) for each in made
             ]
@@ -132,7 +132,7 @@ class Following:
     def _states(self, change: Change, old: list[Member]) -> list[Node | None]:
         saved = [(each.state and each.state.children) or {} for each in old]
         if len({frozenset(each) for each in saved}) > 1:
-            raise ValueError("some of its parameters have state that others lack")
+            raise ValueError("some of the edited parameters have state that others lack")
         if old[0].state is None:
             return [None] * len(change.made)
         made: list[dict[str, Node]] = [{} for _ in change.made]

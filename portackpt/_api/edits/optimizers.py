@@ -117,9 +117,10 @@ class SavedOptimizer:
         found = {self._moved(member, old, new_path(old), new_path) for old in olds}
         if len(found) > 1:
             raise MismatchError(
-                f"the names in {self.entry.path} fit {' and '.join(self.roots)} alike, which "
-                "`rename` treats differently",
-                "rename both alike, or `exclude` the one that it does not train",
+                f"the parameter names in {self.entry.path} match each of "
+                f"{' and '.join(self.roots)}, and `rename` treats those models differently",
+                "rename the parameters of both in the same way, or `exclude` the model that the "
+                "optimizer does not train",
             )
         return found.pop() if found else member
 

@@ -50,8 +50,14 @@ class Edits:
         for number, problem in enumerate(dict.fromkeys(stuck.values())):
             remedy = f"start that state afresh with exclude={globs(list(stuck))!r}"
             if any(each.optimizer in stuck for each in self._editor.stuck):
-                remedy += ", and the scheduler's too. For a plain state dict, restore the unedited "
-                remedy += "run and save it with portackpt first"
+                remedy += (
+                    ", and exclude the scheduler too. If the file holds a plain state dict, you "
+                    "can keep "
+                )
+                remedy += (
+                    "the state: restore the run without edits, save it with portackpt, and edit "
+                    "that file"
+                )
             ledger.add(Refusal(problem, "" if number else remedy))
         sources = {new: old for old, new in report.renamed.items()}
         for path in report.restored:

@@ -35,7 +35,10 @@ def advice(top: Entry, target: Target, report: RestoreReport, given: list[Edit])
     if any(isinstance(each, (Concat, Split)) for each in edits):
         text += ", with the parts in the order in which the model fuses them"
     if squares := listed(globs(found.squares), 5):
-        text += f", and add each square weight that is transposed too, among {squares}"
+        text += (
+            ", and add a Transpose for any of these square weights that is transposed too: "
+            f"{squares}"
+        )
     return text
 
 
@@ -56,7 +59,8 @@ def untransposed(top: Entry, target: Target, report: RestoreReport) -> Iterator[
             and not layer.stored.at(f"{OBJECT}/{EDITED_MARK}")
         ):
             yield Refusal(
-                f"{own} is a {own_class}'s in the target, so the file has it transposed",
+                f"{own} belongs to a {own_class} in the target, but the file has it transposed, "
+                "since Conv1D and Linear store their weights in opposite layouts",
                 f"add portackpt.{Transpose(glob.escape(weight.path))!r} to `edits`",
             )
 

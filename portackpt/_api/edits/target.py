@@ -75,7 +75,8 @@ class Target:
         ):
             raise ValueError(
                 f"{' and '.join(own.values())} are tied in the file, but differ in the target",
-                "restore the run at its old size and save it, and then resize that",
+                "restore the run at its old size and save it, and then resize when you restore "
+                "that file",
             )
         return boxes[0] if boxes else Zeros(dtype, size)
 
@@ -85,7 +86,7 @@ class Target:
         if leaf.device(array) == META:
             raise ValueError(
                 "the target is on the meta device, and has no values for new elements",
-                "give it memory with to_empty, and initialize it first",
+                "call to_empty() on the model and initialize its weights first",
             )
         array = leaf.detach(array) if isinstance(leaf, Trainable) else array
         share = leaf.share_of(array, path)
@@ -96,7 +97,7 @@ class Target:
         box = array[tuple(slice(max(at - o, 0), max(at + n - o, 0)) for at, n, o in ranges)]
         node: Any = Encoder().encode({"box": box}, None).get("box")
         if not node.is_dense_array:
-            raise ValueError("the target's is no dense tensor")
+            raise ValueError("the tensor in the target is not dense")
         values = np.frombuffer(contents(node), dtypes.to_numpy(node.dtype)).reshape(node.shape)
         return Given(dtype, size, values, tuple(max(o - at, 0) for at, _, o in ranges))
 

@@ -60,7 +60,7 @@ class Tree:
 
     def _require_mapping(self, group: Node, path: str) -> None:
         if group.type not in _MAPPINGS or group.get(VALUE):
-            raise ValueError(f"{paths.shown(path)} is in no dict or module")
+            raise ValueError(f"{paths.shown(path)} is not inside a dict or a module")
 
     def remove(self, path: str) -> None:
         *steps, last = path.split("/")
@@ -76,7 +76,7 @@ class Tree:
     def add(self, path: str, node: Node, like: str) -> str:
         """It comes where the path `like` was, and is a dotted key if that was. Returns its path."""
         if not path:
-            raise ValueError("what it makes needs a path")
+            raise ValueError("the path of the edit's result is empty")
         group, steps, stored = self._contents(self._root), paths.canonical(path).split("/"), ""
         while name := next(filter(group.get, accumulate(steps, "{}.{}".format)), None):
             steps, stored = steps[name.count(".") + 1 :], paths.join(stored, name)

@@ -21,7 +21,10 @@ from ..torch import copies, torch_private
 from ..torch.modules import structure
 from ..transformers import is_published
 
-_WIPED = "if `to_empty` has wiped it, leave that call out; pass attributes=True to compute it again"
+_WIPED = (
+    "if to_empty() has erased its values, remove that call; otherwise pass attributes=True to "
+    "compute it again"
+)
 
 
 def plan(planner: Planner, model: Any, path: str, saved: Container[str]) -> set[str]:
@@ -46,7 +49,14 @@ def plan(planner: Planner, model: Any, path: str, saved: Container[str]) -> set[
                 planner.report(Restored(where, where))
                 planner.add(Load(where, LoadPhase.MODULES, _Assign(model, module, tensor, value)))
             else:
-                planner.report(Lost(where, "left to the model", "not what it computes", _WIPED))
+                planner.report(
+                    Lost(
+                        where,
+                        "not stored",
+                        "differs from what the model computes",
+                        _WIPED,
+                    )
+                )
     return excused
 
 

@@ -75,7 +75,7 @@ class Conversions:
             _check_numbers(keys)
             for key in keys:
                 if (array := saved[key]) is None:
-                    raise TypeError(f"{key} is no dense tensor")
+                    raise TypeError(f"{key} is not a dense tensor")
                 converter.add_tensor(target, key, pattern, Traced.of(array))
         found = converter.convert(target, model=self._model, config=self._model.config)
         return {key: (t[0] if isinstance(t, list) else t).array for key, t in found.items()}
@@ -96,7 +96,8 @@ class Conversions:
         before, after = (sum(math.prod(a.shape) for a in d.values()) for d in (state, published))
         if after > 2 * before + _PADDING:
             raise LimitError(
-                f"the config would pad {before:,} numbers to {after:,}", "correct the config"
+                f"the config would pad the weights from {before:,} elements to {after:,}",
+                "correct the config",
             )
         back = self.shapes_from_hub(published)
         if lost := [key for key, array in state.items() if back.get(key) != array.shape]:
@@ -127,7 +128,8 @@ class Conversions:
         config = self._model.config
         if getattr(config, "quantization_config", None) or getattr(config, "fusion_config", None):
             raise UnsupportedError(
-                "the model was quantized or fused as it was loaded, which only it can undo",
+                "the model was quantized or fused as it was loaded, which only the model's own "
+                "code can undo",
                 _BY_THE_LIBRARY,
             )
         return None
@@ -137,4 +139,6 @@ def _check_numbers(keys: list[str]) -> None:
     """Transformers stacks experts in order, so after a gap each would take another's place."""
     columns = zip(*(map(int, re.findall(r"[0-9]{1,18}", key)) for key in keys), strict=False)
     if keys[1:] and tuple(range(len(keys))) not in columns:
-        raise ValueError(f"those from {keys[0]} to {keys[-1]} are not numbered 0, 1, 2 and so on")
+        raise ValueError(
+            f"the weights from {keys[0]} to {keys[-1]} are not numbered 0, 1, 2 and so on"
+        )

@@ -44,7 +44,9 @@ class Description(NamedTuple):
             generation = fields["generation_config"]
             return cls(architecture, dict(fields["config"]), generation and dict(generation))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise FormatError("the model's description is not valid", "pass `config`") from error
+            raise FormatError(
+                "the model's config, as the file stores it, is not valid", "pass `config`"
+            ) from error
 
 
 def describe(model: Any) -> Description:
@@ -111,8 +113,8 @@ def candidates(
         raise errors[0]
     nearest = min(tried, key=lambda each: len(each.misfits))
     raise MismatchError(
-        f"the weights fit no model of this config; for {type(nearest.model).__name__}, "
-        f"{listed(nearest.misfits, 3)}",
+        "the weights do not fit any model class of this config; for "
+        f"{type(nearest.model).__name__}, {listed(nearest.misfits, 3)}",
         "pass the config that they were trained with, choose the model with `subtree`, and merge "
         "any adapters first",
     )

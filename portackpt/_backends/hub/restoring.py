@@ -84,7 +84,7 @@ def _converted(
                 unexpected.update(zip(sources, entries, strict=True))
             continue
         if twice := next((key for key in targets if key in result), None):
-            problem = f"the file has it as {result[twice].path} too"
+            problem = f"the file also has that weight as {result[twice].path}"
         elif extra := next((key for key in targets if key not in expected), None):
             problem = f"the model has no {extra}"
         if problem:

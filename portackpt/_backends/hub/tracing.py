@@ -33,7 +33,9 @@ class Traced(torch.Tensor):
             found = rule(*args, **(kwargs or {}))
             return list(map(Traced.of, found)) if isinstance(found, list) else Traced.of(found)
         if (found := op.decompose(*args, **(kwargs or {}))) is NotImplemented:
-            raise NotImplementedError(f"it computes new values with {op.overloadpacket.__name__}")
+            raise NotImplementedError(
+                f"Transformers' conversion computes new values with {op.overloadpacket.__name__}"
+            )
         return found
 
 
@@ -72,7 +74,9 @@ def _take(array: Array, dim: int, positions: Sequence[int]) -> Array:
 def _index(array: Array, indices: Sequence[Any]) -> Array:
     *skipped, last = indices
     if any(each is not None for each in skipped) or last.dim() != 1 or last.dtype != torch.int64:
-        raise NotImplementedError("it indexes with more than a list of positions")
+        raise NotImplementedError(
+            "Transformers' conversion indexes with something other than a list of positions"
+        )
     return _take(array, len(skipped), last.tolist())
 
 
@@ -103,7 +107,9 @@ def _split(array: Array, sizes: int | Sequence[int], dim: int = 0) -> list[Array
 
 def _cat(arrays: Sequence[Array], dim: int = 0) -> Array:
     if not all(isinstance(each, Array) for each in arrays):
-        raise NotImplementedError("it adds values of its own")
+        raise NotImplementedError(
+            "Transformers' conversion adds values that are not in the weights"
+        )
     return Joined(arrays, _dim(arrays[0], dim))
 
 

@@ -84,7 +84,10 @@ def _check_storable(array: Any) -> None:
             "an abstract array, which has no values", "save outside `jit` and `eval_shape`"
         )
     if array.is_deleted():
-        raise Unstorable("an array that was donated or deleted", "save what the step returned")
+        raise Unstorable(
+            "an array that was donated or deleted",
+            "save the arrays that the jitted function returned, not those passed to it",
+        )
     if not array.is_fully_addressable:
         raise Unstorable(
             "an array that lies partly on other hosts",
@@ -128,7 +131,7 @@ class Arrays(Leaf, Matches):
             attrs["weak_type"] = 1
         if dtypes.to_numpy(array.dtype.name) is None:
             raise Unstorable(
-                f"an array of {array.dtype}, which the format lacks", "convert it with astype"
+                f"an array of {array.dtype}, which portackpt cannot store", "convert it with astype"
             )
         data: Any = Streamed(functools.partial(_gathered, array))
         if array.is_fully_replicated and next(iter(array.devices())).platform == CPU:
@@ -158,7 +161,7 @@ class Arrays(Leaf, Matches):
                 try:
                     made[node] = _put(values, self._device_named(spec.device), node.attrs)
                 except (TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
-                    why = f"JAX does not take it ({str(error).splitlines()[0][:200]})"
+                    why = f"JAX cannot make an array of it ({str(error).splitlines()[0][:200]})"
                     path = file.paths_of([node.id or 0])[0]
                     raise refusals.cannot_load(path, why, 'load it with arrays="numpy"') from error
             jax.block_until_ready([made[node] for node in batch])
@@ -172,7 +175,7 @@ class Arrays(Leaf, Matches):
             return jax.local_devices(backend=platform)[int(index or 0)]
         except (RuntimeError, IndexError) as error:
             raise DeviceError(
-                f"JAX has no device {name!r} here", "ask for one that it has, such as 'cpu'"
+                f"JAX has no device {name!r} here", "ask for an available device, such as 'cpu'"
             ) from error
 
     def spec(self, array: Any) -> Spec:

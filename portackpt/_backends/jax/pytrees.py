@@ -82,7 +82,7 @@ def _compare_static(planner: Planner, saved: Entry, site: Site) -> None:
     for name, value in objects.own_attributes(site.obj).items():
         is_static_number = type(value) in (int, float, bool) and name not in children
         if is_static_number and Attribute(site.obj, name).is_updated:
-            remedy = f"its methods update the static field {name!r}, so keep that in an array"
+            remedy = f"its methods update the static field {name!r}, so keep that field in an array"
             planner.report(Lost(path, "one set of static fields", "another", remedy))
 
 
@@ -131,8 +131,9 @@ def _warn_of_other_arrays(obj: Any, children: dict[Any, Any], path: str) -> None
         found = set() if id(value) in taken else _arrays_in(value)
         if found and found - in_children():
             warn(
-                f"{paths.join(paths.logical(path), name)} holds arrays but is no child of its "
-                "pytree, so it will not be restored; make it a child"
+                f"{paths.join(paths.logical(path), name)} holds arrays but is not a child of its "
+                "pytree node, so it will not be restored; return it among the children when the "
+                "node is flattened"
             )
 
 
@@ -173,7 +174,9 @@ class Pytree(Encodes, Matches, HasAttributes, ReadsOtherTypes):
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
         made = _unflatten(cls, parts.extras["context"], tuple(parts.items.values()))
         if list(_flatten(made)[0]) != list(parts.items):
-            raise Unstorable(f"a {cls.__name__} of other children than that class now has")
+            raise Unstorable(
+                f"a {cls.__name__} whose saved children differ from those that the class now has"
+            )
         return made
 
     def builder_for(self, node: Node) -> Kind | None:
@@ -196,10 +199,10 @@ class Pytree(Encodes, Matches, HasAttributes, ReadsOtherTypes):
             planner.report(mismatch(site, describe_node(entry.node)))
         elif site.slot is None and not self.mutable and _flatten(site.obj)[0]:
             problem = (
-                f"{paths.shown(site.path)} is {describe(site.obj)}, which is immutable and in "
-                "nothing that could take a new one"
+                f"{paths.shown(site.path)} is {describe(site.obj)}, which is immutable, and no "
+                "dict or list holds it, so `restore` cannot replace it"
             )
-            planner.report(Refusal(problem, "hold it in a list" if site.path else _WRAP_IT, entry))
+            planner.report(Refusal(problem, "put it in a list" if site.path else _WRAP_IT, entry))
         else:
             is_twin = entry is not None and entry.class_name == trust.full_name(type(site.obj))
             if entry and is_twin and (saved := entry.link(CONTEXT)):

@@ -18,7 +18,10 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def _bits(state: dict[str, Any]) -> Any:
     if state["bit_generator"] not in _BIT_GENERATORS:
-        raise Unstorable(f"a generator on {state['bit_generator']}, which is not NumPy's own")
+        raise Unstorable(
+            f"a generator that uses {state['bit_generator']}, which is not one of NumPy's bit "
+            "generators"
+        )
     return getattr(np.random, state["bit_generator"])()
 
 

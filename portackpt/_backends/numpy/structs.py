@@ -40,7 +40,7 @@ def _describe(dtype: np.dtype[Any]) -> Any:
         return "T"
     if dtype.isbuiltin == 2:
         raise Unstorable(
-            f"of the NumPy dtype {dtype}, which the format lacks", "convert it with astype"
+            f"of the NumPy dtype {dtype}, which portackpt cannot store", "convert it with astype"
         )
     return dtype.str
 

@@ -127,7 +127,7 @@ class Config(
         is_built = node in survey.groups and node not in survey.options.vouched
         hazards = hazards_in(Entry(survey.file, node, path), survey) if is_built else []
         for below, text in hazards[:1]:
-            why = "calls a resolver" if text else "is no plain value"
+            why = "calls a resolver" if text else "is not a plain value"
             where = paths.join(paths.logical(path), below)
             survey.names.setdefault(self._permit, f"{where}, which {why}")
         return Role.FREE
@@ -170,7 +170,9 @@ class Config(
         entry, allowed = site.entry.resolved(), planner.request.trust
         planner.report(Matched(site.entry))
         if not site.entry.is_intact:
-            problem = f"{paths.shown(site.path)} is a config, which is restored whole"
+            problem = (
+                f"{paths.shown(site.path)} is an OmegaConf config, which can only be restored whole"
+            )
             remedy = "select or rename all of it, or read a part of it with `load`"
             planner.report(Refusal(problem, remedy, site.entry))
             return

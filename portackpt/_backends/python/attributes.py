@@ -34,9 +34,11 @@ from .methods import allow_helpers
 from .objects import MayBeBorrowed, Object, own_attributes
 from .policy import Verdict
 
-_BY_ITSELF = "put it in the tree beside the module when you save and restore"
+_BY_ITSELF = (
+    "give it a key of its own, next to the module, in what you pass to `save` and `restore`"
+)
 _TAKE_IT = "pass attributes=True to restore it too"
-_CHOOSE = "pass attributes=True to take the file's, attributes=False to keep the target's"
+_CHOOSE = "pass attributes=True to take the file's value, attributes=False to keep the target's"
 _AS_ARRAY = "keep it as a plain array, or say how to store its class with portackpt.register"
 
 
@@ -157,7 +159,7 @@ def _match_array(planner: Planner, site: Site, restore: Callable[[], None]) -> N
 
 
 def refuse_derived(planner: Planner, path: str, setting: str) -> None:
-    saved, own = f"computed from the saved {setting}", f"from another {setting}"
+    saved, own = f"computed from the saved {setting}", f"from a different {setting}"
     if planner.request.keeps_attributes:
         planner.report(Difference(path, saved, own))
     else:

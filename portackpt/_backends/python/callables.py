@@ -31,12 +31,14 @@ class Callable(Atom, Encodes, Decodes, Matches):
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node:
         if obj is RNG and not encoder.is_hidden:
             raise UnsupportedError(
-                f"{paths.shown(path)} is the class RNG, which has no state", "write RNG()"
+                f"{paths.shown(path)} is the class RNG, not an instance of it", "write RNG()"
             )
         if isinstance(obj, types.ModuleType):
             raise Unstorable(f"a {type(obj).__name__}", "store its name instead")
         if not hasattr(obj, "__qualname__"):
-            raise Unstorable(f"a {type(obj).__name__}, which has no name to be found by")
+            raise Unstorable(
+                f"a {type(obj).__name__}, which has no name that it could be imported by"
+            )
         name = trust.full_name(obj) if isinstance(obj, type) else trust.function_name(obj)
         return atoms.text(self.name, name)
 
@@ -47,7 +49,7 @@ class Callable(Atom, Encodes, Decodes, Matches):
 
     def match(self, planner: Planner, site: Site) -> None:
         if site.obj is RNG:
-            problem = f"{paths.shown(site.path)} is the class RNG"
+            problem = f"{paths.shown(site.path)} is the class RNG, not an instance of it"
             planner.report(Refusal(problem, "write RNG()", site.entry))
         elif site.entry and site.entry.node and context.is_saved(site.entry, site.obj):
             planner.report(Kept(site.entry))  # the target's own needs no trust
@@ -72,8 +74,13 @@ class Call(Value, Surveys, HasPlainForm):
             name = "code"
             if function is not None and function.children is None:
                 name = survey.file.text(function, path)
-            why = f"it is made by calling {name[:200]}, which portackpt never does"
-            raise refusals.cannot_load(path, why, "get it as data from `load` with rebuild=False")
+            why = (
+                f"making it would call {name[:200]}, and portackpt never calls a function that a "
+                "pickle names"
+            )
+            raise refusals.cannot_load(
+                path, why, "pass rebuild=False to `load` to get it as plain data"
+            )
         return Role.FREE
 
 

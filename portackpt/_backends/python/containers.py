@@ -37,7 +37,7 @@ from . import attributes, context, identity_keys, objects, settings, validation
 from .methods import allow_helpers
 
 _NO_STATE = ("reference", "callable", "unsupported")
-_EMPTY_IT = "empty it first to take the saved items"
+_EMPTY_IT = "empty it in the target first, so that it takes all the saved items"
 
 
 class Container(Matches, Assigns, HasSideAttributes, HasPlainForm):
@@ -185,7 +185,8 @@ class Mapping(Container, Surveys, NeedsClasses, HasOptimizerState):
         super().validate(cls, parts)
         if "factory" in parts.extras and not validation.is_cheap_factory(parts.extras["factory"]):
             raise Unstorable(
-                "a defaultdict whose factory may do any amount of work", "store its items in a dict"
+                "a defaultdict whose default_factory could do an unbounded amount of work",
+                "store its items in a dict",
             )
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
@@ -265,7 +266,9 @@ class Sequence(Container, Encodes, Decodes, InBulk):
             raise TypeError("its '.fields' is not a list of names")
         if saved and current and saved != current:
             if sorted(saved) != sorted(current):
-                raise Unstorable(f"a named tuple of {saved}, but its class now has {current}")
+                raise Unstorable(
+                    f"a named tuple with the fields {saved}, but its class now has {current}"
+                )
             values = [values[saved.index(field)] for field in current]
         if not self.mutable:
             # What torch.max and the like return has a constructor of its own.
@@ -289,8 +292,8 @@ class Sequence(Container, Encodes, Decodes, InBulk):
             return
         if any(registry.kind_of(item).stateful for item in obj) and _is_irreplaceable(obj):
             warn(
-                "the root is a tuple with plain values, which `restore` cannot replace there; save "
-                "and restore a dict or a list instead"
+                "the saved object is a tuple, so `restore` will not be able to replace the plain "
+                "values in it; save and restore a dict or a list instead"
             )
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
@@ -342,7 +345,7 @@ class Sequence(Container, Encodes, Decodes, InBulk):
                 if planner.request.strict:  # that says it all
                     planner.report(Kept(entry))
                     return
-                warn(f"{entry.file.name}: {found}, and keeps its length; {_EMPTY_IT}")
+                warn(f"{entry.file.name}: {found}, and the target keeps its length; {_EMPTY_IT}")
         super().match(planner, site)
         planner.report(Advice(f"{where} is filled item by item, so {_EMPTY_IT}", site.path))
 

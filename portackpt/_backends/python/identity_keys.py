@@ -57,7 +57,7 @@ def pair(
     unknown = {name for name, key in saved.items() if None in key}
     found = [by_key.get(_own(key)) or (name if name in unknown else None) for name, key in keys]
     if len(unknown.intersection(found)) > 1:
-        remedy = "put the model in the tree to have them matched by path"
+        remedy = "save and restore the model too, so that the parameters are matched by path"
         warn_of_positions(entry.file.name, path, remedy)
     return found
 

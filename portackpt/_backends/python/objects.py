@@ -71,7 +71,7 @@ def _state_of(obj: Any) -> Any:
     except Exception as error:
         raise Unstorable(f"a {name}, whose state cannot be read ({error})") from error
     if isinstance(recipe, str) or recipe[0] is not _NEW_OBJECT or len(recipe[1]) != 1:
-        raise Unstorable(f"a {name}, which is made by code of its own")
+        raise Unstorable(f"a {name}, which needs its own code (such as __reduce__) to be rebuilt")
     if any(items is not None for items in recipe[3:5]):
         raise Unstorable(f"a {name}, which is a container as well as an object with state")
     return recipe[2] if len(recipe) > 2 else None

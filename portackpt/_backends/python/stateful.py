@@ -61,8 +61,12 @@ class HasState(Matches):
             planner.report(mismatch(site, saved, f"a {trust.full_name(type(site.obj))}"))
         elif entry.is_rearranged:
             where = paths.shown(site.path)
-            problem = f"`rename` reaches into {where}, which takes its state dict whole"
-            remedy = "put its model and its other parts in the target instead"
+            problem = (
+                f"`rename` changes paths inside {where}, whose state dict can only be loaded whole"
+            )
+            remedy = (
+                "put that object's model and its other parts in the target, in place of the object"
+            )
             planner.report(Refusal(problem, remedy))
         else:
             planner.pair(site.obj, site.path, entry)
@@ -132,10 +136,16 @@ def _check_positions(planner: Planner, site: Site, path: str, *, is_reordered: b
         return  # each is in the target too, and has the last word
     remedy = "save the optimizer itself beside its model, in place of the object that holds it"
     if is_reordered or any(id(visit.obj) in planner.shared(Models).moved for visit in held):
-        planner.report(reordered(path, f"declare them in the saved order, and then {remedy}"))
+        planner.report(
+            reordered(
+                path,
+                "declare the parameters in the saved order; to be free to reorder them later, "
+                f"{remedy}",
+            )
+        )
     else:
         warn_of_positions(
-            planner.request.file.name, path, f"{remedy}, to have them matched by path"
+            planner.request.file.name, path, f"{remedy}, so that the parameters are matched by path"
         )
 
 
@@ -173,7 +183,7 @@ class Stateful(HasState, Object, Encodes, Refers, ReadsOtherTypes):
         except Exception as error:
             if not encoder.is_hidden:
                 why = f"an object whose state_dict() fails ({error})"
-                raise Unstorable(why, "mend that method") from error
+                raise Unstorable(why, "fix that method") from error
             shows_state = False
         with encoder.group(self, obj, path) as node, encoder.allowing(Markers.FUNCTIONS):
             encoder.add_parts_later(node, self, obj, path)

@@ -58,7 +58,7 @@ def could_hide(cls: type, name: Any) -> bool:
 def check_attributes(cls: type, attributes: Mapping[Any, Any]) -> None:
     for name, value in attributes.items():
         if name in _ADDRESSES:
-            raise Unstorable(f"a {cls.__name__} whose {name!r} would give an address in memory")
+            raise Unstorable(f"a {cls.__name__} whose {name!r} would expose a memory address")
         if callable(value) and could_hide(cls, name) and not _is_trusted_function(value):
             raise Unstorable(f"a {cls.__name__} whose attribute {name!r} hides a method")
 
@@ -71,7 +71,7 @@ def check_small(value: Any) -> None:
         left -= 1 + (len(value[:MOST_VALUES]) if type(value) is range else 0)
         kind = registry.kind_of(value)
         if left < 0 or (kind.name == "numpy_other" and value.dtype.hasobject):
-            raise Unstorable(f"a value that stands for more than {MOST_VALUES:,} others")
+            raise Unstorable(f"a value that expands to more than {MOST_VALUES:,} values")
         if not (isinstance(value, _NAMED) or isinstance(kind, Trainable)):
             pending += gc.get_referents(value)[: left + 1]
 

@@ -43,7 +43,8 @@ def split(tensor: torch.Tensor) -> tuple[dict[str, Any], Components]:
         (_check_quantized if tensor.is_quantized else sparse.check)(attrs, components)
     except (ValueError, RuntimeError) as error:
         raise Unstorable(
-            f"a {attrs['type']} tensor that is not valid ({error})", "mend its parts"
+            f"a {attrs['type']} tensor that is not valid ({error})",
+            "correct the tensors that it was built from",
         ) from error
     return attrs, components
 

@@ -41,9 +41,9 @@ def _checked(tensor: torch.Tensor) -> Share:
         raise Unstorable(f"a DTensor of a {type(local).__name__}", "shard a plain tensor")
     if local.shape != share.size and share.replica >= 0 and (local.numel() or 0 not in share.size):
         raise Unstorable(
-            f"a DTensor whose part here is {list(local.shape)}, where its placements give "
-            f"{list(share.size)}",
-            "cut it as torch.chunk does, and give from_local the whole `shape` and `stride`",
+            f"a DTensor whose local shard has the shape {list(local.shape)}, although its "
+            f"placements give {list(share.size)}",
+            "split it as torch.chunk does, and give from_local the whole `shape` and `stride`",
         )
     return share
 

@@ -122,8 +122,8 @@ def write(top: Entry, reader: PieceReader, out: IO[bytes], *, is_old: bool) -> N
         pickler.dump(tree.tree)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UnsupportedError(
-            f"it holds a value that torch's format cannot ({error})",
-            "load it, and pass the rest to torch.save",
+            f"the checkpoint holds a value that torch's format cannot store ({error})",
+            "load the checkpoint, remove that value, and pass the rest to torch.save",
         ) from error
     storages = {each: _pieces(top.file, reader, each) for each in pickler.storages.values()}
     (_write_old if is_old else _write_zip)(out, pickled.getvalue(), storages)

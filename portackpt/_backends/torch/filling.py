@@ -140,7 +140,7 @@ def _plan_subclass(planner: Planner, fill: Fill) -> Fill:
     entry, tensor, path = fill.entry, fill.array, fill.path
     if not entry.is_whole:
         option = "exclude" if entry.is_selected else "select"
-        problem = f"`{option}` takes a part of the tensor {path}"
+        problem = f"`{option}` names only a part of the tensor {path}"
         planner.report(Refusal(problem, f"{option} all of it"))
     if subclasses.is_filled_directly(fill):
         for _, inner in subclasses.inner_pairs(entry.stored, tensor):
@@ -150,8 +150,9 @@ def _plan_subclass(planner: Planner, fill: Fill) -> Fill:
         is_member = id(tensor) in planner.shared(Models).subclass_members
         if not (is_member or isinstance(tensor, nn.Parameter)):
             problem = (
-                f"{paths.shown(path)} has another context in the file, which would not reach a "
-                "module through its state dict"
+                f"{paths.shown(path)} is a tensor subclass whose saved context (from "
+                "__tensor_flatten__) differs from the target's, and filling a state dict would "
+                "not change the context in its module"
             )
             planner.report(Refusal(problem, "restore the module itself, or use `load`"))
         planner.report(Difference(paths.join(path, CONTEXT), "a context", "another until now"))

@@ -50,16 +50,19 @@ class WithoutData(Stateful, HoldsData):
 def note_lost_place(path: str, why: str) -> dict[str, Any]:
     """The extras of a loader that is saved within an epoch, and cannot go on from there."""
     warn(
-        f"{paths.shown(paths.logical(path))} is within an epoch, but {why}, so `restore` will "
-        "refuse it; save between epochs, or use torchdata's StatefulDataLoader with shuffle=True "
-        "as in docs/recipes/preemption.md"
+        f"{paths.shown(paths.logical(path))} is saved in the middle of an epoch, but {why}, so "
+        "`restore` will refuse it; save between epochs, or use torchdata's StatefulDataLoader "
+        "with shuffle=True as in docs/recipes/preemption.md"
     )
     return {LOST_PLACE[1:]: True}
 
 
 def refuse_lost_place(planner: Planner, site: Site) -> None:
-    remedy = f"its place was not saved, so pass exclude={site.path!r} to start a new epoch"
-    planner.report(mismatch(site, "within an epoch", "at the start of one", remedy))
+    remedy = (
+        f"its position in the epoch was not saved, so pass exclude={site.path!r} to start a new "
+        "epoch"
+    )
+    planner.report(mismatch(site, "in the middle of an epoch", "at the start of one", remedy))
 
 
 class Sampler(WithoutData):
@@ -89,7 +92,7 @@ class Plain(Sampler):
     def encode_state(self, encoder: Encoder, node: Node, obj: Any, path: str) -> None:
         parts, extras = loader_parts.parts_of(obj), {}
         if not _keeps_place(unwrapped(obj), parts) and _is_within_epoch(obj):
-            extras = note_lost_place(path, "a plain DataLoader cannot save its place")
+            extras = note_lost_place(path, "a plain DataLoader cannot save its position")
         if unwrapped(obj)._iterator is not None or "_get_iterator" in vars(unwrapped(obj)):
             extras["has_workers"] = True
         encoder.fill(node, Parts(loader_parts.as_tree(parts), extras), path)

@@ -118,7 +118,8 @@ def _refuse_held(where: Destinations, kept: list[Destination]) -> None:
         raise DeviceError(
             f"cannot move {names} to {stuck[0].device}: an autograd graph, a view or a weak "
             "reference outside the tree still holds it",
-            "call backward() or delete the outputs that were computed from it, or use clone",
+            "call backward() or delete the outputs that were computed from it, or use "
+            "portackpt.clone",
         )
 
 

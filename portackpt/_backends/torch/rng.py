@@ -66,7 +66,10 @@ def set_global_state(state: dict[str, Any], reseeding: Reseeding | None) -> None
         own = here[name].get_rng_state(name)
         here[name].set_rng_state(for_this_rank(name, own, streams[name].cpu()), name)
     if absent := [name for name in streams if name not in here and name in (before or streams)]:
-        warn(f"the random streams of {', '.join(absent)} were not restored: no such device here")
+        warn(
+            f"the RNG state of {', '.join(absent)} was not restored, since there is no such "
+            "device here"
+        )
 
 
 def _seed_in(device: str, state: torch.Tensor) -> int:
@@ -112,7 +115,7 @@ def set_generator_state(generator: torch.Generator, state: dict[str, Any]) -> No
         generator.set_state(state["state"])
         return
     warn(
-        f"a generator that was saved on {state['device']} cannot go on with its stream on "
-        f"{generator.device}; it gets a new one, seeded from the saved state"
+        f"a generator that was saved on {state['device']} cannot continue its random sequence on "
+        f"{generator.device}, so it starts a new sequence, seeded from the saved state"
     )
     generator.manual_seed(derived_seed(state))

@@ -51,7 +51,9 @@ def _check_storable(tensor: torch.Tensor, path: str) -> None:
         raise Unstorable("a nested tensor", "call unbind() on it")
     intercepts = torch_private.intercepts_operations(type(tensor))
     if intercepts and not torch_private.is_device_backend(tensor):
-        raise Unstorable(f"a {type(tensor).__name__}, a tensor whose values are not its own")
+        raise Unstorable(
+            f"a {type(tensor).__name__}, a tensor subclass that keeps its values in other objects"
+        )
 
 
 def _dataset(
@@ -63,7 +65,7 @@ def _dataset(
     dtype = dtypes.STORABLE.get(tensor.dtype)
     if dtype is None:
         raise Unstorable(
-            f"a tensor of {tensor.dtype}, which the format lacks", "convert it with to()"
+            f"a tensor of {tensor.dtype}, which portackpt cannot store", "convert it with to()"
         )
     if len(shape) > _core.MAX_RANK:
         raise LimitError(
@@ -84,7 +86,9 @@ def _dataset(
     if place[0] == 0:
         end = tensor.storage_offset() * tensor.itemsize + place[2] - place[1]
         if not place[1] or end > tensor.untyped_storage().nbytes():
-            raise _without_data(path, "its storage was freed, as offloading does, or never made")
+            raise _without_data(
+                path, "its storage was never allocated, or was freed, as offloading does"
+            )
     return node, place
 
 

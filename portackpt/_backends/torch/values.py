@@ -63,7 +63,7 @@ class Constant(Atom, Encodes, Decodes):
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
         name = decoder.text(entry)
         if not isinstance(vars(torch).get(name), CONSTANTS):
-            raise Unstorable(f"torch.{name}, which this torch lacks")
+            raise Unstorable(f"torch.{name}, which this version of torch does not have")
         return vars(torch)[name]
 
 

@@ -50,7 +50,7 @@ class Stored(Array):
 class Zeros(Array):
     def __init__(self, dtype: str, shape: Sequence[int]) -> None:
         if min(shape, default=0) < 0:
-            raise ValueError(f"{list(shape)} is no shape")
+            raise ValueError(f"{list(shape)} is not a valid shape")
         self.dtype, self.shape = dtype, tuple(shape)
 
     def fill(self, start: Shape, out: Any, reads: Reads) -> None:
@@ -65,7 +65,10 @@ def _with(shape: Shape, dim: int, size: int) -> Shape:
 class Narrowed(Array):
     def __init__(self, array: Array, dim: int, start: int, size: int) -> None:
         if not (0 <= dim < len(array.shape) and 0 <= start <= start + size <= array.shape[dim]):
-            raise ValueError(f"{list(array.shape)} lacks {start}:{start + size} in dimension {dim}")
+            raise ValueError(
+                f"the shape {list(array.shape)} has no range {start}:{start + size} in dimension "
+                f"{dim}"
+            )
         self.parts, self._dim, self._start = [array], dim, start
         self.dtype, self.shape = array.dtype, _with(array.shape, dim, size)
 
@@ -76,7 +79,9 @@ class Narrowed(Array):
 class Permuted(Array):
     def __init__(self, array: Array, axes: Sequence[int]) -> None:
         if sorted(axes) != list(range(len(array.shape))):
-            raise ValueError(f"{list(axes)} is no order of the dimensions of {list(array.shape)}")
+            raise ValueError(
+                f"{list(axes)} is not a permutation of the dimensions of {list(array.shape)}"
+            )
         self.parts, self._back = [array], sorted(range(len(axes)), key=axes.__getitem__)
         self.dtype, self.shape = array.dtype, tuple(array.shape[axis] for axis in axes)
 
@@ -108,7 +113,7 @@ class Joined(Array):
 class Reshaped(Array):
     def __init__(self, array: Array, shape: Sequence[int]) -> None:
         if min(shape, default=0) < 0 or math.prod(shape) != math.prod(array.shape):
-            raise ValueError(f"{list(array.shape)} cannot become {list(shape)}")
+            raise ValueError(f"{list(array.shape)} cannot be reshaped to {list(shape)}")
         self.parts = array.parts if isinstance(array, Reshaped) else [array]
         self.dtype, self.shape = array.dtype, tuple(shape)
 

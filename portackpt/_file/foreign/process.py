@@ -81,7 +81,8 @@ def _crash(status: int, output: str) -> _errors.Error:
     last_line = output.strip().rpartition("\n")[2][:300]
     if last_line.startswith(("ImportError", "ModuleNotFoundError")):
         return UnsupportedError(
-            f"reading it needs h5py, but {sys.executable} reports {last_line}", "install h5py there"
+            f"reading it needs h5py, but {sys.executable} reports {last_line}",
+            "install h5py for that Python",
         )
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     said = f": {last_line}" if last_line else ""

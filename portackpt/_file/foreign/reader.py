@@ -28,7 +28,7 @@ class _Unsealed(WrappingReader):
         if not found.was_sealed:
             losses.add("HDF5 attributes that another program set, if any, are not kept")
         if found.dropped:
-            losses.add("not kept, as a checkpoint cannot hold its kind", *found.dropped)
+            losses.add("not kept, as a checkpoint cannot hold such values", *found.dropped)
         self.facts = copy.facts._replace(
             lost_seal=found.was_sealed, edited=edited, losses=losses.lines()
         )

@@ -43,7 +43,8 @@ def reading(path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise
         raise CorruptError(
-            f"h5py cannot read {path or 'the file'} ({error})", "it is damaged, so use another copy"
+            f"h5py cannot read {path or 'the file'} ({error})",
+            "the file is damaged, so use another copy",
         ) from error
 
 
@@ -97,7 +98,7 @@ class SizeLimit:
         self._allowance -= max(0, cost - _GREATEST_RATIO * stored)
         if self._allowance < 0:
             raise LimitError(
-                f"{path} declares {declared:,} bytes but stores {stored:,}, which makes the file "
-                "expand beyond reason",
-                "if you trust it, read that dataset with h5py",
+                f"{path} declares {declared:,} bytes but stores {stored:,}, so the file would "
+                "expand to far more than its size",
+                "if you trust the file, read that dataset with h5py",
             )

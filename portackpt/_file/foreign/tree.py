@@ -75,7 +75,9 @@ class ForeignTree:
         for link in links.listed(group, path):
             name = self._name(link.name.decode(errors="surrogateescape"), link.path)
             if name in children:
-                raise FormatError(f"{link.path} spells the same key as another name", "rename it")
+                raise FormatError(
+                    f"{link.path} would get the same key as another name in its group", "rename it"
+                )
             with refusals.reading(link.path):
                 if child := self._child(group, link, depth + 1):
                     children[name] = child

@@ -71,11 +71,11 @@ def base_at(earlier: streams.FileLike) -> OpenBase:
     except (FormatError, IsADirectoryError) as error:
         problem = error.problem if isinstance(error, Error) else "it is a folder"
         raise FormatError(
-            f"a base has to be one sealed checkpoint, and {name} is not ({problem})",
-            "make one of it with `portackpt convert`, or save without `base`",
+            f"a base has to be a single, unedited portackpt file, and {name} is not ({problem})",
+            "turn it into one with `portackpt convert`, or save without `base`",
         ) from None
     except Error as error:
         raise type(error)(
             f"{name} cannot serve as a base: {error.problem}",
-            "pass a sound, whole file, or save without `base`",
+            "pass a complete, undamaged file, or save without `base`",
         ) from None

@@ -73,8 +73,8 @@ def _refer(
     homes = [] if places.is_stream(f) else places_of(f)[-1:]
     if not homes and places.is_same(f, base.location):
         raise ValueError(
-            f"{streams.name_of(f)}: writing into this file would replace the base, {base.name}; "
-            "save to its path, or without `base`"
+            f"{streams.name_of(f)}: writing into this open file would overwrite the base, "
+            f"{base.name}; pass the file's path instead, or save without `base`"
         )
     for folder, own_name in homes:
         hint = None if name == own_name else name
@@ -99,8 +99,8 @@ def _checked_name(base: OpenBase, f: streams.FileLike) -> str:
     name = places.bare_name(base.location)
     if not _core.is_bare_name(name):
         raise ValueError(
-            f"{streams.name_of(f)}: the name of a base is valid UTF-8 without `?`, a backslash or "
-            f"control characters; rename {name!r}"
+            f"{streams.name_of(f)}: the name of a base must be valid UTF-8 without `?`, a "
+            f"backslash or control characters; rename {name!r}"
         )
     return name
 
@@ -129,7 +129,7 @@ def references_to(
     except CorruptError as error:
         raise CorruptError(
             f"the base {base.name} is damaged: {error.problem}",
-            "pass a sound copy as `base`, or save without it",
+            "pass an undamaged copy as `base`, or save without it",
         ) from None
     saved = _size(found) - sum(deltas.size_of(each.changes) for each in found.values())
     if saved < least:

@@ -31,7 +31,8 @@ def prepare(folder: Folder) -> list[str]:
     old_shards = list(filter(_core.is_shard_name, present))
     if INDEX in present and _is_something_else(folder.join(INDEX), bool(old_shards)):
         raise FormatError(
-            f"its {INDEX} is not an index of shards, and saving would replace it",
+            f"the {INDEX} in this directory is not an index of shards, and saving would replace "
+            "that file",
             "move it away, or save to another directory",
         )
     return old_shards
@@ -51,7 +52,8 @@ def commit(
     """Called on one rank, once all the `shards` are written."""
     if unseen := sorted(_absent(folder, shards)):
         raise Error(
-            f"the coordinator cannot see the shard{'s' if unseen[1:] else ''} {listed(unseen, 8)}",
+            f"the rank that writes the index cannot see the shard{'s' if unseen[1:] else ''} "
+            f"{listed(unseen, 8)}",
             "save to a directory that all ranks share, and one checkpoint at a time",
         )
     write_tree(index, folder.join(INDEX), fsync, None)

@@ -127,7 +127,7 @@ class Merge:
             if (known.attrs["dtype"], known.attrs["shape"]) != (dtype, shape):
                 raise MismatchError(
                     f"the ranks that hold {paths.logical(path)} give it different dtypes or shapes",
-                    "make it the same tensor on all of them",
+                    "give it the same dtype and global shape on every rank",
                 )
             return known
         key = team, shape, self._census.cutting(team, path)

@@ -46,7 +46,8 @@ def _folder_of(location: streams.FileLike) -> Folder:
 
 def _not_sharded(location: streams.FileLike) -> FormatError:
     return FormatError(
-        f"the base of a sharded checkpoint is one too, and {streams.name_of(location)} is not",
+        "the base of a sharded checkpoint must be a sharded checkpoint too, and "
+        f"{streams.name_of(location)} is not",
         "pass a directory that these ranks have saved, or save without `base`",
     )
 

@@ -28,7 +28,8 @@ class Tables:
         if (shape, boxes) not in self._boxes:
             if flaw := _core.tiling_flaw(shape, boxes):
                 raise MismatchError(
-                    f"the ranks do not hold {path} {list(shape)} exactly once: {flaw}",
+                    f"the ranks' shards of {path} {list(shape)} do not cover it exactly once: "
+                    f"{flaw}",
                     "save from every rank that has a part of it, in one process group",
                 )
             array = np.array(boxes, "<i8").reshape(len(boxes), 2, len(shape))

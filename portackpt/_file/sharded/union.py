@@ -84,7 +84,7 @@ def _why_not_rebuildable(modules: Sequence[Node]) -> str | None:
     """Its state can be restored all the same."""
     classes = {str(each.attrs.get("class")) for each in modules} - {_PLACEHOLDER}
     if len(classes) > 1:
-        return "a module that has another class on each rank"
+        return "a module whose class differs between ranks"
     layers = [{name for name, _ in each.items()} for each in modules]
     every = set().union(*layers)
     if classes == {_SEQUENTIAL} and every not in layers and not all(map(str.isdecimal, every)):

@@ -43,7 +43,7 @@ class DataFile(Part):
             return ranges
         raise CorruptError(
             f"{self.name} changed while the folder was being read",
-            "let the save or the copy end, and read it again",
+            "wait for the save or the copy to finish, and read the folder again",
         )
 
 
@@ -78,7 +78,7 @@ class DataFiles:
     def _add(self, key: str, name: str) -> DataFile:
         if not _core.is_bare_name(name):
             raise FormatError(
-                f"{key} should be in {name[:200]}, which is no name of a file in this folder",
+                f"{key} should be in {name[:200]}, which is not a plain file name",
                 "use another checkpoint",
             )
         if name not in self._listing:

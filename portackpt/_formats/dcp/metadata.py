@@ -40,7 +40,7 @@ class Metadata:
         top = resolver.unpickle(io.BytesIO(raw)) if raw.startswith(pickle.PROTO) else None
         if not (type(top) is Call and top.name.endswith("Metadata")):
             raise FormatError(
-                "this was not written by torch.distributed.checkpoint", "name a file in the folder"
+                "this was not written by torch.distributed.checkpoint", "pass a file in the folder"
             )
         try:
             self._read(self._fields(top))
@@ -91,7 +91,11 @@ class Metadata:
         boxes = tuple(box for box in every if 0 not in box[1])
         if (tiling := self._tilings.get((shape, boxes))) is None:
             has_rank = all(len(point) == len(shape) for box in boxes for point in box)
-            if flaw := _core.tiling_flaw(shape, boxes) if has_rank else "a chunk has another rank":
+            if (
+                flaw := _core.tiling_flaw(shape, boxes)
+                if has_rank
+                else "a chunk has a different number of dimensions"
+            ):
                 raise CorruptError(f"{key} {list(shape)} is not saved whole: {flaw}", _DAMAGED)
             tiling = self._tilings[shape, boxes] = Tiling(shape, boxes)
         items = [self._item(key, start) for start, _ in boxes]

@@ -45,13 +45,13 @@ def refuse_without_metadata(listing: dict[str, Listed]) -> None:
         raise UnsupportedError(
             "torch.distributed.checkpoint wrote this with use_collectives=False, so nothing says "
             "how many ranks there were or what they shared",
-            f"on as many ranks as saved it, {THROUGH_DCP}",
+            f"on the same number of ranks as saved it, {THROUGH_DCP}",
         )
     if any(name.endswith(".distcp") for name in listing):
         raise CorruptError(
             f"there are .distcp files but no {METADATA}, so the save did not finish or the copy "
             "left out that hidden file",
-            "copy it too, or use another checkpoint",
+            f"copy {METADATA} too, or use another checkpoint",
         )
 
 
@@ -67,7 +67,9 @@ def _values(metadata: Metadata, items: Items, chunked: dict[Blob, SavedTensor]) 
             continue
         if saved.dtype not in DTYPES:
             raise UnsupportedError(
-                f"{saved.key} is {saved.dtype}, and not in one chunk", THROUGH_DCP
+                f"{saved.key} has the dtype {saved.dtype}, which can be read only if the tensor "
+                "is not sharded",
+                THROUGH_DCP,
             )
         chunked[stand_in := Blob.of(b"")] = saved
         view = View(stand_in, saved.dtype, saved.tiling.shape)

@@ -139,7 +139,7 @@ def scripted_state_dict(resolver: Resolver, top: Any, archive: Mapping[str, Blob
         own, names = resolver.value(module.state), tensors_of(module)
         if names is None or not isinstance(own, dict):
             raise UnsupportedError(
-                f"only the TorchScript code of {module.name} knows its state",
+                f"the state of {module.name} cannot be read without running its TorchScript code",
                 "if you trust the file, pass torch.jit.load(f).state_dict() to portackpt.save",
             )
         resolver.spend(len(own) + len(names))

@@ -61,8 +61,10 @@ class Resolver:
         self._left -= steps
         if self._left < 0:
             raise LimitError(
-                "it repeats shared parts so often that it stands for far more than it holds",
-                "if you trust it, read it with its own library and pass that to portackpt.save",
+                "the pickle repeats shared parts so often that it would expand to far more than "
+                "its size",
+                "if you trust it, read it with its own library and pass the result to "
+                "portackpt.save",
             )
 
     def spend_parsing(self, blob: Blob, nbytes: int) -> None:

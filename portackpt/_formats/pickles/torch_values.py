@@ -59,7 +59,7 @@ def typed(cls: Any, count: Any) -> tuple[str, int]:
     """The dtype and the bytes of a storage."""
     dtype = _STORAGES.get(cls.text.rpartition(".")[2].removesuffix("Storage").lower())
     if dtype is None:
-        raise cut_short(f"{cls.text} is none of torch's storages")
+        raise cut_short(f"{cls.text} is not one of torch's storage classes")
     return dtype, sizes([count])[0] * dtypes.item_size(_HOLDERS.get(dtype, dtype))
 
 

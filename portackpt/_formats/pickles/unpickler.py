@@ -166,7 +166,7 @@ class Unpickler(_Base):  # type: ignore[misc]
     def load_build(self) -> None:
         state = self.stack.pop()
         if type(self.stack[-1]) is not Call:
-            raise ValueError("a state is given to something that is no object")
+            raise ValueError("the pickle sets the state of something that is not an object")
         self.stack[-1].state = state
 
     def load_empty_dictionary(self) -> None:

@@ -38,7 +38,8 @@ class Opened:
             reader_for(location)  # raises a better error for what is no checkpoint at all
             raise NotADirectoryError(
                 errno.ENOTDIR,
-                "a checkpoint in one file is read with portackpt.load or portackpt.restore",
+                "StorageReader needs a directory; read a checkpoint in one file with "
+                "portackpt.load or portackpt.restore",
                 streams.name_of(location),
             )
         self.file, self._trust = File(location, reader, verify=verify), trust
@@ -48,7 +49,8 @@ class Opened:
         )
         if self._table.get("keys") is None:
             raise FormatError(
-                "it was saved by portackpt.save, and so is a tree rather than a flat state dict",
+                "this checkpoint was saved by portackpt.save, so it is not the flat state dict "
+                "that StorageReader needs",
                 "have every rank call portackpt.restore",
             )
         keys, paths, self._chunks = reader.core.index()
@@ -60,7 +62,8 @@ class Opened:
         found = None if path is None else self._root.find(path, exact=True)
         if found is None:
             raise MismatchError(
-                f"the plan asks for {key}, which is not there", "correct the planner"
+                f"the load plan asks for {key}, which is not in the checkpoint",
+                "correct the planner",
             )
         return found
 
@@ -124,12 +127,13 @@ class Opened:
         )
         if node.id not in self._chunks or not is_inside or tensor.shape != size:
             raise MismatchError(
-                f"the plan reads {list(size)} at {list(start)} of {key}, which is "
-                f"{list(node.shape)}, into {list(tensor.shape)}",
+                f"the load plan reads a chunk {list(size)} at {list(start)} of {key}, which has "
+                f"the shape {list(node.shape)}, into a tensor of the shape {list(tensor.shape)}",
                 "correct the planner",
             )
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise MismatchError(
-                f"{key} is dense in the file but not in the target", "make it dense"
+                f"{key} is dense in the file but not in the target",
+                "make the target's tensor dense",
             )
         return self.file.part(node, Share(start, size)), tensor

@@ -74,8 +74,9 @@ class StorageReader(storage.StorageReader):
             opened = self._open()
             if others := [n for n, plan in enumerate(plans) if plan.storage_data != opened.save_id]:
                 raise CorruptError(
-                    f"rank {others[0]} sees another {INDEX} than the coordinator",
-                    "let a save end before loading, and pass every rank the same directory",
+                    f"rank {others[0]} sees a different {INDEX} from the coordinator",
+                    "wait for any save to finish before loading, and pass every rank the same "
+                    "directory",
                 )
             opened.file.require()  # here, so that one rank lists the directory
         return plans

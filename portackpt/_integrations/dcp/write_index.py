@@ -77,7 +77,9 @@ class IndexDraft:
         # A planner may have converted the tensor since it was planned.
         found = {c.dtype for c in chunks} or {dtypes.STORABLE[entry.properties.dtype]}
         if len(found) > 1:
-            raise MismatchError(f"the ranks have {key} as {sorted(found)}", "give it one dtype")
+            raise MismatchError(
+                f"the ranks have {key} in the different dtypes {sorted(found)}", "give it one dtype"
+            )
         attrs = {"type": "sharded", "dtype": (dtype := found.pop()), "shape": shape}
         if entry.properties.requires_grad and dtypes.to_torch(dtype) == entry.properties.dtype:
             attrs["requires_grad"] = 1  # type: ignore[assignment]

@@ -88,7 +88,7 @@ def _is_composite(item: WriteItem) -> bool:
         return False
     if data.chunk.sizes != data.size:
         raise UnsupportedError(
-            f"{item.index.fqn} is sharded but sparse or quantized",
+            f"{item.index.fqn} is a sparse or quantized tensor, which cannot be saved in shards",
             "put its parts in the state dict as dense tensors",
         )
     return True

@@ -149,8 +149,8 @@ def restore_rng(folder: str, args: Any, step: int) -> None:
         return
     reseed(step, args.device)
     warn(
-        f"{folder}: it has random streams for {len(saved)} processes but this run has "
-        f"{args.world_size}, so each gets new ones"
+        f"{folder}: the checkpoint has RNG states for {len(saved)} processes but this run has "
+        f"{args.world_size}, so each process is seeded anew"
     )
 
 

@@ -134,7 +134,7 @@ def _latest_sound(run: Path, last: int, faulty: set[Path]) -> Path | None:
         while steps and (fault := _fault(folders[steps[-1]])):
             folder = folders[steps.pop()]
             faulty.add(folder.resolve())
-            warn(f"{folder} is passed over: {fault}")
+            warn(f"{folder} is skipped: {fault}")
         # Nodes with disks of their own may have been killed at different points of a save.
         proposals = gather_object([steps[-1] if steps else -1])
         if len(set(proposals)) == 1:
@@ -143,7 +143,7 @@ def _latest_sound(run: Path, last: int, faulty: set[Path]) -> Path | None:
             folder = folders[steps.pop()]
             if (folder / FILE).is_dir():
                 faulty.add(folder.resolve())
-            warn(f"{folder} is passed over: another process cannot resume from it")
+            warn(f"{folder} is skipped: another process cannot resume from it")
 
 
 def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | None:
@@ -154,7 +154,7 @@ def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | Non
         faults = gather_object([_fault(asked) if asked and is_ours(asked) else None])
         if fault := next(filter(None, faults), None):
             raise CorruptError(
-                f"{asked} cannot be resumed from: {fault}", "name another checkpoint"
+                f"{asked} cannot be resumed from: {fault}", "pass another checkpoint"
             )
         return asked
     if last < 0:
@@ -166,8 +166,8 @@ def to_resume(asked: Path | None, output: Path, faulty: set[Path]) -> Path | Non
         return found
     if run.resolve() != output.resolve() or any(map(_is_finished, _by_step(run).values())):
         raise CorruptError(
-            f"no checkpoint up to step {last} is whole",
-            "bring back a copy, or leave out `resume_from_checkpoint` to start afresh",
+            f"no checkpoint up to step {last} is complete and undamaged",
+            "copy one back from a backup, or leave out `resume_from_checkpoint` to start afresh",
             file=str(run),
         )
     warn(f"{run}: no checkpoint here was ever finished, so training starts afresh")
@@ -189,8 +189,9 @@ def set_aside(run: Path, lineage: Lineage, faulty: set[Path]) -> None:
         with contextlib.suppress(FileNotFoundError):  # nodes may share the disk after all
             folder.rename(aside / folder.name)
     warn(
-        f"{run}: {listed([f.name for f in moved], 5)} of another attempt went to {aside.name}; "
-        "to go on with that attempt, give one of them as `resume_from_checkpoint`"
+        f"{run}: moved {listed([f.name for f in moved], 5)} to {aside.name}, since this run did "
+        "not resume from that earlier attempt; to continue that attempt, pass one of them as "
+        "`resume_from_checkpoint`"
     )
 
 

@@ -35,7 +35,10 @@ _REPLACED = (
 def _check_bases(cls: type) -> None:
     stock, later = transformers.Trainer, cls.__mro__[cls.__mro__.index(TrainerMixin) + 1 :]
     if stock not in later:
-        raise TypeError(f"write `class {cls.__name__}(TrainerMixin, Trainer)`, in that order")
+        raise TypeError(
+            "TrainerMixin must come before Trainer among the base classes; write `class "
+            f"{cls.__name__}(TrainerMixin, Trainer)`, in that order"
+        )
     if missing := [name for name in _WRAPPED + _REPLACED if not hasattr(stock, name)]:
         raise UnsupportedError(
             f"the Trainer of Transformers {transformers.__version__} has no {', '.join(missing)}, "
@@ -47,8 +50,9 @@ def _check_bases(cls: type) -> None:
         if skipped := [name for name in _REPLACED if name in vars(base) and name not in decided]:
             raise TypeError(
                 f"TrainerMixin would take the place of {base.__name__}.{skipped[0]}, and so may "
-                f"lose state; write `class {cls.__name__}({base.__name__}, TrainerMixin, Trainer)` "
-                f"to run both, or `{skipped[0]} = TrainerMixin.{skipped[0]}` in it to skip that"
+                f"lose state; write `class {cls.__name__}({base.__name__}, TrainerMixin, "
+                f"Trainer)` to run both, or `{skipped[0]} = TrainerMixin.{skipped[0]}` in your "
+                "class to skip that method"
             )
 
 
@@ -100,7 +104,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         """It passes over faulty checkpoints, and returns once the last one is durable."""
         if reason := why_unsupported(self):
             warn(
-                f"TrainerMixin stands aside under {reason}: the Trainer saves and resumes by itself"
+                f"TrainerMixin does not support {reason}, so the Trainer saves and resumes by "
+                "itself"
             )
             return super().train(resume_from_checkpoint, *args, **kwargs)
         with self.__running() as run:

@@ -80,7 +80,9 @@ class Run:
         self._lineage = Lineage(found)
         self._best = self._lineage.find_best(output)
         if (step := self._lineage.best_step) and not self._best and self._trainer.args.should_save:
-            warn(f"{found}: its best model, of step {step}, is gone and will not be loaded")
+            warn(
+                f"{found}: the best model, of step {step}, no longer exists and will not be loaded"
+            )
         if not (self._trainer.args.save_only_model or folders.has_optimizer(found)):
             warn(f"{found} holds only a model, so the optimizer and the schedule start afresh")
         return str(found)

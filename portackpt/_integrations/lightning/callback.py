@@ -81,8 +81,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
                     optimizers.require_same_order(checkpoint.get("state_dict", {}), pl_module)
             self._step_to_seed = checkpoint["global_step"]
             warn(
-                f"{_file(trainer)}: it was saved without {self.state_key}, so this run gets new "
-                "random streams"
+                f"{_file(trainer)}: the checkpoint was saved without {self.state_key}, so it has "
+                "no RNG state and this run is seeded anew"
             )
         if trainer.strategy.restore_checkpoint_after_setup:
             self.on_fit_start(trainer, pl_module)  # it has been called already
@@ -94,8 +94,8 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
         else:
             self._step_to_seed = checkpoint["global_step"]
             warn(
-                f"{_file(trainer)}: it has random streams for {len(ranks)} ranks but this run has "
-                f"{trainer.world_size}, so each gets new ones"
+                f"{_file(trainer)}: the checkpoint has RNG states for {len(ranks)} ranks but this "
+                f"run has {trainer.world_size}, so each rank is seeded anew"
             )
         if trainer.max_steps != -1:
             _close_finished_epoch(checkpoint["loops"]["fit_loop"])

@@ -143,8 +143,8 @@ def _value(key: str, cell: str, where: str, saved: Mapping[str, Any]) -> Any:
 
 def _is_no_number(where: str, text: str, key: str, old: Any) -> ValueError:
     return ValueError(
-        f"{where} has {text!r} for {key}, which the checkpoint has as {old!r}; write it in "
-        "that way, or in single quotes if it is meant as text"
+        f"{where} has {text!r} for {key}, which the checkpoint has as {old!r}; write it in the "
+        "same form, or in single quotes if it is meant as text"
     )
 
 
@@ -156,7 +156,9 @@ def _check_keys(keys: Iterable[str], name: str, saved: Mapping[str, Any]) -> Non
         if count > 1:
             raise ValueError(f"{name} gives {key} twice; remove one of the lines")
         if key not in saved and (meant := absent.get(key.lower())):
-            raise ValueError(f"{name} has {key} where the checkpoint has {meant}; spell it so")
+            raise ValueError(
+                f"{name} has {key} where the checkpoint has {meant}; use the checkpoint's spelling"
+            )
 
 
 def _is_empty(name: str) -> ValueError:

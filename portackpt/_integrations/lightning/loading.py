@@ -53,7 +53,8 @@ def load_from_checkpoint(
     with naming(name):
         if not (isinstance(checkpoint, dict) and "pytorch-lightning_version" in checkpoint):
             raise MismatchError(
-                "it has no pytorch-lightning_version, so no Trainer saved it",
+                "the file has no pytorch-lightning_version, so it was not saved by a Lightning "
+                "Trainer",
                 "build the model yourself and use portackpt.restore",
             )
         packages.each("utilities.migration.migrate_checkpoint")[0](checkpoint)
@@ -121,7 +122,7 @@ def _build(cls: Any, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> A
         if is_from_cli and _names_a_class(value):
             raise UnsupportedError(
                 f"{cls.CHECKPOINT_HYPER_PARAMS_KEY}/{key} names a class for LightningCLI to "
-                "import, which is never done",
+                "import, and portackpt never imports what a file names",
                 f"build the object yourself and pass {key}=...",
             )
     return cls(**arguments, **overrides)

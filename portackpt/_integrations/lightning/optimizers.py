@@ -60,10 +60,10 @@ def require_same_order(saved: dict[str, Any], module: torch.nn.Module) -> None:
     pairs = zip((k for k in saved if k in own), (k for k in own if k in saved), strict=True)
     if swapped := next((pair for pair in pairs if pair[0] != pair[1]), None):
         raise MismatchError(
-            f"its optimizer state has no names, and state_dict has {swapped[0]} where the module "
-            f"has {swapped[1]}",
+            f"the saved optimizer state has no parameter names, and state_dict has {swapped[0]} "
+            f"where the module has {swapped[1]}",
             "declare the layers in the saved order until ExactResume has saved once, or leave "
-            "ExactResume out to match by position all the same",
+            "ExactResume out to match by position anyway",
         )
 
 

@@ -21,8 +21,8 @@ def _refuse_whole_fsdp(call: Call, model: Any) -> Any:
     loads = [cls.load_checkpoint for cls in _FSDP]
     if type(strategy).load_checkpoint in loads and strategy._state_dict_type != "sharded":
         raise UnsupportedError(
-            "FSDPStrategy loads with torch whatever the plug-in, so it could not resume from what "
-            "portackpt's CheckpointIO saves",
+            "FSDPStrategy always loads with torch and ignores the plug-in, so it could not resume "
+            "from what portackpt's CheckpointIO saves",
             "leave the plug-in out, or pass state_dict_type='sharded' to the strategy",
         )
     return call.stock()

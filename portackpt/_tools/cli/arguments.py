@@ -53,7 +53,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     """Abbreviated options are refused, since a later option could change what one means."""
     parser = _Parser(
         prog="portackpt",
-        description="Look into, check, compare and convert checkpoints.",
+        description="Inspect, verify, compare and convert checkpoints.",
         epilog=_EXIT_STATUS,
         allow_abbrev=False,
     )
@@ -70,18 +70,21 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             name, help=summary, description=summary, epilog=_EXIT_STATUS, allow_abbrev=False
         )
 
-    inspect = command("inspect", "show paths, dtypes, shapes, devices, ties and sizes")
+    inspect = command("inspect", "show paths, dtypes, shapes, devices, tied tensors and sizes")
     inspect.add_argument("file", metavar="FILE", help=_FILE)
     inspect.add_argument(
         "--all",
         action="store_true",
-        help="show all that the file gives away: every repeat, whole texts, objects' attributes",
+        help=(
+            "show everything that the file holds: every repeated layer, whole strings, and "
+            "objects' attributes"
+        ),
     )
     inspect.add_argument("--json", action="store_true", help="list every path as JSON, for scripts")
     inspect.add_argument(
         "--stats",
         action="store_true",
-        help="read each tensor for its minimum, maximum, mean, norm, NaNs and infinities",
+        help="read each tensor and show its minimum, maximum, mean, norm, NaNs and infinities",
     )
 
     verify = command("verify", "check every checksum")
@@ -93,13 +96,19 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     diff.add_argument(
         "--values",
         action="store_true",
-        help="ignore devices, ties, order, classes, settings and metadata",
+        help=(
+            "compare only values, and ignore devices, tied tensors, order, classes, settings and "
+            "metadata"
+        ),
     )
     diff.add_argument(
         "--sort",
         choices=("tree", "relative"),
         default="tree",
-        help="relative puts NaNs and infinities first, and then the largest relative changes",
+        help=(
+            "tree (the default) lists paths in the file's order; relative puts NaNs and "
+            "infinities first, and then the largest relative changes"
+        ),
     )
     for each in (inspect, diff):
         each.add_argument(
@@ -107,21 +116,28 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
             metavar="PATH",
             nargs="*",
             default=[],
-            help="take only these paths or globs, such as 'model/**/bias'",
+            help="show only these paths or globs, such as 'model/**/bias'",
         )
 
     convert = command("convert", "convert from or to torch, safetensors and NumPy files")
-    convert.add_argument("source", metavar="SRC", help="recognised by its content")
+    convert.add_argument(
+        "source",
+        metavar="SRC",
+        help="the file or folder to read; its format is recognised by its content",
+    )
     convert.add_argument(
         "destination",
         metavar="DST",
-        help="its extension chooses the format; a final / makes a folder for from_pretrained",
+        help=(
+            "the file to write, whose extension chooses the format; a final / writes a folder for "
+            "from_pretrained"
+        ),
     )
     convert.add_argument(
         "--subtree",
         default="",
         metavar="PATH",
-        help="export only what is at this path, such as model, without the path in its names",
+        help="export only what is at this path, such as model, and drop that prefix from the names",
     )
     for flag, does in (("--select", "keep only"), ("--exclude", "leave out")):
         convert.add_argument(
@@ -137,13 +153,16 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert.add_argument(
         "--dtype",
         type=_dtype,
-        help="convert floats, such as to bfloat16, but not a torch optimizer's state",
+        help=(
+            "convert floating-point tensors to this dtype, such as bfloat16; a torch optimizer's "
+            "state keeps its dtype"
+        ),
     )
     convert.add_argument(
         "--shard-size",
         type=_size,
         metavar="SIZE",
-        help="the largest shard, such as 500MB or 2GiB, if DST ends in .index.json or /",
+        help="the size limit of each shard, such as 500MB or 2GiB, if DST ends in .index.json or /",
     )
     convert.add_argument(
         "--config",
@@ -155,7 +174,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="NAME",
-        help="the class or the package of a model's config, if that is not Transformers' own",
+        help=(
+            "allow this class or package to be used for the model's config, if the config is not "
+            "one of Transformers' own; may be repeated"
+        ),
     )
     convert.add_argument(
         "--old-format", action="store_true", help="write the format of torch before 1.6"
@@ -166,7 +188,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     convert.add_argument(
         "--accept-edits",
         action="store_true",
-        help="take a checkpoint that an HDF5 program has written to as it is, damage and all",
+        help=(
+            "convert a checkpoint that another HDF5 program has edited; damage cannot be told "
+            "from an edit, so it is accepted too"
+        ),
     )
 
     for each in (inspect, verify, diff):
@@ -179,7 +204,10 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         each.add_argument(
             "--base",
             metavar="BASE",
-            help="the base of an incremental checkpoint, or its folder, if it is not beside it",
+            help=(
+                "the base file of an incremental checkpoint, or the folder that holds the base, "
+                "if the base is not next to the checkpoint"
+            ),
         )
         each.add_argument(
             "--progress",

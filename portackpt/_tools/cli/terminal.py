@@ -23,9 +23,11 @@ TERMINATED = 143
 
 # In place of those that name the library's arguments.
 _REMEDIES = {
-    UNSEALED: "read it with --foreign, or make a sealed copy with `portackpt convert`",
+    UNSEALED: (
+        "read it with --foreign, or copy it into a portackpt checkpoint with `portackpt convert`"
+    ),
     DAMAGED_DATA: "use another copy of the file",
-    EDITED_DATA: "to accept an edit, seal the file with `portackpt convert --accept-edits`",
+    EDITED_DATA: "to accept an edit, copy the file with `portackpt convert --accept-edits`",
 }
 
 

@@ -66,12 +66,14 @@ def check_edits(file: File, accept: bool) -> list[str]:
     if file.facts.lost_seal and not accept:
         changed = listed(edited, 20)
         found = (
-            f"the data of {changed} was edited or damaged" if edited else "its tensors are sound"
+            f"the data of {changed} was edited or damaged"
+            if edited
+            else "its tensors match their checksums"
         )
         raise CorruptError(
-            f"an HDF5 program has written to it, so damage looks like an edit: {found}, and its "
-            "small values cannot be checked",
-            "pass accept_edits=True to take it as it is now",
+            "another HDF5 program has written to this file, so damage cannot be told from an "
+            f"edit: {found}, and small values such as step counts cannot be checked",
+            "pass accept_edits=True to convert the file as it is now",
             code=EDITED_DATA,
         )
     if edited:

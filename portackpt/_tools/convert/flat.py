@@ -23,9 +23,9 @@ from ..._file.node import (
 )
 from ..._file.notes import Notes
 
-_NOT_STATE = "left out, as it is no part of its module's state dict"
+_NOT_STATE = "left out, as it is not part of its module's state dict"
 _CLASSES = "objects lost their classes and settings"
-_FLAGS = "being a Parameter or requiring a gradient is not kept"
+_FLAGS = "the Parameter class and requires_grad are not kept"
 _MARKS = "a tensor's own class or attributes are not kept"
 OF_OBJECTS = (_CLASSES, _FLAGS, _MARKS)
 
@@ -60,7 +60,8 @@ def flatten(top: Entry, notes: Notes) -> dict[str, Node]:
             )
         if any(each == "\0" or "\ud800" <= each <= "\udfff" for each in key):
             raise UnsupportedError(
-                f"the target cannot spell the name of {path}", "rename it, or convert to .pt"
+                f"the name of {path} has a character that the output format does not allow",
+                "rename it, or convert to .pt",
             )
         if not steps:
             notes.add(f"the saved value had no name, so it is named {key!r}")
@@ -98,9 +99,11 @@ def _note_group(path: str, node: Node, notes: Notes) -> None:
     elif not any(node.items()) and path:
         notes.add("left out, as it is empty", path)
     elif path or node.type not in ("dict", "ordered_dict"):
-        notes.add("nesting became names joined by dots", paths.shown(path))
+        notes.add("nested keys became names joined by dots", paths.shown(path))
     if (state := node.get(STATE)) and holds_arrays(state):
-        notes.add("arrays in an object's own form of state are left out", paths.shown(path))
+        notes.add(
+            "arrays in an object's custom state (__getstate__) are left out", paths.shown(path)
+        )
     for name, record in (node.get(TENSORS) or Node({})).items():
         if record.children or "class" in record.attrs:
             notes.add(_MARKS, paths.join(path, name))
@@ -114,14 +117,14 @@ def _note_annotations(key: str, node: Node, notes: Notes) -> None:
     if node.attrs.keys() & {"parameter", "requires_grad"}:
         notes.add(_FLAGS, key)
     if node.attrs.keys() & {"strides", "storage", "order"}:
-        notes.add("stored in C order and in memory of its own, unlike the original", key)
+        notes.add("strides and shared storage are not kept", key)
 
 
 def note_ties(entries: dict[str, Node], notes: Notes) -> None:
     first: dict[Node, str] = {}
     for key, node in entries.items():
         if first.setdefault(node, key) != key:
-            notes.add("ties became copies", f"{key} = {first[node]}")
+            notes.add("tied tensors became copies", f"{key} = {first[node]}")
 
 
 def same_bits(

@@ -130,7 +130,7 @@ def _check(top: Entry, *, is_described: bool) -> None:
     found = list(paths.walk(top.stored, top.path))
     if any(node.at(f"{OBJECT}/peft_config") for _, node in found):
         raise UnsupportedError(
-            "the model has peft's adapters, whose keys from_pretrained would pass over",
+            "the model has peft's adapters, whose keys from_pretrained would ignore",
             "save what its merge_and_unload() returns, or restore it and call its "
             "save_pretrained()",
         )
@@ -145,13 +145,15 @@ def _check(top: Entry, *, is_described: bool) -> None:
         )
     if packed := next((p for p, n in found if n.is_subclass or n.type in TENSOR_GROUPS), None):
         raise UnsupportedError(
-            f"{packed} is no dense tensor, and only its library knows how the hub stores it",
+            f"{packed} is not a dense tensor, and only its library knows how the hub stores it",
             "restore the model, and call its save_pretrained()",
         )
     for package in "transformers", "torch":
         if registry.lacking(package):
-            raise registry.not_installed("naming a model's weights for the hub", package)
+            raise registry.not_installed("writing a folder for from_pretrained", package)
     if not has_conversions():
         raise UnsupportedError(
-            "the hub's names for the weights come from Transformers 5", "upgrade transformers"
+            "writing a folder for from_pretrained needs Transformers 5, which supplies the "
+            "weights' names",
+            "upgrade transformers",
         )

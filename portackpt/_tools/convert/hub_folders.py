@@ -44,7 +44,8 @@ def left_behind(facts: Facts) -> list[str]:
     there = sorted(folder_at(facts.model_folder).files(with_folders=True))
     found = [name for name in there if _STATE.fullmatch(name) and name not in read]
     what = (
-        "left out, as only the weights of a folder are read; convert a torch file by its own name"
+        "left out, as only the weights of a folder are read; to convert one of these torch files, "
+        "pass its own path"
     )
     return [f"{what}: {listed(found, 8)}"] if found else []
 
@@ -71,7 +72,8 @@ def replacing_model(folder: str, stem: str, protected: Sequence[str]) -> Iterato
         kept = {os.path.realpath(each) for each in protected}
         if own := next((n for n in earlier if os.path.realpath(f"{folder}/{n}") in kept), None):
             raise UnsupportedError(
-                f"the result would replace {own}, which it is made from", "choose another folder"
+                f"the result would replace {own}, which is one of its source files",
+                "choose another folder",
             )
         shutil.rmtree(new, ignore_errors=True)  # left by a kill
         os.mkdir(new)

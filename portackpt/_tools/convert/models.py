@@ -152,7 +152,10 @@ def from_config(
                 f"the weights fit {listed(found, 5)}, which are published under different names",
                 "name one in the config's `architectures`",
             )
-        notes.add("the config names no class in `architectures`, since the weights fit", *found)
+        notes.add(
+            "the config names no class in `architectures`, since the weights fit each of these",
+            *found,
+        )
     made = next(filter(None, (each.generation_config for each in described)), None)
     description = Description(chosen.architecture, settings, made and (generation or made))
     model = fitting[0]

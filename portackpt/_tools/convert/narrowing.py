@@ -113,7 +113,9 @@ def _kept(optimizer: SavedOptimizer, selection: Selection, renaming: Renaming) -
 
     def takes(part: str) -> bool:
         if selection.reaches(part) and not selection.takes(part):
-            raise MismatchError(f"{part} can only be kept whole", "select or exclude all of it")
+            raise MismatchError(
+                f"{part} can only be converted whole", "select or exclude all of it"
+            )
         return selection.takes(part)
 
     kept = [m if takes(optimizer.state_path(m)) else m._replace(state=None) for m in members]

@@ -65,7 +65,8 @@ def arrays_of(top: Entry, notes: Notes) -> dict[str, Node]:
     if others and len(others) == len(nodes):
         is_wrapped = any(node.type == "numpy_other" for node in nodes.values())
         raise UnsupportedError(
-            f"it has no tensor for safetensors to hold, but only {listed(others, 3)}",
+            "safetensors holds only tensors, and there are none to convert, only "
+            f"{listed(others, 3)}",
             WRAPPED_BY_NUMPY if is_wrapped else "convert to .h5 or .pt",
         )
     for key in others:
@@ -163,7 +164,8 @@ def write_shards(
     if taken := next(filter(os.path.lexists, [path, *files]), None):
         raise FileExistsError(
             errno.EEXIST,
-            "shards cannot be replaced all at once; remove the old ones, or use another folder",
+            "existing shards are not overwritten, since that cannot be done atomically; remove "
+            "the old ones, or use another folder",
             taken,
         )
     homes = {k: os.path.basename(f) for f, shard in zip(files, shards, strict=True) for k in shard}

@@ -59,7 +59,8 @@ class Outline:
             self.summary += f", saved by {len(file.ranks)} ranks"
             if own := dict.fromkeys(paths.shown(each.unit) for each in differences(file)):
                 self.summary += (
-                    f"; {printable(listed(list(own), 5))} differed, and is rank 0's here"
+                    f"; {printable(listed(list(own), 5))} differed between ranks, and rank 0's is "
+                    "shown"
                 )
         if form.children and not path and "class" not in top.attrs:
             self._add_children(form, [shown], "", "")

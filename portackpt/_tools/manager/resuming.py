@@ -47,7 +47,8 @@ def resume(catalog: Catalog, target: Any, ranks: Ranks, options: dict[str, Any])
             if step == min(files):
                 raise CorruptError(
                     f"every checkpoint here is damaged ({len(files)} in all)",
-                    f"bring back a copy, or move them away to start afresh. {error}",
+                    "copy one back from a backup, or move the damaged ones away to start afresh. "
+                    f"{error}",
                     file=catalog.folder.name,
                 ) from error
             warn(f"step {step} is damaged, so an earlier one is tried: {error}")

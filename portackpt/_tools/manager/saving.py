@@ -69,12 +69,14 @@ class Saver:
             attempt += 1
             name = names.Incoming(attempt, step, first).name
             abandoned = sorted(each for each in catalog.steps if each >= first)
+            whose = (
+                "of a run that was not resumed" if is_new_run else "that this run does not continue"
+            )
             warn(
-                f"{folder}: saving step {step} sets aside the steps "
-                f"{'of a run that was not resumed' if is_new_run else 'that it does not follow'} "
-                f"({listed(list(map(str, abandoned)), 5)}); once it is saved, they have names such "
-                f"as {names.aside(attempt, abandoned[-1])}; to return to one, `restore` it and "
-                "save it"
+                f"{folder}: saving step {step} sets aside the steps {whose} "
+                f"({listed(list(map(str, abandoned)), 5)}); once step {step} is saved, they have "
+                f"names such as {names.aside(attempt, abandoned[-1])}; to return to one of them, "
+                "`restore` that file and save it again"
             )
         if same:
             info = catalog.read(same, step)
@@ -107,7 +109,9 @@ class Saver:
             try:
                 directory.remove(catalog.folder, name)
             except OSError as error:
-                self.complaints.append(f"{name} holds no checkpoint, but is left: {error}")
+                self.complaints.append(
+                    f"{name} holds no checkpoint, but could not be removed: {error}"
+                )
         catalog.write_notes()
         if self._begun and catalog.files.get(self._begun[0]) not in (None, self._begun[1]):
             # The last save wrote its file, though an error or Ctrl-C then ended it.

@@ -40,7 +40,8 @@ class StopSignals:
     def catch(self) -> None:
         if self._signals and threading.current_thread() is not threading.main_thread():
             raise ValueError(
-                "only the main thread can catch `stop_signals`; make the manager there"
+                "only the main thread can catch `stop_signals`; create the manager in the main "
+                "thread"
             )
         for number in self._signals:
             try:

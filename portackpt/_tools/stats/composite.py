@@ -50,7 +50,9 @@ class Composite:
 
     def _read(self, part: Node, first: int = 0, count: int | None = None) -> Array:
         if (decode := decoder(part.dtype)) is None:
-            raise malformed(self._path, f"a part of it is {part.dtype}, which is no number")
+            raise malformed(
+                self._path, f"a part of it is {part.dtype}, which is not a numeric dtype"
+            )
         item = dtypes.item_size(part.dtype)
         raw = self._file.raw(part, first * item, None if count is None else count * item)
         return decode(np.frombuffer(raw, np.uint8))

@@ -200,7 +200,7 @@ def refuse_other_kinds(path):
         "the placement _StridedShard": DTensor.from_local(
             local, mesh, [_StridedShard(0, split_factor=2)]
         ),
-        "where its placements give [2, 4]": ragged,
+        "although its placements give [2, 4]": ragged,
         "a ShardedTensor": sharded_tensor.ones(spec, 4, 4),
     }
     portackpt.save({"w": torch.ones(4, 4)}, path, collective=True)

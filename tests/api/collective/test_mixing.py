@@ -79,7 +79,7 @@ def stages_that_each_save_alone(path):
         portackpt.save(linear(0), path / "both.h5")
     dist.barrier()
     for save in (portackpt.save, portackpt.save_async) if rank else ():
-        with pytest.raises(UnsupportedError, match=r"both\.h5: rank 0 saves here too"):
+        with pytest.raises(UnsupportedError, match=r"both\.h5: rank 0 saves to this path too"):
             save(linear(1), f"{path}/./both.h5")
         assert portackpt.load(path / "both.h5").bias.tolist() == [0] * 8
     dist.barrier()
@@ -146,7 +146,7 @@ def a_member_without_state(path):
 
 def weights_that_differed(path):
     portackpt.save(linear(dist.get_rank()), path, **TOGETHER)
-    with pytest.raises(MismatchError, match="differed between the ranks that saved it, so a shard"):
+    with pytest.raises(MismatchError, match="differed between the ranks that saved it, so its sha"):
         portackpt.restore(model := fsdp(linear(5)), path)
     assert model.bias.full_tensor().tolist() == [5] * 8
 
@@ -158,7 +158,7 @@ def two_checkpoints(path):
     for step in "01":
         portackpt.save({"w": sharded(torch.ones(4))}, path / step)
     for name in (str(rank), f"{rank}.h5"):
-        with pytest.raises(MismatchError, match="rank 1 reads another checkpoint than rank 0"):
+        with pytest.raises(MismatchError, match="rank 1 reads a different checkpoint from rank 0"):
             portackpt.restore({"w": sharded(torch.zeros(4))}, path / name)
     portackpt.restore(own := {"w": torch.zeros(4)}, path / f"{rank}.h5", **TOGETHER)
     assert own["w"].sum() == 4

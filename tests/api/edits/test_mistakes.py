@@ -29,7 +29,7 @@ from portackpt import Concat, CorruptError, MismatchError, Resize, Split, Transp
             Concat(["model/*/q", "model/*/k/weight"], WHOLE),
             "the file has no model/0/k/weight/weight",
         ),
-        (Concat(PARTS, "model/qkv"), "same number of stars"),
+        (Concat(PARTS, "model/qkv"), "same number of . wildcards"),
         (Concat(PARTS, WHOLE, dim=1), "cannot be joined in dimension 1"),
         (Concat(PARTS, WHOLE, dim=2), "has no dimension 2"),
         (Concat(PARTS, "model/*/out"), "the file has model/0/out/weight already"),
@@ -117,7 +117,7 @@ def test_a_square_weight_in_a_state_dict_is_left_to_the_user(tmp_path):
     save_file(model_of("apart", 0).state_dict(), file := tmp_path / "model.safetensors")
     edits, text = suggested(model_of("turned", 1), file)
     assert edits == [Transpose("*.k.weight"), Transpose("*.v.weight")]
-    assert "add each square weight" in text
+    assert "any of these square weights" in text
 
 
 def test_a_grown_tie_is_suggested_once(file):

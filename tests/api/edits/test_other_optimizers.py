@@ -44,7 +44,7 @@ def test_names_that_fit_an_average_too_follow_the_model_that_is_trained(tmp_path
         [moment(new, "a"), moment(new, "b")], [moment(old, "a").T.contiguous(), moment(old, "b")]
     )
     swap = {"model/a": "model/b", "model/b": "model/a"}
-    with pytest.raises(MismatchError, match="`exclude` the one that it does not train"):
+    with pytest.raises(MismatchError, match="`exclude` the model that the optimizer does not"):
         portackpt.convert(file, tmp_path / "b.pt", rename=swap)
     portackpt.convert(file, tmp_path / "b.pt", rename=swap, exclude="ema")
     portackpt.restore(new, tmp_path / "b.pt")
@@ -74,7 +74,7 @@ def test_the_rest_of_an_optimizer_is_usable_without_one_layers_state(file, tmp_p
     portackpt.restore(new := pair(1), out)
     assert_same(moment(new, "b"), moment(old, "b"))
     assert new["model"]["a"].weight not in new["optimizer"].state
-    with pytest.raises(MismatchError, match="can only be kept whole"):
+    with pytest.raises(MismatchError, match="can only be converted whole"):
         portackpt.convert(file, out, exclude="**/exp_avg")
 
 

@@ -74,7 +74,9 @@ def test_keys_that_a_hook_adds_or_renames_come_back():
 
     model = nn.Sequential(nn.Linear(2, 2))
     model[0].register_state_dict_post_hook(rename)
-    with pytest.warns(portackpt.PortackptWarning, match="0/bias/scale is saved, but could not be"):
+    with pytest.warns(
+        portackpt.PortackptWarning, match="0/bias/scale is saved, but `restore` will not"
+    ):
         assert_same(round_trip(model, rebuild=False), model.state_dict())
 
 

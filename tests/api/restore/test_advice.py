@@ -53,7 +53,7 @@ def test_a_buffer_of_another_length_is_one_mismatch(file, container, at_root, sa
 
     portackpt.save(tree(container(numbered(saved))), file)
     target = tree(items := container(numbered(own)))
-    message = f"has {saved} items in the file but {own} in the target; empty it first to take the"
+    message = f"has {saved} items in the file but {own} in the target; empty it in the target first"
     with pytest.raises(MismatchError, match=f"h5: (replay|the root) {message} saved items$"):
         portackpt.restore(target, file)
     items.clear()
@@ -70,13 +70,15 @@ def test_a_buffer_of_like_items_is_filled(file):
 @pytest.mark.parametrize("saved", [numbered(2, size=3), [0.5] * 100])
 def test_a_buffer_of_other_items_gets_the_same_advice(file, saved):
     portackpt.save({"replay": saved}, file)
-    with pytest.raises(MismatchError, match="replay is filled item by item, so empty it first"):
+    with pytest.raises(
+        MismatchError, match="replay is filled item by item, so empty it in the target first"
+    ):
         portackpt.restore({"replay": numbered(2)}, file)
 
 
 def test_stale_items_are_not_left_in_silence(file):
     portackpt.save({"replay": [torch.ones(2)]}, file)
-    with pytest.warns(PortackptWarning, match="keeps its length; empty it first"):
+    with pytest.warns(PortackptWarning, match="keeps its length; empty it in the target first"):
         portackpt.restore({"replay": list(torch.zeros(3, 2))}, file, strict=False)
 
 
@@ -115,7 +117,9 @@ def test_a_tree_is_told_that_the_file_has_a_bare_model(file):
 
 def test_a_reversed_rename_is_told_which_way_it_goes(file):
     portackpt.save({"old": Net()}, file)
-    with pytest.raises(MismatchError, match=r"'new'.* `rename`.*its keys are the file's paths"):
+    with pytest.raises(
+        MismatchError, match=r"'new'.* `rename`.*keys of `rename` are paths in the file"
+    ):
         portackpt.restore({"new": Net()}, file, rename={"new": "old"})
 
 

@@ -162,5 +162,5 @@ def test_two_tensors_cannot_be_renamed_to_one_path(file):
 @pytest.mark.parametrize("part", ["param_groups/0/lr", "state/model/a/bias/exp_avg"])
 def test_select_cannot_split_options_or_a_parameters_state(file, part):
     portackpt.save(trained(), file)
-    with pytest.raises(MismatchError, match="`select` takes a part of optimizer/"):
+    with pytest.raises(MismatchError, match="`select` names only a part of optimizer/"):
         portackpt.restore(fresh(), file, select=["model", f"optimizer/{part}"])

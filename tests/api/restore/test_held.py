@@ -139,7 +139,7 @@ def with_trainer(count):
 def test_an_owner_is_refused_until_it_is_excluded(file):
     portackpt.save({"model": with_trainer(5)}, file)
     model = with_trainer(0)
-    with pytest.raises(MismatchError, match=r"model/trainer is .*beside the module"):
+    with pytest.raises(MismatchError, match=r"model/trainer is .*next to the module"):
         portackpt.restore({"model": model}, file)
     portackpt.restore({"model": model}, file, exclude="model/trainer")
     assert model.trainer.count == 0

@@ -148,7 +148,9 @@ def test_a_tensor_that_state_dict_makes_and_no_load_code_takes_is_refused(file, 
     saved, target = Packed(1.0, 2.0), Packed(0.0, 0.0)
     with pytest.raises(RuntimeError, match="Unexpected key"):
         Packed(0.0, 0.0).load_state_dict(saved.state_dict())
-    warning = pytest.warns(portackpt.PortackptWarning, match="model/scale .* could not be restored")
+    warning = pytest.warns(
+        portackpt.PortackptWarning, match="model/scale .* will not be able to load it"
+    )
     with warning if form(saved) is saved else contextlib.nullcontext():
         portackpt.save({"model": form(saved)}, file)
     with refused() as refusal:

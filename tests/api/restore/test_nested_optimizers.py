@@ -167,7 +167,9 @@ def shadowed(order, seed):
 
 def test_a_list_with_a_tensor_for_each_parameter_is_refused_once_their_order_has_changed(file):
     portackpt.save(shadowed("ab", 0), file)
-    with pytest.raises(portackpt.MismatchError, match=r"ema.* is known only by position"):
+    with pytest.raises(
+        portackpt.MismatchError, match=r"ema.* is matched to parameters only by position"
+    ):
         portackpt.restore(shadowed("ba", 9), file)
 
 

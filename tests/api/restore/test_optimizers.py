@@ -239,7 +239,7 @@ def test_an_optimizer_without_its_model_goes_by_names_else_by_position(file):
 def test_state_that_has_paths_is_never_matched_by_position(file, strict):
     tree = trained()
     portackpt.save(tree, file)
-    with pytest.raises(MismatchError, match="put their model in the target"):
+    with pytest.raises(MismatchError, match="put the model in the target"):
         portackpt.restore({"optimizer": fresh()["optimizer"]}, file, strict=strict)
     model = Net("ba")
     named = optim.Adam(model.named_parameters())

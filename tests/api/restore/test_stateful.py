@@ -85,7 +85,7 @@ def test_select_reaches_into_a_trainer(file, saved):
 
 def test_a_trainer_can_be_renamed_but_not_its_parts(file, saved):
     trainer = Trainer(**fresh(Net(seed=9)))
-    with pytest.raises(MismatchError, match="`rename` reaches into trainer"):
+    with pytest.raises(MismatchError, match="`rename` changes paths inside trainer"):
         portackpt.restore(
             {"trainer": trainer}, file, rename={"trainer/model/b": "trainer/model/c"}, strict=False
         )

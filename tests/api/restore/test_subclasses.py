@@ -110,7 +110,7 @@ def test_the_saved_context_is_restored(file, form):
 
 def test_another_context_is_refused_through_a_state_dict(file):
     portackpt.save(model(0, shift=3.0), file)
-    with pytest.raises(MismatchError, match=r"0.weight has another context.*the module itself"):
+    with pytest.raises(MismatchError, match=r"0.weight .*context .*differs.*the module itself"):
         portackpt.restore(model(1).state_dict(), file)
 
 

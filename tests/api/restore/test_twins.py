@@ -237,7 +237,7 @@ def test_a_partial_that_holds_a_tensor_is_restored(file):
 
 @pytest.mark.parametrize("plain", [1, (1,), frozenset({1})], ids=repr)
 def test_save_warns_of_a_tuple_at_the_root_that_its_twin_cannot_take(file, plain):
-    with pytest.warns(portackpt.PortackptWarning, match="the root is a tuple"):
+    with pytest.warns(portackpt.PortackptWarning, match="the saved object is a tuple"):
         portackpt.save((Net(), plain), file)
     with pytest.raises(portackpt.MismatchError, match="inside a tuple"):
         portackpt.restore((Net(), plain), file)

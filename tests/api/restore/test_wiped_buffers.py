@@ -21,7 +21,7 @@ def test_a_wiped_table_is_a_mismatch_whose_remedies_work(file, length, garbage):
     with torch.device("meta"):
         wiped, on_meta = Rotary(length=length), Rotary(length=length)
     wiped.to_empty(device="cpu").table.fill_(garbage)
-    with pytest.raises(portackpt.MismatchError, match="if `to_empty` has wiped it"):
+    with pytest.raises(portackpt.MismatchError, match=r"if to_empty\(\) has erased its values"):
         portackpt.restore(wiped, file)
     portackpt.restore(wiped, file, attributes=True)
     portackpt.restore(on_meta, file)

@@ -101,7 +101,10 @@ def test_a_fused_weight_can_be_excluded(model):
         (lambda t: t.update({EXPERT.format(7): t.pop(EXPERT.format(1))}), "are not numbered"),
         (lambda t: t.pop(EXPERT.format(3)), "cannot be joined"),
         (lambda t: t.update({EXPERT.format(1): t[EXPERT.format(1)].half()}), "cannot be joined"),
-        (lambda t: t.update({FUSED.replace("/", "."): torch.ones(4, 48, 32)}), "has it as .* too"),
+        (
+            lambda t: t.update({FUSED.replace("/", "."): torch.ones(4, 48, 32)}),
+            "also has that weight as",
+        ),
         (lambda t: t.update(stray=torch.ones(1)), "stray is in the file but not"),
     ],
 )
@@ -193,7 +196,7 @@ def test_a_state_dict_takes_a_config_in_any_form(model):
     assert fresh.architectures is None
     assert main(["convert", "theirs/model.safetensors", "again/", "--config", "theirs"]) == 0
     assert_same_folder("again", "theirs")
-    with pytest.raises(portackpt.UnsupportedError, match="which it is made from"):
+    with pytest.raises(portackpt.UnsupportedError, match="one of its source files"):
         portackpt.convert("theirs/model.safetensors", "theirs/", config="theirs")
 
 
@@ -238,7 +241,7 @@ def test_a_subclass_is_published_without_being_trusted():
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"num_local_experts": 3}, r"fit no model .* is \[4, 32\] and not \[3, 32\]"),
+        ({"num_local_experts": 3}, r"not fit any model .* is \[4, 32\] and not \[3, 32\]"),
         ({"num_hidden_layers": 10**5}, "far larger model"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1,000,000,000,000"),
         ({"quantization_config": {"quant_method": "fp8"}}, "remove that from the config"),

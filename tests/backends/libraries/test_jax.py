@@ -250,7 +250,7 @@ def test_a_registered_class_without_jax_arrays_stays_an_object(file, jax, jnp):
     portackpt.save(Run(torch.ones(2), torch.full((2,), 5.0)), file)
     portackpt.restore(target := Run(torch.zeros(2), torch.zeros(2)), file)
     assert (target.weight.tolist(), target.best.tolist()) == ([1, 1], [5, 5])
-    with pytest.warns(portackpt.PortackptWarning, match="best holds arrays but is no child"):
+    with pytest.warns(portackpt.PortackptWarning, match="best holds arrays but is not a child"):
         portackpt.save(Run(jnp.ones(2), jnp.ones(2)), file)
 
 

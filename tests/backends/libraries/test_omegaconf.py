@@ -241,7 +241,7 @@ def test_clone_and_move_resolve_nothing(oc):
 def test_objects_in_a_config_need_trust_and_are_moved(file):
     config = create({"a": {"w": torch.ones(2)}}, flags={"allow_objects": True})
     portackpt.save(config, file)
-    with pytest.raises(portackpt.UntrustedError, match="a/w, which is no plain value"):
+    with pytest.raises(portackpt.UntrustedError, match="a/w, which is not a plain value"):
         portackpt.load(file)
     assert portackpt.load(file, trusted="omegaconf").a.w.tolist() == [1, 1]
     assert portackpt.move([config], "meta")[0].a.w.is_meta

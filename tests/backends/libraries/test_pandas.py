@@ -268,7 +268,7 @@ def test_attrs_that_pandas_could_not_copy_are_refused_both_ways(pd, file):
 
     series = pd.Series([1])
     series.attrs = {"a": doubled(tuple)}
-    with pytest.raises(portackpt.UnsupportedError, match="use lists there"):
+    with pytest.raises(portackpt.UnsupportedError, match="use lists in place of"):
         portackpt.save(series, file)
     series.attrs = {"a": doubled(list)}
     portackpt.save(series, file)

@@ -204,7 +204,7 @@ def test_their_order_survives_several_stops_in_one_epoch(file, sampler):
 def test_an_order_that_cannot_be_saved_is_refused(file, options, stop):
     with pytest.warns(portackpt.PortackptWarning, match="order of its RandomSampler"):
         seen = epochs.go(loader_of(**options), file, stop)
-    with pytest.raises(portackpt.MismatchError, match=r"within an epoch.*exclude='loader'"):
+    with pytest.raises(portackpt.MismatchError, match=r"middle of an epoch.*exclude='loader'"):
         epochs.go(loader_of(**options), file)
     assert epochs.go(loader_of(**options), file, exclude="loader")[:stop] == seen
 
@@ -213,7 +213,7 @@ def test_so_is_torchdatas_own_state_dict_which_lacks_the_order(file):
     first, second = (loader_of(sampler=data.RandomSampler(range(10))) for _ in range(2))
     next(batches := iter(first))
     portackpt.save({"loader": first.state_dict()}, file)
-    with pytest.raises(portackpt.MismatchError, match="within an epoch"):
+    with pytest.raises(portackpt.MismatchError, match="middle of an epoch"):
         portackpt.restore({"loader": second}, file)
     list(batches)
     portackpt.save({"loader": first.state_dict()}, file)

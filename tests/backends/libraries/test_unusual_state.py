@@ -115,7 +115,9 @@ def test_torch_ema_continues(file):
 
 
 def restore_reordered_torch_ema(file):
-    with pytest.raises(portackpt.MismatchError, match="shadow_params is known only by position"):
+    with pytest.raises(
+        portackpt.MismatchError, match="shadow_params is matched to parameters only by position"
+    ):
         portackpt.restore(TorchEma("ba", 9).tree, file)
 
 

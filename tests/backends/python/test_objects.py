@@ -174,7 +174,7 @@ def test_generators_go_on_with_their_streams():
 
 
 def load_without_registering(file):
-    with pytest.raises(UnsupportedError, match=r"call portackpt\.register for it first"):
+    with pytest.raises(UnsupportedError, match=r"call portackpt\.register for that class"):
         portackpt.load(file, trusted=Vocabulary)
     return portackpt.load(file, rebuild=False)
 

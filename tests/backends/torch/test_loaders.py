@@ -196,12 +196,14 @@ def test_a_loader_with_its_own_state_dict_is_saved_as_that_alone(file):
 @pytest.mark.parametrize("stop", [1, 3, 7])
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_place_within_an_epoch_is_refused_before_anything_changes(file, make, stop, workers):
-    with pytest.warns(portackpt.PortackptWarning, match="loader is within an epoch") as caught:
+    with pytest.warns(
+        portackpt.PortackptWarning, match="loader is saved in the middle of an epoch"
+    ) as caught:
         seen = go(make(num_workers=workers), file, stop)
     page = Path(__file__).parents[3] / str(caught[-1].message).split()[-1]
     assert "StatefulDataLoader" in page.read_text()
     target = {"loader": make(), "seen": []}
-    with pytest.raises(portackpt.MismatchError, match=r"within an epoch.*exclude='loader'"):
+    with pytest.raises(portackpt.MismatchError, match=r"middle of an epoch.*exclude='loader'"):
         portackpt.restore(target, file)
     assert target["seen"] == []
     assert go(make(), file, exclude="loader")[: len(seen)] == seen
@@ -220,7 +222,7 @@ def test_a_pass_that_was_abandoned_or_has_ended_does_not_count(file, workers):
     next(iter(loader))
     portackpt.save(loader, file)
     next(batches := iter(loader))
-    with one_warning("within an epoch"):
+    with one_warning("middle of an epoch"):
         portackpt.save(loader, file)
     list(batches)
     portackpt.save(loader, file)

@@ -172,7 +172,9 @@ def test_an_optimizer_that_is_no_longer_fused_works_with_a_scaler(file, monkeypa
     portackpt.save(trained(fused=True), file)
     with monkeypatch.context() as patch:
         patch.setattr("torch.utils._foreach_utils._get_fused_kernels_supported_devices", list)
-        with pytest.warns(PortackptWarning, match="fused=True was switched off, as cpu lacks it"):
+        with pytest.warns(
+            PortackptWarning, match="fused=True was switched off, since cpu does not support"
+        ):
             model, optimizer = portackpt.load(file).values()
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model.layer1.bias.sum()).backward()

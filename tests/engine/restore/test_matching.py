@@ -32,7 +32,9 @@ def test_parts_without_tensors_are_taken_whole(file):
 
 
 def test_a_plain_value_in_a_tuple_at_the_root_is_an_error_that_save_warns_of(file):
-    with pytest.warns(portackpt.PortackptWarning, match="the root is a tuple.*a list instead"):
+    with pytest.warns(
+        portackpt.PortackptWarning, match="the saved object is a tuple.*a list instead"
+    ):
         portackpt.save((Net(), 3), file)
     with pytest.raises(MismatchError, match=r"1 is an int inside a tuple.*in a list"):
         portackpt.restore((Net(), 0), file, strict=False)

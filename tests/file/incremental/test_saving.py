@@ -168,7 +168,7 @@ def test_a_save_never_writes_into_its_own_base(tree, base, file):
     stream = io.BytesIO(base.read_bytes())
     with base.open("r+b") as opened:
         for f, earlier in [(opened, base), (opened, file), (stream, stream)]:
-            with pytest.raises(ValueError, match="would replace the base"):
+            with pytest.raises(ValueError, match="would overwrite the base"):
                 portackpt.save(tree, f, base=earlier)
     assert_same(portackpt.load(file), tree)
 

@@ -266,7 +266,7 @@ def test_a_device_that_joins_the_run_repeats_no_earlier_draws(file):
 def test_only_the_loss_of_a_device_that_was_in_use_is_warned_of(file):
     expected = Gpus(["cuda:0"], 1).run(portackpt.save, file)
     assert Gpus(["cuda:0"], 2, count=1).run(portackpt.restore, file) == expected
-    with one_warning("streams of cuda:0 were not restored"):
+    with one_warning("RNG state of cuda:0 was not restored"):
         Gpus([], 2, count=0).run(portackpt.restore, file)
 
 

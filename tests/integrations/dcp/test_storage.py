@@ -206,7 +206,7 @@ def test_a_cached_plan_gets_new_shard_names(directory):
 def test_someone_elses_index_is_not_replaced(directory):
     directory.mkdir()
     portackpt.save({"mine": 1}, directory / "index.h5")
-    with pytest.raises(dcp.CheckpointException, match="saving would replace it"):
+    with pytest.raises(dcp.CheckpointException, match="saving would replace that file"):
         save({"w": torch.ones(2)}, directory)
     assert portackpt.load(directory / "index.h5") == {"mine": 1}
 
@@ -220,7 +220,7 @@ def test_an_index_that_a_power_cut_has_blanked_is_replaced(directory):
 
 def test_a_part_of_a_quantized_tensor_is_not_stored_as_the_whole(directory):
     tensor = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, torch.qint8)
-    with pytest.raises(portackpt.UnsupportedError, match="sharded but sparse or quantized"):
+    with pytest.raises(portackpt.UnsupportedError, match=r"sparse or quantized .* in shards"):
         save_cut({"w": tensor}, directory, {"w": grid([0, 2, 4])})
 
 

@@ -126,7 +126,7 @@ def pass_over_damage(root, expected):
     dist.barrier()
     with pytest.warns(portackpt.PortackptWarning) as caught:
         ended = trained(Ours, root, run, resume=True, save_total_limit=2)
-    assert sum("is passed over" in str(each.message) for each in caught) == 2
+    assert sum("is skipped" in str(each.message) for each in caught) == 2
     assert_same(ended, expected["fsdp"])
     assert sorted(os.listdir(run)) == ["checkpoint-4", "checkpoint-6"]
     portackpt.verify(run / "checkpoint-4/state.h5")
@@ -185,7 +185,7 @@ def go_on(root, expected, layout):
 
     made.add_callback(Looking())
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*streams for 2 processes")
+        warnings.filterwarnings("ignore", ".*RNG states for 2 processes")
         made.train(resume_from_checkpoint=root / "fsdp/checkpoint-6")
     assert_same(seen, expected["fsdp"])
     portackpt.verify(root / f"on-{len(layout)}/checkpoint-8/state.h5")

@@ -110,7 +110,7 @@ def test_a_faulty_checkpoint_is_passed_over_and_replaced(
     copy_steps(request.getfixturevalue(writer)[0], tmp_path, 8, 10)
     harm(tmp_path / "checkpoint-10" / name)
     began = []
-    with pytest.warns(PortackptWarning, match="checkpoint-10 is passed over"):
+    with pytest.warns(PortackptWarning, match="checkpoint-10 is skipped"):
         resumed = runs.trained(runs.Ours, tmp_path, None, [first_step(runs, began)], resume=True)
     assert began == [8]
     assert_same(runs.outcome(resumed), stock[1])
@@ -151,9 +151,7 @@ def test_a_faulty_path_leads_to_the_one_before_and_never_to_a_later_one(runs, ou
     copy_steps(ours[0], tmp_path, 6, 8, 10)
     cut(tmp_path / "checkpoint-8/state.h5")
     began, path = [], str(tmp_path / "checkpoint-8")
-    with pytest.warns(
-        PortackptWarning, match="checkpoint-8 is passed over|checkpoint-10 of another"
-    ):
+    with pytest.warns(PortackptWarning, match="checkpoint-8 is skipped|moved checkpoint-10 to"):
         runs.trained(runs.Ours, tmp_path, None, [first_step(runs, began)], resume=path)
     assert began == [6]
 
@@ -166,10 +164,16 @@ def test_with_nothing_sound_it_starts_afresh_only_if_nothing_was_finished(runs, 
     shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "renamed")
     with pytest.raises(portackpt.CorruptError, match="renamed cannot be resumed from"):
         runs.trained(runs.Ours, tmp_path, resume=tmp_path / "renamed")
-    with pytest.warns(PortackptWarning), pytest.raises(portackpt.CorruptError, match="is whole"):
+    with (
+        pytest.warns(PortackptWarning),
+        pytest.raises(portackpt.CorruptError, match="is complete and undamaged"),
+    ):
         runs.trained(runs.Ours, tmp_path, resume=True)
     os.remove(tmp_path / "checkpoint-2/trainer_state.json")
-    with pytest.warns(PortackptWarning), pytest.raises(portackpt.CorruptError, match="is whole"):
+    with (
+        pytest.warns(PortackptWarning),
+        pytest.raises(portackpt.CorruptError, match="is complete and undamaged"),
+    ):
         runs.trained(runs.Ours, tmp_path / "other", resume=tmp_path / "checkpoint-2")
     with pytest.warns(PortackptWarning) as caught:
         assert_same(runs.outcome(runs.trained(runs.Ours, tmp_path, resume=True)), ours[1])
@@ -289,7 +293,7 @@ def test_the_later_steps_of_an_earlier_attempt_are_set_aside_whole(runs, ours, t
 def test_an_attempts_steps_below_the_first_save_are_set_aside_too(runs, ours, tmp_path, resume):
     copy_steps(ours[0], tmp_path, 2, 4)
     options = {"max_steps": 5, "save_strategy": "epoch", "save_total_limit": 1}
-    with pytest.warns(PortackptWarning, match="checkpoint-4 of another attempt"):
+    with pytest.warns(PortackptWarning, match="checkpoint-4 to .* earlier attempt"):
         runs.trained(runs.Ours, tmp_path, resume=resume and tmp_path / resume, **options)
     assert steps_in(tmp_path) == [5]
     assert steps_in(tmp_path / "_set-aside-1") == ([4] if resume else [2, 4])
@@ -305,7 +309,7 @@ EARLY_BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_st
 EARLY_BEST |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 8}
 
 
-@pytest.mark.filterwarnings("ignore:.*of another attempt")
+@pytest.mark.filterwarnings("ignore:.*that earlier attempt")
 @pytest.mark.parametrize(
     ("step", "limit", "is_moved_back"),
     [(4, None, False), (8, None, False), (8, 1, False), (4, 1, False), (6, None, True)],
@@ -326,13 +330,13 @@ def test_an_attempt_that_was_set_aside_ends_with_its_own_best_model(
     assert other in [file.read_bytes() for file in tmp_path.rglob("state.h5")]
 
 
-@pytest.mark.filterwarnings("ignore:.*of another attempt")
+@pytest.mark.filterwarnings("ignore:.*that earlier attempt")
 def test_another_attempts_model_never_stands_in_for_a_best_that_is_gone(runs, tmp_path):
     runs.trained(runs.Ours, tmp_path, **EARLY_BEST)
     runs.trained(runs.Ours, tmp_path, learning_rate=1e-5, **EARLY_BEST | {"max_steps": 2})
     shutil.rmtree(tmp_path / "_set-aside-1/checkpoint-2")
     last = tmp_path / "_set-aside-1/checkpoint-8"
-    with pytest.warns(PortackptWarning, match="best model, of step 2, is gone"):
+    with pytest.warns(PortackptWarning, match="best model, of step 2, no longer exists"):
         resumed = runs.trained(runs.Ours, tmp_path, resume=last, **EARLY_BEST)
     assert_same(runs.outcome(resumed)["model"], dict(portackpt.load(last / "state.h5")["model"]))
 
@@ -713,7 +717,7 @@ def test_it_stands_aside_at_the_start(runs, tmp_path, engine):
 
     made = runs.trainer(type("Mixed", (runs.TrainerMixin, Pretending), {}), tmp_path, max_steps=2)
     setattr(made, flag, True)
-    with pytest.warns(PortackptWarning, match=f"stands aside under {engine}"):
+    with pytest.warns(PortackptWarning, match=f"TrainerMixin does not support {engine}"):
         made.train()
     assert {"model.safetensors", "optimizer.pt"} < set(os.listdir(tmp_path / "checkpoint-2"))
 

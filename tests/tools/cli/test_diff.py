@@ -314,7 +314,7 @@ def test_an_edit_made_with_h5py_shows_with_foreign(command, diff):
     status, _, err = command("verify", "--foreign", "new.h5")
     assert (status, "edited or damaged" in err) == (1, True)
     assert err.endswith(
-        "; to accept an edit, seal the file with `portackpt convert --accept-edits`\n"
+        "; to accept an edit, copy the file with `portackpt convert --accept-edits`\n"
     )
 
 

@@ -105,7 +105,8 @@ def test_what_an_edit_added_and_a_checkpoint_cannot_hold_is_reported_and_never_l
         file.attrs["accuracy"] = 0.5
         file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
     assert convert("run.h5", "sealed.h5", accept_edits=True) == [
-        "not kept, as a checkpoint cannot hold its kind: the attribute accuracy of the root, table"
+        "not kept, as a checkpoint cannot hold such values: "
+        "the attribute accuracy of the root, table"
     ]
     with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):
         convert("run.h5", "run.h5", accept_edits=True)
@@ -116,7 +117,7 @@ def test_what_an_edit_added_and_a_checkpoint_cannot_hold_is_reported_and_never_l
     [
         ("w", "run.h5", "the data of w was edited or damaged"),
         ("w", "out.safetensors", "the data of w was edited or damaged"),
-        ("lr", "out.h5", "small values cannot be checked"),
+        ("lr", "out.h5", "step counts cannot be checked"),
     ],
 )
 def test_damage_in_a_file_that_h5py_once_opened_is_not_sealed(victim, target, words):
@@ -179,7 +180,7 @@ def test_foreign_hdf5_is_sealed_but_never_replaced():
         file["table"] = np.zeros(2, [("a", "i4"), ("b", "f4")])
     assert convert("keras.h5", "run.h5") == [
         "HDF5 attributes that another program set, if any, are not kept",
-        "not kept, as a checkpoint cannot hold its kind: table",
+        "not kept, as a checkpoint cannot hold such values: table",
     ]
     assert portackpt.load("run.h5", select="dense")["dense"]["kernel"].tolist() == [0, 1, 2, 3]
     with pytest.raises(portackpt.UnsupportedError, match="would replace its source"):

@@ -68,10 +68,10 @@ def test_a_module_becomes_its_state_dict_and_every_loss_is_reported():
     portackpt.save(model, "run.h5", metadata={"step": 3, "name": "a"})
     assert convert("run.h5", "out.safetensors") == [
         "metadata became text: step",
-        "left out, as it is no part of its module's state dict: wiring",
+        "left out, as it is not part of its module's state dict: wiring",
         "objects lost their classes and settings: the root, 0, 1",
-        "being a Parameter or requiring a gradient is not kept: 0.weight, 1.weight, 1.bias",
-        "ties became copies: 1.weight = 0.weight",
+        "the Parameter class and requires_grad are not kept: 0.weight, 1.weight, 1.bias",
+        "tied tensors became copies: 1.weight = 0.weight",
     ]
     fresh = tied()
     fresh.load_state_dict(safetensors.torch.load_file("out.safetensors"))
@@ -86,10 +86,10 @@ def test_what_safetensors_cannot_hold_is_reported(monkeypatch):
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
     torch.save(tree, "in.pt")
     assert convert("in.pt", "out.safetensors") == [
-        "nesting became names joined by dots: n",
+        "nested keys became names joined by dots: n",
         "a tensor's own class or attributes are not kept: n/c",
         "the saved device cuda:0 is not kept: n.c, n.t, s.indices, s.values",
-        "stored in C order and in memory of its own, unlike the original: n.t",
+        "strides and shared storage are not kept: n.t",
         "sparse tensors became their dense parts: s",
         "left out, as it is not a tensor: step",
         "complex128 became pairs of float64 in a last dimension: n.c",
@@ -114,7 +114,7 @@ def test_what_save_model_writes_goes_both_ways():
 @pytest.mark.parametrize("name", ["out.safetensors", "out.npz"])
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [((1, "1"), "@1 and 1 would both be named '1'"), (("a\0",), "cannot spell")],
+    [((1, "1"), "@1 and 1 would both be named '1'"), (("a\0",), "does not allow")],
 )
 def test_names_that_would_lose_a_tensor_are_refused(name, keys, message):
     portackpt.save({key: torch.ones(1) for key in keys}, "run.h5")

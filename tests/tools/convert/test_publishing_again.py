@@ -150,7 +150,7 @@ def test_what_lies_beside_the_weights_of_a_trainers_folder_is_noted():
     Path("one/trainer_state.json").write_text("{}")
     for destination in "run.h5", "hub/":
         [note] = portackpt.convert("one", destination)
-        assert note.endswith("its own name: optimizer.pt, trainer_state.json")
+        assert note.endswith("its own path: optimizer.pt, trainer_state.json")
     assert portackpt.convert("one/optimizer.pt", "optimizer.h5") == []
 
 

@@ -177,7 +177,7 @@ def test_objects_become_state_dicts_that_torch_accepts():
     assert convert("run.h5", "out.pt") == [
         "metadata is not kept: loss",
         "objects became their state dicts: model, optimizer, rng",
-        "left out, as it is no part of its module's state dict: model/hidden",
+        "left out, as it is not part of its module's state dict: model/hidden",
     ]
     found = torch.load("out.pt", weights_only=False)
     assert_same(found["model"], model.state_dict())

@@ -58,7 +58,7 @@ def test_a_step_that_another_manager_has_saved_since_is_not_this_ones_to_replace
 
 def test_the_remedy_brings_a_step_back_and_sets_the_other_line_aside(directory):
     manager = save_steps(CheckpointManager(directory), [1, 2, 3])
-    with pytest.warns(PortackptWarning, match="`restore` it and save it"):
+    with pytest.warns(PortackptWarning, match="`restore` that file and save it"):
         manager.save(2, state(22))
     save_steps(manager, [3, 4])
     portackpt.restore(target := state(0), f"{directory}/aside-1.step-000000002.h5")

@@ -149,7 +149,7 @@ def go_back(folder):
     manager = saved(CheckpointManager(folder), {1: 3.0, 2: 2.0, 3: 1.0})
     once(lambda: put(f"{manager.path(3)}/tokenizer/words.txt", b"mine"))
     portackpt.restore(state := sharded(0), manager.path(1))
-    with warns(r"sets aside the steps that it does not follow \(2, 3\)"):
+    with warns(r"sets aside the steps that this run does not continue \(2, 3\)"):
         manager.save(5, state)
     assert manager.steps() == [1, 5]
     assert names_in(folder) == [*named(2, 3, aside=1), *named(1, 5)]

@@ -92,7 +92,7 @@ def test_common_slips_are_told_what_to_do(directory, tmp_path):
         with pytest.raises(TypeError, match="the file comes second"):
             call("run.h5", state(0))
     (tmp_path / "run.h5").touch()
-    with pytest.raises(FileExistsError, match=r"name a folder.*run\.h5"):
+    with pytest.raises(FileExistsError, match=r"pass a folder.*run\.h5"):
         CheckpointManager(tmp_path / "run.h5")
 
 

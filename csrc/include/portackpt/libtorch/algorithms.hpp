@@ -115,8 +115,7 @@ struct AdamAlgorithm {
                                      const torch::Tensor& parameter, const Options& options) {
     const auto step = reader.get<double>(path + "/step");
     if (!(step >= 0 && step < 1e18)) {
-      refuse(reader, path + "/step is no count of steps; use another checkpoint",
-             ErrorCode::format);
+      refuse(reader, path + "/step is not a step count; use another checkpoint", ErrorCode::format);
     }
     auto state = std::make_unique<State>();
     state->step(static_cast<std::int64_t>(step));

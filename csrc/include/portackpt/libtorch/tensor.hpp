@@ -47,7 +47,7 @@ inline at::ScalarType scalar_type(const Reader& reader, const std::string& path,
   }
   refuse(reader,
          path + " is " + describe(info.dtype, info.shape) +
-             ", which this header lacks; read its bytes",
+             ", which the libtorch header does not support; read its bytes",
          ErrorCode::unsupported);
 }
 

@@ -29,7 +29,7 @@ from ..tensors import TENSOR
 from . import structure
 
 _COMPARED = 1 << 16  # elements
-_AS_ATTRIBUTE = "keep a hook that has state in an attribute of the module too"
+_AS_ATTRIBUTE = "to have a hook's state restored, also keep the hook in an attribute of the module"
 # These describe the process, or follow from the module's members.
 _OF_AN_RNN = (torch_private.FLAT_WEIGHTS, torch_private.FLAT_WEIGHT_REFERENCES)
 _BOOKKEEPING = frozenset({"_is_hf_initialized", "_size", *_OF_AN_RNN})
@@ -100,8 +100,11 @@ def _check_constant(
     own = buffer.detach().flatten()[: len(theirs)].cpu()
     wide = torch.complex128 if own.is_complex() else torch.float64
     if not torch.allclose(own.to(wide), theirs.to(own.dtype).to(wide), 0.02, 0.01, equal_nan=True):
-        remedy = "if `to_empty` has wiped it, leave that call out; pass attributes=True to take it"
-        planner.report(Lost(path, "a non-persistent buffer", "one with other values", remedy))
+        remedy = (
+            "if to_empty() has erased its values, remove that call; otherwise pass "
+            "attributes=True to take the saved values"
+        )
+        planner.report(Lost(path, "a non-persistent buffer", "has different values", remedy))
 
 
 def _compare_hooks(planner: Planner, site: Site, saved: Entry) -> None:
@@ -110,7 +113,7 @@ def _compare_hooks(planner: Planner, site: Site, saved: Entry) -> None:
     )
     where = paths.join(site.path, ".hooks")
     if not (planner.request.excludes(where) or has_values(planner, saved, own)):
-        planner.report(Lost(where, "a hook with state", "one with other state", _AS_ATTRIBUTE))
+        planner.report(Lost(where, "a hook with state", "has different state", _AS_ATTRIBUTE))
 
 
 def _compare_classes(planner: Planner, kind: Kind, site: Site, entry: Entry) -> None:

@@ -78,7 +78,9 @@ class Module(
         except Exception as error:
             raise Unstorable(f"a module whose __getstate__ fails ({error})") from error
         if not isinstance(state, dict) or not all(name in state for name in _MEMBERS.values()):
-            raise Unstorable("a module with a state of its own making")
+            raise Unstorable(
+                "a module whose __getstate__ does not return the usual attributes of a module"
+            )
         items = self.attributes_of(state)
         for mark in torch_private.COMPILED_MARKS:
             items.pop(mark, None)

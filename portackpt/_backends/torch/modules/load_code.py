@@ -64,7 +64,9 @@ def _load(
 class LoadCode:
     """Keys and prefixes are ours, without wrappers."""
 
-    REMEDY = "give its module a _load_from_state_dict that takes it, or register it as a buffer"
+    REMEDY = (
+        "give its module a _load_from_state_dict that loads this key, or register it as a buffer"
+    )
 
     def __init__(self, root: nn.Module, mounts: dict[str, structure.Mount]) -> None:
         self._root, self._mounts = root, mounts
@@ -163,7 +165,9 @@ class RunLoadCode(Action):
         found = [structure.path_of_key(self.path, key) for key in lost]
         if found and self.strict:
             raise MismatchError(
-                f"the module's load code left no value for {', '.join(found)}", "mend that code"
+                "the module's _load_from_state_dict or its load hooks left no value for "
+                f"{', '.join(found)}",
+                "make that code keep or set each of these keys",
             )
         return found
 

@@ -168,8 +168,8 @@ class _ModuleMatch:
             path, entry = self._path_of(prefix[:-1]), self._keys.groups.get(prefix)
             if accelerate.is_offloaded(module):
                 raise UnsupportedError(
-                    f"{paths.shown(path)} is offloaded, so its hook would go on using the old "
-                    "weights",
+                    f"{paths.shown(path)} is offloaded, so the offloading hook would go on using "
+                    "the old weights",
                     "restore the model first, and offload it afterwards",
                 )
             above, name = structure.split_key(prefix[:-1], self._mounts)

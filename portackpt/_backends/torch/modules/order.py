@@ -53,7 +53,10 @@ def _is_trained(tensor: Any) -> bool:
 
 
 def _refuse(planner: Planner) -> None:
-    remedy = "declare them in the saved order, and then keep such tensors in a dict by name"
+    remedy = (
+        "declare the parameters in the saved order; to be free to reorder them later, keep such "
+        "tensors in a dict by name"
+    )
     for path, node in paths.walk(planner.request.file.root):
         items = [item for _, item in node.items()] if node.type in ("list", "tuple") else []
         is_alike = tuple(item.shape for item in items) in planner.shared(Models).old_orders

@@ -37,7 +37,10 @@ def match(planner: Planner, wrapped: Any, path: str, entry: Entry) -> None:
                     f"{each.path} differed between the ranks that saved it, but "
                     "DistributedDataParallel needs the same weights on all"
                 )
-                remedy = "restore the model first, and wrap it afterwards to give all rank 0's"
+                remedy = (
+                    "restore the model first, and wrap it afterwards, which gives every rank the "
+                    "weights of rank 0"
+                )
                 planner.report(Refusal(problem, remedy, only_if_read=(each.node,)))
                 return
 

@@ -64,8 +64,9 @@ class _View:
         mounts = {prefix: mount for prefix, (mount, _, _) in self._states.items()} if others else {}
         if others and (keys := LoadCode(self._root, mounts).unloadable(others)):
             warn(
-                f"{paths.logical(structure.path_of_key(path, keys[0]))} is saved, but could not be "
-                f"restored, since no load code takes it; {LoadCode.REMEDY}"
+                f"{paths.logical(structure.path_of_key(path, keys[0]))} is saved, but `restore` "
+                "will not be able to load it, since state_dict() adds it and nothing in the "
+                f"module loads it; {LoadCode.REMEDY}"
             )
 
     def encode(self, prefix: str, path: str, wrapped: nn.Module) -> Node:

@@ -29,7 +29,7 @@ def _switch_off_unsupported(group: dict[str, Any], path: str) -> None:
     for option in filter(group.get, _ON_DEVICE_OPTIONS):
         able = torch_private.device_types_for(option)
         if lacking := sorted(str(d) for d in devices if d.type not in able and d.type != META):
-            warn(f"{who}: {option}=True was switched off, as {lacking[0]} lacks it")
+            warn(f"{who}: {option}=True was switched off, since {lacking[0]} does not support it")
             group[option] = False
 
 

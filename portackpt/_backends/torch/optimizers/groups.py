@@ -37,8 +37,8 @@ def read_groups(planner: Planner, stored: Node, path: str, optimizer: Any) -> li
     groups = planner.read(Entry(planner.request.file, Node({"type": "list"}, storable), path))
     if any(isinstance(g, dict) and isinstance(g.get("params"), dict) for g in groups):
         raise MismatchError(
-            f"{path} has dicts in place of lists, as a copy made path by path with a Writer has, "
-            "so it is no longer an optimizer",
+            f"{path} has dicts in place of lists, so it is no longer an optimizer (this happens "
+            "when a Writer copies an optimizer path by path)",
             "copy the original with `portackpt convert`, or leave the optimizer out of the target",
         )
     if not all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups):

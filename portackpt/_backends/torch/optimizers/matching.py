@@ -107,7 +107,10 @@ class _OptimizerMatch:
         }
         is_reordered = any(index != number for index, number in self._pairing.pairs.items())
         if is_reordered and any(holds_arrays(each.stored) for each in rest.values()):
-            remedy = "pass them in the saved order, and then keep all its tensors in `state`"
+            remedy = (
+                "pass the parameters to the optimizer in the saved order; to be free to reorder "
+                "them later, have the optimizer keep all its tensors in `state`"
+            )
             planner.report(reordered(self._path, remedy))
         self._plan(rest, [None if source is None else self._groups[source] for source in sources])
 
@@ -119,7 +122,9 @@ class _OptimizerMatch:
         for path in wholes if selection else ():
             if selection and selection.reaches(path) and not selection.takes(path):
                 option = "exclude" if selection.selects(path) else "select"
-                problem = f"`{option}` takes a part of {path}, which can only be restored whole"
+                problem = (
+                    f"`{option}` names only a part of {path}, which can only be restored whole"
+                )
                 remedy = f"{option} all of it, or read that part with `load`"
                 self._planner.report(Refusal(problem, remedy))
                 return
@@ -206,9 +211,13 @@ class _OptimizerMatch:
         if isinstance(self._optimizer, torch.optim.LBFGS) and not (is_same and self._is_in_order()):
             problem = (
                 f"{paths.shown(self._path)} is an LBFGS, whose state is one vector over all its "
-                "parameters, so they must be the same and in the same order as when it was saved"
+                "parameters, so it needs the same parameters, in the same order, as when it was "
+                "saved"
             )
-            remedy = "pass them to it in that order, or leave it out of the target"
+            remedy = (
+                "pass the parameters to the optimizer in that order, or leave the optimizer out "
+                "of the target"
+            )
             planner.report(Refusal(problem, remedy))
         return sources
 

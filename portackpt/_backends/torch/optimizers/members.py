@@ -55,7 +55,9 @@ def saved_members(entry: Entry, groups: list[dict[str, Any]]) -> list[Saved]:
     for number, group in enumerate(groups):
         given = group.get("param_names") or group["params"]
         if len(given) != len(group["params"]):
-            raise malformed(entry.path, "a group has not as many names as parameters")
+            raise malformed(
+                entry.path, "a parameter group has different numbers of names and parameters"
+            )
         for key, name in zip(group["params"], given, strict=True):
             link = names.name_of(key) or ""
             state = table.link(link) or table.link(str(key)) if link else None
@@ -192,11 +194,12 @@ class Pairing:
             self._check_order([self.parameters[index] for index in free], members)
         elif is_nameless and any(member.known_by == "path" for member in self.saved):
             problem = (
-                f"the state of {paths.shown(self._path)} is saved by path, but the target does "
-                "not say where this optimizer's parameters are"
+                f"the state of {paths.shown(self._path)} is saved by path, but this optimizer's "
+                "parameters have no paths, since no model in the target holds them"
             )
             remedy = (
-                "put their model in the target too, and use `select` if it should keep its weights"
+                "put the model in the target too, and `select` only the optimizer if the model "
+                "should keep its weights"
             )
             self._planner.report(Refusal(problem, remedy))
 
@@ -206,7 +209,10 @@ class Pairing:
             None, map(planner.shared(state_dicts.Models).moved.get, map(id, parameters))
         )
         if has_state and is_out_of_order(places):
-            remedy = "declare them in the saved order, and then save the model and the optimizer"
+            remedy = (
+                "declare the parameters in the saved order; to be free to reorder them later, "
+                "save the model and the optimizer"
+            )
             planner.report(reordered(self._path, f"{remedy} themselves"))
         else:
             warn_of_positions(planner.request.file.name, self._path)

@@ -37,5 +37,11 @@ def shares_of_state(
             shares[node] = dtensors.share_like(parameter, node.shape, path)
         elif text and like is None:
             problem = f"{paths.shown(path)} has sharded state for a parameter that is not sharded"
-            planner.report(Refusal(problem, "have it make its state before you restore"))
+            planner.report(
+                Refusal(
+                    problem,
+                    "have the optimizer create its state, for example with one step, before you "
+                    "restore",
+                )
+            )
     return shares

@@ -55,7 +55,7 @@ def _inner(optimizer: Any, path: str) -> Any:
     if torch_private.overlaps_with_ddp(optimizer):
         raise UnsupportedError(
             f"{paths.shown(paths.logical(path))} is a ZeroRedundancyOptimizer with "
-            "overlap_with_ddp=True, which has no place for state until it has stepped",
+            "overlap_with_ddp=True, which cannot hold state until it has taken a step",
             "build it without that option",
         )
     return optimizer.optim
