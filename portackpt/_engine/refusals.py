@@ -19,18 +19,23 @@ def _shown(path: str) -> str:
     return paths.shown(paths.logical(path))
 
 
+def _any_of(path: str, *remedies: str) -> str:
+    """The `remedies`, and then leaving `path` out, unless nothing would be left."""
+    found = list(filter(None, remedies))
+    if paths.logical(path) or not found:
+        found.append("leave it out with `select`")
+    return ", or ".join(filter(None, (", ".join(found[:-1]), found[-1])))
+
+
 def cannot_load(path: str, why: str, remedy: str = "") -> Error:
-    remedy += ", or " if remedy else ""
-    return UnsupportedError(
-        f"cannot load {_shown(path)}: {why}", f"{remedy}leave it out with `select`"
-    )
+    return UnsupportedError(f"cannot load {_shown(path)}: {why}", _any_of(path, remedy))
 
 
 def cannot_rebuild(path: str, why: str, remedy: str = "", *, has_class: bool = True) -> Error:
-    as_data = f"{_AS_DATA}, " if has_class else ""
     remedy = remedy or "build the objects yourself and fill them with `restore`"
     return UnsupportedError(
-        f"cannot rebuild {_shown(path)}: {why}", f"{remedy}, {as_data}or leave it out with `select`"
+        f"cannot rebuild {_shown(path)}: {why}",
+        _any_of(path, remedy, _AS_DATA if has_class else ""),
     )
 
 

@@ -91,7 +91,7 @@ def test_what_does_not_fit_or_computes_is_refused(tmp_path):
         a, b = (Stored(opened.root.get(key)) for key in "ab")
     with pytest.raises(ValueError, match=r"float32\[2, 3\] and int32\[2, 3\] cannot be joined"):
         Joined([a, b], 0)
-    with pytest.raises(ValueError, match="lacks 2:4"):
+    with pytest.raises(ValueError, match="has no range 2:4"):
         Narrowed(a, 1, 2, 2)
     with pytest.raises(ValueError, match="cannot be reshaped to"):
         Reshaped(a, (4,))

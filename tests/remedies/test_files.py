@@ -69,7 +69,7 @@ def test_a_file_loads_once_it_is_whole(file, remedy, spoil):
 
 def test_a_file_without_checksums_can_be_verified_once_it_is_converted(file):
     safetensors.torch.save_file(TREE, file)
-    with pytest.raises(FormatError, match="turn it into a checkpoint with `portackpt convert`"):
+    with pytest.raises(FormatError, match=r"into a checkpoint.* with `portackpt convert`"):
         portackpt.verify(file)
     portackpt.verify(converted(file))
 

@@ -131,7 +131,7 @@ def test_a_model_that_cannot_be_rebuilt_is_restored_read_as_state_or_left(file, 
 
 def test_a_model_that_was_saved_in_part_is_restored_or_read_as_state(file):
     portackpt.save(model := nn.Linear(2, 2), file, exclude="bias")
-    with pytest.raises(UnsupportedError, match="with `restore`, pass rebuild=False"):
+    with pytest.raises(UnsupportedError, match="with `restore`, or pass rebuild=False"):
         portackpt.load(file)
     with pytest.raises(portackpt.MismatchError, match="pass strict=False"):
         portackpt.restore(nn.Linear(2, 2), file)
@@ -195,8 +195,12 @@ class OwnBits(np.random.PCG64):
 
 
 def test_a_generator_on_bits_of_its_own_is_restored(file):
-    portackpt.save(saved := np.random.Generator(OwnBits(1)), file)
+    portackpt.save({"rng": (saved := np.random.Generator(OwnBits(1))), "step": 3}, file)
     with pytest.raises(UnsupportedError, match="fill them with `restore`, or leave it out"):
+        portackpt.load(file)
+    assert portackpt.load(file, select="step") == {"step": 3}
+    portackpt.save(saved, file)  # the root cannot be left out
+    with pytest.raises(UnsupportedError, match=r"fill them with `restore`$"):
         portackpt.load(file)
     portackpt.restore(target := np.random.Generator(OwnBits(2)), file)
     assert target.random() == saved.random()

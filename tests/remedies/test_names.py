@@ -43,7 +43,7 @@ def test_a_dict_that_numpy_wrapped_is_saved_again(tmp_path, file, name):
     weights, source = {"weight": np.ones((2, 2), "f4")}, tmp_path / name
     np.save(source, weights) if name == "d.npy" else np.savez(source, params=weights)
     save_file({"old": torch.ones(1)}, out := tmp_path / "out.safetensors")
-    with pytest.raises(UnsupportedError, match=r"no tensor .* `save` its item\(\)"):
+    with pytest.raises(UnsupportedError, match=r"only tensors, .* `save` its item\(\)"):
         portackpt.convert(source, out)
     assert list(load_file(out)) == ["old"]
     with pytest.raises(MismatchError, match=r"`save` its item\(\)"):

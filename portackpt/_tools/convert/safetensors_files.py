@@ -65,8 +65,7 @@ def arrays_of(top: Entry, notes: Notes) -> dict[str, Node]:
     if others and len(others) == len(nodes):
         is_wrapped = any(node.type == "numpy_other" for node in nodes.values())
         raise UnsupportedError(
-            "safetensors holds only tensors, and there are none to convert, only "
-            f"{listed(others, 3)}",
+            f"safetensors holds only tensors, but this has only other values ({listed(others, 3)})",
             WRAPPED_BY_NUMPY if is_wrapped else "convert to .h5 or .pt",
         )
     for key in others:

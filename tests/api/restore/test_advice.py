@@ -54,7 +54,7 @@ def test_a_buffer_of_another_length_is_one_mismatch(file, container, at_root, sa
     portackpt.save(tree(container(numbered(saved))), file)
     target = tree(items := container(numbered(own)))
     message = f"has {saved} items in the file but {own} in the target; empty it in the target first"
-    with pytest.raises(MismatchError, match=f"h5: (replay|the root) {message} saved items$"):
+    with pytest.raises(MismatchError, match=f"h5: (replay|the root) {message}, .* saved items$"):
         portackpt.restore(target, file)
     items.clear()
     portackpt.restore(target, file)
@@ -176,7 +176,7 @@ def test_the_class_rng_is_refused_in_place_of_an_instance(file):
     with pytest.raises(portackpt.UnsupportedError, match=r"rng is the class RNG.*write RNG\(\)"):
         portackpt.save({"rng": portackpt.RNG}, file)
     portackpt.save({"rng": portackpt.RNG()}, file)
-    with pytest.raises(MismatchError, match=r"rng is the class RNG; write RNG\(\)$"):
+    with pytest.raises(MismatchError, match=r"rng is the class RNG, not an .*; write RNG\(\)$"):
         portackpt.restore({"rng": portackpt.RNG}, file)
 
 

@@ -62,7 +62,7 @@ def test_a_tensor_without_data_is_an_error_that_names_it(file):
         portackpt.save({"model": nn.Linear(2, 2, device="meta")}, file)
     offloaded = nn.Linear(2, 2)
     offloaded.bias.untyped_storage().resize_(0)
-    with pytest.raises(UnsupportedError, match=r"model/bias has no data \(its storage was freed"):
+    with pytest.raises(UnsupportedError, match=r"model/bias has no data \(its storage .* freed"):
         portackpt.save({"model": offloaded}, file)
     with pytest.raises(UnsupportedError, match=r"tangent has no data \(.* never allocated"):
         portackpt.save({"tangent": torch._efficientzerotensor(3)}, file)

@@ -242,7 +242,7 @@ def test_a_part_of_a_tensor_is_not_committed_as_the_whole(directory):
             metadata.state_dict_metadata["w"].size = torch.Size([4])
             return plans, metadata
 
-    with pytest.raises(dcp.CheckpointException, match=r"w \[4\] exactly once"):
+    with pytest.raises(dcp.CheckpointException, match=r"w \[4\] do not cover it exactly once"):
         save({"w": torch.ones(2)}, directory, planner=Half())
     assert not (directory / "index.h5").exists()
 

@@ -145,7 +145,7 @@ def two_ranks(folder):
     assert_same(attempt(2, on_own_disk, folder), [each | {"from": 4} for each in expected])
 
     [caught] = attempt(1, with_warnings, folder / "0")
-    assert any("streams for 2 processes but this run has 1" in each for each in caught)
+    assert any("RNG states for 2 processes but this run has 1" in each for each in caught)
 
 
 @pytest.mark.usefixtures("runs")

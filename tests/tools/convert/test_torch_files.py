@@ -164,7 +164,7 @@ def test_bytes_never_become_the_pointers_of_an_object_array():
 
     torch.save(Pointers(), "in.pt")
     assert portackpt.load("in.pt", rebuild=False)["state"][-1] == b"\1" * 8
-    with pytest.raises(portackpt.UnsupportedError, match=r"calling numpy\S+_reconstruct"):
+    with pytest.raises(portackpt.UnsupportedError, match=r"would call numpy\S+_reconstruct"):
         portackpt.load("in.pt")
 
 
