@@ -101,12 +101,12 @@ def first_paths(root: Node) -> dict[Node, str]:
     found = {root: ""}
     for path, node in walk(root, reserved=True, unfolds=lambda _: False):
         found.setdefault(node, path)
-    for node, path in [each for each in found.items() if is_folded(each[0])]:
-        found.update((each, path) for each in nodes_under(node) if each not in found)
         if node.children and node.is_leaf:
             found.update(
                 (part, join(path, name)) for name, part in node.items() if part not in found
             )
+    for node, path in [each for each in found.items() if is_folded(each[0])]:
+        found.update((each, path) for each in nodes_under(node) if each not in found)
     return found
 
 

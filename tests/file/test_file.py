@@ -39,6 +39,13 @@ def test_a_damaged_tensor_is_named(file, read):
         read(file)
 
 
+def test_a_damaged_part_of_a_sparse_tensor_is_named(file):
+    portackpt.save({"table": WEIGHT.to_sparse()}, file)
+    damage_the_weight(file)
+    with pytest.raises(CorruptError, match="the data of table/values fails its checksum"):
+        portackpt.load(file)
+
+
 def test_the_rest_of_a_damaged_file_can_be_read(file):
     portackpt.save(TREE, file)
     damage_the_weight(file)
