@@ -304,7 +304,7 @@ class Decoder:
             first = name[0]
             if first == ".":
                 continue
-            if child.attrs is plain_attrs and child.children is None and child not in made:
+            if child.attrs is plain_attrs and child in loaded and child not in made:
                 value = loaded[child]
             else:
                 value = self.decode(Entry(self.file, child, prefix + name, group.record(name)))

@@ -266,3 +266,12 @@ def test_a_function_that_could_not_be_stored_is_not_counted_as_restored(file):
     target = {"s": {"scale": torch.zeros(1), "named": torch.tanh, "decay": lambda step: 0.5}}
     assert portackpt.restore(target, file).restored == ["s/scale", "s/named"]
     assert target["s"]["decay"](0) == 0.5
+
+
+def test_a_new_container_holds_the_targets_own_array_after_another_array(file):
+    last = np.full(2, 2.0)
+    portackpt.save({"pair": (np.ones(2), last), "last": last}, file)
+    target = {"pair": None, "last": (own := np.zeros(2))}
+    portackpt.restore(target, file)
+    assert [each.tolist() for each in target["pair"]] == [[1, 1], [2, 2]]
+    assert target["pair"][1] is own
