@@ -318,6 +318,8 @@ class Encoder:
         """Whether its items go into columns. Lists of arrays, or of names, keep their form."""
         if not self._folds or kind.name not in SEQUENCES or kind.class_of(obj):
             return False
+        if self.is_collective and not path:  # the ranks' roots share their attributes
+            return False
         items = list(parts.items.values())
         classes = set(map(type, items))
         if classes == {str} or any(isinstance(registry.kind_of_class(c), Leaf) for c in classes):

@@ -81,6 +81,17 @@ def test_a_merged_file_keeps_each_ranks_own(saved, file):
     on_ranks(4, restore_own, file, True)
 
 
+def resume_a_log_that_is_the_whole_tree(path):
+    log = [{"step": n, "rank": dist.get_rank()} for n in range(300)]
+    portackpt.save(log, path, collective=True)
+    portackpt.restore(target := [], path, collective=True)
+    assert target == log
+
+
+def test_the_root_may_be_a_long_log_of_each_ranks_own(tmp_path):
+    on_ranks(2, resume_a_log_that_is_the_whole_tree, tmp_path / "run")
+
+
 def test_equal_arrays_are_stored_once_and_every_rank_writes(saved):
     copies = 1 + 4 + 2
     stored = sum(path.stat().st_size for path in shards_of(saved))
