@@ -152,7 +152,7 @@ class Survey:
         columns = rows.columns(path)
         if rows not in self.folded and any(column.cells for column in columns):
             return rows  # type: ignore[no-any-return]
-        has_arrays = any(column.node.is_dense_array for column in columns)
+        has_arrays = any(column.node.is_dense_array or column.odd for column in columns)
         is_plain = self.options.placement.is_uniform and self.options.memory is not Memory.PINNED
         # A cycle through a tuple has to be entered at a row that can be made empty first.
         others = (each for column in columns for each in column.odd.values())

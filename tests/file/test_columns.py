@@ -22,6 +22,7 @@ from support import thresholds
 from support.trees import assert_same, round_trip
 
 import portackpt
+from portackpt.__main__ import main
 from portackpt._engine import encode
 from portackpt._file.columns.rows import Column
 from portackpt._formats import open_file
@@ -305,6 +306,12 @@ def test_the_cells_go_to_a_device(accelerator):
     assert_same(round_trip(loaded, trusted=TRUSTED, device="cpu"), replay(torch.tensor))
 
 
+def test_a_device_for_one_row_reaches_a_tensor_that_is_no_cell():
+    overlapping = torch.arange(N + 1.0).unfold(0, 2, 1)
+    loaded = round_trip({"rows": list(enumerate(overlapping))}, device={"rows/3": "meta"})
+    assert [n for n, each in loaded["rows"] if each.is_meta] == [3]
+
+
 @pytest.mark.parametrize("flags", [[], ["--all"], ["--json"], ["--stats"]])
 def test_the_command_lists_what_it_lists_for_rows(flags, file):
     portackpt.save(tree := {"log": log(), "steps": [(n, torch.ones(2)) for n in range(N)]}, file)
@@ -316,6 +323,18 @@ def listed(file, flags):
     command = [sys.executable, "-m", "portackpt", "inspect", *flags, file]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return json.loads(text)["entries"] if "--json" in flags else text.splitlines()[2:]
+
+
+def test_a_sequence_is_converted_by_itself_or_with_references_among_its_rows(file):
+    model, rows = torch.nn.Identity(), log()
+    model.recent = rows[:]
+    portackpt.save({"log": rows, "model": model}, file)
+    portackpt.convert(file, other := file.with_name("other.h5"), subtree="log")
+    assert portackpt.load(other) == rows
+    portackpt.convert(file, other, rename={"log": "history"})
+    loaded = portackpt.load(other)
+    assert loaded["history"] == rows
+    assert loaded["model"].recent[9] is loaded["history"][9]
 
 
 def test_exclude_reaches_into_rows_and_leaves_no_trace(file):
@@ -385,6 +404,18 @@ def test_a_buffer_that_has_grown_is_stored_as_its_new_rows(file):
     assert_same(portackpt.load(file), {"rows": rows})
 
 
+@pytest.mark.unjudged
+def test_a_file_whose_columns_are_in_a_lost_base_is_still_listed(file, capsys):
+    rows = [(n, np.full(64, n)) for n in range(N)]
+    portackpt.save({"rows": rows}, base := file.with_name("base.h5"))
+    portackpt.save({"rows": rows, "step": 77}, file, base=base)
+    base.unlink()
+    for flags in ([], ["--all"], ["--json"]):
+        assert main(["inspect", *flags, str(file)]) == 0
+        text = capsys.readouterr().out
+        assert all(each in text for each in ("is missing", "rows", "columns", "77"))
+
+
 @pytest.mark.skipif(not shutil.which("h5repack"), reason="needs h5repack")
 def test_a_file_that_an_hdf5_program_has_rewritten_still_has_its_rows(file):
     agent = Agent(replay(torch.tensor))
@@ -393,6 +424,16 @@ def test_a_file_that_an_hdf5_program_has_rewritten_still_has_its_rows(file):
     loaded = portackpt.load(other, foreign=True, trusted=TRUSTED)
     assert loaded["log"] == log()
     assert_same(vars(loaded["agent"]), vars(agent))
+
+
+@pytest.mark.unjudged
+def test_a_column_that_h5py_has_put_in_holds_plain_values(file):
+    portackpt.save({"log": log()}, file)
+    with h5py.File(file, "r+") as opened:
+        del opened["log/.column/step"]
+        opened["log/.column/step"], opened["log/.column/phase"] = np.arange(N) * 2, ["train"] * N
+    expected = [each | {"step": 2 * each["step"], "phase": "train"} for each in log()]
+    assert_same(portackpt.load(file, foreign=True), {"log": expected})
 
 
 @pytest.mark.unjudged

@@ -52,10 +52,13 @@ def reconcile(root: Node, added: set[Node]) -> None:
             tensors_only.update(nodes_under(children["state"]))
     for group, _ in groups:
         children = group.children
+        rank = int("rows" in group.attrs)  # of a scalar, or of a column of scalars
         for name, child in children.items():
-            is_number = child in added and not child.shape and child.dtype in _NUMBERS
+            is_number = child in added and len(child.shape) == rank and child.dtype in _NUMBERS
             if is_number and group not in tensors_only:
                 child.attrs = {"type": _NUMBERS[child.dtype]}
+            elif rank and name[0] != "." and child.dtype == "string" and len(child.shape) == 1:
+                child.attrs = {"type": "str"} if child.type == "list" else child.attrs
             elif _dangles(root, child):
                 why = f"a reference to {_text(child)}, which an edit removed"
                 children[name] = atoms.text("unsupported", why)

@@ -17,6 +17,7 @@ from ..._file.file import File
 from ..._file.node import RANKS, TENSORS
 from ..._formats import open_file
 from ..._storage import streams
+from ..listing.facts import hide_lost_rows
 from ..listing.scope import matches, pruned, with_reserved
 from . import terminal
 
@@ -49,6 +50,7 @@ def _open(file: str, options: Namespace, *, only_lists: bool = False) -> File:
 
 def _listing(file: File, options: Namespace) -> Iterable[str]:
     """One path shows the tree from there down. Globs and several paths show it from its root."""
+    hide_lost_rows(file)
     top, patterns = Entry.top(file), paths.Patterns("PATH", options.paths)
     path = "".join(options.paths).strip("/")
     is_glob = any(mark in path for mark in "*?[") and not top.find(path)

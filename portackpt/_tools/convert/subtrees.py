@@ -8,7 +8,7 @@ from typing import Any
 from ..._backends.state_dicts import members_of
 from ..._file import atoms, flattened, paths
 from ..._file.entry import Entry
-from ..._file.node import METADATA, OBJECT, TENSORS, VALUE, Node, descend
+from ..._file.node import METADATA, OBJECT, TENSORS, VALUE, Node, descend, is_folded
 from ..._file.notes import Notes
 
 _OF_THE_ROOT = ("torch_version", flattened.MARK)
@@ -27,6 +27,8 @@ def root_of(top: Entry, notes: Notes, *, takes_referents: bool = True) -> Node:
         root = Node({"type": "value"}, {VALUE: node, **records})
     kept = {name: v for name, v in file.root.attrs.items() if name in _OF_THE_ROOT}
     root.attrs = {**root.attrs, **kept}
+    for each in filter(is_folded, _homes(root)):  # so that their links can be changed
+        each.children = dict(each.children or {})
     children: Any = root.children
     children.update({METADATA: metadata} if (metadata := file.root.get(METADATA)) else {})
     nodes = list(_homes(root))

@@ -7,7 +7,7 @@ from typing import Any
 from ..._errors import CorruptError
 from ..._file import dtypes, paths
 from ..._file.file import File
-from ..._file.node import SEQUENCES, Node
+from ..._file.node import SEQUENCES, Node, nodes_under
 
 ARRAYS = ("ndarray", "numpy_scalar")
 
@@ -37,6 +37,13 @@ def base_problem(file: File) -> str | None:
     except CorruptError as error:
         return str(error)
     return None
+
+
+def hide_lost_rows(file: File) -> None:
+    """A sequence whose columns are in a lost base has no rows to list, and is shown without any."""
+    for node, rows in file.columns.rows.items() if file.columns and base_problem(file) else ():
+        if any(each.id in file.facts.in_base for each in nodes_under(node)):
+            node.attrs, node.children = rows.stored.attrs, rows.reserved
 
 
 def kind_of(node: Node) -> str:
