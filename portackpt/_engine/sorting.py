@@ -134,7 +134,10 @@ class _Sorter:
             table.objects, table.path_of = objects, _first_path(field, rows)
             field.runs.append((rows, table.numbers()))
             if has_identity:
+                expected = len(self.cells) + len(objects)
                 self.cells.update(zip(map(id, objects), itertools.count(table.first)))
+                if len(self.cells) < expected:
+                    raise NotTabular  # one of them is a cell by now, inside one of another form
             self._open.append(table)
             for name, values in columns:
                 table.fields[name] = self.field(values, name, _below(table.path_of, name))

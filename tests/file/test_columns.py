@@ -214,6 +214,12 @@ def test_what_is_one_object_stays_one(tree, file):
     assert_same(portackpt.load(copied, trusted=TRUSTED), tree)
 
 
+def test_a_row_that_a_row_of_another_form_holds_stays_one():
+    tested = {"accuracy": 0.5}
+    loaded = round_trip([*({"step": n, "best": tested} for n in range(N)), tested])
+    assert loaded[0]["best"] is loaded[-1]
+
+
 def test_tensors_that_overlap_a_cell_go_on_doing_so():
     rows = replay(torch.tensor)
     loaded = round_trip({"rows": rows, "view": rows[9].seen[1:]}, trusted=TRUSTED)
