@@ -1,4 +1,26 @@
-"""Exact, safe and fast PyTorch checkpoints in HDF5, stored by path."""
+"""Exact, safe and fast PyTorch checkpoints in HDF5, stored by path.
+
+A checkpoint holds a tree: a model, an optimizer, tensors and plain values,
+usually in a dict. Each of them is stored under its path in that tree, such as
+"model/head/weight".
+
+- `save` and `save_async` write a tree.
+- `restore` fills objects that you have built, which is how a run resumes.
+- `load` makes new objects from the file alone.
+- `CheckpointManager` saves a run to a folder and resumes from the latest step.
+- `open`, `verify` and `convert` look into, check and convert a file.
+
+Each name has its own help with an example, as in `help(portackpt.restore)`.
+
+Examples:
+    >>> import portackpt, torch
+    >>> saved = {"model": torch.nn.Linear(4, 2), "step": 3}
+    >>> portackpt.save(saved, "run.h5")
+    >>> run = {"model": torch.nn.Linear(4, 2), "step": 0}
+    >>> report = portackpt.restore(run, "run.h5")
+    >>> run["step"]
+    3
+"""
 
 from __future__ import annotations
 

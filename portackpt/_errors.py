@@ -19,11 +19,30 @@ PARTLY_RESTORED = "partly restored"
 
 
 class Error(Exception):
-    """The base of every error that portackpt raises. What the system reports stays an OSError.
+    """The base class of portackpt's errors.
 
-    `problem` says what is wrong and where, `remedy` what to do about it, and `file` which file it
-    concerns. The error prints as "file: problem; remedy", without the parts that are empty. A
-    remedy that starts with a line break, as after a list of problems, gets no semicolon.
+    An error prints as "file: problem; remedy", without the parts that are
+    empty. Failures of the operating system, such as a missing file or a full
+    disk, remain `OSError`s, and an argument of the wrong type or range is a
+    `TypeError` or a `ValueError`.
+
+    Each argument is kept as an attribute of the same name.
+
+    Args:
+        problem: What is wrong, and at which path.
+        remedy: What to do about it. If it starts with a line break, as it does
+            after a list of problems, no semicolon is printed before it.
+        file: The name of the file that the error concerns.
+        code: A tag for portackpt's own use. Its values may change.
+
+    Examples:
+        >>> import portackpt
+        >>> portackpt.save({"step": 3}, "run.h5")
+        >>> try:
+        ...     portackpt.load("run.h5", select="model")
+        ... except portackpt.Error as error:
+        ...     print(type(error).__name__, "in", error.file)
+        MismatchError in run.h5
     """
 
     def __init__(
@@ -41,35 +60,141 @@ class Error(Exception):
 
 
 class FormatError(Error):
-    """The file is not a sealed portackpt checkpoint, or breaks the format."""
+    """The file is not in a format that portackpt reads, or breaks its rules.
+
+    An empty file raises this too. So does an HDF5 file that another program
+    wrote or edited, unless you pass `foreign=True`.
+
+    Examples:
+        >>> import pathlib, portackpt
+        >>> pathlib.Path("empty.h5").touch()
+        >>> try:
+        ...     portackpt.load("empty.h5")
+        ... except portackpt.FormatError as error:
+        ...     print(error.file, "is not a checkpoint")
+        empty.h5 is not a checkpoint
+    """
 
 
 class CorruptError(Error):
-    """The file is damaged or cut short."""
+    """The file is damaged or cut short, or its shard or base is missing.
+
+    Examples:
+        >>> import os, portackpt, torch
+        >>> portackpt.save(torch.ones(10_000), "run.h5")
+        >>> os.truncate("run.h5", 20_000)
+        >>> try:
+        ...     portackpt.load("run.h5")
+        ... except portackpt.CorruptError as error:
+        ...     print(error.file, "is damaged")
+        run.h5 is damaged
+    """
 
 
 class MismatchError(Error):
-    """The file does not fit the target, or a path that was asked for is not there."""
+    """The file does not fit the target, or a path that you named is not there.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> portackpt.save(torch.nn.Linear(4, 2), "model.h5")
+        >>> try:
+        ...     portackpt.restore(torch.nn.Linear(4, 3), "model.h5")
+        ... except portackpt.MismatchError as error:
+        ...     print(error.file, "holds another model")
+        model.h5 holds another model
+    """
 
 
 class UntrustedError(Error):
-    """The file names classes or functions that were not passed in `trusted`."""
+    """The file needs classes or functions that you did not pass in `trusted`.
+
+    The message lists them. Read the names before you trust them, because the
+    file can then run their code with arguments of its own choice.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> class Net(torch.nn.Linear):
+        ...     pass
+        >>> portackpt.save(Net(4, 2), "model.h5")
+        >>> try:
+        ...     portackpt.load("model.h5")
+        ... except portackpt.UntrustedError:
+        ...     portackpt.load("model.h5", trusted=[Net])
+        Net(in_features=4, out_features=2, bias=True)
+    """
 
 
 class UnsupportedError(Error):
-    """A value cannot be stored or rebuilt, or the file needs a newer portackpt."""
+    """A value cannot be stored or rebuilt, or the file needs a newer portackpt.
+
+    It is also raised for a request that portackpt cannot carry out, such as a
+    conversion to an unknown format.
+
+    Examples:
+        >>> import portackpt, threading
+        >>> run = {"step": 3, "lock": threading.Lock()}
+        >>> try:
+        ...     portackpt.save(run, "run.h5")
+        ... except portackpt.UnsupportedError:
+        ...     portackpt.save(run, "run.h5", exclude="lock")
+        >>> portackpt.load("run.h5")
+        {'step': 3}
+    """
 
 
 class DeviceError(Error):
-    """A device that was asked for is not there, or tensors cannot be placed as asked."""
+    """A device is not available, or tensors cannot be placed as you asked.
+
+    For example, `device` may send two paths of one tied tensor to different
+    devices.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> portackpt.save(torch.ones(2), "run.h5")
+        >>> try:
+        ...     portackpt.load("run.h5", device="cuda:99")
+        ... except portackpt.DeviceError:
+        ...     portackpt.load("run.h5", device="cpu")
+        tensor([1., 1.])
+    """
 
 
 class LimitError(Error):
-    """The tree or the file is past one of the format's limits."""
+    """The tree or the file exceeds a limit, such as the one on nesting.
+
+    The limits keep a stranger's file from using unbounded time or memory.
+
+    Examples:
+        >>> import portackpt
+        >>> tree = []
+        >>> for _ in range(5000):
+        ...     tree = [tree]
+        >>> try:
+        ...     portackpt.save(tree, "deep.h5")
+        ... except portackpt.LimitError:
+        ...     print("the tree is too deep")
+        the tree is too deep
+    """
 
 
 class PortackptWarning(UserWarning):
-    """Something was done differently from how it was saved or asked for."""
+    """A call did something other than what was saved or asked for.
+
+    For example, a tensor that was saved from a GPU is loaded on the CPU, or a
+    secret is left out of a file. You can turn these warnings into errors.
+
+    Examples:
+        >>> import portackpt, torch, warnings
+        >>> model = torch.nn.Linear(4, 2)
+        >>> model.api_key = "not for the file"
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", portackpt.PortackptWarning)
+        ...     try:
+        ...         portackpt.save(model, "model.h5")
+        ...     except portackpt.PortackptWarning as warning:
+        ...         print("api_key" in str(warning))
+        True
+    """
 
 
 def _safe_to_print(message: str) -> str:

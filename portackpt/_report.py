@@ -12,7 +12,25 @@ _SHOWN_IN_HTML = 2000
 
 @dataclass(frozen=True)
 class Difference:
-    """Something that is not the same in the file and in the target, and is no error."""
+    """A harmless difference between the file and the target.
+
+    `restore` lists these in its report's `differences`. The target has kept its
+    own value, such as a dropout rate that you changed.
+
+    Attributes:
+        path: The value's path.
+        saved: The value in the file, or a description of it.
+        current: The value in the target, or a description of it.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> def build(rate):
+        ...     layers = torch.nn.Linear(4, 2), torch.nn.Dropout(rate)
+        ...     return torch.nn.Sequential(*layers)
+        >>> portackpt.save(build(0.5), "model.h5")
+        >>> portackpt.restore(build(0.1), "model.h5").differences
+        [Difference(path='1/p', saved=0.5, current=0.1)]
+    """
 
     path: str
     saved: object
@@ -25,16 +43,41 @@ class Difference:
 
 @dataclass(repr=False)
 class RestoreReport:
-    """What `restore` did. Paths are the target's, except for what only the file has."""
+    """What `restore` did with each path. Print it to see a summary.
+
+    Paths are the target's, except for what only the file has. Anything that
+    would be `missing`, `unexpected` or `mismatched` is an error unless you pass
+    `strict=False`.
+
+    Attributes:
+        restored: The paths that were filled from the file.
+        missing: The paths that the target has and the file lacks.
+        unexpected: The paths that the file has and the target lacks.
+        mismatched: The paths that both have, but with another shape or type.
+        skipped: The file's top-level entries that the target left out.
+        renamed: A dict from each renamed path of the file to the target's path.
+        differences: A `Difference` for each value that the target has kept
+            although the file has another, such as a dropout rate or a dtype.
+        edited: A dict from each edited path to the edits that made it, in
+            order.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> portackpt.save(torch.nn.Linear(4, 2, bias=False), "model.h5")
+        >>> model = torch.nn.Linear(4, 2)
+        >>> report = portackpt.restore(model, "model.h5", strict=False)
+        >>> report.restored, report.missing
+        (['weight'], ['bias'])
+    """
 
     restored: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)  # in the target but not in the file
-    unexpected: list[str] = field(default_factory=list)  # in the file but not in the target
-    mismatched: list[str] = field(default_factory=list)  # in both, but of another shape or kind
-    skipped: list[str] = field(default_factory=list)  # top-level entries that the target left out
-    renamed: dict[str, str] = field(default_factory=dict)  # from the file's path to the target's
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    mismatched: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
-    edited: dict[str, tuple[object, ...]] = field(default_factory=dict)  # with its edits, in order
+    edited: dict[str, tuple[object, ...]] = field(default_factory=dict)
 
     def _unusual(self) -> dict[str, Sequence[object]]:
         sections: dict[str, Sequence[object]] = {

@@ -26,35 +26,42 @@ _NO_STATE = ("defaults/differentiable", ".marks")
 
 
 def assert_resumes(build: Callable[[], Any], step: Callable[[Any], Any], steps: int = 3) -> None:
-    """Check that a run which is saved and restored goes on exactly like one that never stopped.
+    """Check that a restored run goes on exactly like one that never stopped.
 
-    One run is built, stepped, saved, and stepped further. A second one is built, restored with
-    default settings, and stepped too. After each of those steps, the two trees and the two values
-    that `step` returned must have the same bits. So this finds state that is outside the tree, such
-    as a counter in a closure, or a global random stream when the tree has no `RNG()`.
+    The check builds a run, steps it, saves it and steps it further. It then
+    builds a second run, restores it with default settings, and steps it too.
+    After each of those steps, the two trees and the two values that `step`
+    returned must have the same bits. This finds state that is outside the tree,
+    such as a counter in a closure, or a global random stream when the tree has
+    no `RNG()`.
 
     Args:
-        build: Returns a new tree, such as a dict with a model, an optimizer and an `RNG()`.
-        step: Advances a tree by one step. It may return anything that can be saved, such as the
-            loss. It must be deterministic, so keep the time of day out of the tree.
-        steps: How many steps come before the save, and how many are compared after it.
+        build: Returns a new tree, such as a dict with a model, an optimizer and
+            an `RNG()`.
+        step: Advances a tree by one step. It may return anything that can be
+            saved, such as the loss. It must be deterministic, so keep the time
+            of day out of the tree.
+        steps: How many steps come before the save, and how many are compared
+            after it.
 
     Raises:
-        AssertionError: The runs differ, and the message names the first paths that do. It is also
-            raised if the check would prove nothing, because the steps change nothing or both
-            builds return the same objects. Errors of `save` and `restore` pass through.
+        AssertionError: The runs differ, and the message names the first paths
+            that do. It is also raised if the check would prove nothing, because
+            the steps change nothing or both builds share an object that the
+            steps change. Errors of `save` and `restore` pass through.
+        ValueError: `steps` is less than 1.
 
-    Example:
-        >>> import torch, portackpt.testing
+    Examples:
+        >>> import portackpt.testing, torch
         >>> def build():
         ...     model = torch.nn.Linear(4, 1)
-        ...     optimizer = torch.optim.Adam(model.parameters())
-        ...     return {"model": model, "optimizer": optimizer, "rng": portackpt.RNG()}
+        ...     adam = torch.optim.Adam(model.parameters())
+        ...     return {"model": model, "adam": adam, "rng": portackpt.RNG()}
         >>> def step(run):
-        ...     run["optimizer"].zero_grad()
+        ...     run["adam"].zero_grad()
         ...     loss = run["model"](torch.randn(8, 4)).square().mean()
         ...     loss.backward()
-        ...     run["optimizer"].step()
+        ...     run["adam"].step()
         ...     return loss
         >>> portackpt.testing.assert_resumes(build, step)
     """

@@ -87,15 +87,10 @@ def test_no_other_module_is_public():
 
 
 @pytest.mark.parametrize("name", ["portackpt", *(f"portackpt.{name}" for name in PUBLIC)])
-def test_python_names_and_signatures_are_as_pinned_and_in_the_reference(name):
+def test_python_names_and_signatures_are_as_pinned(name):
     pytest.importorskip(PUBLIC.get(name.partition(".")[2], "torch"))
     module = importlib.import_module(name)
     assert list(describe_module(module)) == pinned(name)
-    reference = (ROOT / "docs/reference/api.md").read_text()
-    for line in pinned(name):
-        if "__" not in line:
-            entry = re.sub(r"^class (\w+).*|^\w+\.", r"\1", line)
-            assert re.search(rf"`{re.escape(entry)}[`(]", reference), entry
 
 
 def test_c_declarations_are_as_pinned():

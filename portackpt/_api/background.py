@@ -31,11 +31,50 @@ def save_async(
     collective: Collective = None,
     compress: bool = False,
 ) -> concurrent.futures.Future[None]:
-    """Like `save`, but returns as soon as the tensors are copied; training can go on at once.
+    """Save a checkpoint in the background, so that training can go on.
 
-    The future's `result()` waits for the file and raises what went wrong. An error that nobody
-    asked for is raised by the next `save_async`, or else is printed and makes the exit status 1.
-    The program does not exit before the file is written. The copy's memory is kept for reuse.
+    The call returns once it has copied the tensors to host memory, so later
+    changes to them do not reach the file. That memory is kept for the next
+    save. Saves finish in the order in which they were started, and the program
+    does not exit before they have.
+
+    If a save fails and you never ask its future for the result, the next
+    `save_async` raises the error. If there is no next call, the error is
+    printed at exit, and the exit status is 1.
+
+    Args:
+        obj: The tree to save, as in `save`.
+        f: The destination: a path, an fsspec URL or a binary file object.
+        metadata: A mapping of plain values, which `open` can read without
+            loading the rest.
+        exclude: One or more paths or globs to leave out of the file.
+        fsync: If False, the save is faster but may not survive a power cut.
+        progress: True for a progress bar, or a function that is called with the
+            bytes done and the total.
+        storage_options: Options for a URL's back end, such as credentials.
+        base: An earlier checkpoint. Large tensors that have not changed are
+            stored as references to it, so the new file needs it.
+        collective: True, or a process group, if every rank makes this call. By
+            default a call is collective only if the tree is sharded.
+        compress: If True, tensors are compressed without loss. With `base`, a
+            tensor that has changed little is stored as its changes.
+
+    Returns:
+        A future. Its `result()` waits until the file is written, and raises any
+        error from writing it.
+
+    Raises:
+        UnsupportedError: The tree holds a value that cannot be stored. The
+            other errors of `save` are raised by this call or by the future.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> weights = torch.zeros(3)
+        >>> future = portackpt.save_async({"weights": weights}, "run.h5")
+        >>> weights += 1  # this change does not reach the file
+        >>> future.result()
+        >>> portackpt.load("run.h5")
+        {'weights': tensor([0., 0., 0.])}
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)

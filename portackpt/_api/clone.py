@@ -20,11 +20,36 @@ T = TypeVar("T")
 
 
 def clone(obj: T, device: DeviceSpec = None) -> T:
-    """An independent copy of a tree, with its ties and each optimizer's binding kept.
+    """Make an independent copy of a tree, optionally on other devices.
 
-    `device` is one device or a mapping of path prefixes, as in `load`. Gradients are copied;
-    autograd history is not. Functions, classes and what cannot be copied, such as an open file, are
-    shared with the original.
+    Tied tensors stay tied in the copy, and a copied optimizer updates the
+    copied model. Gradients are copied, but autograd history is not. The copy
+    shares functions, classes and whatever cannot be copied, such as an open
+    file, with the original.
+
+    Args:
+        obj: The tree to copy, such as a dict with a model and its optimizer.
+        device: One device for the copy, or a dict from path prefixes to
+            devices. By default each tensor is copied on its own device.
+
+    Returns:
+        The copy.
+
+    Raises:
+        UnsupportedError: A tensor, or an object that holds one, cannot be
+            copied.
+        MismatchError: A path in `device` matches nothing.
+        DeviceError: A device that you asked for is not available.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> new_model, new_optimizer = portackpt.clone((model, optimizer))
+        >>> new_model.weight is model.weight
+        False
+        >>> new_optimizer.param_groups[0]["params"][0] is new_model.weight
+        True
     """
     with collector_paused():
         placement, cloner = Placement(device), _Cloner()

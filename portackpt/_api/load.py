@@ -45,16 +45,70 @@ def load(
 ) -> Any:
     """Make new objects from a checkpoint.
 
-    Each tensor returns to the device it was saved from, or to the CPU if that is not here.
-    `map_location` chooses by saved device, as in `torch.load`; `device` chooses by path, as one
-    device or a mapping of prefixes, and outranks it. `dtype` converts floating-point tensors, but
-    not an optimizer's, scheduler's or scaler's. `select` takes paths or globs.
+    `load` needs only the file, as `torch.load` does. To fill a model and an
+    optimizer that you have built already, use `restore`.
 
-    Classes and functions beyond torch's own must be in `trusted`. With `rebuild=False`, modules and
-    optimizers come back as state dicts and nothing has to be trusted. `arrays` makes every array
-    a tensor, a NumPy array or a JAX array, rather than what it was saved as. `cache` says whether
-    what is read from the disk stays in the page cache; by default it does if there is room.
-    `base` is the file that this one was saved against, or its folder, if it is not beside it.
+    A file holds no code, only the names of classes and functions. Those of your
+    own program must be in `trusted`, unless you pass `rebuild=False`. By
+    default, each tensor returns to the device that it was saved from, or to the
+    CPU, with a warning, if this machine lacks that device.
+
+    Args:
+        f: The checkpoint: a path, a URL or a binary file object. It may also be
+            a sharded directory, or a torch, safetensors or NumPy file.
+        map_location: Chooses devices by saved device, as in `torch.load`.
+        device: One device for all tensors, or a dict from path prefixes to
+            devices. It takes precedence over `map_location`.
+        dtype: Converts floating-point tensors to this dtype, except for the
+            state of optimizers, schedulers and gradient scalers.
+        select: One or more paths or globs. Only what they match is read, and an
+            object that is selected in part comes back as a dict.
+        mmap: If True, uncompressed tensors of a local file are mapped
+            copy-on-write instead of being copied into memory.
+        pin_memory: If True, CPU tensors are read into pinned memory.
+        verify: If False, the checksums of uncompressed tensors are not checked.
+        trusted: The classes and functions, beyond torch's usual ones, that the
+            file may use: the objects, their full names, or their packages.
+        rebuild: If False, modules and optimizers come back as state dicts and
+            other objects as plain data, so nothing has to be trusted.
+        foreign: If True, HDF5 files that another program wrote or edited are
+            read too.
+        progress: True for a progress bar, or a function that is called with the
+            bytes done and the total.
+        arrays: "torch", "numpy" or "jax" returns every array as that library's.
+            By default each comes back as what it was saved as.
+        cache: Whether the data stays in the operating system's page cache. By
+            default it does if there is room.
+        storage_options: Options for a URL's back end, such as credentials.
+        base: For an incremental checkpoint whose base is not beside it, the
+            base's file or folder.
+
+    Returns:
+        The saved tree, or the selected part of it.
+
+    Raises:
+        UntrustedError: The file needs a class or function that is not in
+            `trusted`.
+        UnsupportedError: An object cannot be rebuilt, as when it held a lambda,
+            or the file needs a newer portackpt.
+        MismatchError: A path in `select` or `device` matches nothing, or a
+            value is too large for `dtype`.
+        DeviceError: A device that you asked for is not available.
+        CorruptError: The file is damaged or cut short.
+        FormatError: The file is not in a format that portackpt reads.
+        ValueError: Both `mmap` and `pin_memory` are set.
+        OSError: The file cannot be read.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> run = {"model": torch.nn.Linear(4, 2), "step": 3}
+        >>> portackpt.save(run, "run.h5")
+        >>> portackpt.load("run.h5", device="cpu")["model"]
+        Linear(in_features=4, out_features=2, bias=True)
+        >>> list(portackpt.load("run.h5", rebuild=False)["model"])
+        ['weight', 'bias']
+        >>> portackpt.load("run.h5", select="step")
+        {'step': 3}
     """
     _refuse_target(f, map_location)
     f = streams.with_options(f, storage_options)

@@ -14,11 +14,37 @@ T = TypeVar("T")
 
 
 def move(obj: T, device: DeviceSpec) -> T:
-    """Move every tensor in a tree: parameters, gradients, optimizer state and plain attributes.
+    """Move every tensor in a tree to another device, in place.
 
-    `device` is one device or a mapping of path prefixes, as in `load`. Parameters stay the same
-    objects, so optimizers stay bound. Stored autograd history is dropped. Use the result if the
-    root is a tensor, or a tuple that holds one.
+    Unlike `Module.to`, this also moves optimizer state and tensors in plain
+    attributes and containers. Parameters stay the same objects and keep their
+    gradients, so optimizers go on updating them. Other tensors are replaced in
+    whatever holds them, and lose their autograd history.
+
+    Args:
+        obj: The tree to move, such as a dict with a model and its optimizer.
+        device: One device, or a dict from path prefixes to devices, in which
+            the longest matching prefix wins.
+
+    Returns:
+        The moved tree. That is `obj` itself, unless `obj` is a tensor or a
+        tuple that holds one. In that case, go on with the result.
+
+    Raises:
+        DeviceError: A device is not available, or an autograd graph outside the
+            tree still holds a parameter. Nothing has moved by then.
+        MismatchError: A path in `device` matches nothing.
+        UnsupportedError: A tensor's storage has been freed, as under FSDP.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> run = {"model": model, "adam": torch.optim.Adam(model.parameters())}
+        >>> device = "cuda" if torch.cuda.is_available() else "cpu"
+        >>> portackpt.move(run, device) is run
+        True
+        >>> model.weight.device.type == device
+        True
     """
     with collector_paused():
         where, leaf = _checked(obj, Placement(device))

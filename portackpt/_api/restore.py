@@ -58,28 +58,101 @@ def restore(
     edits: Edit | Iterable[Edit] = (),
     collective: Collective = None,
 ) -> RestoreReport:
-    """Fill objects that you built, in place, matching everything by path.
+    """Fill objects that you have built with the state in a checkpoint.
 
-    Names, shapes and checksums are all checked before anything changes. Each tensor, NumPy array,
-    container and object in the target stays the same object. What cannot be filled, such as a step
-    count, is replaced in its container, so read it back from there.
+    Use it to resume a run: build the model and the optimizer as usual, put them
+    in the same tree that you saved, and restore that tree. Everything is
+    matched by its path, so the order of layers, the devices, and wrappers such
+    as DDP make no difference.
 
-    `rename` maps the file's path prefixes to the target's, or is a function of a whole path.
-    `select` takes paths or globs of the file, and `exclude` those to leave alone. With
-    `strict=False`, what is missing, unexpected or of another shape is skipped and reported.
-    `device` moves the target, gives its meta tensors memory, and places whatever has to be created;
-    only that needs `trusted`, and not for classes that the target holds or that its methods make.
+    The tensors, modules, optimizers and containers in the target stay the same
+    objects. A value that cannot be changed in place, such as a step count, is
+    replaced in its container, so read it back from there.
 
-    `edits` carry a run across a change to its model. Each is a `Resize`, a `Concat`, a `Split` or a
-    `Transpose` of the file's tensors, with their optimizer state. Other arguments see the result.
+    All names, shapes and checksums are checked before the target changes. If
+    the disk or your own load code fails after that, the error says that the
+    target is partly restored. In a collective call, either all ranks are
+    restored or all raise the same error.
 
-    A number or flag that a module or an optimizer holds is taken if the object's methods update it,
-    as they do a counter, and stays if it comes from the constructor's arguments, as a dropout rate
-    does. Any other that differs is a mismatch. `attributes=True` takes them all, and also the saved
-    shape of whatever is not a parameter. `attributes=False` keeps them all.
+    Args:
+        target: The tree to fill, such as a model, or a dict with a model and an
+            optimizer. A dict may leave out whole top-level entries of the file,
+            other than bare tensors.
+        f: The checkpoint: a path, a URL or a binary file object. It may also be
+            a sharded directory, or a torch, safetensors or NumPy file.
+        strict: If False, whatever is missing, unexpected or of another shape is
+            skipped and reported instead of being an error.
+        rename: A dict from the file's path prefixes to the target's, or a
+            function from a saved path to its new path or None.
+        select: One or more paths or globs of the file. Only what they match is
+            restored.
+        device: One device, or a dict from path prefixes to devices. The target
+            is moved there, and its meta tensors get their memory there. By
+            default, tensors stay where they are.
+        verify: If False, the checksums of uncompressed tensors are not checked.
+        trusted: Classes and functions that the file may use, as in `load`. Only
+            values that have to be created need this, and not if the target
+            holds an object of their class or its methods make one.
+        foreign: If True, HDF5 files that another program wrote or edited are
+            read too.
+        progress: True for a progress bar, or a function that is called with the
+            bytes done and the total.
+        attributes: Decides about plain attributes, such as numbers and flags,
+            that differ from the file's. By default, one that the object's
+            methods update (a counter) is restored, one that comes from the
+            constructor's arguments (a dropout rate) is kept, and any other is a
+            mismatch. True restores them all, and also gives the saved shape to
+            arrays that are not parameters. False keeps them all.
+        exclude: One or more paths or globs to leave as they are.
+        storage_options: Options for a URL's back end, such as credentials.
+        base: For an incremental checkpoint whose base is not beside it, the
+            base's file or folder.
+        edits: One or more of `Resize`, `Concat`, `Split` and `Transpose`, which
+            fit saved tensors and their optimizer state to a changed model.
+            `rename`, `select` and `exclude` see the edited paths.
+        collective: True, or a process group, if every rank makes this call. By
+            default a call is collective only if the tree is sharded.
 
-    With `collective=True`, or a process group, every rank makes the call, and either all are
-    restored or all raise the same error. By default that is so only for a sharded target.
+    Returns:
+        A `RestoreReport`, which lists what was restored and what was not.
+
+    Raises:
+        MismatchError: The file does not fit the target. The message lists the
+            paths that differ.
+        UntrustedError: The file needs a class or function that is not in
+            `trusted`.
+        UnsupportedError: A value cannot be restored, or the file needs a newer
+            portackpt.
+        DeviceError: A device that you asked for is not available.
+        CorruptError: The file is damaged or cut short.
+        FormatError: The file is not in a format that portackpt reads.
+        OSError: The file cannot be read.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> def build():
+        ...     model = torch.nn.Linear(4, 2)
+        ...     optimizer = torch.optim.AdamW(model.parameters())
+        ...     return {"model": model, "optimizer": optimizer, "step": 0}
+        >>> first = build()
+        >>> first["step"] = 3
+        >>> portackpt.save(first, "run.h5")
+        >>> run = build()
+        >>> report = portackpt.restore(run, "run.h5")
+        >>> run["step"]
+        3
+        >>> torch.equal(run["model"].weight, first["model"].weight)
+        True
+
+        To start a new model from a part of the checkpoint:
+
+        >>> portackpt.restore(
+        ...     {"encoder": torch.nn.Linear(4, 2)},
+        ...     "run.h5",
+        ...     select="model",
+        ...     rename={"model": "encoder"},
+        ... ).restored
+        ['encoder/weight', 'encoder/bias']
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)

@@ -31,21 +31,49 @@ def save(
     collective: Collective = None,
     compress: bool = False,
 ) -> None:
-    """Save a tree of tensors, modules, optimizers and plain values.
+    """Save models, optimizers, tensors and plain values to a checkpoint.
 
-    `f` is a path, an fsspec URL or a binary file object. A path is replaced atomically: after any
-    failure it holds the old file, whole. `metadata` is a mapping of plain values, which `open`
-    reads without the rest. `exclude` takes paths or globs to leave out. With `fsync=False` the
-    save is faster but may not survive a power cut. `storage_options` go to a URL's back end.
+    Pass the objects themselves rather than their state dicts. Optimizer state
+    is then stored under its parameter's path, so it can be restored after the
+    model's layers have been reordered.
 
-    A large tensor whose bytes are those of one in `base`, an earlier checkpoint, is stored as a
-    reference to it. The base then stays in the new file's folder for as long as that needs it.
+    A save to a path is atomic: if it fails or is killed, the path still holds
+    the whole earlier file. When several ranks save together, `f` becomes a
+    directory, which they must all be able to reach.
 
-    `compress=True` stores tensors in fewer bytes, without loss. With a `base`, a tensor of which
-    few elements have changed is then stored as those changes. Such tensors cannot be mapped.
+    Args:
+        obj: The tree to save, such as a dict with a model, an optimizer and a
+            step count.
+        f: The destination: a path, an fsspec URL or a binary file object.
+        metadata: A mapping of plain values, which `open` can read without
+            loading the rest.
+        exclude: One or more paths or globs to leave out of the file.
+        fsync: If False, the save is faster but may not survive a power cut.
+        progress: True for a progress bar, or a function that is called with the
+            bytes done and the total.
+        storage_options: Options for a URL's back end, such as credentials.
+        base: An earlier checkpoint. Large tensors that have not changed are
+            stored as references to it, so the new file needs it.
+        collective: True, or a process group, if every rank makes this call. By
+            default a call is collective only if the tree is sharded.
+        compress: If True, tensors are compressed without loss. With `base`, a
+            tensor that has changed little is stored as its changes.
 
-    With `collective=True`, or a process group, every rank makes the call, and `f` becomes a
-    directory that they share. By default that is so only for a tree with sharded state.
+    Raises:
+        UnsupportedError: The tree holds a value that cannot be stored, such as
+            an open file or a meta tensor.
+        MismatchError: A path in `exclude` matches nothing.
+        LimitError: The tree exceeds a limit of the format, such as its depth.
+        OSError: The file cannot be written.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> run = {"model": model, "optimizer": optimizer, "step": 3}
+        >>> portackpt.save(run, "run.h5", metadata={"loss": 0.4})
+        >>> portackpt.load("run.h5")["step"]
+        3
     """
     f = streams.with_options(f, storage_options)
     base = streams.with_options(base, storage_options)

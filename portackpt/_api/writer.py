@@ -18,11 +18,33 @@ from .save import checked_metadata, refuse_objects_in_metadata
 
 
 class Writer:
-    """Writes each tensor as it is added. The file appears on `commit`, or when a `with` ends well.
+    """Writes a checkpoint one tensor at a time.
 
-    `f` is a path or a seekable binary file object. The result loads as nested dicts. Tensors that
-    are added separately are stored separately, even if they are tied. Threads may share it.
-    `fsync` and `compress` are as in `save`.
+    Use it for a checkpoint that is larger than memory. The file appears only
+    when it is committed. A `with` block commits it at the end, or discards it
+    if the block raises. The result loads as nested dicts. Tensors that are
+    added separately are stored separately, even if they are tied. Several
+    threads may share one writer.
+
+    Args:
+        f: The destination: a local path or a seekable binary file object.
+        metadata: A mapping of plain values, which `open` can read without
+            loading the rest.
+        fsync: If False, the save is faster but may not survive a power cut.
+        compress: If True, tensors are compressed without loss.
+
+    Raises:
+        UnsupportedError: `f` is a remote URL, or a file object that cannot seek
+            or is open for appending.
+        OSError: The file cannot be written.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> with portackpt.Writer("large.h5") as writer:
+        ...     for n in range(2):
+        ...         writer.add(f"layer{n}/bias", torch.zeros(2))
+        >>> portackpt.load("large.h5")["layer1"]
+        {'bias': tensor([0., 0.])}
     """
 
     def __init__(
@@ -57,16 +79,39 @@ class Writer:
         self._write(self._root)
 
     def __enter__(self) -> Writer:
+        """Return the writer itself."""
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Commit the file, or discard it if the block raised."""
         if error is not None:
             self.discard()
         elif self._stack is not None:
             self.commit()
 
     def add(self, path: str, value: Any) -> None:
-        """Write a tensor, an array or a plain value at `path`, such as "model/a/weight"."""
+        """Write one value now, so that its memory can be freed.
+
+        Args:
+            path: Where the value goes, such as "model/head/weight". The dicts
+                above it are created as needed.
+            value: A tensor, an array or a plain value.
+
+        Raises:
+            MismatchError: A value has already been added at `path` or above it.
+            UnsupportedError: The value cannot be stored, or holds an optimizer.
+            ValueError: The writer is closed, or a part of `path` is empty or
+                too long.
+            OSError: The write failed. The writer then discards the file.
+
+        Examples:
+            >>> import portackpt, torch
+            >>> with portackpt.Writer("run.h5") as writer:
+            ...     writer.add("model/bias", torch.ones(2))
+            ...     writer.add("step", 3)
+            >>> portackpt.load("run.h5")
+            {'model': {'bias': tensor([1., 1.])}, 'step': 3}
+        """
         with self._turn():
             self._add(path, value)
 
@@ -90,6 +135,20 @@ class Writer:
                 group.children[name] = child
 
     def commit(self) -> None:
+        """Finish the file, put it in place and close the writer.
+
+        Raises:
+            ValueError: The writer has already been committed or discarded.
+            OSError: The file cannot be written.
+
+        Examples:
+            >>> import portackpt
+            >>> writer = portackpt.Writer("run.h5")
+            >>> writer.add("step", 3)
+            >>> writer.commit()
+            >>> portackpt.load("run.h5")
+            {'step': 3}
+        """
         with self._turn():
             stack = self._require_open()
             with self._discarding_on_error():
@@ -99,7 +158,18 @@ class Writer:
                 stack.close()
 
     def discard(self) -> None:
-        """Leave the destination as it was. Does nothing after `commit`."""
+        """Close the writer, and leave the destination path as it was.
+
+        It does nothing if the writer is closed already.
+
+        Examples:
+            >>> import os, portackpt
+            >>> writer = portackpt.Writer("run.h5")
+            >>> writer.add("step", 3)
+            >>> writer.discard()
+            >>> os.path.exists("run.h5")
+            False
+        """
         with self._turn():
             stack, self._stack = self._stack, None
             if stack is not None:

@@ -60,14 +60,28 @@ def set_global_streams(state: dict[str, Any], reseeding: Reseeding | None) -> No
 
 
 class RNG:
-    """Put one in the tree to save and restore Python's, NumPy's, torch's and each device's stream.
+    """The global random streams of Python, NumPy, torch and each device in use.
 
-    `load` never changes the streams: the RNG that it returns holds the saved state until `apply`.
+    Put an `RNG()` in the tree, so that a resumed run draws the same dropout
+    masks and shuffles as one that never stopped. `save` stores the streams as
+    they are at that moment, and `restore` sets them. `load` never changes the
+    streams: the `RNG` that it returns holds the saved state until you call
+    `apply`.
 
-    Where one rank saves and all restore, each stream that the ranks seeded alike goes on exactly.
-    One that they seeded differently goes on exactly on the rank that saved it, and each other rank
-    gets a stream of its own, which depends only on the file and the rank. So seed before you
-    restore, as in the first run.
+    If one rank saves and all ranks restore, seed each rank before the restore,
+    as you did in the first run. A stream that all ranks seeded alike then goes
+    on exactly. A stream that they seeded differently goes on exactly on the
+    rank that saved it, and each other rank gets a new one that depends only on
+    the file and the rank.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> run = {"rng": portackpt.RNG()}
+        >>> portackpt.save(run, "run.h5")
+        >>> expected = torch.rand(3)
+        >>> report = portackpt.restore(run, "run.h5")
+        >>> torch.equal(torch.rand(3), expected)
+        True
     """
 
     def __init__(self) -> None:
@@ -82,11 +96,35 @@ class RNG:
         return rng
 
     def apply(self) -> None:
-        """Set the streams to the state that was loaded. From then on this RNG follows them."""
+        """Set the global streams to the state that `load` has read.
+
+        Afterwards the object stands for the live streams, as a new `RNG()`
+        does. On such an object, `apply` does nothing.
+
+        Examples:
+            >>> import portackpt, torch
+            >>> portackpt.save({"rng": portackpt.RNG()}, "run.h5")
+            >>> expected = torch.rand(3)
+            >>> portackpt.load("run.h5")["rng"].apply()
+            >>> torch.equal(torch.rand(3), expected)
+            True
+        """
         if self._held is not None:
             self.load_state_dict(self)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the global streams.
+
+        Returns:
+            A dict for `load_state_dict`. If this object came from `load` and
+            has not been applied, the dict has the saved state instead.
+
+        Examples:
+            >>> import portackpt, torch
+            >>> state = portackpt.RNG().state_dict()
+            >>> {"python", "numpy", "torch"} <= state.keys()
+            True
+        """
         if self._held is not None:
             return copy.copy(self._held)
         importlib.import_module("numpy.random")  # not above, since `inspect` has no time for that
@@ -98,7 +136,23 @@ class RNG:
         return state
 
     def load_state_dict(self, state: dict[str, Any] | RNG) -> None:
-        """Set the streams to exactly this dict, on any rank. It also takes what `load` returns."""
+        """Set the global streams.
+
+        Args:
+            state: A result of `state_dict`, which is set as it is on any rank.
+                It may also be an `RNG` from `load`, which is then applied.
+
+        Raises:
+            ValueError: The state of a stream is not valid.
+
+        Examples:
+            >>> import portackpt, torch
+            >>> rng = portackpt.RNG()
+            >>> state, expected = rng.state_dict(), torch.rand(3)
+            >>> rng.load_state_dict(state)
+            >>> torch.equal(torch.rand(3), expected)
+            True
+        """
         reseeding = None
         if isinstance(state, RNG):  # a stream that was excluded from its file goes on as it is
             reseeding = Reseeding.needed_for(saved := state.state_dict(), state._origin)

@@ -53,12 +53,29 @@ def _dimension(dim: int, array: Array) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Resize(Edit):
-    """Give tensors the target's shape, as for a vocabulary that has grown or shrunk.
+    """An edit that gives saved tensors the target's shape.
 
-    The elements that both shapes have come from the file. New elements keep the target's values,
-    and get the state that a fresh optimizer would have. A tensor that already fits is left as is.
+    Pass it in the `edits` of `restore`, for example after a vocabulary has
+    grown or shrunk. The elements that both shapes have come from the file. New
+    elements keep the target's values, and get the state that a fresh optimizer
+    would have. A tensor that already fits is restored as usual. `convert` has
+    no target, so it cannot resize.
 
-        portackpt.restore(run, "run.h5", edits=[portackpt.Resize("model/embedding")])
+    Args:
+        paths: One or more paths or globs of the file. The edit applies to every
+            tensor under them.
+
+    Raises:
+        TypeError: `paths` is empty or holds something other than strings.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> old, new = torch.nn.Embedding(10, 4), torch.nn.Embedding(12, 4)
+        >>> portackpt.save({"embedding": old}, "run.h5")
+        >>> edit = portackpt.Resize("embedding")
+        >>> report = portackpt.restore({"embedding": new}, "run.h5", edits=edit)
+        >>> torch.equal(new.weight[:10], old.weight)
+        True
     """
 
     paths: Paths
@@ -83,11 +100,28 @@ class Resize(Edit):
 
 @dataclasses.dataclass(frozen=True)
 class Transpose(Edit):
-    """Swap the last two dimensions of tensors. Those with fewer, such as biases, stay as they are.
+    """An edit that swaps the last two dimensions of saved tensors.
 
-    This turns the weights of GPT-2's `Conv1D` into those of a `Linear`:
+    Pass it in the `edits` of `restore` or `convert`, for example to turn the
+    weights of GPT-2's `Conv1D` into those of a `Linear`. Optimizer state is
+    transposed with its parameter. Tensors with fewer than two dimensions, such
+    as biases, stay as they are.
 
-        portackpt.restore(run, "run.h5", edits=[portackpt.Transpose("model/h/*/mlp")])
+    Args:
+        paths: One or more paths or globs of the file. The edit applies to every
+            tensor under them.
+
+    Raises:
+        TypeError: `paths` is empty or holds something other than strings.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> old = {"weight": torch.randn(4, 2), "bias": torch.randn(2)}
+        >>> portackpt.save({"mlp": old}, "run.h5")
+        >>> new, edit = torch.nn.Linear(4, 2), portackpt.Transpose("mlp")
+        >>> report = portackpt.restore({"mlp": new}, "run.h5", edits=edit)
+        >>> torch.equal(new.weight, old["weight"].T)
+        True
     """
 
     paths: Paths
@@ -103,12 +137,32 @@ class Transpose(Edit):
 
 @dataclasses.dataclass(frozen=True)
 class Concat(Edit):
-    """Join the tensors at `sources`, in that order and along `dim`, into one at `target`.
+    """An edit that joins several saved tensors into one.
 
-    The stars of all the paths correspond. Under a prefix, like-named tensors are joined, so this
-    fuses both the weights and the biases of each layer:
+    Pass it in the `edits` of `restore` or `convert`, for example to fuse the
+    projections of an attention layer. Optimizer state is joined with its
+    parameters. If the paths name layers, their tensors of the same name are
+    joined, so one edit fuses both the weights and the biases. A `*` stands for
+    the same text in all the paths, so `Concat(["h/*/q", "h/*/k"], "h/*/qk")`
+    fuses each block's own layers.
 
-        portackpt.Concat(["model/*/q", "model/*/k", "model/*/v"], "model/*/qkv")
+    Args:
+        sources: The paths or globs of the file to join, in order.
+        target: The path of the result.
+        dim: The dimension along which the tensors are joined.
+
+    Raises:
+        TypeError: A path is missing or is not a string, or `dim` is not an
+            integer.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> q, k = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+        >>> portackpt.save({"q": q, "k": k}, "run.h5")
+        >>> qk, edit = torch.nn.Linear(4, 4), portackpt.Concat(["q", "k"], "qk")
+        >>> report = portackpt.restore({"qk": qk}, "run.h5", edits=edit)
+        >>> torch.equal(qk.weight, torch.cat([q.weight, k.weight]))
+        True
     """
 
     sources: Sequence[str]
@@ -124,11 +178,31 @@ class Concat(Edit):
 
 @dataclasses.dataclass(frozen=True)
 class Split(Edit):
-    """Cut the tensors at `source` along `dim` into one for each of `targets`. It undoes `Concat`.
+    """An edit that cuts a saved tensor into several, the reverse of `Concat`.
 
-    `sizes` has the length of each part. By default, those are the lengths in `restore`'s target.
+    Pass it in the `edits` of `restore` or `convert`. Optimizer state is cut
+    with its parameter. Paths that name layers, and globs, work as in `Concat`.
 
-        portackpt.Split("model/*/qkv", ["model/*/q", "model/*/k", "model/*/v"])
+    Args:
+        source: The path or glob of the file to cut.
+        targets: The path of each part, in order.
+        dim: The dimension along which the tensors are cut.
+        sizes: The length of each part along `dim`. By default these are the
+            lengths in `restore`'s target. `convert` always needs them.
+
+    Raises:
+        TypeError: A path is missing or is not a string, or `dim` or a size is
+            not an integer.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> qk = torch.nn.Linear(4, 4)
+        >>> portackpt.save({"qk": qk}, "run.h5")
+        >>> new = {"q": torch.nn.Linear(4, 3), "k": torch.nn.Linear(4, 1)}
+        >>> edit = portackpt.Split("qk", ["q", "k"])
+        >>> report = portackpt.restore(new, "run.h5", edits=edit)
+        >>> torch.equal(new["k"].weight, qk.weight[3:])
+        True
     """
 
     source: str

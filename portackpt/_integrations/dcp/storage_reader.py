@@ -20,10 +20,34 @@ from .planners import gives_views
 
 
 class StorageReader(storage.StorageReader):
-    """For `torch.distributed.checkpoint.load`, on any number of ranks.
+    """Lets `torch.distributed.checkpoint` (DCP) load a `StorageWriter`'s save.
 
-    Each rank reads and verifies only the blocks that it needs. `trusted` is as for `load`, and
-    applies to the values that are not tensors.
+    Pass it as the `storage_reader` of `dcp.load`, on any number of ranks. Each
+    rank reads and verifies only the blocks that it needs. Unlike
+    `portackpt.restore`, a `dcp.load` that fails may have filled a part of the
+    state.
+
+    Args:
+        directory: The path or URL that was given to `StorageWriter`.
+        verify: If False, the checksums of tensors are not checked.
+        trusted: Classes and functions that values other than tensors may use,
+            as in `portackpt.load`.
+        storage_options: Options for a URL's back end, such as credentials.
+
+    Raises:
+        CorruptError: A shard is missing, damaged or from another save. DCP
+            wraps the errors of a load in its `CheckpointException`.
+        UntrustedError: A value needs a class or function that is not in
+            `trusted`.
+
+    Examples:
+        >>> import torch, torch.distributed.checkpoint as dcp
+        >>> from portackpt.distributed import StorageReader, StorageWriter
+        >>> saved, state = {"bias": torch.ones(2)}, {"bias": torch.zeros(2)}
+        >>> metadata = dcp.save(saved, storage_writer=StorageWriter("run"))
+        >>> dcp.load(state, storage_reader=StorageReader("run"))
+        >>> state
+        {'bias': tensor([1., 1.])}
     """
 
     def __init__(
@@ -40,6 +64,13 @@ class StorageReader(storage.StorageReader):
 
     @property
     def checkpoint_id(self) -> str:
+        """The directory. A `checkpoint_id` that is passed to DCP replaces it.
+
+        Examples:
+            >>> from portackpt.distributed import StorageReader
+            >>> StorageReader("run").checkpoint_id
+            'run'
+        """
         return streams.name_of(self._location)
 
     @classmethod

@@ -25,12 +25,33 @@ from .write_shard import write_shard
 
 
 class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
-    """For `torch.distributed.checkpoint.save` and `async_save`.
+    """Lets `torch.distributed.checkpoint` (DCP) save in portackpt's format.
 
-    `directory` is a path or an fsspec URL that all ranks share. A checkpoint that is there already
-    stays whole until the new one is. With `fsync=False` the save is faster, but neither may
-    survive a power cut. With `cache_staged_state_dict`, `async_save` keeps the memory of its copy
-    for the next call with this writer.
+    Pass it as the `storage_writer` of `dcp.save` or `dcp.async_save`. The
+    checkpoint then has checksums and no pickle, and one that is in the
+    directory already stays whole until the new one is complete.
+    `StorageReader`, `portackpt.load` and `portackpt.restore` read the result.
+
+    Args:
+        directory: A path or an fsspec URL that all ranks share.
+        fsync: If False, the save is faster, but a power cut may take both the
+            new checkpoint and the one that it replaces.
+        cache_staged_state_dict: If True, `dcp.async_save` keeps the memory of
+            its copy for the next save with this writer.
+        storage_options: Options for a URL's back end, such as credentials.
+
+    Raises:
+        UnsupportedError: The save was given `use_collectives=False`, or a value
+            that cannot be stored. DCP wraps the errors of a save in its
+            `CheckpointException`.
+
+    Examples:
+        >>> import portackpt.distributed, torch
+        >>> import torch.distributed.checkpoint as dcp
+        >>> writer = portackpt.distributed.StorageWriter("run")
+        >>> metadata = dcp.save({"bias": torch.ones(2)}, storage_writer=writer)
+        >>> portackpt.load("run")
+        {'bias': tensor([1., 1.])}
     """
 
     def __init__(
@@ -49,6 +70,13 @@ class StorageWriter(storage.StorageWriter, BlockingAsyncStager):
 
     @property
     def checkpoint_id(self) -> str:
+        """The directory. A `checkpoint_id` that is passed to DCP replaces it.
+
+        Examples:
+            >>> from portackpt.distributed import StorageWriter
+            >>> StorageWriter("run").checkpoint_id
+            'run'
+        """
         return streams.name_of(self._location)
 
     @classmethod

@@ -57,11 +57,44 @@ def _check_bases(cls: type) -> None:
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
-    """Makes a `Trainer` keep each checkpoint in `state.h5`, written in the background.
+    """Makes a Hugging Face `Trainer` save its checkpoints with portackpt.
 
-    Write `class MyTrainer(TrainerMixin, Trainer)`. A save blocks if a callback has an `on_save`,
-    which may read the folder; set `background_saves` to True or False to decide for yourself.
-    `trusted` is that of `portackpt.restore`, for classes in the state of an optimizer or a model.
+    List it before `Trainer` among your class's bases. Each `checkpoint-N`
+    folder then keeps the model, the optimizer, the scheduler, the scaler and
+    the random streams in `state.h5`, which is written in the background.
+
+    Args:
+        *args: The arguments of `Trainer`.
+        **kwargs: The keyword arguments of `Trainer`.
+
+    Attributes:
+        background_saves: Set it to True or False in your class to choose
+            whether saves run in the background. By default they do, unless a
+            callback has an `on_save`, which may read the folder.
+        trusted: Set it in your class to the classes that the state of the
+            optimizer or the model needs, as in `portackpt.restore`.
+
+    Raises:
+        TypeError: `Trainer` does not come after the mixin, or the mixin would
+            hide another base class's save or load method.
+        UnsupportedError: The installed `Trainer` lacks a method that the mixin
+            needs, or the model is sharded in a way whose optimizer cannot be
+            saved.
+
+    Examples:
+        >>> import os, torch, transformers
+        >>> from portackpt.huggingface import TrainerMixin
+        >>> class MyTrainer(TrainerMixin, transformers.Trainer):
+        ...     background_saves = True
+        >>> config = transformers.GPT2Config(n_layer=1, n_embd=12)
+        >>> model = transformers.GPT2LMHeadModel(config)
+        >>> tokens = torch.arange(4)
+        >>> data = [{"input_ids": tokens, "labels": tokens}]
+        >>> args = transformers.TrainingArguments("run", max_steps=2)
+        >>> output = MyTrainer(model, args, train_dataset=data).train()
+        {'train_runtime': ...}
+        >>> os.path.exists("run/checkpoint-2/state.h5")
+        True
     """
 
     background_saves: bool | None = None
@@ -101,7 +134,46 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """It passes over faulty checkpoints, and returns once the last one is durable."""
+        """Train as `Trainer.train` does, and wait for the last save.
+
+        When it resumes, it skips an unfinished or damaged checkpoint with a
+        warning, and takes the one before. Under a setup that the mixin does not
+        support, such as DeepSpeed, it warns and leaves saving and resuming to
+        the `Trainer`.
+
+        Args:
+            resume_from_checkpoint: True for the latest checkpoint, or a
+                checkpoint's folder. The plain `Trainer`'s folders work too.
+            *args: The further arguments of `Trainer.train`.
+            **kwargs: The further keyword arguments of `Trainer.train`.
+
+        Returns:
+            The `TrainOutput` of `Trainer.train`.
+
+        Raises:
+            CorruptError: There are finished checkpoints, but all are damaged.
+            MismatchError: The checkpoint does not fit the model or the
+                optimizer.
+            UnsupportedError: The checkpoint was saved by the mixin, which does
+                not support this run's setup.
+
+        Examples:
+            >>> import torch, transformers
+            >>> from portackpt.huggingface import TrainerMixin
+            >>> class MyTrainer(TrainerMixin, transformers.Trainer):
+            ...     pass
+            >>> config = transformers.GPT2Config(n_layer=1, n_embd=12)
+            >>> model = transformers.GPT2LMHeadModel(config)
+            >>> tokens = torch.arange(4)
+            >>> data = [{"input_ids": tokens, "labels": tokens}]
+            >>> for n in (1, 2):  # the second run resumes the first
+            ...     args = transformers.TrainingArguments("run", max_steps=n)
+            ...     trainer = MyTrainer(model, args, train_dataset=data)
+            ...     output = trainer.train(resume_from_checkpoint=n > 1)
+            {'train_runtime': ...}
+            >>> output.global_step
+            2
+        """
         if reason := why_unsupported(self):
             warn(
                 f"TrainerMixin does not support {reason}, so the Trainer saves and resumes by "
@@ -149,7 +221,31 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """The Trainer's: it writes what `from_pretrained` reads."""
+        """Write a folder for `from_pretrained`, as `Trainer.save_model` does.
+
+        When the `Trainer` calls this to write a checkpoint, the weights go to
+        that checkpoint's `state.h5` instead.
+
+        Args:
+            output_dir: The folder. By default it is the `output_dir` of the
+                `TrainingArguments`.
+            _internal_call: The `Trainer` sets this in its own calls.
+
+        Raises:
+            OSError: The folder cannot be written.
+
+        Examples:
+            >>> import os, transformers
+            >>> from portackpt.huggingface import TrainerMixin
+            >>> class MyTrainer(TrainerMixin, transformers.Trainer):
+            ...     pass
+            >>> config = transformers.GPT2Config(n_layer=1, n_embd=12)
+            >>> model = transformers.GPT2LMHeadModel(config)
+            >>> args = transformers.TrainingArguments("run")
+            >>> MyTrainer(model, args).save_model("final")
+            >>> os.path.exists("final/model.safetensors")
+            True
+        """
         draft = self.__draft(output_dir)
         if self.__run and draft and (self.args.should_save or draft.is_collective):
             self.__run.add_weights(draft)

@@ -17,11 +17,38 @@ from .plateaus import Plateaus
 
 
 class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
-    """Saves `RNG()` for each rank, and has optimizer state follow its parameter's name.
+    """A Lightning callback that makes a resumed run go on bit for bit.
 
-    On resuming, Lightning always starts the training loader, which draws random numbers. The
-    uninterrupted run did so too only if a new epoch is next. So the RNG is set before that,
-    and once more if it turns out that the saved epoch goes on.
+    It adds to each checkpoint what Lightning leaves out: every rank's random
+    streams, and the counters and running values that modules update. It also
+    matches optimizer state by parameter name, where Lightning goes by position.
+
+    A run is exact from the end of an epoch. Within an epoch, the data loader
+    also needs a `state_dict`. On another number of ranks, or from a checkpoint
+    that was saved without the callback, it warns and gives the run new random
+    streams.
+
+    Raises:
+        MismatchError: When a run resumes, the saved optimizer state does not
+            fit the optimizer's parameters.
+
+    Examples:
+        >>> import lightning.pytorch as pl
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from portackpt.lightning import CheckpointIO, ExactResume
+        >>> for epochs in (1, 2):  # the second run resumes the first
+        ...     saver = pl.callbacks.ModelCheckpoint("run", save_last=True)
+        ...     trainer = pl.Trainer(
+        ...         plugins=[CheckpointIO()],
+        ...         callbacks=[saver, ExactResume()],
+        ...         max_epochs=epochs,
+        ...         devices=1,
+        ...         enable_model_summary=False,
+        ...         enable_progress_bar=False,
+        ...     )
+        ...     trainer.fit(BoringModel(), ckpt_path="last")
+        >>> trainer.global_step
+        128
     """
 
     def __init__(self) -> None:
@@ -124,6 +151,9 @@ class ExactResume(*packages.each("Callback")):  # type: ignore[misc]
             yield state
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        # On resuming, Lightning always starts the training loader, which draws random numbers. The
+        # uninterrupted run did so too only if a new epoch is next. So the streams are set before
+        # that, and once more here if it turns out that the saved epoch goes on.
         if index > 0:
             self._set_rng_state()
         self._rng_state = None

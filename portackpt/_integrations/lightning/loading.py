@@ -36,11 +36,56 @@ def load_from_checkpoint(
     trusted: Trusted = (),
     **overrides: Any,
 ) -> T:
-    """Stands in for `cls.load_from_checkpoint`, which calls `torch.load` whatever the plug-in.
+    """Build a Lightning module from a checkpoint's hyperparameters and weights.
 
-    `cls` is called with the saved hyperparameters, or those of `hparams_file`, and `overrides`.
-    `map_location` and `trusted` are those of `portackpt.load`; `weights_only` changes nothing.
-    `storage_options` go to the back end of a URL, unless `cls` has an argument of that name.
+    Use it in place of `cls.load_from_checkpoint`, which reads only torch's
+    format, whatever the plug-in.
+
+    Args:
+        cls: A subclass of `LightningModule` or `LightningDataModule`.
+        checkpoint_path: The path, URL or binary file object of a checkpoint
+            that a `Trainer` saved, in portackpt's format or in torch's.
+        map_location: Chooses devices by saved device, as in `torch.load`.
+        hparams_file: A YAML or CSV file whose hyperparameters take the place of
+            the saved ones.
+        strict: Whether the saved weights must have exactly the module's keys.
+            By default the module's `strict_loading` decides.
+        weights_only: It is accepted as in Lightning's method, and has no
+            effect. Only `trusted` widens what a file may use.
+        trusted: The classes and functions that objects in the checkpoint may
+            use, as in `portackpt.load`.
+        **overrides: Arguments for `cls`, which replace saved hyperparameters.
+            `storage_options` goes to a URL's back end instead, unless `cls` has
+            an argument of that name.
+
+    Returns:
+        The new instance of `cls`, with the saved state.
+
+    Raises:
+        MismatchError: No `Trainer` saved the file, or its weights do not fit.
+        UnsupportedError: A hyperparameter names a class for `LightningCLI` to
+            import. Pass the object in `overrides`.
+        UntrustedError: The file needs a class or function that is not in
+            `trusted`. The other errors of `portackpt.load` apply too.
+        TypeError: `cls` is another kind of class, or does not take an override.
+        ValueError: `hparams_file` is malformed or seems to misspell a key.
+
+    Examples:
+        >>> import lightning.pytorch as pl, torch
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from portackpt.lightning import CheckpointIO, load_from_checkpoint
+        >>> trainer = pl.Trainer(
+        ...     plugins=[CheckpointIO()],
+        ...     max_epochs=1,
+        ...     devices=1,
+        ...     enable_model_summary=False,
+        ...     enable_progress_bar=False,
+        ... )
+        >>> trainer.fit(trained := BoringModel())
+        >>> trainer.save_checkpoint("run.ckpt")
+        >>> model = load_from_checkpoint(BoringModel, "run.ckpt", "cpu")
+        >>> torch.equal(model.layer.weight, trained.layer.weight)
+        True
     """
     modules, data_modules = packages.each("LightningModule"), packages.each("LightningDataModule")
     if not (isinstance(cls, type) and issubclass(cls, modules + data_modules)):

@@ -16,10 +16,37 @@ from .directories import Directories, folder_above
 
 
 class CheckpointIO(*packages.each("plugins.CheckpointIO")):  # type: ignore[misc]
-    """Pass one in `Trainer(plugins=[...])` or `Fabric(plugins=[...])`.
+    """A Lightning plug-in that saves and loads checkpoints with portackpt.
 
-    `trusted` is that of `portackpt.load`, for objects among the hyperparameters or other state.
-    `storage_options` go to the back end of every URL.
+    Pass it in the `plugins` of a `Trainer` or a `Fabric`. It stores Lightning's
+    usual checkpoint dict, and also resumes from files in torch's format. Add
+    the callback `ExactResume` to make a resumed run exact.
+
+    Args:
+        trusted: The classes and functions that objects among the
+            hyperparameters or other state may use, as in `portackpt.load`.
+        storage_options: Options for a URL's back end, such as credentials.
+
+    Raises:
+        UntrustedError: A checkpoint that is being loaded needs a class or
+            function that is not in `trusted`. The other errors of
+            `portackpt.save` and `portackpt.load` apply too.
+
+    Examples:
+        >>> import lightning.pytorch as pl, portackpt
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from portackpt.lightning import CheckpointIO
+        >>> trainer = pl.Trainer(
+        ...     plugins=[CheckpointIO()],
+        ...     max_epochs=1,
+        ...     devices=1,
+        ...     enable_model_summary=False,
+        ...     enable_progress_bar=False,
+        ... )
+        >>> trainer.fit(BoringModel())
+        >>> trainer.save_checkpoint("run.ckpt")
+        >>> portackpt.load("run.ckpt", select="global_step")
+        {'global_step': 64}
     """
 
     def __init__(

@@ -52,19 +52,75 @@ def convert(
     dtype: Any = None,
     compress: bool = False,
 ) -> list[str]:
-    """Convert whatever `load` opens to the format that `dst`'s extension names.
+    """Convert a checkpoint to another format, or write a changed copy of it.
 
-    With `subtree`, what is at that path takes the place of the whole. A checkpoint that an HDF5
-    program has written to needs `accept_edits`, since its edits cannot be told from damage. Returns
-    a line for each thing that the result does not hold as the source did.
+    The end of `dst` chooses the format:
 
-    `edits`, `select`, `exclude` and `rename` are as in `restore`, and `dtype` is as in `load`.
-    `subtree` is a path of their result. Only what is kept is read, a piece at a time. A
-    checkpoint is written whole, and is compressed only with `compress`.
+    - ".h5" or ".hdf5" gives a portackpt checkpoint, which needs no base.
+    - ".pt", ".pth", ".bin", ".ckpt" or ".pth.tar" gives a file for
+      `torch.load`.
+    - ".safetensors" gives one such file, and ".safetensors.index.json" shards.
+    - ".npz" gives a NumPy archive.
+    - "/" gives the folder that Transformers' `save_pretrained` would write. Any
+      model that is in the folder already is replaced.
 
-    A `dst` that ends in "/" becomes the folder that Transformers' `save_pretrained` would write,
-    and any model in it is replaced. A bare state dict needs `config`, which is a config, its file
-    or its folder. Only a saved config's class from outside Transformers has to be `trusted`.
+    Only what is kept is read, a piece at a time, so the source may be larger
+    than memory. The changes apply in this order: `dtype`, `edits`, `select` and
+    `exclude`, `rename`, and last `subtree`.
+
+    Args:
+        src: The path or URL of anything that `load` reads.
+        dst: The path or URL to write. Shards and folders must be local.
+        subtree: A path, such as "model". What is there is converted as if it
+            were the whole source.
+        shard_size: The size of a safetensors shard in bytes, 5 GB by default.
+        old_format: If True, a torch file gets the format of torch before 1.6.
+        trusted: The class of a saved model's config, if it is not from
+            Transformers and `dst` is a folder. Nothing else needs trust.
+        progress: True for a progress bar, or a function that is called with the
+            bytes done and the total.
+        storage_options: Options for a URL's back end, such as credentials.
+        base: For an incremental checkpoint whose base is not beside it, the
+            base's file or folder.
+        accept_edits: If True, a checkpoint that an HDF5 program has changed is
+            converted. By default it is refused, because such changes cannot be
+            told from damage.
+        config: A Transformers config, or its file or folder. A bare state dict
+            needs it to become a folder.
+        select: One or more paths or globs to keep. By default all are kept.
+        exclude: One or more paths or globs to leave out.
+        rename: A dict from old path prefixes to new ones, or a function from an
+            old path to its new path or None.
+        edits: One or more of `Concat`, `Split` and `Transpose`.
+        dtype: Converts floating-point tensors to this dtype, as in `load`.
+        compress: If True, a ".h5" result is compressed without loss.
+
+    Returns:
+        A list with a line of text for each thing that the result does not hold
+        as the source did, such as tied tensors that became copies.
+
+    Raises:
+        UnsupportedError: The format of `dst` is unknown or does not take an
+            option that you passed, or the result would replace its source
+            without holding all of it.
+        MismatchError: A path matches nothing, a tensor does not fit its edit,
+            or a value is too large for `dtype`.
+        CorruptError: The source is damaged, or it needs `accept_edits`.
+        FormatError: The source is not in a format that portackpt reads.
+        OSError: A file cannot be read or written.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> run = {"model": torch.nn.Linear(4, 2), "step": 3}
+        >>> portackpt.save(run, "run.h5")
+        >>> notes = portackpt.convert(
+        ...     "run.h5",
+        ...     "model.safetensors",
+        ...     subtree="model",
+        ...     dtype=torch.bfloat16,
+        ... )
+        >>> portackpt.load("model.safetensors")["weight"].dtype
+        torch.bfloat16
     """
     source, destination = (streams.with_options(os.fspath(f), storage_options) for f in (src, dst))
     base, subtree = streams.with_options(base, storage_options), (subtree or "").strip("/")

@@ -16,15 +16,36 @@ from .sums import Summary
 
 @dataclass(frozen=True)
 class Stats:
-    """Of one tensor or array. `min`, `max`, `mean` and `norm` are of its finite elements.
+    """The statistics of one saved tensor or array, from `Checkpoint.stats`.
 
-    They are None if it has no such element, and so are the counts if it holds no numbers at all.
+    `min`, `max`, `mean` and `norm` cover the finite elements, and are None if
+    there are none. If the array does not hold numbers, `nans` and `infs` are
+    None too.
+
+    Attributes:
+        path: The tensor's path.
+        dtype: The name of its dtype, such as "float32".
+        shape: Its shape.
+        min: The smallest element. For an integer dtype it is an exact int.
+        max: The largest element. For an integer dtype it is an exact int.
+        mean: The mean of the elements.
+        norm: The Euclidean norm of the elements.
+        nans: The number of NaNs.
+        infs: The number of infinities.
+
+    Examples:
+        >>> import portackpt, torch
+        >>> portackpt.save({"x": torch.tensor([3.0, 4.0, torch.nan])}, "run.h5")
+        >>> with portackpt.open("run.h5") as checkpoint:
+        ...     [stats] = checkpoint.stats()
+        >>> stats.path, stats.mean, stats.norm, stats.nans
+        ('x', 3.5, 5.0, 1)
     """
 
     path: str
     dtype: str
     shape: tuple[int, ...]
-    min: float | None  # an exact int for an integer dtype
+    min: float | None
     max: float | None
     mean: float | None
     norm: float | None
