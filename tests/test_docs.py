@@ -6,11 +6,14 @@ import types
 from pathlib import Path
 
 import pytest
-from support.processes import in_fresh_process
+import torch
+from support.processes import in_fresh_process, run_python
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("spec/**/*.md"))]
+# A reader runs these as they stand, and again without clearing the folder.
+RUN_TWICE = {PAGES[0], *(page for page in MANUAL if page.parent.name in ("recipes", "tutorial"))}
 # A page whose examples import one of these runs with the slow tests.
 _LIBRARIES = (ROOT / "tests/backends/libraries/requirements.txt").read_text()
 OPTIONAL = {
@@ -49,7 +52,24 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     for package in optional_imports(page):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"{package} is not installed")
-    assert {"torch", "portackpt"} & in_fresh_process(run_in, tmp_path, examples_of(page))
+    for _ in range(2 if page in RUN_TWICE else 1):
+        assert {"torch", "portackpt"} & in_fresh_process(run_in, tmp_path, examples_of(page))
+
+
+@pytest.mark.slow
+@pytest.mark.unjudged
+def test_the_recipe_for_many_ranks_goes_from_one_process_to_three_and_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script, export = examples_of(ROOT / "docs/recipes/many-ranks.md")
+    Path("train.py").write_text(script + "torch.save(torch.rand(4), f'drawn-{rank}.pt')")
+    torchrun = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=3"
+
+    assert run_python("train.py").stdout == "Trained epochs 1 to 2 on 1 ranks\n"
+    printed = run_python(*torchrun.split(), "train.py", env={"GLOO_SOCKET_IFNAME": "lo"}).stdout
+    assert printed.endswith("Trained epochs 3 to 4 on 3 ranks\n")
+    assert len({tuple(torch.load(f"drawn-{rank}.pt").tolist()) for rank in range(3)}) == 3
+    in_fresh_process(run_in, tmp_path, [export])
+    assert run_python("train.py").stdout == "Trained epochs 5 to 6 on 1 ranks\n"
 
 
 def anchors_of(page):
