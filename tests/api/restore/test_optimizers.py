@@ -68,6 +68,38 @@ def test_float32_state_of_float16_parameters_stays_float32(file):
     assert target["optimizer"].state[target["model"].a.weight]["exp_avg"].dtype == torch.float32
 
 
+@pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam, optim.Adafactor])
+@pytest.mark.parametrize(
+    ("before", "after"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
+def test_state_follows_its_model_to_another_dtype_as_in_torch(file, make, before, after):
+    def build(dtype):
+        model = nn.Linear(3, 2, dtype=dtype)
+        return {"model": model, "optimizer": make(model.parameters())}
+
+    def step(tree):
+        tree["model"](torch.ones(3, dtype=tree["model"].bias.dtype)).square().sum().backward()
+        tree["optimizer"].step()
+
+    saved, target, expected = build(before), build(after), build(after)
+    step(saved)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    for name, each in expected.items():
+        each.load_state_dict(saved[name].state_dict())
+    step(target)
+    step(expected)
+    torch.testing.assert_close(target["model"].weight, expected["model"].weight)
+
+
+def test_state_that_the_models_new_dtype_cannot_hold_is_refused(file):
+    tree = trained()
+    tree["optimizer"].state[tree["model"].a.weight]["exp_avg_sq"].fill_(1e6)
+    portackpt.save(tree, file)
+    with pytest.raises(MismatchError, match=r"a/weight/exp_avg_sq.*float16 cannot hold"):
+        portackpt.restore(fresh(Net().half()), file)
+
+
 class Logged(optim.Adam):
     def load_state_dict(self, state):
         self.loaded = len(state["state"])

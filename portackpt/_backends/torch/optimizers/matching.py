@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -18,8 +18,9 @@ from ...._engine.findings import (
     describe,
     reordered,
 )
+from ...._engine.fitting import conversion
 from ...._engine.kind import Kind
-from ...._engine.leaf import CPU
+from ...._engine.leaf import CPU, Leaf
 from ...._engine.placement import COUNTERS, Want
 from ...._engine.plan import Load, LoadPhase
 from ...._engine.planner import Planner
@@ -259,6 +260,15 @@ class _OptimizerMatch:
         step = Load(self._path, LoadPhase.OPTIMIZERS, action, entries | rest, wants)
         planner.add(step._replace(is_own_code=is_own_code, frees=frees))
 
+    def _follows_dtype(self, node: Node, weight: Node, dtype: str) -> bool:
+        """torch's optimizers cannot step with state that their parameter has left in its old dtype.
+
+        State that differed from its parameter when it was saved differs on purpose.
+        """
+        is_alike = node.dtype == weight.dtype and bool(node.shape or not weight.shape)
+        core = state.core_of(self._optimizer)
+        return is_alike and node.dtype != dtype and state.is_torchs(core)
+
     def _wants(self, index: int, saved: Node, group: groups.GroupOptions) -> dict[Node, Want]:
         """State goes beside its parameter, and what was laid out like that one still is."""
         member, parameter, path = self._states[index], self._pairing.parameters[index], self._path
@@ -278,6 +288,10 @@ class _OptimizerMatch:
             if name in COUNTERS:
                 core, before = state.core_of(self._optimizer), node.device
                 device = CPU if devices.counts_on_the_cpu(core, group, before) else None
+            elif weight is not None and self._follows_dtype(node, weight, spec.dtype):
+                dtype, leaf = spec.dtype, cast(Leaf, registry.kind_of(parameter))
+                where = paths.join(member.state_path, name)
+                self._planner.add(conversion(self._planner, leaf, node, parameter, where))
             if name == "step" and group.get("fused"):
                 dtype = "float32"  # the only one that the fused kernels take
             wants[node] = wants[node]._replace(
