@@ -40,7 +40,7 @@ def test_the_tests_pass(environment, python_of, tmp_path, monkeypatch):
     print(environment, report.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("saver", "resumer"), itertools.permutations(ENVIRONMENTS, 2), ids=str)
+@pytest.mark.parametrize(("saver", "resumer"), [*itertools.permutations(ENVIRONMENTS, 2)], ids=str)
 def test_a_run_rebuilds_and_resumes_under_another_torch(saver, resumer, exchange_in, tmp_path):
     exchange_in(saver, "save", tmp_path)
     exchange_in(resumer, "resume", tmp_path)

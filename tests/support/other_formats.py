@@ -30,7 +30,8 @@ from support.trees import assert_same
 _COMMON = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64"
 _OLD_TORCH = f"{_COMMON} bfloat16 complex128".split()  # torch cannot read others in its old format
 _SAFETENSORS = f"{_COMMON} uint16 uint64 bfloat16 float8_e4m3fn float8_e5m2".split()
-_TORCH = [*_SAFETENSORS, "complex128", "complex32", "bits8", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+_NEWER = [name for name in ("float8_e8m0fnu", "float4_e2m1fn_x2") if hasattr(torch, name)]
+_TORCH = [*_SAFETENSORS, "complex128", "complex32", "bits8", *_NEWER]
 _NUMPY = [
     *f"{_COMMON} uint32 complex128 >f4 >i8 >c8 >f2 U3 >U2 S4 V3 M8[s] m8[ns] longdouble".split(),
     [("a", "i2"), ("größe", ">f4", (2,))],
