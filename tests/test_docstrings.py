@@ -91,7 +91,7 @@ def faults_of(name, value):
         return
     if (listed := entries(value, "Args")) != arguments(value):
         yield f"describes the arguments {listed}, but has {arguments(value)}"
-    returns = inspect.isfunction(value) and value.__annotations__["return"] != "None"
+    returns = inspect.isfunction(value) and inspect.signature(value).return_annotation != "None"
     if returns != bool(section(value, "Returns")):
         yield "needs a Returns if it has a result, and only then"
     is_error = isinstance(value, type) and issubclass(value, Exception)

@@ -48,6 +48,9 @@ def register(cls: type[T], to_state: Callable[[T], Any], from_state: Callable[[A
     kind = registry.kind_of_class(cls)  # type: ignore[arg-type]
     is_base = cls in registry.BY_CLASS or (kind.name == "tensor" and cls.__name__ == "Tensor")
     if is_base or (isinstance(kind, Atom) and cls.__module__ in ("builtins", "torch")):
-        raise ValueError(f"{cls.__name__} is built in, so it cannot be registered")
+        raise ValueError(
+            f"{cls.__name__} is built in, so it cannot be registered; portackpt saves it already, "
+            "and you can register a subclass of your own"
+        )
     registry.REGISTERED[cls] = Registered(to_state, from_state)
     registry.kind_of_class.cache_clear()

@@ -273,7 +273,10 @@ def _find_meta_arrays(target: Any, placed: Container[int], ledger: Ledger) -> No
     named = {*report.missing, *report.mismatched, *report.restored}
     found = [v for v in walk(target) if isinstance(v.kind, Leaf) and v.kind.device(v.obj) == META]
     excused = {id(visit.obj) for visit in found if visit.path in named or id(visit.obj) in placed}
-    remedy = "a state dict lacks non-persistent buffers, so compute it or save the model itself"
+    remedy = (
+        "a state dict lacks non-persistent buffers, so compute it before the restore or save the "
+        "model itself instead of its state dict"
+    )
     for visit in found:
         if id(visit.obj) not in excused:
             ledger.add(Lost(visit.path, NOTHING, "a meta tensor", remedy))

@@ -151,7 +151,10 @@ def refuse_objects_in_metadata(root: Node) -> None:
     for path, node in paths.walk(stored, "metadata", True) if stored else ():
         named = "class" in node.attrs and node.type != "scalar_subclass"
         if type(node.data) is LocalPart:
-            raise UnsupportedError(f"{path} is a DTensor", "pass its full_tensor() as `metadata`")
+            raise UnsupportedError(
+                f"{path} is a DTensor, which `metadata` cannot hold",
+                "pass its full_tensor() instead",
+            )
         if named or node.type == "callable":
             raise UnsupportedError(
                 f"{path} is an object or a function, but `metadata` holds plain values only",

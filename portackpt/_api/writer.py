@@ -122,7 +122,10 @@ class Writer:
             holder, encoder = Node({}, {}), Encoder(folds=True)
             encoder.link(holder, steps[-1], value, "/".join(steps))
             if encoder.agenda.drop(SavePhase.OPTIMIZERS):
-                raise UnsupportedError(f"{path} holds an optimizer, which needs `save` to bind it")
+                raise UnsupportedError(
+                    f"{path} holds an optimizer, which a Writer cannot match with its model",
+                    "save both with `portackpt.save`, or add the optimizer's state_dict()",
+                )
             self._finish(encoder, holder)
         self._write(holder)
         group: Any = self._root
@@ -181,7 +184,10 @@ class Writer:
 
     def _require_open(self) -> contextlib.ExitStack:
         if self._stack is None:
-            raise ValueError(f"{self._name}: the writer is closed")
+            raise ValueError(
+                f"{self._name}: the writer is closed, because it was committed or discarded; "
+                "make a new Writer"
+            )
         return self._stack
 
     def _free_steps(self, path: str) -> list[str]:
@@ -190,7 +196,10 @@ class Writer:
         given = path.strip("/").split("/")
         steps = [name for step in given if step and (name := names.name_of(names.key_of(step)))]
         if len(steps) != len(given):
-            raise ValueError(f"{self._name}: {path!r} has a name that is empty or too long")
+            raise ValueError(
+                f"{self._name}: {path!r} has a name that is empty or too long; "
+                "pass a path such as 'model/a/weight'"
+            )
         node: Node | None = self._root
         for count, step in enumerate(steps, 1):
             node = node.get(step) if node else None

@@ -52,7 +52,7 @@ def set_global_streams(state: dict[str, Any], reseeding: Reseeding | None) -> No
     set_python_state(random, host["python"])
     np.random.set_state(host["numpy"])
     if "torch" in state and registry.lacking("torch"):
-        warn("torch's random streams were not restored, since it is not installed")
+        warn("torch's random streams were not restored, because torch is not installed")
     elif "torch" in state:
         from .torch import rng
 

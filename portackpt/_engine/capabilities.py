@@ -1,4 +1,4 @@
-"""Mixins for what only some kinds can do. The engine asks with `isinstance`."""
+"""Mixins for abilities that only some kinds have. The engine finds them with `isinstance`."""
 
 from __future__ import annotations
 
@@ -11,46 +11,50 @@ from .kind import Kind, Parts
 
 
 class Assigns(Kind):
-    """An object that takes a saved one's contents, so that the caller's names for it stay good."""
+    """A kind whose objects can take the contents of a saved one.
+
+    `restore` then keeps the object, so the caller's other references to it see the saved state.
+    """
 
     def assign(self, obj: Any, saved: Any) -> None:
         """Give `obj` the contents of `saved`, which has just been built from the file."""
         raise NotImplementedError
 
     def can_assign(self, obj: Any, entry: Entry) -> bool:
-        """Whether `assign` takes this saved value. If not, the value replaces `obj`."""
+        """Whether `assign` can take this saved value. If it cannot, the value replaces `obj`."""
         return entry.type == self.name
 
     def is_saved(self, obj: Any, entry: Entry) -> bool:
-        """A yes means that `obj` has the saved contents already."""
+        """Return True if `obj` already has the saved contents. False is always safe."""
         return False
 
     def shows_children(self, obj: Any) -> bool:
-        """Whether its `children` are stored as they are, rather than a state made of them."""
+        """Whether the file holds the object's `children` as they are, not a state made of them."""
         return True
 
 
 class Unwraps(Kind):
-    """Its objects may come in wrappers, such as DistributedDataParallel, that paths leave out.
+    """A kind whose objects may be inside wrappers, such as DistributedDataParallel.
 
-    Its `encode` gets the object in its wrappers, and its `match` finds that in `Site.wrapped`.
+    Paths leave the wrappers out. The kind's `encode` gets the object with its wrappers, and its
+    `match` finds the same in `Site.wrapped`.
     """
 
     def unwrap(self, obj: Any) -> Any:
-        """The object inside, or `obj` if that is no wrapper."""
+        """Return the object inside the wrappers, or `obj` itself if it is not a wrapper."""
         raise NotImplementedError
 
 
 class Refers(Kind):
-    """It holds objects that belong elsewhere in the tree, as an optimizer does its parameters."""
+    """A kind whose children belong elsewhere in the tree, as an optimizer's parameters do."""
 
     def owns(self, obj: Any, key: Any) -> bool:
-        """Whether this child is an exception, and has its path here."""
+        """Whether this child belongs to `obj` after all, and so has its path under it."""
         return False
 
 
 class Sanitizes(Kind):
-    """An object needs mending after it has been given a file's parts."""
+    """A kind whose objects need repair after they have been given parts from a file."""
 
     def sanitize(self, obj: Any) -> None:
         """Add what an older file lacks and drop what is unsafe, or raise Unstorable."""
@@ -58,78 +62,86 @@ class Sanitizes(Kind):
 
 
 class InBulk(Kind):
-    """Many of its objects can be taken apart and built faster than one by one."""
+    """A kind that can split and build many objects at once, faster than one by one."""
 
     def items_of_all(self, objects: list[Any]) -> list[dict[Any, Any]] | None:
-        """What `split` would give for objects of one class, if it has no extras and is valid."""
+        """Return the items that `split` would give for each object. All are of one class.
+
+        Return None unless the objects have no extras and are all valid.
+        """
         return None
 
     def build_like(
         self, first: Any, parts: Parts, rows: Iterable[tuple[Any, ...]]
     ) -> list[Any] | None:
-        """An object for each row of items, given one that was built of `parts` and validated.
+        """Return an object like `first` for each row of items.
 
-        None if each needs that same care.
+        `first` has been built from `parts` and validated. Return None if each of the others has to
+        be built and validated in the same way.
         """
         raise NotImplementedError
 
 
 class HasPlainForm(Kind):
-    """Under `rebuild=False` it becomes other plain data than a dict of its items."""
+    """A kind whose objects become something other than a dict under `rebuild=False`."""
 
     def untrusted_kind(self) -> Kind:
-        """What builds it when its class is not trusted."""
+        """Return the kind that builds the object when its class is not trusted."""
         return AS_DICT
 
     def plain_form(self, parts: Parts) -> Any:
-        """Plain data, if `rebuild=False` has made parts that it cannot be built from; or None."""
+        """Return plain data for parts that `rebuild=False` has left unfit for `build`, or None."""
         return None
 
 
 class ReadsOtherTypes(Kind):
-    """A file may have an object of one of its classes under another `type` than its `name`."""
+    """A kind whose objects a file may hold under a `type` other than the kind's `name`."""
 
     def builder_for(self, node: Node) -> Kind | None:
-        """What builds a group of such a type, if anything can."""
+        """Return the kind that builds a group of such a type, or None if no kind can."""
         raise NotImplementedError
 
 
 class CopiesItself(Kind):
-    """`clone` leaves it to `copy.deepcopy`, as it does whatever is `opaque`."""
+    """A kind whose objects `clone` copies with `copy.deepcopy`, as it does `opaque` ones."""
 
     def copies_itself(self, obj: Any) -> bool:
-        """If not, this object is split and built like any other."""
+        """Whether `obj` is copied that way. If not, it is split and built like any other."""
         return True
 
     def relink(self, obj: Any, made: Any, copy: Callable[[Any], Any]) -> None:
-        """Mend what `copy.deepcopy` made of `obj`. `copy` gives the clone of any other object."""
+        """Repair `made`, the deep copy of `obj`. `copy` returns the clone of any other object."""
 
 
 class HasSideAttributes(Kind):
-    """It has attributes without paths, such as a parameter's `main_grad`, that move with it."""
+    """A kind whose objects have attributes without paths, such as a parameter's `main_grad`.
+
+    Those attributes move with the object.
+    """
 
     def side_attributes(self, obj: Any, /) -> dict[str, Any]:
-        """The object's own table of them, not a copy."""
+        """Return the object's own dict of those attributes, not a copy of it."""
         raise NotImplementedError
 
 
 class HasOptimizerState(Kind):
-    """Some of its arrays go to the device of the parameter that they are for."""
+    """A kind whose objects hold state for parameters, which goes to each parameter's device."""
 
     def parameter_states(self, obj: Any) -> Mapping[Any, Any]:
-        """The state, by parameter or by number."""
+        """Return the state, keyed by parameter or by the parameter's number."""
         raise NotImplementedError
 
 
 class MayBeSharded(Kind):
-    """Some of its objects are spread over ranks, so that saving or restoring one takes them all."""
+    """A kind whose objects may be spread over ranks, so that all must save or restore together."""
 
     def is_sharded(self, obj: Any) -> bool:
+        """Whether `obj` is spread over ranks."""
         raise NotImplementedError
 
 
 class HoldsData(Kind):
-    """It leads to a dataset, which is not saved, and is too large to be searched."""
+    """A kind whose objects refer to a dataset, which is not saved and is too large to search."""
 
 
 def side_attributes(kind: Kind, obj: Any) -> dict[str, Any]:

@@ -29,18 +29,18 @@ _SHORT = 64  # a longer value is made once, however many links lead to it
 
 
 class Decodes(Kind):
-    """It is stored as a dataset or as an array, rather than as a group of parts."""
+    """A kind whose objects are stored as a dataset or an array, not as a group of parts."""
 
     def decode(self, decoder: Decoder, entry: Entry) -> Any:
-        """The object for what `encode` made."""
+        """Return the object for an entry that the kind's `encode` made."""
         raise NotImplementedError
 
 
 class DecodesState(Kind):
-    """Its state dict is not simply the items of its group."""
+    """A kind whose state dict differs from the items of its saved group."""
 
     def decode_state(self, decoder: Decoder, entry: Entry) -> Any:
-        """What the saved object's `state_dict()` returned."""
+        """Return what the saved object's `state_dict()` returned."""
         raise NotImplementedError
 
 

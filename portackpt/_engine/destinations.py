@@ -18,11 +18,11 @@ class Moves(Leaf):
     """A family whose arrays `move` puts on other devices."""
 
     def check_move(self, where: Destinations) -> None:
-        """Raises if the move cannot be made."""
+        """Raise an error if the move cannot be made. Nothing may change yet."""
         raise NotImplementedError
 
     def move(self, where: Destinations) -> Any:
-        """Makes the move, and returns the tree."""
+        """Move the arrays, and return the tree."""
         raise NotImplementedError
 
 

@@ -56,10 +56,10 @@ class SavePhase(enum.IntEnum):
 
 
 class Encodes(Kind):
-    """It is not stored simply as a group of what `split` gives."""
+    """A kind that makes its own node, instead of being stored as a group of its `split` parts."""
 
     def encode(self, encoder: Encoder, obj: Any, path: str) -> Node | None:
-        """Its node, or None to have it stored in the usual way after all."""
+        """Return the node for `obj`, or None to have it stored in the usual way after all."""
         raise NotImplementedError
 
 

@@ -14,24 +14,27 @@ Types: TypeAlias = Mapping[str, type | tuple[type, ...]]
 
 
 class Unstorable(Exception):
-    """A value cannot be stored or rebuilt. The message completes "<path> is ..."."""
+    """A kind raises this for a value that it cannot store or rebuild.
+
+    The engine adds the path, so write the message to complete the sentence "<path> is ...".
+    """
 
     def __init__(self, what: str, remedy: str = "", *, at_load: str = "") -> None:
-        """`remedy` helps with a save, and `at_load` with a file that is there already."""
+        """`remedy` tells the user what to do in a save, and `at_load` what to do in a load."""
         super().__init__(what)
         self.remedy = remedy or "say how to store its class with portackpt.register"
         self.at_load = at_load
 
 
 class Parts(NamedTuple):
-    """An object, taken apart. Each part may be anything that `save` can store."""
+    """The parts of an object. Each part may be anything that `save` can store."""
 
-    items: dict[Any, Any]  # what paths go through
-    extras: dict[str, Any]  # what only rebuilding needs; stored under reserved names
+    items: dict[Any, Any]  # the children, each of which gets a path under the object's
+    extras: dict[str, Any]  # the rest of what `build` needs, stored under reserved names
 
     @property
     def state(self) -> Any:
-        """What `__setstate__` or the like is given."""
+        """The state that the object's `__setstate__`, or a function like it, is given."""
         return self.extras.get("state", self.items)
 
 
@@ -44,10 +47,12 @@ class Role(enum.IntEnum):
 
 
 class Kind:
-    """Teaches `save`, `load`, `restore`, `clone` and `move` one family of objects.
+    """Teaches `save`, `load`, `restore`, `clone` and `move` to handle one family of objects.
 
-    A new kind needs a `name`, a `base`, `split` and `build`. This one also stays the same object
-    in a restore, which is what `Assigns` adds:
+    A kind takes an object apart with `split`, and makes it again with `build`. It also needs a
+    `name`, which is written to the file, and a `base`, which is the class that it handles. This
+    example also has the mixin `Assigns`, so that `restore` keeps the caller's object and gives it
+    the saved contents:
 
         from portackpt._engine import registry
         from portackpt._engine.capabilities import Assigns
@@ -79,118 +84,130 @@ class Kind:
 
         registry.add([ShelfKind()])
 
-    A shelf with the thing "a", saved under "s", has that at the path `s/a`. `restore` fills the
-    tensors in it as it would in a dict, and `assign` brings the rest. In a module's attribute a
-    container is replaced instead, as a list would be.
+    If a shelf is saved under "s", its thing "a" has the path `s/a`. `restore` fills a shelf's
+    tensors in place, as it would a dict's, and calls `assign` for the rest, such as the label. A
+    container in a module's attribute is replaced instead, as a list would be.
 
-    Set `is_container` if the object only holds things, `sequence` if its keys are 0, 1, 2 ..., and
-    `mutable = False` if it has no `put`. A comment at each flag says what the others do.
+    Set `is_container` if the object only holds other objects, `sequence` if its keys are 0, 1, 2
+    and so on, and `mutable = False` if it cannot have a `put`. The comments below explain the other
+    flags.
 
-    The code goes in a module of `_backends/`, and a line in `_backends/__init__.py` names its
-    library and its saved types, so that it is imported only when one of those appears. Anyone can
-    write a file that names a kind, so `build` must be harmless whatever parts it gets; see
-    `validate`, and `item_types` and `extra_types`, which give the class that each part must have. A
-    new type also gets a section in spec/libraries.md.
+    To add a kind to the package:
 
-    What only some kinds do is a mixin, which a kind lists before `Kind` among its bases.
-    capabilities.py has the simple ones. The others lie beside the step that calls them: `Encodes`
-    (encode.py), `Surveys` (survey.py), `Decodes` and `DecodesState` (decode.py), `Matches`
-    (planner.py), `HasAttributes` (site.py), `NeedsClasses` (trust.py) and `FollowsDevices`
-    (placement.py). A family of arrays is a `Leaf`, and leaf.py shows how to add one.
+    1. Put its code in a module of `_backends/`.
+    2. Name its library and its saved types in `_backends/__init__.py`, so that the module is
+       imported only when one of those appears.
+    3. Make `build` harmless whatever parts it gets, because anyone can write a file that names the
+       kind. `item_types` and `extra_types` give the class that each part must have, and `validate`
+       can check more.
+    4. Describe the new type in spec/libraries.md.
+
+    An ability that only some kinds have is a mixin, which a kind lists before `Kind` among its
+    bases. The simple mixins are in capabilities.py. Each of the others is beside the step that
+    calls it: `Encodes` (encode.py), `Surveys` (survey.py), `Decodes` and `DecodesState`
+    (decode.py), `Matches` (planner.py), `HasAttributes` (site.py), `NeedsClasses` (trust.py) and
+    `FollowsDevices` (placement.py). For a family of arrays, derive from `Leaf` (leaf.py) instead.
     """
 
-    name: str  # the `type` attribute in a file
-    base: type | None = None  # its class; for any other, such as a subclass, a file names the class
-    names_class = True  # or else its `name` alone says how to build an object of any class
+    name: str  # it is written to the file as the group's `type`
+    base: type | None = None  # the class that it handles; a file has to name any other class
+    names_class = True  # if False, no class is named, and `name` alone says what to build
     sequence = False  # its items are keyed 0, 1, 2 ...
-    is_container = False  # such as a list or a dict: it has no behaviour of its own to keep
-    mutable = True  # it can be changed with `put`; if not, a changed copy takes its place
-    is_shared = False  # though it is not `mutable`, two paths to one object stay one object
-    opaque = False  # `clone`, `move` and `restore` do not look inside
-    is_matched = False  # `restore` finds it by its path, so what holds it is not replaced whole
-    stateful = False  # `restore` hands it a state rather than going inside
-    role = Role.FREE  # of the arrays in it
+    is_container = False  # its objects only hold others, as a list or a dict does
+    mutable = True  # `put` changes an object; if False, a changed copy replaces the object
+    is_shared = False  # an object with two paths stays one object, although it is not `mutable`
+    opaque = False  # `clone`, `move` and `restore` do not look inside its objects
+    is_matched = False  # `restore` matches each object by path, and never replaces its holder whole
+    stateful = False  # `restore` gives an object its state, instead of going through its children
+    role = Role.FREE  # what `load` may change about the arrays in its objects
     trusted_with_package = False  # naming a package in `trusted` allows its classes of this kind
-    # What a file's parts have to be. A constructor would take a range of 10**12 for a list.
+    # The class that each part in a file must have. Without that check, a file could give a
+    # constructor range(10**12) in place of a list.
     item_types: Types = MappingProxyType({})
     extra_types: Types = MappingProxyType({"attributes": dict})
 
     @property
     def shows_state(self) -> bool:
-        """Whether its paths are those of its state dict, and its parts lie under `.object`."""
+        """Whether an object's paths are those of its state dict, with its parts under `.object`."""
         return self.stateful and not self.opaque
 
     def narrow(self, obj: Any) -> Kind:
-        """The kind of this very object, where its class alone does not decide that."""
+        """Return the kind for `obj`. Override this if the class alone does not decide that."""
         return self
 
     def class_of(self, obj: Any) -> type | None:
-        """The class that a file has to name, and that `load` then needs in `trusted`."""
+        """Return the class that the file has to name and `load` has to trust, or None."""
         return type(obj) if self.names_class and type(obj) is not self.base else None
 
     def split(self, obj: Any, /) -> Parts:
-        """Take the object apart, without changing it. Raises Unstorable if that is impossible."""
+        """Return the parts of `obj` without changing it, or raise Unstorable if that fails."""
         raise NotImplementedError
 
     def blank(self, cls: Any) -> Any:
-        """An empty object, made before its parts so that they can refer to it; or None."""
+        """Return an empty object, or None if there is no such thing.
+
+        The empty object is made before its parts, so that they can refer back to it.
+        """
         return None
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        """The object for these parts. If `blank` is not None, fill that and return it."""
+        """Return an object made of `parts`. If `blank` is not None, fill and return that one."""
         raise NotImplementedError
 
     def validate(self, cls: Any, parts: Parts) -> None:
-        """Raises Unstorable unless an object of `cls` may be built from a stranger's parts."""
+        """Raise Unstorable unless it is safe to build a `cls` from these parts of a file."""
 
     def children(self, obj: Any) -> Iterable[tuple[Any, Any]]:
-        """The keys and objects that `obj` itself holds, if `split` copies or drops some."""
+        """Return the keys and objects in `obj`. Override this if `split` copies or drops some."""
         return self.split(obj).items.items()
 
     def get(self, obj: Any, key: Any) -> Any:
-        """The child under this key."""
+        """Return the child of `obj` that has this key."""
         return obj[key]
 
     def put(self, obj: Any, key: Any, value: Any) -> None:
-        """Replace the child under this key, in an object that is `mutable`."""
+        """Replace the child of `obj` that has this key. Only a `mutable` kind needs this."""
         obj[key] = value
 
     def getter(self, obj: Any) -> Callable[[Any], Any]:
-        """`get` for many keys, while `obj` does not change. Override it if `get` has to split."""
+        """Return a function that does `get` for any key, for as long as `obj` does not change.
+
+        Override this if `get` has to split the object, so that it is split only once.
+        """
         return functools.partial(self.get, obj)
 
     def update(self, obj: Any, changes: dict[Any, Any]) -> None:
-        """`put` for many keys. Override it if `put` has to split."""
+        """Do `put` for many keys. Override this if each `put` has to split the object."""
         for key, value in changes.items():
             self.put(obj, key, value)
 
     def replaced(self, obj: Any, changes: dict[Any, Any]) -> Any:
-        """A shallow copy with other children."""
+        """Return a shallow copy of `obj` in which the children in `changes` are replaced."""
         items, extras = self.split(obj)
         return self.build(type(obj), self.blank(type(obj)), Parts({**items, **changes}, extras))
 
 
 def link_names(kind: Kind, keys: list[Any]) -> list[str]:
-    """The step of a path that stands for each of an object's keys."""
+    """Return the name that each of an object's keys has in a path."""
     return list(map(str, keys)) if kind.sequence else names.names_of(keys)
 
 
 class Indivisible(Kind):
-    """It cannot be rebuilt without all its parts, so `exclude` may not reach into it."""
+    """A kind whose objects need all their parts, so `exclude` may not name a path inside one."""
 
     def may_lack(self, obj: Any, below: str) -> bool:
-        """Whether the part at this path in it is an exception."""
+        """Whether the part at the path `below`, inside `obj`, may be excluded all the same."""
         return False
 
 
 class Value(Indivisible):
-    """It is rebuilt whole, and replaced whole."""
+    """A kind whose objects are rebuilt whole, and which `restore` replaces instead of filling."""
 
     mutable = False
     opaque = True
 
 
 class Atom(Value):
-    """It has no parts, and is shared rather than copied."""
+    """A kind whose objects have no parts. `clone` shares them instead of copying them."""
 
     names_class = False

@@ -1,4 +1,4 @@
-"""`Leaf`: one family of arrays. Whatever touches their memory takes many at once."""
+"""`Leaf`: one family of arrays. For speed, the methods that read or copy take many arrays."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ CPU, META = "cpu", "meta"
 
 
 class Spec(NamedTuple):
-    """An array without its values."""
+    """A description of an array: everything about it except its values."""
 
     dtype: str  # as spec/format.md names it, such as "float32"
     shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class Spec(NamedTuple):
 
 
 class Memory(enum.Enum):
-    """What new arrays on the CPU lie in."""
+    """The sort of memory in which new arrays on the CPU are allocated."""
 
     FASTEST = enum.auto()
     ORDINARY = enum.auto()  # as from the library's own constructors
@@ -43,7 +43,8 @@ class Memory(enum.Enum):
 class Leaf(Kind):
     """A kind for one library's arrays. Each is stored as a dense tensor that names its family.
 
-    A new family needs a `name`, a `base`, `spec`, `pieces` and `read`:
+    A new family describes an array with `spec`, gives its bytes with `pieces`, and makes new arrays
+    with `read`. Like any kind, it also needs a `name` and a `base`:
 
         import numpy as np
 
@@ -73,44 +74,44 @@ class Leaf(Kind):
 
         registry.add([Grids()])
 
-    `load` then returns a Grid where one was saved. `restore` checks the shape and puts a new Grid
-    of the target's dtype in the old one's place, also where the file has a tensor. `Kind` says
-    where the code goes.
+    `load` then returns a Grid wherever one was saved. `restore` checks the shape, and replaces the
+    target's Grid by a new one of the same dtype, even if the file has a torch tensor there. The
+    docstring of `Kind` says where the code goes.
 
-    A family whose arrays can be written is also `Fillable`, and `restore` then fills them in place.
-    `Trainable` is for arrays that have devices and gradients.
+    If the library's arrays can be written to, derive from `Fillable`, and `restore` fills them in
+    place. If they also have devices and gradients, derive from `Trainable`.
     """
 
     opaque = True
     is_matched = True
     mutable = False  # only `Trainable` arrays are objects that others are bound to
-    library = "this family"  # for messages
-    default_device = CPU  # of one that is not `Trainable`, unless another is asked for
+    library = "this family"  # the library's name in messages
+    default_device = CPU  # where new arrays go by default, if the family is not `Trainable`
 
     def split(self, obj: Any, /) -> Parts:
-        """What it holds besides its values."""
+        """Return what the array holds besides its values, such as attributes."""
         return Parts({}, {})
 
     def spec(self, array: Any, /) -> Spec:
-        """Its dtype and shape, and its strides and device if it has such."""
+        """Return the array's dtype and shape, and its strides and device if it has them."""
         raise NotImplementedError
 
     def pieces(self, array: Any) -> Iterator[Any]:
-        """Buffers that together hold its values, little-endian and in C order."""
+        """Yield buffers that together hold the array's values, little-endian and in C order."""
         raise NotImplementedError
 
     def read(
         self, file: File, as_stored: list[Node], specs: Mapping[Node, Spec], memory: Memory
     ) -> dict[Node, Any]:
-        """A new array for each node, in as few calls to `file` as possible.
+        """Return a new array for each node, making as few calls to `file` as possible.
 
-        Those `as_stored` are wanted on the CPU, in C order and with their node's dtype. The others
-        are wanted as their `specs` say. `memory` is a preference that a family may ignore.
+        The nodes in `as_stored` are wanted on the CPU, in C order and with their saved dtype. Those
+        in `specs` are wanted as their spec says. `memory` is a preference that a family may ignore.
         """
         raise NotImplementedError
 
     def store(self, array: Any) -> Node:
-        """Its dataset. A family overrides this to have the core write from the array's memory."""
+        """Return the array's dataset. Override this to write straight from the array's memory."""
         from .._file.writer import Streamed  # it imports NumPy, which `inspect` does without
 
         dtype, shape = self.spec(array)[:2]
@@ -119,7 +120,11 @@ class Leaf(Kind):
         return Node({"family": self.name}, None, dtype, shape, nbytes, data)
 
     def fits(self, node: Node, array: Any, /, *, any_shape: bool = False) -> bool:
-        """Whether the saved values can take the array's place, and stay floats or integers."""
+        """Whether the saved values have the array's shape, and a dtype that it can take.
+
+        Floats do not fit an array of integers, and complex values do not fit a real one.
+        `any_shape` skips the check of the shape.
+        """
         dtype, shape = self.spec(array)[:2]
         return (
             node.children is None
@@ -130,92 +135,111 @@ class Leaf(Kind):
         )
 
     def duplicate(self, wanted: Sequence[tuple[Any, str]]) -> list[Any]:
-        """A copy of each array on its device, without what `split` gives."""
+        """Return a copy of each array on the device given with it, without its `split` parts."""
         return [copy.deepcopy(array) for array, _ in wanted]
 
     def rows_of(self, array: Any, /) -> list[Any]:
-        """An array for each index of its first dimension. None of them shares memory."""
+        """Return an array for each index of the first dimension. They must not share memory."""
         return list(array)
 
     def device(self, array: Any, /) -> str:
+        """Return the name of the array's device."""
         return CPU
 
     def share_of(self, array: Any, path: str, /) -> Share | None:
-        """The box that this rank holds, if the array is sharded. `spec` describes the whole."""
+        """Return the box of a sharded array that this rank holds, or None if it is not sharded.
+
+        `spec` still describes the whole array.
+        """
         return None
 
     def share_like(self, array: Any, shape: tuple[int, ...], path: str, /) -> Share | None:
-        """For a new array of this shape that is to be sharded as `array` is, if that is."""
+        """Return this rank's box of a new array of `shape` that is sharded as `array` is.
+
+        The result is None if `array` is not sharded.
+        """
         return None
 
     def describe(self, array: Any) -> str:
+        """Return a description for messages, such as "float32[8, 8]"."""
         return dtypes.describe(*self.spec(array)[:2])
 
     def is_finite(self, array: Any) -> bool:
-        """A quick yes if an array of floats has no infinity and no NaN."""
+        """Return True if a quick check shows that there is no infinity or NaN. False is safe."""
         return False
 
 
 class Fillable(Leaf):
-    """Arrays that `restore` fills in place, so that every view of one sees the saved values.
+    """A family whose arrays `restore` fills in place, so that their views see the saved values.
 
-    Such a family derives from this in place of `Leaf`, and also needs `fill`. For the Grid there:
+    Such a family derives from this class instead of `Leaf`, and also needs `fill`. For the Grid in
+    the example of `Leaf`, that is:
 
         def fill(self, file, pairs):
             saved = self.read(file, [node for node, _ in pairs], {}, None)
             for node, array in pairs:
                 array.values[...] = saved[node].values
 
-    Only an array that the caller put in the tree is filled. One in an attribute gets new memory,
-    since other code may be using the old.
+    Only an array that the caller put in the tree is filled. An array in an attribute gets new
+    memory, because other code may be using its old memory.
     """
 
     def fill(self, file: File, pairs: Sequence[tuple[Node, Any]]) -> None:
-        """Read each node into its array, which `fits` it, converting the dtype if they differ.
+        """Read each node into its array, converting the dtype if they differ.
 
-        For a sharded array, the node is this rank's box.
+        The engine has checked each pair with `fits`. For a sharded array, the node is this rank's
+        box.
         """
         raise NotImplementedError
 
     def equals(self, array: Any, saved: Any, /) -> bool:
-        """A yes means that `saved`, a new array on the CPU, has its bits once it has its dtype."""
+        """Return True if filling `array` from `saved` would change no bit. False is safe.
+
+        `saved` is a new array on the CPU, and may have another dtype.
+        """
         return False
 
     def as_numpy(self, array: Any) -> Any:
-        """A NumPy array on the same memory, or None. Overlaps with NumPy's are found by it."""
+        """Return a NumPy view of the array, or None. It shows overlaps with NumPy's own arrays."""
         return None
 
     def from_numpy(self, values: Any, /) -> Any:
-        """The reverse of `as_numpy`."""
+        """Return an array of this family on the memory of a NumPy array."""
         return values
 
 
 class Trainable(Fillable):
-    """Arrays that are objects: they have devices and gradients, and optimizers are bound to one."""
+    """A family whose arrays have devices and gradients, as torch's tensors do.
+
+    Such an array has to stay the same object, because an optimizer may refer to it.
+    """
 
     mutable = True
 
     def is_trained(self, array: Any) -> bool:
-        """Whether it is a parameter, or a gradient is accumulated in it."""
+        """Whether the array is a parameter, or accumulates a gradient."""
         raise NotImplementedError
 
     def detach(self, array: Any, /) -> Any:
-        """The array as a state dict has it."""
+        """Return the array as a state dict would hold it."""
         raise NotImplementedError
 
     def memory_of(self, array: Any) -> tuple[Any, int] | None:
-        """Something that is equal for views of one allocation, and where this one starts in it."""
+        """Return a key that all views of one allocation share, and the array's offset in it."""
         raise NotImplementedError
 
     def is_like(self, entry: Entry, array: Any) -> bool:
-        """A quick yes for the usual array: it fits, and there is nothing to check or to report."""
+        """Return True if the entry fits and leaves nothing to check or report. False is safe.
+
+        This is a shortcut for the usual array.
+        """
         return False
 
     def check_target(self, array: Any, path: str, /) -> None:
-        """Raises if `restore` cannot give this array values that it would then use."""
+        """Raise an error if the array cannot be filled, or would ignore its new values."""
 
     def device_for_meta(self, array: Any, /) -> str | None:
-        """Where a meta array has to get its memory, if that is not up to the file."""
+        """Return the device on which a meta array must get memory, or None if the file decides."""
         return None
 
     def resize(self, node: Node, array: Any, /) -> None:
@@ -224,18 +248,22 @@ class Trainable(Fillable):
 
 
 class HasDevices(Leaf):
-    """The family whose library says which devices there are."""
+    """The one family whose library knows which devices this machine has."""
 
     def probe(self, device: Any) -> str:
-        """The device's full name. Raises ValueError, saying why, if it cannot be used."""
+        """Return the device's full name, or raise a ValueError that says why it cannot be used."""
         raise NotImplementedError
 
     def from_bytes(self, raw: Any, dtype: str, device: str) -> Any:
-        """An array on the memory of `raw`, whose last dimension holds the bytes of one element."""
+        """Return an array on `device` with the values in `raw`.
+
+        `raw` is a NumPy array of bytes, whose last dimension holds the bytes of one element. On the
+        CPU, the result uses its memory.
+        """
         raise NotImplementedError
 
     def storage_of_size(self, nbytes: int) -> Any:
-        """What a `map_location` function is called with."""
+        """Return the stand-in for a storage that a `map_location` function is called with."""
         raise NotImplementedError
 
 

@@ -46,10 +46,10 @@ class Want(NamedTuple):
 
 
 class FollowsDevices(Kind):
-    """It has settings that depend on where its arrays are, such as an optimizer's `fused`."""
+    """A kind with settings that depend on its arrays' devices, such as an optimizer's `fused`."""
 
     def adapt_to_devices(self, obj: Any, path: str, placement: Placement | None) -> None:
-        """Called once the arrays are on their devices. After `load`, there is no `placement`."""
+        """Adapt the settings, once the arrays are in place. After `load`, `placement` is None."""
         raise NotImplementedError
 
 

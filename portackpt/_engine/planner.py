@@ -1,4 +1,4 @@
-"""`Planner`: all that a kind can ask, and say, while a restore is planned."""
+"""`Planner`: what a kind can ask of the engine, and tell it, while a restore is planned."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 
 class Pair:
-    """What is known so far of one object of the target. Only the planner changes it."""
+    """What is known so far about one object of the target. Only the planner changes it."""
 
     __slots__ = ("entries", "is_claimed", "is_rejected", "obj", "paths")
 
@@ -60,64 +60,72 @@ class Pair:
 
 
 class Planner(Protocol):
-    """A kind hands it steps and findings. Nothing in the target changes until all are in."""
+    """The interface through which a kind plans the restore of its objects.
+
+    A kind with the mixin `Matches` gets a planner and a `Site`, which holds one object of the
+    target and the file's entry for it. The kind tells the planner which steps would restore the
+    object, and reports what does not fit. It must not change the object: the steps run only once
+    the whole tree has been planned and found to fit.
+    """
 
     @property
-    def request(self) -> Request: ...
+    def request(self) -> Request:
+        """The arguments that `restore` was called with."""
 
     def match(self, site: Site) -> None:
-        """Leave an object to its own kind. `Site.child` makes the site of a child."""
+        """Have the object's own kind plan its restore. `Site.child` makes a child's site."""
 
     def enter(self, kind: Kind, site: Site) -> None:
-        """Match each of the object's children with what the file has under the same name."""
+        """Match each of the object's children with the file's entry of the same name."""
 
     def assign(self, kind: Kind, site: Site) -> None:
-        """The object takes the saved value whole: in place if it can, or else by `replace`."""
+        """Plan to give the object the whole saved value: in place if possible, or by `replace`."""
 
     def replace(
         self, site: Site, converter: Converter | None = None, wants: Wants = NO_WANTS
     ) -> None:
-        """A new object, built from the site's entry, takes the place of the target's."""
+        """Plan to build a new object from the site's entry, and to put it in the target."""
 
     def add(self, step: Fill | Load | Conversion | Attributes) -> None:
-        """Add a step of the kind's own making to the plan. plan.py describes them."""
+        """Add a step that the kind has made itself. plan.py describes the types of step."""
 
     def report(self, *findings: Finding) -> None:
-        """Say what does not fit, or needs no step. findings.py describes the choices."""
+        """Report what does not fit, or needs no step. findings.py describes the findings."""
 
     def pair(self, obj: Any, path: str, entry: Entry | None) -> bool:
-        """Say that the calling kind restores `obj`, as a module does its layers and tensors.
+        """Declare that the calling kind restores `obj`, as a module does its layers and tensors.
 
-        An array is paired without an entry to give it a path, and with one if load code fills it
-        from there. Any other object stands for the entry wherever the file refers to that, and the
-        result says whether this is its first pair.
+        For an array, pass no entry if you only give it a path, and pass its entry if the object's
+        load code will fill it from there. Any other object is used wherever the file refers to the
+        entry. For such an object, the result says whether it is paired for the first time.
         """
 
     def find(self, obj_or_node: Any) -> Pair:
-        """The pair of one of the target's objects, or of a saved one. It is empty if unknown."""
+        """Return the pair of a target's object or of a saved node. An unknown one's is empty."""
 
     def read(self, entry: Entry, arrays: Leaf | None = None) -> Any:
-        """A saved value that matching itself needs, with its arrays on the CPU."""
+        """Read a saved value now, because planning depends on it. Its arrays are on the CPU."""
 
     def later(self, phase: MatchPhase, task: Callable[..., object], *arguments: Any) -> None:
-        """Call `task` once the earlier phases have ended, and what it needs is paired."""
+        """Call `task` in a later phase, when the objects that it depends on have been paired."""
 
     def shared(self, cls: Callable[[], T]) -> T:
-        """The one instance of `cls` in this restore, in which a backend's kinds share notes."""
+        """Return this restore's one instance of `cls`, in which a backend's kinds share notes."""
 
 
 class Matches(Kind):
-    """A kind that plans its own restore. The defaults are what any other kind gets."""
+    """A kind that plans its own restore. The default methods do what is done for other kinds."""
 
     def match(self, planner: Planner, site: Site) -> None:
         """Plan how `site.obj` gets what the file has for it.
 
-        Except for a module, a `stateful` object comes here only once, and only with an entry.
+        For a `stateful` object other than a module, this is called only once, and only if the file
+        has an entry for it.
         """
         match_as_usual(planner, self, site)
 
     def pair_children(self, planner: Planner, site: Site) -> Iterator[Child]:
-        """The children that `Planner.enter` matches."""
+        """Yield the children that `Planner.enter` matches, each with its entry in the file."""
         return children_by_name(self, site)
 
 
@@ -125,19 +133,19 @@ class PlansFills(Trainable):
     """A family whose arrays hold more than values, so that filling one may take further steps."""
 
     def is_parameter(self, planner: Planner, site: Site) -> bool:
-        """For a trained array in an attribute: whether it is known to be the target's own."""
+        """Whether a trained array in an attribute is known to be the target's own parameter."""
         raise NotImplementedError
 
     def plan_fill(self, planner: Planner, fill: Fill) -> Fill:
-        """The fill as the plan gets it. This is not asked if it `is_like`."""
+        """Return the step to plan for `fill`. It is not called if `is_like` returned True."""
         raise NotImplementedError
 
     def match_record(self, planner: Planner, site: Site) -> None:
-        """Plan how an array that is filled gets what `split` gave for the saved one."""
+        """Plan how an array that is filled gets the saved array's `split` parts."""
         raise NotImplementedError
 
     def converter(self, array: Any) -> Converter | None:
-        """What makes a new array fit for this one's place, where its spec is not enough."""
+        """Return what adapts a new array to replace `array`, or None if its spec is enough."""
         raise NotImplementedError
 
     def distinct_fills(self, planner: Planner, fills: list[Fill]) -> list[Fill]:
@@ -146,12 +154,16 @@ class PlansFills(Trainable):
 
 
 class FindsViews(Fillable):
-    """A family whose views the file does not record, so that they must be found in the target."""
+    """A family whose views are not recorded in the file, and have to be found in the target."""
 
     def find_views(
         self, planner: Planner, fills: Sequence[Fill], replaced: Sequence[tuple[Node, Any]]
     ) -> dict[Node, Any]:
-        """Given those of every family: an array to use, unread, for each replaced view."""
+        """Find the arrays that would be replaced but are views of an array that is filled.
+
+        `fills` and `replaced` hold the arrays of every family. For the node of each such view,
+        return the array to use instead of reading it.
+        """
         raise NotImplementedError
 
 
@@ -201,7 +213,8 @@ def _match_with_extras(planner: Planner, kind: Kind, site: Site, entry: Entry) -
         return
     if is_alike:
         remedy = "give its kind the mixin Assigns" if is_safe else "put it in the tree by itself"
-        planner.report(Lost(site.path, "saved with extras", "unable to take them", remedy))
+        saved = "a container with more state than its items"
+        planner.report(Lost(site.path, saved, "one that can take only its items", remedy))
     planner.enter(kind, site)
 
 

@@ -39,14 +39,14 @@ class HeldAs(Protocol):
 
 
 class HasAttributes(Kind):
-    """Its children are attributes, so its class's code has a say in how they are restored."""
+    """A kind whose children are attributes, so their class's code decides how each is restored."""
 
     def is_transparent(self, obj: Any) -> bool:
-        """Whether its children count as given by the caller if it was, as a container's do."""
+        """Whether its children count as put in the tree by the caller, as a dict's items do."""
         raise NotImplementedError
 
     def held_as(self, obj: Any, key: Any, outer: HeldAs | None) -> HeldAs | None:
-        """The attribute in which a child lies, given the one in which `obj` does."""
+        """Return the attribute that holds this child. `outer` is the one that holds `obj`."""
         return outer
 
 

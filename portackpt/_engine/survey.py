@@ -41,10 +41,10 @@ _READ_AT_EACH_LINK = ("reference", "callable", "device")
 
 
 class Surveys(Kind):
-    """It looks at a saved group before anything is read, to refuse it or to give it a role."""
+    """A kind that checks a saved group before any data is read, and may refuse it."""
 
     def survey(self, survey: Survey, node: Node, path: str) -> Role:
-        """The role of the arrays in the group. It may tell `survey` more about them."""
+        """Return the `Role` of the group's arrays. The kind may tell `survey` more about them."""
         raise NotImplementedError
 
 

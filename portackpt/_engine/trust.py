@@ -127,10 +127,10 @@ def as_list(trusted: Trusted) -> list[Any]:
 
 
 class NeedsClasses(Kind):
-    """An object of this kind is rebuilt with more classes than its own."""
+    """A kind whose objects need other classes than their own in order to be rebuilt."""
 
     def allow_classes(self, trust: Trust, obj: Any) -> None:
-        """The target holds `obj`, so let a file name those others too."""
+        """Add those classes to `trust`. It is called because the target holds `obj`."""
         raise NotImplementedError
 
 

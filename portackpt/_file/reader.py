@@ -1,4 +1,4 @@
-"""`Reader`: what a `File` reads from. Each layout on disk, and each other format, is one."""
+"""`Reader`: what a `File` reads from. There is one for each layout and each other format."""
 
 from __future__ import annotations
 
@@ -51,12 +51,13 @@ class Permuted(NamedTuple):
 
 
 class Reader(Protocol):
-    """A tree of nodes, and the bytes of its datasets.
+    """Presents a file as a tree of nodes, and reads the bytes of its datasets.
 
-    A reader sets `nodes` and defines `read_into`, and inherits a correct default for the rest.
-    `_formats/recognition.py` chooses the reader for a file. To show a file differently from how it
-    is stored, derive from `WrappingReader`. A reader closes its files when it is freed, so it must
-    not be part of a reference cycle.
+    To write a reader, set `nodes` and define `read_into`. Every other member has a default that is
+    correct. `_formats/recognition.py` chooses the reader for a file. To show a file differently
+    from how it is stored, derive from `WrappingReader` instead.
+
+    A reader closes its files when it is freed, so it must not be part of a reference cycle.
     """
 
     nodes: list[Node]  # each after its children, so the root is last; no two have the same id
@@ -65,28 +66,28 @@ class Reader(Protocol):
     def read_into(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
         """Copy bytes of datasets, in C order, to memory. Return the ids of the damaged datasets.
 
-        A request may be for any range of a dataset. With the address 0, the range is only verified.
-        Two threads may call this at once.
+        A request may be for any range of a dataset. If its address is 0, the range is verified but
+        not copied. Two threads may call this at once.
         """
 
     def require(self, nodes: Iterable[Node] | None = None) -> None:
-        """Raise a CorruptError if these nodes, or by default any, need a file that is lost."""
+        """Raise a CorruptError if these nodes (by default, all) need a file that is missing."""
         return
 
     def culprits(self, ids: Iterable[int]) -> str:
-        """The files in which these datasets were found damaged, as in " in the shard a.h5"."""
+        """Return words for an error that say where the damage is, as " in the shard a.h5" does."""
         return ""
 
     def verify_rest(self) -> None:
-        """Raise an error unless the whole is sound, given that each dataset is."""
+        """Once every dataset is verified, check the rest of the file and raise if it is unsound."""
         return
 
     def sources(self, ids: Iterable[int | None]) -> list[Any]:
-        """The ids of the stored datasets whose bytes these have."""
+        """Return the ids of the stored datasets from which these datasets get their bytes."""
         return list(ids)
 
     def stored_sizes(self, nodes: Sequence[Node]) -> list[int]:
-        """The room that each dataset takes in the checkpoint's own files, if it `is_compressed`."""
+        """Return the bytes that each dataset takes in a compressed checkpoint's own files."""
         return [node.nbytes for node in nodes]
 
     # The members from here on only save time or memory.
@@ -95,20 +96,24 @@ class Reader(Protocol):
     can_round: bool = False
 
     def add_box(self, dataset: int | None, start: Point, size: Point) -> int | None:
-        """An id under which `read_into` serves this box of a dataset, if it can."""
+        """Return a new id under which `read_into` serves this box of a dataset, or else None."""
         return None
 
     def read_as_bfloat16(self, requests: Sequence[Request], options: ReadOptions) -> list[int]:
-        """Like `read_into`, but round whole datasets of float32. It is called only if `can_round`.
+        """Like `read_into`, but round whole float32 datasets to bfloat16 while reading them.
 
-        It also returns the ids of the datasets in which a value overflowed.
+        It is called only if `can_round` is set. Besides the damaged datasets' ids, it returns those
+        of the datasets in which a value overflowed.
         """
         raise AssertionError("this reader cannot round")
 
     def read_new(
         self, nodes: Sequence[Node], mmap: bool, options: ReadOptions
     ) -> tuple[list[Any], list[int]]:
-        """A DLPack capsule for each dataset, which may be mapped if `mmap`, and the damaged ids."""
+        """Return a new DLPack capsule for each dataset, and the ids of the damaged datasets.
+
+        If `mmap` is set, a capsule may map the file instead of holding a copy.
+        """
         capsules, requests = room_for(nodes)
         return capsules, self.read_into(requests, options)
 
@@ -123,20 +128,20 @@ def room_for(nodes: Sequence[Node]) -> tuple[list[Any], list[Request]]:
 
 
 class WrappingReader(Reader):
-    """A view of another reader. As it is, it changes nothing.
+    """A base class for readers that show another reader's file differently.
 
-    `nodes` starts as a copy of the inner reader's, and `stored` has the originals by id. To make a
-    view, derive a class that does two things:
+    By itself it changes nothing: `nodes` starts as a copy of the inner reader's nodes, and `stored`
+    has the originals by id. To make a view, derive a class that does two things:
 
-    1. Its constructor edits the copies. A dataset whose bytes change gets `data = None`, and loses
-       the attributes that describe its memory (`LAYOUT`). A new node gets an id that is not in
-       `stored`, and a place in `nodes` before its parent.
-    2. Its `read_into` serves the datasets that it changed or made, from bytes that it asks of
+    1. Its constructor edits the copied nodes. If a dataset's bytes change, set its `data` to None,
+       and remove the attributes that describe its memory (`LAYOUT`). Give a new node an id that is
+       not in `stored`, and put it in `nodes` before its parent.
+    2. Its `read_into` serves the datasets that it changed or made, from bytes that it gets from
        `super().read_into`, and passes the other requests on. It reports damage under the id that it
        was asked for.
 
-    Then `File(f, TheView(reader_for(f)))` serves whatever takes a `File`. The inner reader's
-    shortcuts are not passed on, so no read can get around `read_into`.
+    `File(f, TheView(reader_for(f)))` then works wherever a `File` does. The inner reader's
+    shortcuts, such as `read_new`, are not passed on, so every read goes through your `read_into`.
     """
 
     def __init__(self, inner: Reader) -> None:

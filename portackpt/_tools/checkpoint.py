@@ -142,7 +142,9 @@ class Checkpoint:
     @property
     def _file(self) -> File:
         if self._opened is None:
-            raise ValueError(f"{self._name} is closed")
+            raise ValueError(
+                f"{self._name} is closed; read it inside the `with` block, or open it again"
+            )
         return self._opened
 
     @functools.cached_property
@@ -179,7 +181,7 @@ class Checkpoint:
 
     def _find(self, path: str) -> Entry:
         with naming(self._name):
-            return self._top.require(path, "paths() lists what there is")
+            return self._top.require(path, "paths() lists the checkpoint's paths")
 
     def info(self, path: str) -> Info:
         """Describe what is at a path, without reading its data.

@@ -196,7 +196,7 @@ def test_a_tensor_that_changes_between_the_two_passes_of_an_upload_fails_it():
 
 def test_only_a_checkpoint_can_be_compressed(file):
     portackpt.save(tree(), file)
-    with pytest.raises(UnsupportedError, match=r"run\.pt: only a checkpoint.*\.h5"):
+    with pytest.raises(UnsupportedError, match=r"run\.pt: only a portackpt checkpoint.*\.h5"):
         portackpt.convert(file, file.with_suffix(".pt"), compress=True)
 
 

@@ -35,10 +35,14 @@ class Edit:
     def __post_init__(self) -> None:
         for patterns in filter(lambda each: each is not None, self._patterns()):
             if not patterns or not all(isinstance(each, str) for each in patterns):
-                raise TypeError(f"{self!r} needs one path or more in each place")
+                raise TypeError(
+                    f"{self!r} needs one path or more, as strings, in each path argument"
+                )
         dim, sizes = getattr(self, "dim", 0), getattr(self, "sizes", None) or ()
         if not (isinstance(sizes, Sequence) and all(type(n) is int for n in (dim, *sizes))):
-            raise TypeError(f"{self!r} needs an integer as `dim`, and a list of such as `sizes`")
+            raise TypeError(
+                f"{self!r} needs an integer as `dim`, and a list of integers as `sizes`"
+            )
 
 
 def _listed(paths: Paths) -> list[str]:
@@ -87,7 +91,10 @@ class Resize(Edit):
     def _arrays(self, arrays: list[Array], shapes: Shapes, new: NewElements) -> list[Array]:
         [array], shape = arrays, shapes[0] or ()
         if len(shape) != len(array.shape):
-            raise ValueError(f"{list(array.shape)} and {list(shape)} differ in their dimensions")
+            raise ValueError(
+                f"the saved shape {list(array.shape)} and the target's {list(shape)} have "
+                "different numbers of dimensions"
+            )
         for dim, size in enumerate(shape):
             array = Narrowed(array, dim, 0, size) if size < array.shape[dim] else array
         for dim, size in enumerate(shape):
@@ -223,10 +230,14 @@ class Split(Edit):
         if sizes is None:
             sizes = [each[dim] for each in shapes if each and len(each) == len(array.shape)]
         if len(sizes) != len(shapes) or sum(sizes) != array.shape[dim]:
-            found = "the sizes are" if self.sizes else "without `sizes`, the target's parts have"
+            found = (
+                "the sizes are"
+                if self.sizes
+                else "without `sizes`, the target's parts have the sizes"
+            )
             raise ValueError(
-                f"{len(shapes)} parts need {array.shape[dim]} elements in all, but {found} "
-                f"{list(sizes)}"
+                f"the sizes of the {len(shapes)} parts must add up to {array.shape[dim]}, "
+                f"but {found} {list(sizes)}"
             )
         starts = itertools.accumulate(sizes, initial=0)
         return [Narrowed(array, dim, at, size) for at, size in zip(starts, sizes, strict=False)]

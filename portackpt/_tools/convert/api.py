@@ -128,12 +128,18 @@ def convert(
     with naming(streams.name_of(destination)):
         target = _target_of(destination, shard_size, old_format)
         if compress and target != "checkpoint":
-            raise UnsupportedError("only a checkpoint can be compressed", "end the name in .h5")
+            raise UnsupportedError(
+                "only a portackpt checkpoint can be compressed",
+                "end the destination's name in .h5, or leave out `compress`",
+            )
         if config is not None and target != "folder":
-            raise UnsupportedError("only a folder has a config", "end the name in /")
+            raise UnsupportedError(
+                "only a folder has a config",
+                "end the destination's name in / to write a hub folder, or leave out `config`",
+            )
         if config is None and target == "folder" and not changes.keeps_paths:
             raise UnsupportedError(
-                "the source's config may not describe a model with other paths",
+                "the result has other paths than the source, so the source's config may not fit it",
                 "pass the config of the result, or choose a whole model with `subtree`",
             )
     source = hub_folders.checkpoint_in(source)
@@ -154,7 +160,7 @@ def convert(
         of_objects = losses if target == "checkpoint" else Notes()  # other formats hold none
         undecided = differences(file) if file.ranks and not is_lossless else []
         is_taken = narrowing.apply(file, changes, subtree, of_objects)
-        found = Entry.top(file).require(subtree, "`portackpt inspect` lists what there is")
+        found = Entry.top(file).require(subtree, "`portackpt inspect` lists the paths")
         top = found.referent().selected(as_state_dict=True)  # the dotted keys under it as one dict
         for each in undecided:
             if is_taken(each.path, found.path):
@@ -199,16 +205,24 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
     if target is None:
         known = ", ".join(end for ends in _TARGETS.values() for end in ends)
         raise UnsupportedError(
-            "the extension chooses the format", f"end the name in one of {known}"
+            "the extension chooses the format, and this one is unknown",
+            f"end the name in one of {known}",
         )
     if shard_size is not None and (target not in _SEVERAL_FILES or shard_size < 1):
         raise UnsupportedError(
-            f"shards need a size above zero, and a destination that ends in {INDEX_EXTENSION} or /"
+            "`shard_size` must be above zero, and applies only to safetensors shards",
+            f"pass a size in bytes, and a destination that ends in {INDEX_EXTENSION} or /",
         )
     if old_format and target != "torch":
-        raise UnsupportedError("only torch has an old format", "end the name in .pt")
+        raise UnsupportedError(
+            "only torch has an old format",
+            "end the destination's name in .pt, or leave out `old_format`",
+        )
     if target in _SEVERAL_FILES and _local(destination) is None:
-        raise UnsupportedError("several files are written only locally", "upload them afterwards")
+        raise UnsupportedError(
+            "shards and folders cannot be written to a URL",
+            "convert to a local path, and upload the files afterwards",
+        )
     if target == "torch" and registry.lacking("torch"):
         otherwise = "convert to .safetensors or .npz"
         raise registry.not_installed("writing a torch file", "torch", otherwise)
@@ -242,7 +256,8 @@ def _protect(source: str, parts: Sequence[str], destination: str, *, is_lossless
         )
     if any(_is_same(part, destination) for part in parts):
         raise UnsupportedError(
-            f"{streams.name_of(destination)} is a part of it", "choose another destination"
+            f"the source needs {streams.name_of(destination)}, which is a part of it",
+            "choose another destination",
         )
 
 

@@ -190,7 +190,9 @@ class CheckpointManager:
         def begin(found: list[tuple[int, float | None]]) -> Place:
             nonlocal signed, finish
             if len(steps := sorted({each for each, _ in found})) > 1:
-                raise ValueError(f"the ranks save the steps {steps}; pass all of them the same")
+                raise ValueError(
+                    f"the ranks are saving the steps {steps}; pass the same step on every rank"
+                )
             score = next((each for _, each in found if each is not None), None)
             if any(map(self._catalog.is_directory, self._catalog.listing)):
                 check_may_follow_shards(ranks)
@@ -400,9 +402,12 @@ class CheckpointManager:
 
 def _checked_step(step: int) -> int:
     if isinstance(step, bool) or not hasattr(step, "__index__"):
-        raise TypeError(f"the step comes first and is an integer, not a {type(step).__name__}")
+        raise TypeError(
+            f"the step comes first, as in save(step, obj), and must be an integer, not a "
+            f"{type(step).__name__}"
+        )
     if step < 0:
-        raise ValueError(f"a step cannot be negative, as {step} is")
+        raise ValueError(f"a step cannot be negative, but this one is {step}")
     return operator.index(step)
 
 

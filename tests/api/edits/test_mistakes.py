@@ -33,8 +33,8 @@ from portackpt import Concat, CorruptError, MismatchError, Resize, Split, Transp
         (Concat(PARTS, WHOLE, dim=1), "cannot be joined in dimension 1"),
         (Concat(PARTS, WHOLE, dim=2), "has no dimension 2"),
         (Concat(PARTS, "model/*/out"), "the file has model/0/out/weight already"),
-        (Split("model/*/q", ["model/*/a", "model/*/b"]), r"without `sizes`.* have \[\]"),
-        (Split("model/*/q", ["model/*/a", "model/*/b"], sizes=[3, 4]), "need 6 elements in all"),
+        (Split("model/*/q", ["model/*/a", "model/*/b"]), r"without `sizes`.* have the sizes \[\]"),
+        (Split("model/*/q", ["model/*/a", "model/*/b"], sizes=[3, 4]), "must add up to 6"),
     ],
     ids=lambda each: type(each).__name__,
 )
