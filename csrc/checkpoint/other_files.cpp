@@ -40,7 +40,8 @@ std::string found_instead(const std::string& found, const char* remedy) {
 
 void throw_unsealed(const std::string& why) {
   throw Convertible(
-      true, why + "; read it with foreign=True, or make a sealed copy with `portackpt convert`");
+      true,
+      why + "; read it with foreign=True, or copy it into a checkpoint with `portackpt convert`");
 }
 
 void explain_other_file(io::Source& source, std::string_view head) {

@@ -58,7 +58,8 @@ Reader::Reader(std::unique_ptr<io::Source> source, const Features& known)
     find_checksums();
   } catch (const hdf5::Malformed& error) {
     throw Error(ErrorCode::format, std::string("the file is sealed but breaks the format, with ") +
-                                       error.what() + "; report this to whatever wrote it");
+                                       error.what() +
+                                       "; report this as a bug in the program that wrote the file");
   }
 }
 

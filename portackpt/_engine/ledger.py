@@ -192,7 +192,9 @@ class Ledger:
             usual = f"build the target as it was when it was saved, or {skip}"
             raise MismatchError(problems[0].text, self.advised(problems[0].remedy or usual))
         if problems:
-            usual = "use `rename` for what has moved, and `select` or strict=False to skip the rest"
+            rest = "`select` or strict=False to skip the rest"
+            rest = rest if report.restored else "check that it is the right file"
+            usual = f"use `rename` for what has moved, and {rest}"
             remedy = self.advised("" if all(each.remedy for each in problems) else usual)
             lines = "".join(f"\n  {'; '.join(filter(None, each[:2]))}" for each in problems)
             problem = f"{len(problems)} mismatches, so nothing was restored:{lines}"

@@ -90,7 +90,7 @@ def test_an_edited_file_is_read_as_foreign_or_sealed_again(file):
     with h5py.File(file, "r+") as opened:
         opened["last"][:] = 2
     edited = {**TREE, "last": 2 * TREE["last"]}
-    with pytest.raises(FormatError, match=r"foreign=True, or make a sealed copy with `portackpt c"):
+    with pytest.raises(FormatError, match=r"foreign=True, or copy it into a checkpoint with `port"):
         portackpt.load(file)
     with pytest.raises(CorruptError, match="pass verify=False to accept an edit"):
         portackpt.load(file, foreign=True)

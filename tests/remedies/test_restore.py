@@ -121,6 +121,15 @@ def test_what_cannot_be_replaced_is_held_in_a_list_or_loaded(file, saved, own):
     assert np.array_equal(target[0], saved)
 
 
+def test_strict_is_not_advised_where_nothing_fits(file):
+    portackpt.save({"net": {"a": A, "b": B}}, file)
+    with pytest.raises(MismatchError, match="use `rename`") as raised:
+        portackpt.restore(target := {"net": zeros("c", "d")}, file, strict=False)
+    assert "strict=False" not in str(raised.value)
+    portackpt.restore(target, file, rename={"net/a": "net/c", "net/b": "net/d"})
+    assert_same(target, {"net": {"c": A, "d": B}})
+
+
 def test_a_bare_model_is_restored_to_the_advised_entry(file):
     portackpt.save(model := Net(), file)
     target = {"model": Net(seed=9)}

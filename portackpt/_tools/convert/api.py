@@ -242,7 +242,7 @@ def _check_place(destination: str, *, is_folder: bool) -> None:
     if not os.path.isdir(above):
         raise FileNotFoundError(errno.ENOENT, "the folder does not exist; create it first", above)
     if os.path.isdir(path) and not is_folder:
-        raise IsADirectoryError(errno.EISDIR, "this is a folder; name a file in it", path)
+        raise IsADirectoryError(errno.EISDIR, "this is a folder; pass a file in it", path)
     if os.path.exists(path) and not os.access(path, os.W_OK):  # a rename would not ask
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
