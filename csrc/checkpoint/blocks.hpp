@@ -43,15 +43,24 @@ class PartialSums {
   template <typename Byte>
   void add(const Extent<Byte>& extent, std::uint64_t block_size, std::uint64_t offset,
            std::string_view bytes) {
-    while (!bytes.empty() && extent.first_sum != kNoSums) {
+    if (extent.first_sum == kNoSums) return;
+    add(extent, block_size, offset, offset + bytes.size(), [&](std::uint64_t at, std::size_t size) {
+      return io::crc32c(bytes.substr(at - offset, size));
+    });
+  }
+
+  // Calls `sum_of(offset, size)` for each part of the range that lies in one block.
+  template <typename Byte, typename Sum>
+  void add(const Extent<Byte>& extent, std::uint64_t block_size, std::uint64_t offset,
+           std::uint64_t end, const Sum& sum_of) {
+    while (offset < end) {
       const std::uint64_t block = (offset - extent.dataset_begin) / block_size;
       const std::uint64_t block_end =
           std::min(extent.dataset_begin + (block + 1) * block_size, extent.dataset_end);
-      const std::string_view piece = bytes.substr(0, block_end - offset);
-      offset += piece.size();
-      bytes.remove_prefix(piece.size());
-      parts_.push_back(
-          {extent.first_sum + block, io::crc32c_shift(io::crc32c(piece), block_end - offset)});
+      const std::uint64_t stop = std::min(end, block_end);
+      const std::uint32_t sum = sum_of(offset, stop - offset);
+      parts_.push_back({extent.first_sum + block, io::crc32c_shift(sum, block_end - stop)});
+      offset = stop;
     }
   }
 

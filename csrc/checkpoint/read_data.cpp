@@ -15,6 +15,7 @@ constexpr auto kSlowRead = std::chrono::milliseconds(100);
 constexpr std::uint64_t kLargeRead = 4 << 20;
 constexpr std::uint64_t kLongRun = 16 << 20;
 constexpr std::uint64_t kWorthDirectIo = 2 << 20;
+constexpr std::uint64_t kWorthAView = 32 << 20;
 
 // Pieces that lie close together in the file, in order and without overlap.
 struct Task {
@@ -102,6 +103,37 @@ class TaskReader {
       if (Clock::now() - started > kSlowRead) step = kLargeRead;
       deliver(window, begin, end);
     }
+  }
+
+  // If this fails, an ordinary read of the task finds out why.
+  bool read_viewed(io::View& view) {
+    const auto is_chunk = [](const ReadExtent& each) { return each.chunk != nullptr; };
+    if (std::any_of(task_.first, task_.last + 1, is_chunk) || !view.is_safe()) return false;
+    PartialSums sums;
+    bool is_read = true;
+    for (const ReadExtent* piece = task_.first; is_read && piece <= task_.last; ++piece) {
+      const std::uint64_t whole = piece->end - piece->begin;
+      // The system reports memory that cannot be written, where our own copy would crash.
+      if (piece->memory != nullptr && whole >= kWorthItsOwnCall) {
+        read_present(job_.source, piece->begin, piece->memory, 1);
+      }
+      const auto sum_of = [&](std::uint64_t at, std::size_t size) {
+        char* into = piece->memory != nullptr ? piece->memory + (at - piece->begin) : nullptr;
+        std::uint32_t sum = 0;
+        is_read = is_read && view.read(at, into, size, &sum);
+        return sum;
+      };
+      if (job_.options.verify) {
+        sums.add(*piece, job_.block_size, piece->begin, piece->end, sum_of);
+      } else {
+        is_read = view.read(piece->begin, piece->memory, whole, nullptr);
+      }
+    }
+    if (!is_read) return false;
+    char last = 0;  // a view does not notice a cut in its last page
+    read_present(job_.source, task_.end() - 1, &last, 1);
+    sums_ = std::move(sums);
+    return true;
   }
 
   // From a disk or a network, one large request is best.
@@ -226,6 +258,10 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   const std::size_t workers = is_warm ? std::min<std::size_t>(cores, 1 + total / kMebibyte)
                                       : io::waiting_threads(in_flight);
 
+  const bool may_view = options.may_view && !options.to_bfloat16 && !options.compares;
+  const std::unique_ptr<io::View> view =
+      may_view && is_warm && total >= kWorthAView ? source.view(middles) : nullptr;
+
   std::vector<PartialSums> partial(tasks.size());
   Job job{source,
           block_size,
@@ -242,7 +278,7 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
       return std::uint64_t{0};
     TaskReader reader(job, task, partial[index], worker);
     if (reads_ahead || cached[index]) {
-      reader.read_cached();
+      if (!view || !reader.read_viewed(*view)) reader.read_cached();
     } else if (!direct || !reader.read_direct()) {
       reader.read_uncached();
     }

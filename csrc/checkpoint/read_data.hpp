@@ -43,6 +43,9 @@ struct ReadOptions {
   bool to_bfloat16 = false;
   // The memory is compared with the file, and is not written.
   bool compares = false;
+  // A large read that only copies or verifies may use the source's view. That borrows a signal
+  // handler, so this is for code that is never unloaded.
+  bool may_view = false;
 };
 
 // The datasets that a comparison has found to differ, that rounding has overflowed, or that have a

@@ -137,23 +137,38 @@ PORTACKPT_FOLD_TARGET inline __m512i fold(__m512i earlier, __m512i later) {
                                    kXorOfThree);
 }
 
-PORTACKPT_FOLD_TARGET std::uint32_t update_folding(std::uint32_t state, const char* data,
-                                                   std::size_t size) {
-  if (size < 512) return update_instruction(state, data, size);
-  __m512i a = _mm512_xor_si512(_mm512_loadu_si512(data),
+template <bool kCopies>
+PORTACKPT_FOLD_TARGET inline __m512i load(const char* data, char* into, std::size_t at) {
+  const __m512i line = _mm512_loadu_si512(data + at);
+  if constexpr (kCopies) _mm512_stream_si512(reinterpret_cast<__m512i*>(into + at), line);
+  return line;
+}
+
+// `size` is a positive multiple of 256. If it copies, `into` is aligned to 64.
+template <bool kCopies>
+PORTACKPT_FOLD_TARGET std::uint32_t fold_all(std::uint32_t state, const char* data, char* into,
+                                             std::size_t size) {
+  __m512i a = _mm512_xor_si512(load<kCopies>(data, into, 0),
                                _mm512_maskz_set1_epi32(1, static_cast<int>(state)));
-  __m512i b = _mm512_loadu_si512(data + 64);
-  __m512i c = _mm512_loadu_si512(data + 128);
-  __m512i d = _mm512_loadu_si512(data + 192);
-  for (data += 256, size -= 256; size >= 256; data += 256, size -= 256) {
-    a = fold<256>(a, _mm512_loadu_si512(data));
-    b = fold<256>(b, _mm512_loadu_si512(data + 64));
-    c = fold<256>(c, _mm512_loadu_si512(data + 128));
-    d = fold<256>(d, _mm512_loadu_si512(data + 192));
+  __m512i b = load<kCopies>(data, into, 64);
+  __m512i c = load<kCopies>(data, into, 128);
+  __m512i d = load<kCopies>(data, into, 192);
+  for (std::size_t at = 256; at < size; at += 256) {
+    a = fold<256>(a, load<kCopies>(data, into, at));
+    b = fold<256>(b, load<kCopies>(data, into, at + 64));
+    c = fold<256>(c, load<kCopies>(data, into, at + 128));
+    d = fold<256>(d, load<kCopies>(data, into, at + 192));
   }
+  if constexpr (kCopies) _mm_sfence();
   std::array<char, 64> rest{};
   _mm512_storeu_si512(rest.data(), fold<128>(fold<64>(a, b), fold<64>(c, d)));
-  return update_instruction(update_instruction(0, rest.data(), rest.size()), data, size);
+  return update_instruction(0, rest.data(), rest.size());
+}
+
+std::uint32_t update_folding(std::uint32_t state, const char* data, std::size_t size) {
+  if (size < 512) return update_instruction(state, data, size);
+  const std::size_t most = size / 256 * 256;
+  return update_instruction(fold_all<false>(state, data, nullptr, most), data + most, size - most);
 }
 #endif
 
@@ -190,6 +205,28 @@ const Crc32cKernel& crc32c_kernel() {
 std::uint32_t crc32c(std::string_view bytes) {
   static const auto update = crc32c_kernel().update;
   return ~update(~std::uint32_t{0}, bytes.data(), bytes.size());
+}
+
+void copy_in_bulk(char* into, std::string_view bytes, std::uint32_t* sum) {
+  const auto update = crc32c_kernel().update;
+  std::uint32_t state = ~std::uint32_t{0};
+  std::size_t done = 0;
+#ifdef PORTACKPT_FOLD_TARGET
+  const bool is_aligned = reinterpret_cast<std::uintptr_t>(into) % 64 == 0;
+  if (update == update_folding && is_aligned && bytes.size() >= 512) {
+    done = bytes.size() / 256 * 256;
+    state = fold_all<true>(state, bytes.data(), into, done);
+  }
+#endif
+  if (sum == nullptr) {
+    bytes.copy(into + done, bytes.size() - done, done);
+    return;
+  }
+  for (constexpr std::size_t kStep = 64 << 10; done < bytes.size(); done += kStep) {
+    const std::size_t size = bytes.copy(into + done, kStep, done);
+    state = update(state, into + done, size);
+  }
+  *sum = ~state;
 }
 
 std::uint32_t crc32c_shift(std::uint32_t crc, std::uint64_t following_bytes) {

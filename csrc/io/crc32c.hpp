@@ -10,6 +10,10 @@ namespace portackpt::io {
 
 std::uint32_t crc32c(std::string_view bytes);
 
+// For large transfers, since the copy may go past the processor's cache. `sum`, unless it is null,
+// gets the CRC32C of the bytes that arrive, even if the source changes meanwhile.
+void copy_in_bulk(char* into, std::string_view bytes, std::uint32_t* sum);
+
 // crc32c(a + b) == crc32c_shift(crc32c(a), b.size()) ^ crc32c(b). So the pieces of a block can be
 // summed in any order, by any thread.
 std::uint32_t crc32c_shift(std::uint32_t crc, std::uint64_t following_bytes);

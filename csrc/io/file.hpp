@@ -45,6 +45,19 @@ struct ReadHints {
   bool reads_ahead = false;  // the system fetches what follows a read by itself
 };
 
+// A source's bytes where they lie in memory, which spares the system's copy of them. Many threads
+// may use it at once.
+class View {
+ public:
+  virtual ~View() = default;
+  // Whether this thread may `read`. That can change, so ask again before each few megabytes.
+  virtual bool is_safe() const = 0;
+  // Copies the bytes to `into` and sets `sum` to their CRC32C; either may be null. False if the
+  // source was cut short or its disk has failed. The rest of the page where it was cut reads as
+  // zero.
+  virtual bool read(std::uint64_t offset, char* into, std::size_t size, std::uint32_t* sum) = 0;
+};
+
 // Bytes to read. Every method may be called from many threads at once.
 class Source {
  public:
@@ -61,6 +74,10 @@ class Source {
   // read_some instead".
   virtual bool read_direct(std::uint64_t /*offset*/, char* /*into*/, std::size_t /*size*/) {
     return false;
+  }
+  // Null unless a view is the faster way to read around these offsets, which are `cached`.
+  virtual std::unique_ptr<View> view(const std::vector<std::uint64_t>& /*offsets*/) {
+    return nullptr;
   }
   // A private, writable mapping of everything, or null where there can be none.
   virtual Memory map() { return nullptr; }

@@ -10,6 +10,7 @@
 #include <algorithm>
 
 #include "io/descriptor.hpp"
+#include "io/mapped_view.hpp"
 
 namespace portackpt::io {
 namespace {
@@ -98,6 +99,14 @@ class PosixSource : public Source {
       return pread(fd, into, size, static_cast<off_t>(offset));
     });
   }
+
+#ifdef __linux__
+  std::unique_ptr<View> view(const std::vector<std::uint64_t>& offsets) override {
+    const bool is_local = hints_.request_size == 0;
+    if (!is_local || !has_large_pages(file_.fd(), size_, offsets)) return nullptr;
+    return open_mapped_view(file_.fd(), size_);
+  }
+#endif
 
   Memory map() override {
     void* base =

@@ -54,7 +54,7 @@ class Reader {
       requests.back().node = node;
       requests.back().box = &box;
     }
-    return read(requests, {verify, keep_cached, make_progress(progress), to_bfloat16, false});
+    return read(requests, {verify, keep_cached, make_progress(progress), to_bfloat16, false, true});
   }
 
   py::tuple read_new(const std::vector<NodeId>& nodes, bool map, bool verify,
@@ -74,7 +74,7 @@ class Reader {
       capsules[i] = make_capsule(std::move(memory[i] ? memory[i] : *block++), dataset);
     }
     return py::make_tuple(capsules, read(requests, {verify, map ? true : keep_cached,
-                                                    make_progress(progress), false, false}));
+                                                    make_progress(progress), false, false, map}));
   }
 
   std::string culprits(const py::iterable& ids) const {

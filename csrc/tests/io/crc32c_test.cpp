@@ -1,7 +1,9 @@
 #include "io/crc32c.hpp"
 
+#include <algorithm>
 #include <numeric>
 
+#include "io/memory.hpp"
 #include "tests/check.hpp"
 
 namespace portackpt::tests {
@@ -45,6 +47,23 @@ TEST(every_crc_kernel_agrees_with_the_definition_at_every_size_and_alignment) {
         CHECK(kernel.update(0x12345678, &bytes[start], size) == expected);
       }
       expected = bit_by_bit(expected, {&bytes[start + size], 1});
+    }
+  }
+}
+
+TEST(a_copy_with_its_crc_agrees_with_the_definition_at_every_alignment) {
+  const std::string bytes = noise(70'000);
+  const io::Memory room = io::allocate(bytes.size() + 100);
+  for (const std::size_t start : {0, 1, 32, 64}) {
+    for (const std::size_t size : {0, 1, 511, 512, 513, 768, 65'536, 65'537, 69'999}) {
+      const std::string_view some(&bytes[1], size);
+      std::uint32_t sum = 0;
+      for (std::uint32_t* wanted : {&sum, static_cast<std::uint32_t*>(nullptr)}) {
+        std::fill_n(room.get(), bytes.size() + 100, '-');
+        io::copy_in_bulk(room.get() + start, some, wanted);
+        CHECK(std::string_view(room.get() + start, size + 1) == std::string(some) + "-");
+      }
+      CHECK(sum == ~bit_by_bit(~0U, some));
     }
   }
 }
