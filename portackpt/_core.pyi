@@ -21,8 +21,8 @@ MOST_REFERENCES: int  # to one dataset of a base
 def allocate(tensors: Sequence[tuple[str, tuple[int, ...]]], /) -> list[Any]:
     """Uninitialised memory for each (dtype, shape), as DLPack capsules."""
 
-def prefer_huge_pages(address: int, size: int, /) -> None:
-    """Ask for huge pages under memory that has not been touched yet."""
+def prefer_huge_pages(blocks: Sequence[tuple[int, int]], /) -> None:
+    """Ask for huge pages under each (address, size), which is about to be filled."""
 
 def release_freed_memory() -> None:
     """Hand the pages that malloc keeps after `free` back to the system."""

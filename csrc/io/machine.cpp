@@ -108,6 +108,11 @@ std::size_t waiting_threads(std::size_t wanted) {
   return chosen_threads != 0 ? std::min(wanted, cores) : wanted;
 }
 
+bool has_huge_pages(const std::string& root) {
+  const std::string modes = lines_of(root + "/sys/kernel/mm/transparent_hugepage/enabled");
+  return !modes.empty() && modes.find("[never]") == std::string::npos;
+}
+
 std::optional<std::size_t> cores_in_quota(const std::string& root) {
   Number least;
   for (const std::string& folder : cgroups(root, "cpu")) {

@@ -18,6 +18,9 @@ std::size_t usable_cores();
 // Threads for work that mostly waits for a disk or a network. Only PORTACKPT_THREADS lowers them.
 std::size_t waiting_threads(std::size_t wanted);
 
+// Whether Linux has transparent huge pages, and its administrator has not turned them off.
+bool has_huge_pages(const std::string& root = "");
+
 // These two read Linux's files under `root`, and give nothing where they find no limit.
 std::optional<std::size_t> cores_in_quota(const std::string& root = "");
 // Bytes that are free or could be reclaimed, within the cgroup's limit.

@@ -8,7 +8,10 @@
 #endif
 
 #include <algorithm>
+#include <map>
 #include <new>
+
+#include "io/machine.hpp"
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -89,6 +92,27 @@ void prefer_huge_pages([[maybe_unused]] char* start, [[maybe_unused]] std::size_
 #ifdef MADV_HUGEPAGE
   const std::uint64_t into_page = address_of(start) % system_page();
   madvise(start - into_page, size + into_page, MADV_HUGEPAGE);
+#endif
+}
+
+void prefer_huge_pages([[maybe_unused]] const std::vector<std::pair<char*, std::size_t>>& blocks) {
+#ifdef __linux__
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1. It ignores the system's setting.
+  std::map<char*, std::size_t> shared;  // how much the blocks cover of each page that none fills
+  for (const auto& [start, size] : blocks) {
+    if (size >= kHugePage) prefer_huge_pages(start, size);
+    const std::size_t skipped = address_of(start) % kHugePage;
+    const std::size_t head = std::min<std::size_t>(size, (kHugePage - skipped) % kHugePage);
+    const std::size_t tail = (size - head) % kHugePage;
+    shared[start - skipped] += head;
+    shared[start + size - tail] += tail;
+  }
+  if (!has_huge_pages()) return;
+  for (const auto& [page, covered] : shared) {
+    if (covered < kHugePage / 16 * 15) continue;
+    prefer_huge_pages(page, kHugePage);
+    madvise(page, kHugePage, kCollapse);
+  }
 #endif
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 namespace portackpt::io {
@@ -25,6 +26,10 @@ Memory allocate(std::size_t size);
 
 // Asks for huge pages under memory that another allocator has just handed out.
 void prefer_huge_pages(char* start, std::size_t size);
+
+// The same for new blocks from another allocator, which are about to be filled. Its headers have
+// put small pages where two blocks meet, and those are replaced with a huge one.
+void prefer_huge_pages(const std::vector<std::pair<char*, std::size_t>>& blocks);
 
 // Hands the pages that malloc keeps after `free` back to the system, where the allocator allows it.
 void release_freed_memory();

@@ -86,6 +86,13 @@ py::list allocate(const std::vector<std::pair<py::str, py::tuple>>& tensors) {
   return capsules;
 }
 
+void prefer_huge_pages(const std::vector<std::pair<std::uintptr_t, std::size_t>>& addresses) {
+  std::vector<std::pair<char*, std::size_t>> blocks;
+  blocks.reserve(addresses.size());
+  for (const auto& [address, size] : addresses) blocks.emplace_back(pointer_to(address), size);
+  io::prefer_huge_pages(blocks);
+}
+
 void copy(const std::vector<std::tuple<std::uintptr_t, std::uintptr_t, std::size_t>>& copies) {
   constexpr std::size_t kTaskSize = 4 << 20;
   struct Piece {
@@ -161,9 +168,7 @@ PYBIND11_MODULE(_core, module) {
     });
   });
   module.def("release_freed_memory", &io::release_freed_memory);
-  module.def("prefer_huge_pages", [](std::uintptr_t address, std::size_t size) {
-    io::prefer_huge_pages(pointer_to(address), size);
-  });
+  module.def("prefer_huge_pages", prefer_huge_pages, py::call_guard<WithoutGil>());
 
   bind_reader(module);
   bind_rules(module);

@@ -37,7 +37,7 @@ def _allocate(size: int) -> Bytes:
             f"there is not enough memory to copy {size:,} bytes for a background save"
         ) from error
     buffer = np.frombuffer(memory, np.uint8)
-    _core.prefer_huge_pages(buffer.ctypes.data, size)
+    _core.prefer_huge_pages([(buffer.ctypes.data, size)])
     return buffer
 
 

@@ -45,6 +45,16 @@ TEST(a_containers_own_cgroup_of_version_1_is_mounted_as_the_top) {
   CHECK(io::available_memory(root) == 51200U);
 }
 
+TEST(huge_pages_are_used_unless_they_are_turned_off) {
+  const auto has_them = [](const std::string& modes) {
+    const Scratch scratch;
+    const std::string file = "sys/kernel/mm/transparent_hugepage/enabled";
+    return io::has_huge_pages(root_with(scratch, {{file, modes}}));
+  };
+  CHECK(has_them("always [madvise] never\n") && has_them("[always] madvise never\n"));
+  CHECK(!has_them("always madvise [never]\n") && !io::has_huge_pages("/no such folder"));
+}
+
 TEST(without_those_files_no_limit_is_known) {
   const Scratch scratch;
   CHECK(!io::cores_in_quota(scratch / ""));

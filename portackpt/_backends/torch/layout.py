@@ -92,17 +92,19 @@ def _allocate(specs: list[Spec], memory: Memory) -> list[torch.Tensor]:
     ]
     capsules = _core.allocate([specs[index][:2] for index in ours])
     made = {i: wrap(capsule, specs[i].dtype) for i, capsule in zip(ours, capsules, strict=True)}
-    return [made[i] if i in made else _empty(each, memory) for i, each in enumerate(specs)]
+    others = {i: _empty(each, memory) for i, each in enumerate(specs) if i not in made}
+    on_host = [t for t in others.values() if t.is_cpu and memory is not Memory.PINNED]
+    if sum(each.nbytes for each in on_host) >= _HUGE_PAGE:
+        _core.prefer_huge_pages([(each.data_ptr(), each.nbytes) for each in on_host])
+    made |= others
+    return [made[index] for index in range(len(specs))]
 
 
 def _empty(spec: Spec, memory: Memory) -> torch.Tensor:
     pin = memory is Memory.PINNED and spec.device == CPU
-    made = torch.empty(
+    return torch.empty(
         spec.shape, dtype=dtypes.to_torch(spec.dtype), device=spec.device, pin_memory=pin
     )
-    if spec.device == CPU and not pin and made.nbytes >= _HUGE_PAGE:
-        _core.prefer_huge_pages(made.data_ptr(), made.nbytes)
-    return made
 
 
 def _item_size(spec: Spec) -> int:
