@@ -58,7 +58,9 @@ def staged(path, rounds):
     """The core rounds to bfloat16 by itself. float16 goes through the buffers, as to a GPU."""
     half = partial(portackpt.load, path, dtype=torch.float16)
     beside_plain("`dtype=torch.float16`", half, path, rounds)
-    with mock.patch.object(staging.Copier, "copy"):
+    idle = staging.Copier()  # like a GPU's, it stays on the calling thread
+    idle.copy = lambda target, source: None
+    with mock.patch.object(staging, "copier_for", return_value=idle):
         beside_plain("The same without its copies, which a GPU makes by itself", half, path, rounds)
     beside_plain(
         "`dtype=torch.bfloat16`", partial(portackpt.load, path, dtype=torch.bfloat16), path, rounds
@@ -228,7 +230,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 3 GB")
+    parser.add_argument("--folder", default=".", help="on the disk to measure; needs 6 GB")
     options = parser.parse_args()
     print("| What | Measured |\n|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder, prefix="bench-") as folder:

@@ -49,6 +49,12 @@ def crc32c(pieces: Sequence[tuple[int, int]], /) -> list[int]:
 def usable_cores() -> int:
     """How many threads this process gives to work that keeps a core busy."""
 
+def join_pool() -> None:
+    """From now on, what this thread asks of the core keeps no other core busy."""
+
+def are_finite(address: int, size: int, exponents: int) -> bool:
+    """Of floats that have infinities. `exponents` has the exponents' bits in 8 bytes of them."""
+
 def fail_at_exit() -> None:
     """End the process with the status 1 once Python has shut down in its usual way."""
 

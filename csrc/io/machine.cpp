@@ -78,6 +78,8 @@ std::atomic<std::size_t> chosen_threads{0};
 [[maybe_unused]] const int kForgets = pthread_atfork(nullptr, nullptr, [] { known_cores = 0; });
 #endif
 
+thread_local bool in_pool = false;
+
 std::size_t count_cores() {
   std::size_t cores = std::thread::hardware_concurrency();
   cores = std::min(cores, cores_in_quota().value_or(cores));
@@ -100,8 +102,10 @@ std::size_t usable_cores() {
     chosen_threads = std::min<std::size_t>(setting("PORTACKPT_THREADS"), 256);
     known_cores = chosen_threads != 0 ? chosen_threads.load() : count_cores();
   }
-  return known_cores;
+  return in_pool ? 1 : known_cores.load();
 }
+
+void join_pool() { in_pool = true; }
 
 std::size_t waiting_threads(std::size_t wanted) {
   const std::size_t cores = usable_cores();

@@ -15,6 +15,9 @@ constexpr std::size_t kMaxWorkers = 16;
 // it.
 std::size_t usable_cores();
 
+// For a thread of a pool that fills the cores already: to this thread, one is usable from now on.
+void join_pool();
+
 // Threads for work that mostly waits for a disk or a network. Only PORTACKPT_THREADS lowers them.
 std::size_t waiting_threads(std::size_t wanted);
 

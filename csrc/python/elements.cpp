@@ -5,6 +5,7 @@
 
 #include "checkpoint/bfloat16.hpp"
 #include "codec/changes.hpp"
+#include "codec/instructions.hpp"
 #include "io/machine.hpp"
 #include "io/parallel.hpp"
 #include "python/gil.hpp"
@@ -102,6 +103,33 @@ void transpose(std::uintptr_t to, std::size_t to_step, std::uintptr_t from, std:
   io::run_parallel((columns + kTile - 1) / kTile, workers, strip, {});
 }
 
+// `exponents` has the exponent's bits of each float in a word. Adding one to an exponent that has
+// them all set carries into the sign.
+PORTACKPT_INLINE bool are_finite(std::string_view floats, std::uint64_t exponents) {
+  const std::uint64_t ones = exponents & ~(exponents << 1);
+  const std::uint64_t signs = (exponents << 1) & ~exponents;
+  constexpr std::size_t kRun = 1024;  // a loop of a fixed length is one that compilers vectorise
+  std::uint64_t found = 0;
+  for (char padded[kRun] = {}; !floats.empty();
+       floats.remove_prefix(std::min(kRun, floats.size()))) {
+    const char* run = floats.data();
+    if (floats.size() < kRun) run = static_cast<char*>(std::memcpy(padded, run, floats.size()));
+    for (std::size_t at = 0; at < kRun; at += 8) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, run + at, 8);
+      found |= (word & exponents) + ones;
+    }
+  }
+  return (found & signs) == 0;
+}
+
+#ifdef PORTACKPT_MAY_HAVE_AVX512
+__attribute__((target("avx2"))) bool are_finite_with_avx2(std::string_view floats,
+                                                          std::uint64_t exponents) {
+  return are_finite(floats, exponents);
+}
+#endif
+
 pybind11::list find_changes(std::uintptr_t before, std::size_t before_size, std::uintptr_t now,
                             std::size_t size, std::size_t item) {
   const std::string_view old(pointer_to(before), before_size), fresh(pointer_to(now), size);
@@ -129,6 +157,14 @@ pybind11::list find_changes(std::uintptr_t before, std::size_t before_size, std:
 void bind_elements(pybind11::module_& module) {
   module.def("find_changes", find_changes);
   module.def("transpose", transpose);
+  module.def("are_finite", [](std::uintptr_t start, std::size_t size, std::uint64_t exponents) {
+    const WithoutGil released;
+    const std::string_view floats(pointer_to(start), size);
+#ifdef PORTACKPT_MAY_HAVE_AVX512
+    if (__builtin_cpu_supports("avx2")) return are_finite_with_avx2(floats, exponents);
+#endif
+    return are_finite(floats, exponents);
+  });
   module.def("round_to_bfloat16", [](std::uintptr_t to, std::uintptr_t from, std::size_t size) {
     const WithoutGil released;
     return checkpoint::round_to_bfloat16({pointer_to(from), size}, pointer_to(to));

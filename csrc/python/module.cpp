@@ -161,6 +161,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("copy", copy);
   module.def("crc32c", crc32c);
   module.def("usable_cores", io::usable_cores);
+  module.def("join_pool", io::join_pool);
   module.def("fail_at_exit", [] {
     Py_AtExit([] {
       static_cast<void>(std::fflush(nullptr));

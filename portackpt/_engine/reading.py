@@ -126,7 +126,7 @@ class ArrayReader:
                     for node, spec in specs.items()
                     if can_overflow(node.dtype, spec.dtype)
                     and spec.device != META
-                    and not (spec.dtype == "bfloat16" and node.id in survey.file.fit_bfloat16)
+                    and (node.id, spec.dtype) not in survey.file.fitting
                     and not leaf.is_finite(self.loaded[node])
                 ]
                 refuse_overflow(survey.file, doubtful, "load it without `dtype`")

@@ -52,7 +52,8 @@ class File:
         self.permuted, self.can_round = reader.permuted, reader.can_round
         self.verifies, self._cache = verify, cache
         self.advance: Advance = None
-        self.fit_bfloat16: set[int | None] = set()  # the ids of those rounded without overflow
+        # The id of each dataset that was converted without overflow, with its new dtype.
+        self.fitting: set[tuple[int | None, str]] = set()
         self._cells: dict[int | None, Cell] = {}
         self.columns = self._unfold(sequences_in(self.nodes))
 
@@ -153,7 +154,7 @@ class File:
         found = set(self._reader.read_as_bfloat16(requests, options))
         # Each of those is damaged, or has a value that is too large.
         self.read_quietly([(node, 0, size, 0) for node, _, size, _ in requests if node in found])
-        self.fit_bfloat16.update(node for node, *_ in requests if node not in found)
+        self.fitting.update((node, "bfloat16") for node, *_ in requests if node not in found)
 
     def read_quietly(self, requests: Sequence[Request]) -> None:
         """Read on another thread than the caller's, which alone may report progress."""

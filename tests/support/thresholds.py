@@ -5,7 +5,7 @@ import os
 from unittest import mock
 
 from portackpt._backends.numpy import arrays, views
-from portackpt._backends.torch import layout, reading
+from portackpt._backends.torch import layout, staged_reading
 from portackpt._engine import decode, encode, execution, sorting
 from portackpt._file import file, overflow
 
@@ -18,7 +18,8 @@ _LEAST = [
     (sorting, "_ROWS_FOR_A_TABLE", 0),
     (layout, "_HUGE_PAGE", 0),
     # These are the sizes of pieces, which cannot be zero.
-    (reading, "SLOT_SIZE", 4096),
+    (staged_reading, "SLOT_SIZE", 4096),
+    (staged_reading, "HOST_SLOT_SIZE", 4096),
     (overflow, "PIECE_SIZE", 4096),
     (arrays, "PIECE_SIZE", 4096),
     (views, "_COMPARED_AT_ONCE", 4096),

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from ... import _core
 from ..._engine.leaf import Memory, Spec
 from ..._errors import DeviceError
-from ..._file import pools
 from ..._file.file import File
 from ..._file.node import Node
-from ..._file.pieces import Piece, pieces
 from ..._file.reader import Request
 from ..._file.share import Part
-from ..._file.writer import padded
-from ..._storage import streams
-from . import dtensors, dtypes, layout, staging, torch_private
+from . import dtensors, dtypes, layout, staged_reading, torch_private
 
 _ROUNDED = "float32", torch.bfloat16  # by the core's readers, which spares the buffers
-SLOTS, _READERS = 4, 2
-SLOT_SIZE = 16 << 20
-URL_SLOT_SIZE = 64 << 20  # the readers' slots are all that can be in flight at once
 
 
 def read(
@@ -99,58 +88,4 @@ def fill(file: File, targets: Iterable[tuple[Node, torch.Tensor]]) -> None:
     if rounded:
         file.read_as_bfloat16(rounded)
     if staged:
-        _fill_staged(file, staged)
-
-
-class _Move(NamedTuple):
-    node: Node
-    target: torch.Tensor
-    piece: Piece
-    offset: int  # in its slot
-
-
-def _batches(targets: list[tuple[Node, torch.Tensor]], slot_size: int) -> list[list[_Move]]:
-    """What fills each slot in turn."""
-    batches: list[list[_Move]] = []
-    used = slot_size
-    for node, tensor in targets:
-        for piece in pieces(node.shape, dtypes.to_torch(node.dtype).itemsize, slot_size):
-            if used + piece.size > slot_size:
-                batches.append([])
-                used = 0
-            batches[-1].append(_Move(node, tensor, piece, used))
-            used += padded(piece.size)
-    return batches
-
-
-def _fill_staged(file: File, targets: list[tuple[Node, torch.Tensor]]) -> None:
-    """Other threads read and verify the next slots, while this one empties the oldest.
-
-    The copies stay on this thread, since torch's streams and modes belong to it.
-    """
-    needed = sum(padded(node.nbytes) for node, _ in targets)
-    slot_size = min(needed, URL_SLOT_SIZE if streams.is_url(file.name) else SLOT_SIZE)
-    batches, copier = _batches(targets, slot_size), staging.copier_for(t for _, t in targets)
-    reads: deque[tuple[torch.Tensor, Callable[[], object]]] = deque()
-    readers = 1 if file.facts.is_sequential else min(_READERS, _core.usable_cores())
-
-    def read(slot: torch.Tensor, batch: list[_Move]) -> None:
-        """It holds the slot, which must outlive it even if the caller stops waiting."""
-        base = slot.data_ptr()
-        file.read_quietly([(n.id, piece.start, piece.size, base + at) for n, _, piece, at in batch])
-
-    with staging.Ring(copier, slot_size, SLOTS) as ring, ThreadPoolExecutor(readers) as pool:
-        for number, batch in enumerate(batches):
-            for ahead in range(number + len(reads), min(number + SLOTS - 1, len(batches))):
-                slot = ring.slot(ahead)
-                work = functools.partial(read, slot, batches[ahead])
-                reads.append((slot, pools.begin(pool, work) if batches[1:] else work))
-            slot, wait = reads.popleft()
-            wait()
-            for node, target, piece, offset in batch:
-                room = slot[offset : offset + piece.size].view(dtypes.to_torch(node.dtype))
-                with torch.inference_mode(target.is_inference()):
-                    copier.copy(piece.of(target), room.view(piece.shape))
-            ring.turn()
-            if file.advance:
-                file.advance(sum(part.piece.size for part in batch))
+        staged_reading.fill(file, staged)

@@ -13,7 +13,7 @@ import torch
 from ..._engine.leaf import Spec
 from ..._file.pieces import Piece
 from ..._file.writer import padded
-from . import layout, pinning
+from . import layout, pinning, torch_private
 
 SLOTS = 2
 WITH_STREAMS = ("cuda", "xpu")
@@ -21,6 +21,8 @@ WITH_STREAMS = ("cuda", "xpu")
 
 class Copier:
     """How bytes get between the buffers and the tensors. This one finishes each copy at once."""
+
+    works_on_any_thread = False
 
     def buffer(self, size: int) -> torch.Tensor:
         return layout.arrange([Spec("uint8", (size,))])[0]
@@ -31,6 +33,12 @@ class Copier:
     def fence(self) -> Callable[[], None]:
         """A function that waits for every copy that has been started so far."""
         return lambda: None
+
+
+class HostCopier(Copier):
+    """For tensors whose values lie in ordinary memory."""
+
+    works_on_any_thread = True
 
 
 class StreamCopier(Copier):
@@ -67,8 +75,10 @@ class StreamCopier(Copier):
 
 
 def copier_for(tensors: Iterable[torch.Tensor]) -> Copier:
-    has_streams = any(not each.is_cpu and each.device.type in WITH_STREAMS for each in tensors)
-    return StreamCopier() if has_streams else Copier()
+    others = [t for t in tensors if not t.is_cpu or torch_private.intercepts_operations(type(t))]
+    if any(each.device.type in WITH_STREAMS for each in others):
+        return StreamCopier()
+    return Copier() if others else HostCopier()
 
 
 class Ring:

@@ -6,6 +6,7 @@ Each name has a test in tests/backends/torch/test_torch_private.py. The keys of 
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -244,6 +245,18 @@ def is_fake(tensor: torch.Tensor) -> bool:
 def intercepts_operations(cls: type[torch.Tensor]) -> bool:
     """Whether the class's tensors are stand-ins, whose own memory means nothing."""
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@functools.cache
+def openmp_setters() -> list[Callable[[int], None]]:
+    """`omp_set_num_threads` of each runtime that torch may use; none where it cannot be found.
+
+    It holds for the calling thread alone, where `torch.set_num_threads` also holds for new threads.
+    """
+    if sys.platform == "win32" or not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+        return []
+    libraries = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
+    return [each.omp_set_num_threads for each in libraries if hasattr(each, "omp_set_num_threads")]
 
 
 def is_device_backend(tensor: torch.Tensor) -> bool:

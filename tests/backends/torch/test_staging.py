@@ -3,6 +3,7 @@
 import io
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from support.processes import run_python
 from support.trees import assert_same, round_trip
 
 import portackpt
-from portackpt._backends.torch import reading, staging, writing
+from portackpt import _core
+from portackpt._backends.torch import staged_reading, staging, writing
 from portackpt._file.pieces import pieces as cut
 
 SLOT = 1 << 20
@@ -66,7 +68,8 @@ class Watched(io.BytesIO):
 def copier(monkeypatch):
     copier = LateCopier()
     monkeypatch.setattr(staging, "copier_for", lambda tensors: copier)
-    monkeypatch.setattr(reading, "SLOT_SIZE", SLOT)
+    monkeypatch.setattr(staged_reading, "SLOT_SIZE", SLOT)
+    monkeypatch.setattr(staged_reading, "_RING_READERS", 2)
     monkeypatch.setattr(writing, "SLOT_SIZE", SLOT)
     return copier
 
@@ -93,7 +96,7 @@ def test_loading_reads_into_one_buffer_while_the_other_is_being_emptied(copier):
     portackpt.save(tensors, saved)
     file, target = Watched(copier, saved.getvalue()), turned(torch.zeros)
     portackpt.restore(target, file, verify=False)
-    assert copier.buffers == [SLOT] * reading.SLOTS
+    assert copier.buffers == [SLOT] * 4
     assert sum(map(bool, file.in_flight)) > len(file.in_flight) / 2
     assert_same(target, tensors, strides=False)
 
@@ -146,6 +149,73 @@ def test_bytes_that_fail_their_checksum_never_leave_the_buffer(copier):
     with pytest.raises(portackpt.CorruptError):
         portackpt.load(io.BytesIO(damaged), dtype=torch.float64)
     assert (len(copier.queue), copier.in_flight) == (2, 0)
+
+
+@pytest.fixture
+def copying_threads(monkeypatch):
+    """The threads that copy on the host, each with how many threads torch and the core give it."""
+    found, copy = {}, staging.HostCopier.copy
+
+    def noting(*args):
+        found[threading.current_thread()] = torch.get_num_threads(), _core.usable_cores()
+        copy(*args)
+
+    monkeypatch.setattr(staging.HostCopier, "copy", noting)
+    monkeypatch.setattr(staged_reading, "HOST_SLOT_SIZE", 1 << 16)
+    return found
+
+
+def test_readers_convert_alone_and_leave_other_threads_their_numbers(file, copying_threads):
+    def numbers():
+        return torch.get_num_threads(), _core.usable_cores()
+
+    tensors, before = turned(torch.randn), numbers()
+    portackpt.save(tensors, file)
+    copying_threads.clear()
+    with torch.inference_mode():
+        assert_same(portackpt.load(file, dtype=torch.float16), [each.half() for each in tensors])
+    assert threading.current_thread() not in copying_threads
+    assert set(copying_threads.values()) == {(1, 1)}
+    with ThreadPoolExecutor() as pool:
+        assert numbers() == pool.submit(numbers).result() == before
+
+
+def test_what_fits_one_slot_starts_no_thread(file, copying_threads):
+    portackpt.save(torch.ones(1 << 14), file)
+    assert portackpt.load(file, dtype=torch.float64).sum() == 1 << 14
+    assert list(copying_threads) == [threading.current_thread()]
+
+
+def test_without_openmp_the_caller_converts(file, copying_threads, monkeypatch):
+    monkeypatch.setattr(staged_reading.torch_private, "openmp_setters", list)
+    monkeypatch.setattr(staged_reading, "SLOT_SIZE", SLOT)
+    portackpt.save(tensors := turned(torch.randn), file)
+    assert_same(portackpt.load(file, dtype=torch.float16), [each.half() for each in tensors])
+    assert list(copying_threads) == [threading.current_thread()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("index", [0, 1, 8191, 20_000, 20_002])
+def test_readers_notice_one_value_that_overflows(file, copying_threads, dtype, index):
+    values = torch.full((20_003,), torch.finfo(dtype).min, dtype=torch.float64)
+    values[index] = -torch.inf
+    portackpt.save(values, file, fsync=False)
+    assert_same(portackpt.load(file, dtype=dtype), values.to(dtype))
+    values[index] = 1e300
+    portackpt.save(values, file, fsync=False)
+    with pytest.raises(portackpt.MismatchError, match=r"1e\+300"):
+        portackpt.load(file, dtype=dtype)
+
+
+def test_an_error_in_a_reader_reaches_the_caller_and_ends_the_others(file, copying_threads):
+    portackpt.save(torch.ones(SLOT), file)
+    with open(file, "r+b") as opened:
+        opened.seek(SLOT)
+        opened.write(b"damage")
+    with pytest.raises(portackpt.CorruptError, match="fails its checksum"):
+        portackpt.load(file, dtype=torch.float64)
+    assert copying_threads
+    assert not any(each.is_alive() for each in copying_threads)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (50,), (7, 9), (2, 3, 40), (5, 1, 3, 2)])

@@ -5,8 +5,10 @@ import datetime
 import gc
 import pickle
 import re
+import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,20 @@ def test_every_name_is_tested_here():
     names += [node.target.id for node in tree.body if isinstance(node, ast.AnnAssign)]
     tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
     assert [name for name in names if name[0] != "_" and name not in tested] == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the runtime is not looked for there")
+def test_openmp_sets_the_number_of_torchs_threads_for_one_thread():
+    def with_more():
+        torch.get_num_threads()
+        for set_threads in private.openmp_setters():
+            set_threads(before + 1)
+        return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(with_more).result() == before + 1
+    assert torch.get_num_threads() == before
 
 
 def test_no_other_module_touches_a_private_name_of_torch():
