@@ -93,6 +93,44 @@ def traffic(path, rounds):
     )
 
 
+# Ballast leaves room for half of the file in the page cache. If memory runs out, this process ends.
+_CROWDED = """
+import mmap, workloads
+from pathlib import Path
+from measuring import Samples, evict
+def number(file, name): return int(Path(file).read_text().split("\\n" + name)[1].split()[0])
+Path("/proc/self/oom_score_adj").write_text("1000")
+target = workloads.large(scale=2)
+portackpt.save(target, path)
+size = Path(path).stat().st_size
+room = max(4096, 1024 * number("/proc/meminfo", "MemAvailable:") - size // 2)
+ballast = mmap.mmap(-1, room, mmap.MAP_PRIVATE)
+ballast.madvise(mmap.MADV_HUGEPAGE)
+torch.frombuffer(ballast, dtype=torch.uint8)[::4096] = 1
+for _ in range({}):
+    samples, target = Samples(), None
+    evict(path)
+    target = samples.take(lambda: portackpt.load(path), size)
+    evict(path)
+    before = number("/proc/self/io", "read_bytes:")
+    samples.take(lambda: portackpt.restore(target, path))
+    print(*samples.seconds, (number("/proc/self/io", "read_bytes:") - before) / size)
+"""
+
+
+def crowded(path, rounds):
+    """`restore` checks the whole file first, so it reads again what the cache could not keep."""
+    large = path.with_name("crowded.h5")
+    lines = in_new_process(_CROWDED.format(rounds), large).communicate()[0].splitlines()
+    large.unlink()
+    runs = [[*map(float, line.split())] for line in lines]
+    load, restore, read = map(statistics.median, zip(*runs, strict=True))
+    ratio = statistics.median(b / a for a, b, _ in runs)
+    what = "A cold `restore` of a file twice the size of the free cache"
+    row(f"{what}: disk traffic / the file", f"{read:.2f}")
+    row("The same / a cold load", f"{1000 * restore:.0f} / {1000 * load:.0f} ms = {ratio:.2f}")
+
+
 _TWO_LOADS = """
 from measuring import Samples
 samples = Samples()
@@ -223,7 +261,7 @@ def cloning(path, rounds):
 
 
 JOBS = {job.__name__: job for job in (resume, staged, traffic, first_load, keeping, plain_data)}
-JOBS |= {job.__name__: job for job in (many_paths, cloning, pytree)}
+JOBS |= {job.__name__: job for job in (many_paths, cloning, pytree, crowded)}
 
 
 def main():
