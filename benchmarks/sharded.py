@@ -77,6 +77,7 @@ def compare(title, works, rounds, before, after=None, needs=0):
     def prepare(name):
         dist.barrier()
         before(name)
+        dist.barrier()  # or one rank's primed memory would go back to the host while it waits
 
     timed_works = {name: lambda name=name: timed(name) for name in works}
     measuring.interleave(timed_works, rounds, prepare, after, needs)
