@@ -122,12 +122,15 @@ def test_what_cannot_be_replaced_is_held_in_a_list_or_loaded(file, saved, own):
 
 
 def test_strict_is_not_advised_where_nothing_fits(file):
-    portackpt.save({"net": {"a": A, "b": B}}, file)
+    def layers(a, b):
+        return nn.ModuleDict({"a": nn.Linear(a, a), "b": nn.Linear(b, b)})
+
+    portackpt.save(model := layers(2, 3), file)
     with pytest.raises(MismatchError, match="use `rename`") as raised:
-        portackpt.restore(target := {"net": zeros("c", "d")}, file, strict=False)
+        portackpt.restore(target := layers(3, 2), file, strict=False)
     assert "strict=False" not in str(raised.value)
-    portackpt.restore(target, file, rename={"net/a": "net/c", "net/b": "net/d"})
-    assert_same(target, {"net": {"c": A, "d": B}})
+    portackpt.restore(target, file, rename={"a": "b", "b": "a"})
+    assert_same(weights(target.a), weights(model.b))
 
 
 def test_a_bare_model_is_restored_to_the_advised_entry(file):
