@@ -92,6 +92,29 @@ def test_state_follows_its_model_to_another_dtype_as_in_torch(file, make, before
     torch.testing.assert_close(target["model"].weight, expected["model"].weight)
 
 
+def test_the_history_of_lbfgs_follows_its_model_to_float64(file):
+    def build(dtype):
+        model = nn.Linear(3, 2, dtype=dtype)
+        return {"model": model, "optimizer": optim.LBFGS(model.parameters(), 0.01, max_iter=3)}
+
+    def step(tree):
+        def loss():
+            tree["optimizer"].zero_grad()
+            result = sum(p.pow(4).sum() for p in tree["model"].parameters())
+            result.backward()
+            return result
+
+        tree["optimizer"].step(loss)
+
+    saved, target = build(torch.float32), build(torch.float64)
+    step(saved)
+    portackpt.save(saved, file)
+    portackpt.restore(target, file)
+    step(saved)
+    step(target)
+    torch.testing.assert_close(target["model"].weight.float(), saved["model"].weight)
+
+
 def test_state_that_the_models_new_dtype_cannot_hold_is_refused(file):
     tree = trained()
     tree["optimizer"].state[tree["model"].a.weight]["exp_avg_sq"].fill_(1e6)

@@ -260,14 +260,22 @@ class _OptimizerMatch:
         step = Load(self._path, LoadPhase.OPTIMIZERS, action, entries | rest, wants)
         planner.add(step._replace(is_own_code=is_own_code, frees=frees))
 
-    def _follows_dtype(self, node: Node, weight: Node, dtype: str) -> bool:
-        """torch's optimizers cannot step with state that their parameter has left in its old dtype.
+    def _follow_dtype(self, index: int, saved: Node, weight: Node, wants: dict[Node, Want]) -> None:
+        """Converts state with its parameter, since torch's optimizers cannot mix the two dtypes.
 
         State that differed from its parameter when it was saved differs on purpose.
         """
-        is_alike = node.dtype == weight.dtype and bool(node.shape or not weight.shape)
-        core = state.core_of(self._optimizer)
-        return is_alike and node.dtype != dtype and state.is_torchs(core)
+        if not state.is_torchs(state.core_of(self._optimizer)):
+            return
+        parameter = self._pairing.parameters[index]
+        dtype, leaf = layout.spec_of(parameter).dtype, cast(Leaf, registry.kind_of(parameter))
+        for name, item in saved.items():
+            where = paths.join(self._states[index].state_path, name)
+            for node in () if name in COUNTERS else paths.datasets(item):  # LBFGS has lists
+                is_alike = node.dtype == weight.dtype and (node.shape or not weight.shape)
+                if node.is_dense and is_alike:
+                    wants[node] = wants[node]._replace(dtype=dtype)
+                    self._planner.add(conversion(self._planner, leaf, node, parameter, where))
 
     def _wants(self, index: int, saved: Node, group: groups.GroupOptions) -> dict[Node, Want]:
         """State goes beside its parameter, and what was laid out like that one still is."""
@@ -288,15 +296,13 @@ class _OptimizerMatch:
             if name in COUNTERS:
                 core, before = state.core_of(self._optimizer), node.device
                 device = CPU if devices.counts_on_the_cpu(core, group, before) else None
-            elif weight is not None and self._follows_dtype(node, weight, spec.dtype):
-                dtype, leaf = spec.dtype, cast(Leaf, registry.kind_of(parameter))
-                where = paths.join(member.state_path, name)
-                self._planner.add(conversion(self._planner, leaf, node, parameter, where))
             if name == "step" and group.get("fused"):
                 dtype = "float32"  # the only one that the fused kernels take
             wants[node] = wants[node]._replace(
                 device=device, dtype=dtype, strides=strides, was_beside=before
             )
+        if weight is not None and weight.dtype != spec.dtype:
+            self._follow_dtype(index, saved, weight, wants)
         own = getattr(self._optimizer, "state", {}).get(parameter)
         for node, share in shares_of_state(
             self._planner, saved, weight, parameter, own, path
