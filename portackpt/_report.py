@@ -15,7 +15,8 @@ class Difference:
     """A harmless difference between the file and the target.
 
     `restore` lists these in its report's `differences`. The target has kept its
-    own value, such as a dropout rate that you changed.
+    own value, such as a dropout rate that you changed. The exception is a
+    setting of a tensor subclass, such as its layout, which comes from the file.
 
     Attributes:
         path: The value's path.

@@ -143,7 +143,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
         Args:
             resume_from_checkpoint: True for the latest checkpoint, or a
-                checkpoint's folder. The plain `Trainer`'s folders work too.
+                checkpoint's folder. The stock `Trainer`'s folders work too.
             *args: The further arguments of `Trainer.train`.
             **kwargs: The further keyword arguments of `Trainer.train`.
 
