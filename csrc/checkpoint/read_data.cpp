@@ -240,7 +240,9 @@ void read_extents(io::Source& source, const std::vector<ReadExtent>& extents,
   for (const Task& task : tasks) {
     middles.push_back(task.begin() + (task.end() - task.begin()) / 2);
   }
-  const std::vector<bool> cached = source.cached(middles);
+  // One small read is the same wherever its bytes are, and asking would take longer than reading.
+  const bool is_small = tasks.size() == 1 && tasks[0].end() - tasks[0].begin() < kWorthItsOwnCall;
+  const std::vector<bool> cached = is_small ? std::vector{true} : source.cached(middles);
   const bool is_warm = std::find(cached.begin(), cached.end(), false) == cached.end();
   const bool direct = !is_warm && total >= kWorthDirectIo &&
                       !(options.keep_cached ? *options.keep_cached : fits_in_memory(source));
