@@ -1,7 +1,4 @@
-"""`TrainerMixin`: the only file that uses the Trainer's private methods.
-
-It has been run with Transformers 5.20.2 and 5.27.1.
-"""
+"""`TrainerMixin`: the only file that uses the Trainer's private methods."""
 
 from __future__ import annotations
 
