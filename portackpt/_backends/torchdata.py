@@ -69,15 +69,13 @@ class Loader(loaders.WithoutData):
             own = f"for {site.obj.num_workers}"
             planner.report(mismatch(site, f"for {count} workers", own, remedy))
         elif (part := entry.link(".part")) and not _has_part(site.obj, planner.read(part)):
-            remedy = (
-                f"divide the data among the ranks as before, or pass exclude={site.path!r} to "
-                "start a new epoch"
-            )
-            planner.report(mismatch(site, "for one part of the data", "for another", remedy))
+            remedy = f"divide the data among the ranks as before, or {loaders.starting_over(site)}"
+            parts_told = _told(planner.read(part)), _told(_part_of(unwrapped(site.obj)))
+            planner.report(mismatch(site, *parts_told, remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
             remedy = (
-                "give the loader the sampler and the dataset that it was saved with, or pass "
-                f"exclude={site.path!r} to start a new epoch"
+                "give the loader the sampler and the dataset that it was saved with, or "
+                + loaders.starting_over(site)
             )
             planner.report(
                 mismatch(site, "for one kind or length of sampler", "for another", remedy)
@@ -118,6 +116,15 @@ def _part_of(loader: Any) -> tuple[int | None, int] | None:
 def _has_part(obj: Any, saved: Any) -> bool:
     rank, count = _part_of(unwrapped(obj)) or (0, 1)
     return saved in ((rank, count), (None, count))
+
+
+def _told(part: Any) -> str:
+    match part:
+        case (int(rank), int(count)) if count > 1:
+            return f"for the data of rank {rank} of {count}"
+        case (None, int(count)) if count > 1:
+            return f"for data that is divided among {count} ranks"
+    return "for all of the data"
 
 
 def _is_under_way(loader: Any, state: dict[str, Any]) -> bool:

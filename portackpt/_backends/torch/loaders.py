@@ -52,16 +52,21 @@ def note_lost_place(path: str, why: str) -> dict[str, Any]:
     warn(
         f"{paths.shown(paths.logical(path))} is saved in the middle of an epoch, but {why}, so "
         "`restore` will refuse it; save between epochs, or use torchdata's StatefulDataLoader "
-        "with shuffle=True as in docs/recipes/preemption.md"
+        "with shuffle=True"
     )
     return {LOST_PLACE[1:]: True}
 
 
-def refuse_lost_place(planner: Planner, site: Site) -> None:
-    remedy = (
-        f"its position in the epoch was not saved, so pass exclude={site.path!r} to start a new "
-        "epoch"
+def starting_over(site: Site) -> str:
+    """The remedy that works for any loader, with its price."""
+    return (
+        f"pass exclude={site.path!r} to start the epoch over, which repeats its batches while "
+        "your step count and scheduler go on"
     )
+
+
+def refuse_lost_place(planner: Planner, site: Site) -> None:
+    remedy = f"its position in the epoch was not saved, so {starting_over(site)}"
     planner.report(mismatch(site, "in the middle of an epoch", "at the start of one", remedy))
 
 

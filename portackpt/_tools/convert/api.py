@@ -206,7 +206,7 @@ def _target_of(destination: str, shard_size: int | None, old_format: bool) -> st
         known = ", ".join(end for ends in _TARGETS.values() for end in ends)
         raise UnsupportedError(
             "the extension chooses the format, and this one is unknown",
-            f"end the name in one of {known}",
+            f"end the name in one of {known}, where / writes a hub folder",
         )
     if shard_size is not None and (target not in _SEVERAL_FILES or shard_size < 1):
         raise UnsupportedError(
@@ -242,7 +242,8 @@ def _check_place(destination: str, *, is_folder: bool) -> None:
     if not os.path.isdir(above):
         raise FileNotFoundError(errno.ENOENT, "the folder does not exist; create it first", above)
     if os.path.isdir(path) and not is_folder:
-        raise IsADirectoryError(errno.EISDIR, "this is a folder; pass a file in it", path)
+        advice = "this is a folder, which a file cannot replace; choose another destination"
+        raise IsADirectoryError(errno.EISDIR, advice, path)
     if os.path.exists(path) and not os.access(path, os.W_OK):  # a rename would not ask
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
