@@ -38,6 +38,16 @@ class _PointTo(Converter):
         return self.array
 
 
+def _is_as_saved(leaf: Leaf, entry: Entry, array: Any) -> bool:
+    """Whether it is mere data of the saved dtype, and so can stand wherever the saved array did."""
+    is_data = entry.record is None and not _was_trained(entry.stored)
+    return is_data and not is_trained(leaf, array) and leaf.spec(array).dtype == entry.stored.dtype
+
+
+def _was_trained(node: Node) -> bool:
+    return "parameter" in node.attrs or "requires_grad" in node.attrs
+
+
 class ArrayMatcher:
     def __init__(self, planner: Planner, draft: Draft, ledger: Ledger) -> None:
         self._planner, self._draft, self._ledger = planner, draft, ledger
@@ -73,8 +83,8 @@ class ArrayMatcher:
         self.fill(Fill(path, entry, leaf, array, True, is_like))
         if entry.record is not None and isinstance(leaf, PlansFills):
             leaf.match_record(self._planner, site)
-        if site.is_given and not leaf.mutable:
-            self._draft.parameters.setdefault(entry.stored, array)
+        if site.is_given and (not leaf.mutable or _is_as_saved(leaf, entry, array)):
+            self._draft.parameters.setdefault(entry.stored, array)  # for new values that held it
 
     def fill(self, fill: Fill) -> None:
         path, entry, leaf, array, is_read, is_like, _ = fill
@@ -107,8 +117,7 @@ class ArrayMatcher:
         draft.pair_of(array).entries += (entry,)
         if node is not None:
             draft.arrays.setdefault(node, array)
-            attrs = (identity := entry.record or node).attrs
-            if ("parameter" in attrs or "requires_grad" in attrs) and is_trained(leaf, array):
+            if _was_trained(identity := entry.record or node) and is_trained(leaf, array):
                 draft.parameters.setdefault(identity, array)
                 draft.want({node: Want(device=draft.device_of(array, path))})
 

@@ -151,7 +151,8 @@ def _check_all_matched(
         match(path)  # which takes what matches out of `unused`
     if not unused:
         return
-    wrong = ", ".join(f"{entry!r}{near(entry, known)}" for entry in unused.values())
+    entries = list(unused.values())
+    wrong = listed([f"{entry!r}{near(entry, known)}" for entry in entries[:5]] + entries[5:], 5)
     firsts = list(dict.fromkeys(path.partition("/")[0] for path in known if path))
     raise MismatchError(
         f"nothing matches {wrong} in `{argument}`",

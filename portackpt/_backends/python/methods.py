@@ -147,13 +147,20 @@ def _helper_classes(cls: type) -> list[type]:
             each
             for each in dict.fromkeys(methods_of(outer).classes())
             if each not in found
-            and not (hasattr(each, "__del__") or hasattr(each, "__setstate__"))
+            and not (hasattr(each, "__del__") or has_own_setstate(each))
             and (
                 issubclass(each, (enum.Enum, tuple))
                 or not any("__new__" in vars(b) for b in each.__mro__[:-1])
             )
         ]
     return found[1:]
+
+
+def has_own_setstate(cls: type) -> bool:
+    """A frozen dataclass with slots is given a pair that only lists its fields, without names."""
+    pair = (getattr(cls, name, None) for name in ("__getstate__", "__setstate__"))
+    is_generated = all(getattr(each, "__module__", None) == "dataclasses" for each in pair)
+    return hasattr(cls, "__setstate__") and not is_generated
 
 
 def allow_helpers(allowed: Trust, cls: type) -> None:

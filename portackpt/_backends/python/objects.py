@@ -26,7 +26,7 @@ from ..._file.entry import Entry
 from ..._file.node import holds_arrays
 from . import settings, validation
 from .class_code import Attribute
-from .methods import allow_helpers
+from .methods import allow_helpers, has_own_setstate
 from .values import Struct
 
 _NEW_OBJECT = getattr(copyreg, "__newobj__")  # noqa: B009
@@ -122,17 +122,19 @@ class Object(
 
     def split(self, obj: Any) -> Parts:
         state = _state_of(obj)
-        if hasattr(type(obj), "__setstate__"):
+        if has_own_setstate(type(obj)):
             if isinstance(state, dict):
                 return Parts(dict(state), {})
             return Parts({}, {"state": state})
+        if hasattr(type(obj), "__setstate__"):
+            return Parts(own_attributes(obj), {})
         return attributes_in(state)
 
     def blank(self, cls: Any) -> Any:
         return cls.__new__(cls)
 
     def build(self, cls: Any, blank: Any, parts: Parts) -> Any:
-        if hasattr(cls, "__setstate__"):
+        if has_own_setstate(cls) or ("state" in parts.extras and hasattr(cls, "__setstate__")):
             if parts.state is not None:
                 cls.__setstate__(blank, parts.state)
         else:
@@ -166,7 +168,7 @@ class Object(
 
     def sanitize(self, obj: Any) -> None:
         """A dataclass may have gained fields since the save."""
-        if not dataclasses.is_dataclass(obj) or hasattr(obj, "__setstate__"):
+        if not dataclasses.is_dataclass(obj) or has_own_setstate(type(obj)):
             return
         for field in dataclasses.fields(obj):
             if hasattr(obj, field.name):
@@ -192,7 +194,7 @@ class Object(
         set_attribute(obj, key, value)
 
     def validate(self, cls: Any, parts: Parts) -> None:
-        state = parts.state if hasattr(cls, "__setstate__") else parts.items
+        state = parts.state if has_own_setstate(cls) else parts.items
         if isinstance(state, dict):
             validation.check_attributes(cls, state)
 
@@ -213,7 +215,7 @@ class Object(
         return entry.type == self.name and saved in ("", type(obj).__name__)
 
     def shows_children(self, obj: Any) -> bool:
-        return not hasattr(type(obj), "__setstate__")
+        return not has_own_setstate(type(obj))
 
     def assign(self, obj: Any, saved: Any) -> None:
         own, new = own_attributes(obj), own_attributes(saved)
@@ -245,7 +247,8 @@ class Object(
             return False
         own = own_attributes(obj)
         made = [value for key, value in items.items() if value is not own.get(key)]
-        return entry.is_whole and holds_arrays(entry.stored) and (bool(extras) or holds_state(made))
+        is_other = bool(extras or entry.link(".state")) or holds_state(made)
+        return entry.is_whole and holds_arrays(entry.stored) and is_other
 
     def match(self, planner: Planner, site: Site) -> None:
         obj, entry = site.obj, site.entry

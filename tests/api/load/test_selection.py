@@ -64,3 +64,8 @@ def test_an_entry_that_matches_nothing_is_an_error(model):
         round_trip(model, select=["layer1", "layer"])
     with pytest.raises(portackpt.MismatchError, match="`select` is empty"):
         round_trip(model, select=[])
+
+
+def test_only_the_first_of_many_entries_that_match_nothing_are_named(model):
+    with pytest.raises(portackpt.MismatchError, match=r"'x4' and 2,995 more in `select`"):
+        round_trip(model, select=[f"x{n}" for n in range(3000)])

@@ -322,3 +322,21 @@ def test_tensors_that_restore_and_clone_create_can_be_resized(file, width):
         moment = run["optimizer"].state[run["model"].weight]["exp_avg"]
         for tensor in (run["best"], moment, run["model"].weight):
             assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+@pytest.mark.parametrize("length", [3, 300])
+def test_a_refilled_container_holds_the_array_of_the_tree_again(file, zeros, length):
+    seen = [zeros(2) + step for step in range(length)]
+    portackpt.save({"replay": [(each, 1.0) for each in seen], "now": seen[-1]}, file)
+    target = {"replay": [], "now": (now := zeros(2))}
+    portackpt.restore(target, file)
+    assert target["replay"][-1][0] is target["now"] is now
+    assert_same([each for each, _ in target["replay"]], seen)
+
+
+def test_a_refilled_container_keeps_its_dtype_whatever_the_tree_has(file):
+    portackpt.save({"replay": [saved := torch.full([2], 0.1)], "now": saved}, file)
+    target = {"replay": [], "now": torch.zeros(2, dtype=torch.float16)}
+    portackpt.restore(target, file)
+    assert_same(target, {"replay": [saved], "now": saved.half()})

@@ -6,6 +6,7 @@ import random
 import threading
 import typing
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -236,9 +237,34 @@ def test_callables_that_are_not_rebuilt_come_back_as_plain_data():
     assert list(of_model["function"]) == list(hook["module"]) == ["weight", "bias"]
 
 
-def test_a_dataclass_gets_the_defaults_of_the_fields_that_it_has_gained(file):
+def dataclass_of(*fields, **options):
+    return dataclasses.make_dataclass("Config", fields, namespace={"__module__": "x"}, **options)
+
+
+def test_a_frozen_dataclass_with_slots_is_known_by_its_field_names(file):
+    old, new = (dataclass_of(*order, frozen=True, slots=True) for order in ("ab", "ba"))
+    portackpt.save([old(n, n / 2) for n in range(300)], file)
+    assert portackpt.load(file, trusted=new) == [new(a=n, b=n / 2) for n in range(300)]
+    with h5py.File(file) as stock:
+        assert stock[".column/a"][...].tolist() == list(range(300))
+
+
+def test_such_a_dataclass_is_still_read_from_a_list_of_its_fields(file):
+    """That is how earlier releases stored it."""
+    listing = dataclass_of("a", "b")
+    listing.__getstate__, listing.__setstate__ = lambda self: [self.a, self.b], lambda *_: None
+    portackpt.save({"config": listing(torch.ones(2), torch.ones(3))}, file)
+    cls = dataclass_of("a", "b", frozen=True, slots=True)
+    target = {"config": cls(torch.zeros(2), torch.zeros(3))}
+    portackpt.restore(target, file)
+    for tree in (target, portackpt.load(file, trusted=cls)):
+        assert_same([tree["config"].a, tree["config"].b], [torch.ones(2), torch.ones(3)])
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True, "slots": True}])
+def test_a_dataclass_gets_the_defaults_of_the_fields_that_it_has_gained(file, options):
     def config(*fields):
-        return dataclasses.make_dataclass("Config", ["a", *fields], namespace={"__module__": "x"})
+        return dataclass_of("a", *fields, **options)
 
     portackpt.save(config()(1), file)
     grown = config(("b", list, dataclasses.field(default_factory=list)), ("c", int, 3))
