@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def joined(count: int, start: Callable[[], None] = lambda: None) -> Iterator[Executor]:
+    """A pool that does no work after its block, so the work may use the caller's memory.
+
+    ThreadPoolExecutor itself does not wait for a thread whose start was interrupted by Ctrl-C.
+    """
+    threads: list[threading.Thread] = []
+
+    def enlist() -> None:
+        threads.append(threading.current_thread())
+        start()
+
+    pool = ThreadPoolExecutor(count, initializer=enlist)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        for thread in threads:
+            thread.join()
 
 
 def begin(pool: Executor, work: Callable[..., T], *args: Any) -> Callable[[], T]:

@@ -11,7 +11,6 @@ import threading
 import zipfile
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -306,7 +305,7 @@ def fetch(requests: Iterable[Range], keep_cached: bool | None, progress: Advance
     # A little of each of many remote files would take a round trip for each.
     brief = {p for p, some in stored.items() if p.is_remote and sum(r.size for r in some) < _BRIEF}
     if len(brief) > 1:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        with pools.joined(_REQUESTS_AT_ONCE) as pool:
             for wait in [pools.begin(pool, read, part, None) for part in brief]:
                 size = wait()
                 if progress:
@@ -371,7 +370,7 @@ def _add_sums(sums: dict[Blob, int], requests: Sequence[Range]) -> dict[Blob, in
     total = sum(piece.size for piece in pieces)
     count = min(_core.usable_cores(), 1 + total // _SUMMED_AT_ONCE)
     shares = [pieces[number::count] for number in range(count)]
-    with ThreadPoolExecutor(count) as pool:
+    with pools.joined(count) as pool:
         others = [pools.begin(pool, sum_of, share) for share in shares[1:]]
         found = [sum_of(shares[0]), *(result() for result in others)]
     for index, (blob, _, size, _) in enumerate(pieces):

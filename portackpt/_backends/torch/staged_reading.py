@@ -146,15 +146,12 @@ def _fill_on_readers(file: File, targets: _Targets, copier: staging.Copier, read
                     doubtful.add(move.node)
         return sum(move.piece.size for batch in run for move in batch)
 
-    pool = ThreadPoolExecutor(readers, initializer=_join_pool)
-    try:
+    with pools.joined(readers, _join_pool) as pool:
         works = [functools.partial(fill_run, run) for run in _runs(batches, readers)]
         for wait in [pools.begin(pool, work) for work in works] if works[1:] else works:
             size = wait()
             if file.advance:
                 file.advance(size)
-    finally:
-        pool.shutdown(cancel_futures=True)
     file.fitting.update((n.id, dtypes.name_of(d)) for n, d in narrowed.items() if n not in doubtful)
 
 
