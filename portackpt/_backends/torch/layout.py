@@ -199,6 +199,8 @@ def copy_values(target: torch.Tensor, source: torch.Tensor, *, non_blocking: boo
             target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
     if target.dtype in dtypes.WITHOUT_KERNELS and target.dtype == source.dtype:
         target, source = as_integers(target), as_integers(source)
+    if target.is_neg():  # torch drops the sign where it also converts between float16 and float32
+        source = source.to(target.dtype)
     target.copy_(source, non_blocking=non_blocking)
 
 

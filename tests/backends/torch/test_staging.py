@@ -218,6 +218,15 @@ def test_an_error_in_a_reader_reaches_the_caller_and_ends_the_others(file, copyi
     assert not any(each.is_alive() for each in copying_threads)
 
 
+@pytest.mark.parametrize(
+    ("saved", "own"), list(itertools.permutations([torch.half, torch.float32]))
+)
+def test_a_lazily_negated_tensor_keeps_the_sign_of_converted_values(file, saved, own):
+    portackpt.save([values := torch.randn(20).to(saved)], file)
+    portackpt.restore(target := [torch._neg_view(torch.zeros(20, dtype=own))], file)
+    assert torch.equal(target[0], values.to(own))
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (50,), (7, 9), (2, 3, 40), (5, 1, 3, 2)])
 def test_pieces_cover_a_tensor_in_file_order(shape):
     values = torch.randn(shape)
