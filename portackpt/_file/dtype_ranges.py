@@ -55,9 +55,8 @@ def holds(dtype: str, value: float) -> bool:
     if limits is None or limits[0] <= value <= limits[1] or value - value != 0:
         return True
     with np.errstate(all="ignore"):
-        return "float" in dtype and bool(
-            np.isfinite(np.float64(value).astype(dtypes.to_numpy(dtype)))
-        )
+        single = np.float32(value)  # torch rounds a float64 twice, which can end one step higher
+        return "float" in dtype and bool(np.isfinite(single.astype(dtypes.to_numpy(dtype))))
 
 
 def _extremes(values: Any) -> list[Any]:

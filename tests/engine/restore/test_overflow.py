@@ -57,6 +57,7 @@ class Holder:
         (70_000, torch.int32, torch.float16),
         (1e6, torch.float32, torch.float16),
         (-65520.0, torch.float32, torch.float16),
+        (65519.9999999, torch.float64, torch.float16),  # torch rounds it to float32 first
         (-1e6, torch.bfloat16, torch.float16),
         (torch.finfo().min, torch.float32, torch.bfloat16),
         (1e300, torch.float64, torch.float32),
