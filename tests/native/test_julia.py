@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -90,6 +91,29 @@ def test_julia_loads_each_layout_and_a_box_of_it_and_compresses_them(julia, tmp_
         assert_same(portackpt.load(f"{place}.copy"), {"tree": tree, "box": box})
         assert samples.compressed_in(f"{place}.copy") == ["tree/model/weight"]
         judge.judge(f"{place}.copy")
+
+
+def test_julia_reads_columns_as_rows(julia, file):
+    log = [
+        {"step": n, "loss": n / 7, "tag": f"é{n}", "in": {"x": torch.randn(2, 3), "odd": n % 2 > 0}}
+        for n in range(300)
+    ]
+    portackpt.save({"log": log}, file)
+    with h5py.File(file) as opened:
+        assert opened["log"].attrs["type"] == b"columns"
+    code = """
+        import Portackpt as P
+        f = ARGS[1]
+        P.save(f * ".copy", P.load(f))
+        paths = "log/0", "log/299/loss", "log/17/in/x", "log/256/tag"
+        P.save(f * ".parts", map(path -> P.load(f, path), paths))
+        P.save(f * ".exact", P.load(f; exact = true))
+    """
+    julia("-e", code, file)
+    parts = log[0], log[299]["loss"], log[17]["in"]["x"], log[256]["tag"]
+    assert_same(portackpt.load(f"{file}.parts"), parts)
+    assert_same(portackpt.load(f"{file}.copy"), {"log": log})
+    assert_same(portackpt.load(f"{file}.exact"), {"log": log})
 
 
 def test_julia_loads_a_collective_checkpoint_and_keeps_what_its_ranks_agreed_on(julia, tmp_path):
