@@ -79,7 +79,9 @@ def fail_to_restore(path):
         shard.write_bytes(data)
     dist.barrier()
     message = failure(CorruptError, portackpt.restore, target, path)
-    assert f"on rank 1, the data of w in the shard {shard.name} fails its checksum" in message, message
+    assert f"on rank 1, the data of w in the shard {shard.name} fails its checksum" in message, (
+        message
+    )
     assert_holds(target, 0)
     if rank == 0:
         shard.write_bytes(sound)

@@ -214,7 +214,10 @@ def load_harmed(folder):
         [(error, _)] = raised.value.failures.values()
         found[complaint] = shard.name, error
     rank = dist.get_rank()
-    for directories, complaint in ((["other", "stale"], "a different index"), (["other", "no"], "")):
+    for directories, complaint in (
+        (["other", "stale"], "a different index"),
+        (["other", "no"], ""),
+    ):
         with pytest.raises(dcp.CheckpointException, match=complaint or None):
             dcp.load(sharded(1), storage_reader=StorageReader(folder / directories[rank]))
     state = {"only": {rank: (lambda: 0) if rank else 0}}
