@@ -30,7 +30,7 @@ class Ranges {
     std::vector<checkpoint::ReadExtent> extents;
     for (const auto& [offset, size, address] : ranges) {
       check(offset, size);
-      extents.push_back({offset, offset + size, pointer_to(address), offset, offset + size, 0});
+      extents.push_back({{offset, offset + size, pointer_to(address), offset, offset + size, 0}});
     }
     const checkpoint::ReadOptions options{false, keep_cached, make_progress(progress), false};
     std::vector<std::uint32_t> no_sums;
