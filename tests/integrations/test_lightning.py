@@ -307,7 +307,7 @@ def test_a_strategy_that_could_not_resume_from_the_plug_in_is_refused_at_the_sta
         trainer.fit(Task(), DataLoader(DATA, 4))
 
     with pytest.raises(
-        portackpt.UnsupportedError, match=f"{name} loads with torch.*leave the plug"
+        portackpt.UnsupportedError, match=f"{name} always loads with torch.*leave the plug"
     ):
         run(CheckpointIO(), whole)
     for plugin, options in (pl.plugins.TorchCheckpointIO(), whole), (CheckpointIO(), sharded):

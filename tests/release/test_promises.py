@@ -88,11 +88,13 @@ def test_it_refuses_compression_and_deltas_by_name(source, released, tmp_path):
 
 
 def test_its_shards_of_two_ranks_resume_on_three(source, released, tmp_path):
+    # As Python shuts down, gloo's threads now and then abort it, also with torch's own storage.
+    program = tmp_path / "fsdp.py"
+    program.write_text((source / "examples/fsdp.py").read_text() + "import os; os._exit(0)\n")
+
     def train(ranks, steps, **environment):
         launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        python(
-            *launch, source / "examples/fsdp.py", tmp_path / "run", "--steps", steps, **environment
-        )
+        python(*launch, program, tmp_path / "run", "--steps", steps, **environment)
         return portackpt.load(tmp_path / "run")["step"]
 
     assert train(2, 2, PYTHONPATH=released) == 2

@@ -52,7 +52,7 @@ def note_lost_place(path: str, why: str) -> dict[str, Any]:
     warn(
         f"{paths.shown(paths.logical(path))} is saved in the middle of an epoch, but {why}, so "
         "`restore` will refuse it; save between epochs, or use torchdata's StatefulDataLoader "
-        "with shuffle=True"
+        "with shuffle=True as in docs/recipes/preemption.md"
     )
     return {LOST_PLACE[1:]: True}
 

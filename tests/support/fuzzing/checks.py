@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import portackpt
+from portackpt._backends.torch import torch_private
 from portackpt._engine.trust import DEFAULT
 from portackpt._file import strides
 
@@ -38,6 +39,7 @@ class Watch:
 
     def __init__(self, packages=()):
         self.is_on, self._packages = False, (*_OWN_PACKAGES, *packages)
+        torch_private.openmp_setters()  # it looks into torch's own library once, whatever the file
         sys.addaudithook(self._hook)
         # JAX reads the source of the stack's frames for any error, also one that we catch.
         read = linecache.updatecache
