@@ -196,7 +196,10 @@ void read_everything(const std::string& name, const std::string& input,
   });
   std::size_t stored_size = input.size();
   for (const auto& [companion, bytes] : companions()) stored_size += bytes.size();
-  Visitor(*reader, stored_size, seed).visit("");
+  // The rows of columns are made from data, whose damage shows only when they are first asked for.
+  expect(succeeds([&] { Visitor(*reader, stored_size, seed).visit(""); }) ||
+             input.find(".column") != input.npos,
+         "a file that opens can be listed");
 }
 
 std::string digest_of(const std::string& path) {
