@@ -279,7 +279,7 @@ def test_the_trainers_own_checkpoint_on_a_signal_resumes(runs, stock, tmp_path):
 def test_the_later_steps_of_an_earlier_attempt_are_set_aside_whole(runs, ours, tmp_path, resume):
     copy_steps(ours[0], tmp_path, 2, 4, 10)
     options = {"max_steps": 4, "save_steps": 4, "learning_rate": 0.5, "save_total_limit": 1}
-    with pytest.warns(PortackptWarning, match="checkpoint-4, checkpoint-10 of .* _set-aside-1"):
+    with pytest.warns(PortackptWarning, match="checkpoint-4, checkpoint-10 to _set-aside-1"):
         new = runs.trained(runs.Ours, tmp_path, resume=resume and tmp_path / resume, **options)
     resumed = runs.trained(runs.Ours, tmp_path, resume=True, **options)
     assert_same(runs.outcome(resumed), runs.outcome(new))
