@@ -57,7 +57,7 @@ class Bench:
         chosen = (n for n in works if n.startswith(wanted) and not n.startswith(unable))
         return {name: works[name] for name in chosen}
 
-    def _reading(self, works, prepare, rounds=1, target=None, needs=3):
+    def _reading(self, works, prepare, target=None, needs=3):
         """Each work takes its own format's path. The first round also checks what came back."""
         works = self._chosen(works)
         files = {
@@ -79,7 +79,7 @@ class Bench:
                 assert all(torch.equal(got[k].cpu(), v) for k, v in self.tensors.items()), name
 
         calls = {name: partial(work, files[name]) for name, work in works.items()}
-        return interleave(calls, self._rounds * rounds, before, check, needs * self._size)
+        return interleave(calls, self._rounds, before, check, needs * self._size)
 
     def load(self, cold):
         works = {OURS: portackpt.load, BARE: partial(self.bare.load, cold=cold)}
@@ -91,7 +91,7 @@ class Bench:
         works = {OURS: partial(portackpt.load, mmap=True, verify=verify)}
         works |= {BARE: self.bare.check} if verify else {}
         works |= {name: loader.read for name, loader in LOADERS.items() if loader.maps}
-        return self._reading(works, functools.cache(warm), rounds=3, needs=0)
+        return self._reading(works, functools.cache(warm), needs=0)
 
     def resume(self):
         """The real model and a fresh AdamW, against `torch.load` and `load_state_dict`."""
@@ -192,7 +192,7 @@ def print_summary(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", help="only those whose names start like this")
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 14 GB")
     parser.add_argument("--json", type=Path, help="where to write every sample, for chart.py")

@@ -267,7 +267,7 @@ JOBS |= {job.__name__: job for job in (many_paths, cloning, pytree, crowded)}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".", help="on the disk to measure; needs 6 GB")
     options = parser.parse_args()
     print("| What | Measured |\n|---|---|")

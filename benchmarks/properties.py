@@ -121,7 +121,7 @@ def _times(name, scale, path, rounds, loop):
 def scaling(path, rounds):
     loop = bare.build(path.parent)
     for name in ("large", "small"):
-        one, ten = (_times(name, scale, path, min(rounds, 3), loop) for scale in (1, 10))
+        one, ten = (_times(name, scale, path, rounds, loop) for scale in (1, 10))
         ratios = ", ".join(f"{big / 10 / base:.2f}" for base, big in zip(one, ten, strict=True))
         row(f"ten times {name}: time per byte, against once (save, load, bare read)", ratios)
 

@@ -201,7 +201,7 @@ def main():
     parser.add_argument("part", nargs="?", choices=["speed", "scale"], help="the default is both")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--shrink", type=int, default=1, help="divide the workloads by this")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -33,7 +33,7 @@ def cells(prepare, cases, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", default=".", help="it needs 2 GB, and keeps the C++ library")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
