@@ -34,6 +34,7 @@ class Draft:
         self.objects: dict[Node, Any] = {}
         self.arrays: dict[Node, Any] = {}
         self.parameters: dict[Node, Any] = {}
+        self.given: dict[Node, Any] = {}
 
     def pair_of(self, obj: Any) -> Pair:
         """It is made on first use."""
@@ -86,6 +87,7 @@ class Draft:
             Existing(self.objects, self.arrays, self.parameters),
             wants,
             {n: a for n, a in reused.items() if wants.get(n, Want()).device in (None, CPU)},
+            self.given,
             frozenset(self.successors),
             self.meta_devices,
         )

@@ -19,6 +19,7 @@ from .leaf import Fillable, Trainable
 from .options import Options
 from .plan import Load, LoadPhase, Plan, Replace
 from .slot import keep, put_all
+from .walk import substitute
 
 # What needs memory beyond the target's own is read before anything changes, up to this size in all.
 # The rest is only verified then, and is read once the old arrays are gone or its turn has come.
@@ -154,6 +155,9 @@ class Execution:
             self._shared.read()
             for index in waiting:
                 made[index] = self._value(steps[index])
+        # They were built from copies, since their own code may read a tensor before it is filled.
+        if copies := self._shared.arrays.loaded.keys() & plan.given.keys():
+            substitute(made, {id(self._shared.arrays.loaded[n]): plan.given[n] for n in copies})
         self._put(made)
         if self._queue and self._queue[-1].step.phase is LoadPhase.MODULES:
             put_back = keep(plan.attributes, set(map(id, made)))

@@ -83,8 +83,10 @@ class ArrayMatcher:
         self.fill(Fill(path, entry, leaf, array, True, is_like))
         if entry.record is not None and isinstance(leaf, PlansFills):
             leaf.match_record(self._planner, site)
-        if site.is_given and (not leaf.mutable or _is_as_saved(leaf, entry, array)):
-            self._draft.parameters.setdefault(entry.stored, array)  # for new values that held it
+        if site.is_given and not leaf.mutable:
+            self._draft.parameters.setdefault(entry.stored, array)
+        elif site.is_given and _is_as_saved(leaf, entry, array):
+            self._draft.given.setdefault(entry.stored, array)
 
     def fill(self, fill: Fill) -> None:
         path, entry, leaf, array, is_read, is_like, _ = fill

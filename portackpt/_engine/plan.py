@@ -107,6 +107,7 @@ class Plan(NamedTuple):
     existing: Existing
     wants: Wants  # for the replacements, and for the loads that are our own code
     reused: Mapping[Node, Any]  # arrays that get these values without being read
+    given: Mapping[Node, Any]  # tensors of the tree, which new values are to hold again
     successors: frozenset[Node]  # datasets that take the place of arrays which can be freed first
     meta_devices: Mapping[int, str]  # by the id of each meta array that gets memory
 

@@ -340,3 +340,22 @@ def test_a_refilled_container_keeps_its_dtype_whatever_the_tree_has(file):
     target = {"replay": [], "now": torch.zeros(2, dtype=torch.float16)}
     portackpt.restore(target, file)
     assert_same(target, {"replay": [saved], "now": saved.half()})
+
+
+class Summed:
+    def __init__(self, values):
+        self.values, self.total = values, float(values.sum())
+
+    def __getstate__(self):
+        return {"values": self.values}
+
+    def __setstate__(self, state):
+        self.__init__(state["values"])
+
+
+def test_a_record_is_built_from_the_saved_values_of_a_tensor_of_the_tree(file):
+    portackpt.save({"now": (saved := torch.ones(2)), "replay": [Summed(saved)]}, file)
+    target = {"now": torch.zeros(2), "replay": []}
+    portackpt.restore(target, file, trusted=Summed)
+    assert target["replay"][0].total == 2
+    assert target["replay"][0].values is target["now"]
