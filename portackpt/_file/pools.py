@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def joined(count: int, start: Callable[[], None] = lambda: None) -> Iterator[Executor]:
+def joined(count: int, start: Callable[[], None] | None = None) -> Iterator[Executor]:
     """A pool that does no work after its block, so the work may use the caller's memory.
 
     ThreadPoolExecutor itself does not wait for a thread whose start was interrupted by Ctrl-C.
@@ -22,7 +22,8 @@ def joined(count: int, start: Callable[[], None] = lambda: None) -> Iterator[Exe
 
     def enlist() -> None:
         threads.append(threading.current_thread())
-        start()
+        if start:
+            start()
 
     pool = ThreadPoolExecutor(count, initializer=enlist)
     try:

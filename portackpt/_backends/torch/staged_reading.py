@@ -6,7 +6,6 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -109,7 +108,7 @@ def _fill_from_ring(
     slots = max(readers, 2) + 2
     with (
         staging.Ring(copier, slot_size, slots) as ring,
-        ThreadPoolExecutor(readers, initializer=start) as pool,
+        pools.joined(readers, start) as pool,
     ):
         for number, batch in enumerate(batches):
             for ahead in range(number + len(reads), min(number + slots - 1, len(batches))):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-
 from ..._errors import EDITED_DATA, CorruptError
 from ..._file import pools, streaming
 from ..._file.collector import collector_paused
@@ -22,7 +20,7 @@ def write(
 ) -> None:
     """Another thread reads the next batch while this one writes."""
     file.require(node for node in datasets_under(file.root) if node.data is None)
-    with core_writer(destination, True, compress) as writer, ThreadPoolExecutor(1) as pool:
+    with core_writer(destination, True, compress) as writer, pools.joined(1) as pool:
         awaited = [copy.data for copy in writer.add(_copy_of(top, top is file.nodes[-1]), True)]
         with tracking(progress, label, sum(node.nbytes for node in awaited)) as advance:
             for each in passes(writer, advance):

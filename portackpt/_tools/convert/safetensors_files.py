@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from ..._api.no_match import WRAPPED_BY_NUMPY
@@ -129,7 +128,7 @@ def write_tensors(
             "write shards, or convert to .pt",
         )
     out.write(LENGTH.pack(len(text)) + text)
-    with ThreadPoolExecutor(1) as pool:  # it writes one piece while the next is read
+    with pools.joined(1) as pool:  # it writes one piece while the next is read
         written: Callable[[], int] = int
         for piece in reader.pieces([tensors[key].node for key in order]):
             written()
