@@ -63,14 +63,15 @@ class Loader(loaders.WithoutData):
         """torchdata would notice another number of workers only when the loop begins."""
         entry: Any = site.entry
         count = planner.read(saved) if (saved := entry.find(_WORKERS)) else 0
+        part = planner.read(saved) if (saved := entry.link(".part")) else None
         order = entry.link(_ORDER)
         if count != site.obj.num_workers:
             remedy = f"give it num_workers={count}, or pass strict=False to start the epoch again"
             own = f"for {site.obj.num_workers}"
             planner.report(mismatch(site, f"for {count} workers", own, remedy))
-        elif (part := entry.link(".part")) and not _has_part(site.obj, planner.read(part)):
+        elif part is not None and not _has_part(site.obj, part):
             remedy = f"divide the data among the ranks as before, or {loaders.starting_over(site)}"
-            parts_told = _told(planner.read(part)), _told(_part_of(unwrapped(site.obj)))
+            parts_told = _told(part), _told(_part_of(unwrapped(site.obj)))
             planner.report(mismatch(site, *parts_told, remedy))
         elif order and not sampler_order.fits(site.obj, order.stored.shape):
             remedy = (

@@ -230,7 +230,7 @@ def loader(*part):
 def data_divided_anew(path):
     next(iter(saved := loader()))
     portackpt.save({"loader": saved}, path, **TOGETHER)
-    with pytest.raises(MismatchError, match=r"rank 0 of 2 in the file but for all of the data"):
+    with pytest.raises(MismatchError, match=r"loader is .* rank 0 of 2 in the file but for all of"):
         portackpt.restore({"loader": loader(1, 0)}, path, **TOGETHER)
 
 
@@ -402,7 +402,7 @@ def test_the_tools_do_not_pass_rank_0s_weights_off_as_everyones(folder, tmp_path
 
 
 def go_on_with_the_data_of_one_process(file):
-    with pytest.raises(MismatchError, match=r"all of the data in the file but .* rank 0 of 2"):
+    with pytest.raises(MismatchError, match=r"loader is for all of the data in the file .* 0 of 2"):
         portackpt.restore({"loader": loader()}, file, **TOGETHER)
 
 
